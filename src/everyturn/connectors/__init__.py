@@ -1,0 +1,1 @@
+"""Transformations of whole batches, one per class."""

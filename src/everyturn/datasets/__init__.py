@@ -1,0 +1,1 @@
+"""Recorded experience: Parquet and Minari."""

@@ -1,0 +1,105 @@
+"""Batches: plain dicts of arrays with one row per step, read from a log."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import optree
+
+from everyturn.errors import UsageError
+from everyturn.experience import rules
+from everyturn.experience.log import INFOS, OBSERVED, Log
+from everyturn.experience.returns import step_rewards
+from everyturn.experience.views import Views
+from everyturn.spaces.layout import Array, tree_map
+
+Batch: TypeAlias = dict[str, Any]
+
+
+def observed(log: Log, rows: Array, views: Views) -> Batch:
+    """What an agent knows at `rows` before it acts: observation, mask and views."""
+    batch = views.read(log, rows)
+    batch["obs"] = log.read("obs", rows)
+    for name, column in log.extras.items():
+        if name in OBSERVED and name != INFOS:
+            batch[name] = column.take(rows, axis=0)
+    return batch
+
+
+def read_batch(
+    log: Log,
+    rows: Array,
+    views: Views,
+    following: Array | None = None,
+    tick_discount: float | None = None,
+) -> Batch:
+    """The closed steps `rows`, leading to the rows `following` (by default the next ones).
+
+    Each column of `observed` comes with a `new_` twin. With `tick_discount`, a step's reward
+    weighs what was paid on its k-th tick by `tick_discount ** k`.
+    """
+    following = log.next[rows] if following is None else following
+    batch = observed(log, rows, views)
+    for name, column in observed(log, following, views).items():
+        batch["new_" + name] = column
+    ends = log.status[following]
+    batch["actions"] = log.read("actions", rows)
+    batch["rewards"] = step_rewards(log, rows, tick_discount).astype(np.float32)
+    batch["terminateds"] = ends == rules.TERMINATED
+    batch["truncateds"] = ends == rules.TRUNCATED
+    batch["durations"] = log.tick[following] - log.tick[rows]
+    batch["t"], batch["eps_id"], batch["agent_id"] = (
+        log.t[rows],
+        log.eps_id[rows],
+        log.agent_id[rows],
+    )
+    for name, column in log.extras.items():
+        if name not in OBSERVED:
+            batch[name] = column.take(rows, axis=0)
+    return batch
+
+
+def count_rows(batch: Batch, source: str = "The batch") -> int:
+    """The number of rows, which all columns must agree on."""
+    lengths = {
+        name: {len(leaf) if np.ndim(leaf) else -1 for leaf in optree.tree_leaves(column)}
+        for name, column in batch.items()
+    }
+    found = set().union(*lengths.values())
+    if len(found) > 1 or -1 in found:
+        listed = ", ".join(
+            f"{name}: {'/'.join(map(str, sorted(sizes)))}" for name, sizes in lengths.items()
+        )
+        raise UsageError(
+            f"{source} has columns of unequal length ({listed.replace('-1', 'not an array')})."
+        )
+    return found.pop() if found else 0
+
+
+def take_rows(batch: Batch, rows: Array | slice) -> Batch:
+    return {name: tree_map(lambda leaf: leaf[rows], column) for name, column in batch.items()}
+
+
+def concat_batches(batches: Sequence[Batch]) -> Batch:
+    """Join batches. Where only some have a mask, the others allow every action."""
+    if len(batches) == 1:
+        return batches[0]
+    joined = {}
+    for name in dict.fromkeys(name for batch in batches for name in batch):
+        like = next(batch[name] for batch in batches if name in batch)
+        if all(name in batch for batch in batches) or name.endswith("action_mask"):
+            parts = [
+                batch[name] if name in batch else np.ones((len(batch["t"]), like.shape[1]), bool)
+                for batch in batches
+            ]
+            joined[name] = tree_map(lambda *leaves: np.concatenate(leaves), *parts)
+    return joined
+
+
+def continues(batch: Batch) -> Array:
+    """[N]: whether the row below holds the same agent's next step."""
+    linked = np.zeros(len(batch["t"]), bool)
+    linked[:-1] = batch["t"][1:] == batch["t"][:-1] + 1
+    for name in ("eps_id", "agent_id"):
+        linked[:-1] &= batch[name][1:] == batch[name][:-1]
+    return linked & ~(batch["terminateds"] | batch["truncateds"])  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Encoders, distributions and policies. Torch is imported from this layer on."""

@@ -1,0 +1,1 @@
+"""The runner, which plays environments into the log, and its rollouts."""

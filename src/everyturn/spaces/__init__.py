@@ -1,0 +1,1 @@
+"""Trees of arrays for nested spaces, and action masks."""

@@ -1,0 +1,105 @@
+"""Spaces as JSON, for stored files and for comparing them."""
+
+import json
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from everyturn.errors import UsageError
+from everyturn.spaces.layout import Array, Space, children
+
+
+class Opaque(spaces.Space[Any]):
+    """Stands in for a stored space whose values are Python objects."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and other.name == self.name
+
+
+def encode_space(space: Space | None) -> Any:
+    if space is None:
+        return None
+    if (parts := children(space)) is not None:
+        kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
+        return {"type": kind, "parts": [[key, encode_space(part)] for key, part in parts]}
+    if isinstance(space, spaces.Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "charset": "".join(sorted(space.character_set))}
+    common = {"shape": [int(side) for side in space.shape or ()], "dtype": str(space.dtype)}
+    if isinstance(space, spaces.Box):
+        low = _bound(space.low, space.bounded_below, "-inf")
+        high = _bound(space.high, space.bounded_above, "inf")
+        return {"type": "Box", **common, "low": low, "high": high}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", **common, "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        ranges = {"n": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **common, **ranges}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", **common}
+    return {
+        "type": "Opaque",
+        "name": space.name if isinstance(space, Opaque) else type(space).__name__,
+    }
+
+
+def decode_space(data: Any) -> Any:
+    if data is None:
+        return None
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict({key: decode_space(part) for key, part in data["parts"]})
+        case "Tuple":
+            return spaces.Tuple([decode_space(part) for _, part in data["parts"]])
+        case "Text":
+            return spaces.Text(
+                data["max_length"], min_length=data["min_length"], charset=data["charset"]
+            )
+        case "Box":
+            low, high = (_unbound(data[side], data["shape"]) for side in ("low", "high"))
+            dtype = np.dtype(data["dtype"])
+            if dtype.kind == "f":  # spares Gymnasium's warning about lost precision
+                low, high = (np.full(data["shape"], side, dtype) for side in (low, high))
+            return spaces.Box(low, high, tuple(data["shape"]), dtype.type)
+        case "Discrete":
+            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # type: ignore[assignment]
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)  # type: ignore[arg-type]
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["n"], data["dtype"], start=data["start"])
+        case "MultiBinary":
+            shape = data["shape"]
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case "Opaque":
+            return Opaque(data["name"])
+    raise UsageError(f"Unknown kind of space {data['type']!r}.")
+
+
+def signature(*group: Space | None) -> str:
+    """A key that is the same for equal spaces."""
+    return json.dumps([encode_space(space) for space in group])
+
+
+def _bound(values: Array, bounded: Array, infinity: str) -> Any:
+    """One entry where all are the same, else a flat list. JSON has no infinity, so that is text."""
+    numbers = values.astype(int) if values.dtype == bool else values
+    flat, finite = numbers.ravel(), np.ravel(bounded)
+    if flat.size and (flat == flat[0]).all() and (finite == finite[0]).all():
+        return flat[0].item() if finite[0] else infinity
+    return [value if ok else infinity for value, ok in zip(flat.tolist(), finite, strict=True)]
+
+
+def _unbound(data: Any, shape: list[int]) -> Any:
+    if isinstance(data, list):
+        return np.reshape([_unbound(entry, []) for entry in data], shape)
+    return float(data) if isinstance(data, str) else data

@@ -1,0 +1,1 @@
+"""The trainer, leagues, evaluation, checkpoints and metrics."""
