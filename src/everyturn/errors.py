@@ -19,12 +19,14 @@ class MissingExtraError(UsageError, ImportError):
     """An optional dependency is not installed."""
 
 
-def suggest(name: object, known: Iterable[object]) -> str:
-    """A sentence that offers the known names nearest to `name`."""
+def suggest(name: object, known: Iterable[object], listed: bool = True) -> str:
+    """A sentence that offers the known names nearest to `name`, or else, if `listed`, all."""
     names = {str(each).lower(): str(each) for each in known}
     nearest = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.6)
     if nearest:
         return f"Did you mean {' or '.join(repr(names[each]) for each in nearest)}?"
+    if not listed:
+        return ""
     shown = sorted(names.values())
     return f"Valid names: {', '.join(shown[:30]) or 'none'}{', ...' if len(shown) > 30 else ''}."
 

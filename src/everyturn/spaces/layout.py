@@ -27,26 +27,34 @@ class BadValueError(UsageError):
     def __init__(self, index: int, path: Path, problem: str) -> None:
         super().__init__(index, path, problem)
         self.index, self.path, self.problem = index, path, problem
+        self.root = "value"
+
+    def within(self, root: str) -> "BadValueError":
+        """Name the column that the leaf belongs to."""
+        self.root = root
+        return self
 
     def about(self, root: str) -> str:
         return f"{leaf_name(root, self.path)} {self.problem}"
 
     def __str__(self) -> str:
-        return self.about("value")
+        return self.about(self.root)
 
 
 def leaf_name(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> Any:
     """A deep copy, quick for the types that environments usually return."""
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is dict:
-        return {key: snapshot(item) for key, item in value.items()}
-    return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)
+        return {key: snapshot(item, copy_other) for key, item in value.items()}
+    if kind is tuple or kind is list:
+        return kind([snapshot(item, copy_other) for item in value])
+    return value if isinstance(value, _IMMUTABLE) else copy_other(value)
 
 
 def objects(values: Sequence[Any]) -> Array:
@@ -116,6 +124,12 @@ class Leaf:
             raise BadValueError(index, self.path, problem)
         return column
 
+    def values(self, column: Array) -> list[Any]:
+        """The inverse of `column`."""
+        if column.ndim == 1 and self.counts is None and self.numeric:
+            return [column[i, ...] for i in range(len(column))]  # a Box holds 0-d arrays
+        return column.tolist() if column.ndim == 1 and self.dtype == np.int64 else list(column)
+
     def _convert(self, values: Any) -> tuple[Any, str]:
         try:
             given = np.asarray(values)
@@ -173,12 +187,7 @@ class Layout:
 
     def unstack(self, columns: Sequence[Array]) -> list[Tree]:
         """The inverse of `stack`. The values are views of `columns`."""
-        items = [
-            [column[i, ...] for i in range(len(column))]  # a Box of shape () holds 0-d arrays
-            if column.ndim == 1 and isinstance(leaf.space, spaces.Box)
-            else list(column)
-            for leaf, column in zip(self.leaves, columns, strict=True)
-        ]
+        items = [leaf.values(column) for leaf, column in zip(self.leaves, columns, strict=True)]
         return [self.join(row) for row in zip(*items, strict=True)] if self.nested else items[0]
 
     def zeros(self, rows: int) -> list[Array]:

@@ -1,0 +1,126 @@
+"""What the runner asks of an environment, whatever its protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from everyturn.errors import EnvError
+from everyturn.spaces.layout import Space, Tree, snapshot
+from everyturn.spaces.masks import MASK
+
+Agent: TypeAlias = Hashable
+Info: TypeAlias = Mapping[str, Any]
+
+SINGLE_AGENT = "agent"
+
+
+@dataclass(slots=True)
+class Tick:
+    """What one reset or step gave, copied. Every dict is keyed by agent and may be sparse.
+
+    Those in `obs` that have not ended must act next.
+    """
+
+    obs: dict[Agent, Tree]
+    infos: dict[Agent, Info]
+    rewards: dict[Agent, Any]
+    ended: dict[Agent, bool]  # True: terminated; False: truncated
+    over: bool = False  # the episode ends, and every agent with it
+    terminated: bool = False  # how `over` ends the agents that are not in `ended`
+
+
+class Adapter(ABC):
+    """Turns one environment into ticks. Without `keep_infos`, an info holds only its mask."""
+
+    single_agent = False
+
+    def __init__(self, env: Any, keep_infos: bool = True) -> None:
+        self.env, self.keep_infos = env, keep_infos
+
+    @property
+    def agents(self) -> list[Agent]:
+        """The agents that the environment declares. Others may still appear."""
+        return list(getattr(self.env, "possible_agents", None) or ())
+
+    @abstractmethod
+    def spaces(self, agent: Agent) -> tuple[Space, Space]:
+        """The agent's observation space and action space."""
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> Tick: ...
+
+    @abstractmethod
+    def step(self, actions: dict[Agent, Tree]) -> Tick: ...
+
+    def state(self) -> Any:
+        """The environment's view of everything, or None if it has none."""
+        try:
+            return self.env.state()
+        except (AttributeError, NotImplementedError, TypeError):
+            return None
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def copy_infos(self, infos: Mapping[Agent, Info] | None, agents: Any) -> dict[Agent, Info]:
+        if not infos:
+            return {}
+        keep = self.keep_infos
+        return {agent: copy_info(infos[agent], keep) for agent in agents if infos.get(agent)}
+
+
+def copy_info(info: Info | None, keep: bool) -> dict[str, Any]:
+    """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
+    if not info:
+        return {}
+    if keep:
+        return snapshot(dict(info), _same)
+    return {MASK: snapshot(info[MASK])} if MASK in info else {}
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def unpack(result: Any, call: str, names: Sequence[str]) -> Any:
+    """`result`, checked to be the tuple that `call` must return."""
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise EnvError(
+            f"The environment's {call}() must return ({', '.join(names)}), not {result!r:.200}."
+        )
+    return result
+
+
+RESET = ("obs", "info")
+STEP = ("obs", "reward", "terminated", "truncated", "info")
+
+
+class Pool:
+    """Environments of one kind, stepped in this process."""
+
+    def __init__(self, adapters: Sequence[Adapter]) -> None:
+        self.adapters = list(adapters)
+        self.size = len(adapters)
+        self.agents, self.single_agent = adapters[0].agents, adapters[0].single_agent
+
+    def spaces(self, env: int, agent: Agent) -> tuple[Space, Space]:
+        return self.adapters[env].spaces(agent)
+
+    def reset(self, seeds: Mapping[int, int | None]) -> list[Tick]:
+        """Reset the environments that `seeds` has a key for."""
+        return [self.adapters[env].reset(seed) for env, seed in seeds.items()]
+
+    def step(self, actions: Mapping[int, dict[Agent, Tree]]) -> list[Tick]:
+        return [self.adapters[env].step(chosen) for env, chosen in actions.items()]
+
+    def close(self) -> None:
+        for adapter in self.adapters:
+            adapter.close()
+
+
+MakeAdapter: TypeAlias = Callable[[], Adapter]

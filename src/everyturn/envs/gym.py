@@ -1,0 +1,70 @@
+"""A Gymnasium environment: the case of one agent."""
+
+from collections.abc import Callable
+from typing import Any
+
+from everyturn.envs.adapter import (
+    RESET,
+    SINGLE_AGENT,
+    STEP,
+    Adapter,
+    Agent,
+    Info,
+    Tick,
+    copy_info,
+    unpack,
+)
+from everyturn.spaces.layout import Space, Tree, snapshot
+from everyturn.spaces.masks import MASK
+
+
+class GymAdapter(Adapter):
+    single_agent = True
+
+    def __init__(self, env: Any, keep_infos: bool = True) -> None:
+        super().__init__(env, keep_infos)
+        self._action_masks = _mask_method(env)
+
+    @property
+    def agents(self) -> list[Agent]:
+        return [SINGLE_AGENT]
+
+    def spaces(self, agent: Agent) -> tuple[Space, Space]:
+        return self.env.observation_space, self.env.action_space
+
+    def start(self, seed: int | None) -> tuple[Tree, Info]:
+        obs, info = unpack(self.env.reset(seed=seed), "reset", RESET)
+        return snapshot(obs), self._info(info)
+
+    def advance(self, action: Tree) -> tuple[Tree, Any, Any, Any, Info]:
+        result = self.env.step(action)
+        if type(result) is not tuple or len(result) != 5:
+            unpack(result, "step", STEP)
+        obs, reward, terminated, truncated, info = result
+        obs = snapshot(obs)
+        info = self._info(info) if info or self._action_masks else {}
+        return obs, reward, terminated, truncated, info
+
+    def reset(self, seed: int | None) -> Tick:
+        obs, info = self.start(seed)
+        return Tick({SINGLE_AGENT: obs}, {SINGLE_AGENT: info}, {}, {})
+
+    def step(self, actions: dict[Agent, Tree]) -> Tick:
+        obs, reward, terminated, truncated, info = self.advance(actions[SINGLE_AGENT])
+        over = bool(terminated or truncated)
+        rewards: dict[Agent, Any] = {SINGLE_AGENT: reward}
+        return Tick({SINGLE_AGENT: obs}, {SINGLE_AGENT: info}, rewards, {}, over, bool(terminated))
+
+    def _info(self, info: Info) -> Info:
+        copied = copy_info(info, self.keep_infos)
+        if self._action_masks:
+            copied[MASK] = snapshot(self._action_masks())
+        return copied
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    try:
+        method = env.get_wrapper_attr("action_masks")
+    except AttributeError:
+        method = getattr(env, "action_masks", None)
+    return method if callable(method) else None

@@ -1,0 +1,84 @@
+"""The global state that a central critic reads."""
+
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.adapter import Adapter, Agent, Tick
+from everyturn.errors import UsageError
+from everyturn.experience.log import GLOBAL_STATE
+from everyturn.spaces.flat import FlatCode
+from everyturn.spaces.layout import Array, BadValueError, Layout, Space, Tree
+
+
+class WithState(Adapter):
+    """Adds one float vector to the info of each observation.
+
+    It is `env.state()` where there is one. Otherwise each declared agent has a place in it: a 1 and
+    its latest observation while it is in the episode, and zeros before and after.
+    """
+
+    def __init__(self, inner: Adapter) -> None:
+        super().__init__(inner.env, inner.keep_infos)
+        self.inner, self.single_agent = inner, inner.single_agent
+        self._places: dict[Agent, tuple[Layout, FlatCode, slice]] | None = None
+        self._latest = np.zeros(0, np.float32)
+
+    @property
+    def agents(self) -> list[Agent]:
+        return self.inner.agents
+
+    def spaces(self, agent: Agent) -> tuple[Space, Space]:
+        return self.inner.spaces(agent)
+
+    def reset(self, seed: int | None) -> Tick:
+        tick = self.inner.reset(seed)
+        if self._places is None:
+            self._places = self._lay_out() if self.inner.state() is None else {}
+        self._latest[:] = 0
+        return self._stamp(tick)
+
+    def step(self, actions: dict[Agent, Tree]) -> Tick:
+        return self._stamp(self.inner.step(actions))
+
+    def _lay_out(self) -> dict[Agent, tuple[Layout, FlatCode, slice]]:
+        if not self.agents:
+            raise UsageError(
+                "A central critic needs the environment's state(), or else its possible_agents."
+            )
+        places, width = {}, 0
+        for agent in self.agents:
+            layout = Layout(self.spaces(agent)[0])
+            code = FlatCode([leaf for leaf in layout.leaves if leaf.numeric])
+            places[agent] = layout, code, slice(width, width + 1 + code.width)
+            width += 1 + code.width
+        self._latest = np.zeros(width, np.float32)
+        return places
+
+    def _stamp(self, tick: Tick) -> Tick:
+        state = self._from_observations(tick) if self._places else _vector(self.inner.state())
+        for agent in tick.obs:
+            tick.infos[agent] = {**tick.infos.get(agent, {}), GLOBAL_STATE: state}
+        return tick
+
+    def _from_observations(self, tick: Tick) -> Array:
+        places = self._places or {}
+        for agent in tick.obs.keys() & places.keys():
+            layout, code, place = places[agent]
+            try:
+                columns = layout.stack([tick.obs[agent]])
+            except BadValueError:
+                continue  # the runner reports it, with the step
+            self._latest[place] = 1, *code.encode([c for c in columns if not c.dtype.hasobject])[0]
+        state = self._latest.copy()  # an agent that ends now still shows, for its bootstrap
+        for agent in tick.ended.keys() & places.keys():
+            self._latest[places[agent][2]] = 0
+        return state
+
+
+def _vector(state: Any) -> Array:
+    if isinstance(state, dict):
+        state = [state[key] for key in sorted(state)]
+    if isinstance(state, tuple | list):
+        return np.concatenate([_vector(part) for part in state])
+    return np.array(state, np.float32).ravel()

@@ -1,0 +1,125 @@
+"""Who chooses the actions: the interface, and the two actors that need no model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from everyturn.envs.adapter import Agent
+from everyturn.errors import UsageError
+from everyturn.experience.log import LOGP, Log
+from everyturn.experience.views import View
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array, BadValueError, Leaf, Tree, leaf_name
+from everyturn.spaces.masks import MASK
+
+
+class Choice(NamedTuple):
+    """The actions of N agents, as one array [N, ...] per leaf."""
+
+    sampled: list[Array]  # for the log
+    sent: list[Array]  # for the environment
+    extras: Mapping[str, Array]  # the model's other outputs
+
+
+class Actor(ABC):
+    """Acts for agents that share their spaces. The runner keeps one log for each actor."""
+
+    history = 0  # how many earlier steps of an agent it reads
+    views: Mapping[str, View] = {}
+    transient = False  # whether its log may be dropped while none of its agents is playing
+
+    def __init__(self, name: str, spaces: AgentSpaces) -> None:
+        self.name, self.spaces = name, spaces
+        self.sampled = spaces.actions  # the layout of `Choice.sampled`
+
+    @abstractmethod
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        """Answer the observations at `rows`."""
+
+
+# A lineup says who plays each agent of one episode. A cast gives the lineup of each episode, from
+# its number: the k-th episode of environment i of n has number k * n + i.
+Lineup: TypeAlias = Callable[[Agent, AgentSpaces], Actor]
+Cast: TypeAlias = Callable[[int, np.random.Generator], Lineup]
+
+
+class PerSpaces:
+    """A lineup that makes one actor for each pair of spaces."""
+
+    def __init__(self, make: Callable[[AgentSpaces], Actor]) -> None:
+        self._make = make
+        self._actors: dict[str, Actor] = {}
+
+    def __call__(self, agent: Agent, spaces: AgentSpaces) -> Actor:
+        if spaces.key not in self._actors:
+            self._actors[spaces.key] = self._make(spaces)
+        return self._actors[spaces.key]
+
+
+class RandomActor(Actor):
+    """Uniform over the legal actions."""
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        count, start = len(rows), 0
+        legal = log.read(MASK, rows) if MASK in log.extras else None
+        logp, columns = np.zeros(count), []
+        for leaf in self.spaces.actions.leaves:
+            if leaf.counts is None:
+                column, density = _undivided(leaf, count, rng)
+                logp += density
+            else:
+                picks = np.empty((count, leaf.size), np.int64)
+                for entry, width in enumerate(leaf.counts.tolist()):
+                    allowed = (
+                        np.ones((1, width)) if legal is None else legal[:, start : start + width]
+                    )
+                    picks[:, entry] = ((1 + rng.random((count, width))) * allowed).argmax(axis=1)
+                    logp -= np.log(allowed.sum(axis=1))
+                    start += width
+                column = (picks + leaf.starts).reshape(count, *leaf.shape).astype(leaf.dtype)
+            columns.append(column)
+        return Choice(columns, columns, {LOGP: logp.astype(np.float32)})
+
+
+def _undivided(leaf: Leaf, count: int, rng: np.random.Generator) -> tuple[Array, Any]:
+    """Draws for a leaf that takes no mask, and their log-density. Open sides are normal."""
+    box, shape = leaf.space, (count, *leaf.shape)
+    if not isinstance(box, gym_spaces.Box):
+        raise UsageError(f"{leaf_name('actions', leaf.path)} is {box}, which cannot be sampled.")
+    low, high = box.low.astype(float), box.high.astype(float)
+    bounded = box.bounded_below & box.bounded_above
+    whole = leaf.dtype.kind != "f"
+    start, span = np.where(bounded, low, 0), np.where(bounded, high - low + whole, 1)
+    noise = rng.standard_normal(shape)
+    free = np.where(box.bounded_below, low + abs(noise), noise)
+    free = np.where(box.bounded_above, high - abs(noise), free)
+    halved = np.log(2) * (box.bounded_below | box.bounded_above)
+    normal = halved - 0.5 * (noise**2 + np.log(2 * np.pi))
+    values = np.where(bounded, start + span * rng.random(shape), free)
+    density = np.where(bounded, -np.log(np.where(span > 0, span, 1)), normal)
+    values = np.clip(np.floor(values) if whole else values, low, high)
+    return values.astype(leaf.dtype), density.reshape(count, -1).sum(axis=1)
+
+
+class FunctionActor(Actor):
+    """Asks `function(agent_id, obs)`. Its actions count as certain: their log-probability is 0."""
+
+    def __init__(self, name: str, spaces: AgentSpaces, function: Callable[..., Tree]) -> None:
+        super().__init__(name, spaces)
+        self.function = function
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        agents, layout = log.agent_id[rows], self.spaces.obs
+        observations = layout.unstack(layout.split(log.read("obs", rows)))
+        actions = [self.function(*pair) for pair in zip(agents, observations, strict=True)]
+        try:
+            columns = self.spaces.actions.stack(actions)
+        except BadValueError as error:
+            raise UsageError(
+                f"The policy function gave agent {agents[error.index]!r} a bad action at step "
+                f"{log.tick[rows[error.index]]}: {error.about('action')}."
+            ) from None
+        return Choice(columns, columns, {})

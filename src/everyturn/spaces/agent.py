@@ -1,0 +1,52 @@
+"""The pair of spaces that an agent has."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from everyturn.spaces.codec import signature
+from everyturn.spaces.layout import Array, BadValueError, Layout, Space, Tree
+from everyturn.spaces.masks import MASK, Masks
+
+
+class AgentSpaces:
+    """An observation space and an action space. Equal pairs have an equal `key`."""
+
+    def __init__(self, obs: Space, actions: Space) -> None:
+        self.obs, self.actions = Layout(obs), Layout(actions)
+        self.masks = Masks(self.obs, self.actions)
+        self.key = signature(obs, actions)
+
+    @staticmethod
+    def shared(obs: Space, actions: Space) -> "AgentSpaces":
+        """One object for all equal pairs that are in use."""
+        key = signature(obs, actions)
+        return _IN_USE.get(key) or _IN_USE.setdefault(key, AgentSpaces(obs, actions))
+
+    def __repr__(self) -> str:
+        return f"observations {self.obs.space} and actions {self.actions.space}"
+
+    def stack(self, observations: Sequence[Tree] | Tree, batched: bool = False) -> list[Array]:
+        """N observations, or one batch of them, as a checked array [N, ...] per leaf."""
+        try:
+            if not batched:
+                return self.obs.stack(observations)
+            parts = zip(self.obs.leaves, self.obs.split(observations), strict=True)
+            return [leaf.column(part) for leaf, part in parts]
+        except BadValueError as error:
+            raise error.within("obs") from None
+
+    def legal(
+        self, obs: Sequence[Array], infos: Sequence[Mapping[str, Any]], must_act: Any = True
+    ) -> Array | None:
+        """The checked masks [N, width] of stacked observations; None where there are none."""
+        try:
+            masks = self.masks.read(obs, infos)
+            if masks is not None:
+                self.masks.check(masks, must_act)
+        except BadValueError as error:
+            raise error.within(MASK) from None
+        return masks
+
+
+_IN_USE: weakref.WeakValueDictionary[str, AgentSpaces] = weakref.WeakValueDictionary()
