@@ -29,8 +29,8 @@ class DictAdapter(Adapter):
                 space = by_agent[agent]
             else:
                 space = getattr(self.env, f"{kind}_space", None)
-                if isinstance(space, spaces.Dict | Mapping) and agent in space.keys():  # noqa: SIM118
-                    space = space[agent]
+                if isinstance(space, Mapping):
+                    space = dict(space).get(agent, space)
         except KeyError:
             space = None
         if not isinstance(space, spaces.Space):

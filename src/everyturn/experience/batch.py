@@ -102,4 +102,4 @@ def continues(batch: Batch) -> Array:
     linked[:-1] = batch["t"][1:] == batch["t"][:-1] + 1
     for name in ("eps_id", "agent_id"):
         linked[:-1] &= batch[name][1:] == batch[name][:-1]
-    return linked & ~(batch["terminateds"] | batch["truncateds"])  # type: ignore[no-any-return]
+    return linked & ~(batch["terminateds"] | batch["truncateds"])

@@ -13,7 +13,7 @@ def step_rewards(log: Log, rows: Array, tick_discount: float | None) -> Array:
         delayed = log.delayed[rows]
         for i in delayed.nonzero()[0]:
             rewards[i] += sum(amount * (tick_discount**delay - 1) for delay, amount in delayed[i])
-    return rewards  # type: ignore[no-any-return]
+    return rewards
 
 
 def discounted_sums(values: Array, factors: Array) -> Array:

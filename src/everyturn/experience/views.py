@@ -142,7 +142,7 @@ class Views:
         return found
 
     def trail(self, log: Log, rows: Array) -> Array:
-        """[history + 1, N]: the rows 0, 1, ... steps before `rows`; 0 before the episode's start."""
+        """[history + 1, N]: the rows 0, 1, ... steps before `rows`; 0 before the first step."""
         trail = np.empty((self.history + 1, len(rows)), np.int64)
         trail[0] = rows
         for back in range(self.history):
@@ -151,8 +151,8 @@ class Views:
         for row in rows[lost]:
             raise UsageError(
                 f"The views look back {self.history} steps, but the steps of agent "
-                f"{log.agent_id[row]!r} before step {log.t[row]} were not kept. Give the runner the "
-                f"same views=, or cut episodes with len_lookback_buffer={self.history}."
+                f"{log.agent_id[row]!r} before step {log.t[row]} were not kept. Give the runner "
+                f"the same views=, or cut episodes with len_lookback_buffer={self.history}."
             )
         return trail
 
@@ -172,7 +172,7 @@ def _space(
     if view.column in extras:
         return extras[view.column]
     if view.column == MASK:
-        return spaces.Box(0, 1, (Masks(obs, actions).width,), np.bool_)  # type: ignore[arg-type]
+        return spaces.Box(0, 1, (Masks(obs, actions).width,), np.bool_)
     if view.column not in _SCALARS:
         hint = suggest(view.column, [*_COLUMNS, *extras])
         raise UsageError(f"View {name!r}: there is no column {view.column!r}. {hint}")
@@ -204,7 +204,7 @@ def _stacked(leaf: Leaf, depth: int) -> Space:
     if isinstance(space, spaces.MultiBinary):
         return spaces.MultiBinary(shape)
     if leaf.counts is None or leaf.starts is None:
-        return space  # type: ignore[no-any-return]
+        return space
     counts, starts = (
         np.broadcast_to(each.reshape(leaf.shape), shape) for each in (leaf.counts, leaf.starts)
     )

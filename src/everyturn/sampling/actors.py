@@ -67,7 +67,7 @@ class RandomActor(Actor):
         legal = log.read(MASK, rows) if MASK in log.extras else None
         logp, columns = np.zeros(count), []
         for leaf in self.spaces.actions.leaves:
-            if leaf.counts is None:
+            if leaf.counts is None or leaf.starts is None:
                 column, density = _undivided(leaf, count, rng)
                 logp += density
             else:

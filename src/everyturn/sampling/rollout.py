@@ -84,7 +84,7 @@ class Rollout:
         chosen = [(part, part.log.closed()) for part in self._parts]
         if agent_ids is not None:
             many = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
-            wanted = set(agent_ids) if many else {agent_ids}  # type: ignore[arg-type]
+            wanted: set[Any] = set(agent_ids) if many else {agent_ids}  # type: ignore[arg-type]
             known = [pair for pair in chosen if _among(pair[0].log.agent_id[1:], wanted).any()]
             chosen = [
                 (p, rows[_among(p.log.agent_id[rows], wanted)]) for p, rows in known or chosen

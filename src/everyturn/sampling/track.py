@@ -134,6 +134,6 @@ def _states(infos: Sequence[Info], earlier: Array | None) -> Array:
         if len(info[GLOBAL_STATE]) != width:
             raise BadValueError(index, (), f"no longer has {width} entries").within("state()")
     states = np.array([info[GLOBAL_STATE] for info in infos])
-    for index in np.flatnonzero(~np.isfinite(states).all(axis=1)):
+    for index in np.flatnonzero(~np.isfinite(states).all(axis=1)).tolist():
         raise BadValueError(index, (), "holds NaN or infinity").within("state()")
     return states

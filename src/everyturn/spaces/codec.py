@@ -73,8 +73,8 @@ def decode_space(data: Any) -> Any:
                 low, high = (np.full(data["shape"], side, dtype) for side in (low, high))
             return spaces.Box(low, high, tuple(data["shape"]), dtype.type)
         case "Discrete":
-            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # type: ignore[assignment]
-            return spaces.Discrete(data["n"], start=data["start"], **dtype)  # type: ignore[arg-type]
+            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["n"], data["dtype"], start=data["start"])
         case "MultiBinary":

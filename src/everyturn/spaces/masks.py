@@ -86,4 +86,4 @@ def _booleans(mask: Tree, rows: int, width: int, path: tuple[Any, ...]) -> Array
         raise BadValueError(0, path, f"has {flat.shape[1]} entries, but the action needs {width}")
     if flat.dtype.kind not in "biu" and not (flat.dtype.kind == "f" and np.isfinite(flat).all()):
         raise BadValueError(0, path, "holds NaN, infinity or something that is not a number")
-    return flat != 0  # type: ignore[no-any-return]
+    return flat != 0
