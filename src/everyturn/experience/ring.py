@@ -123,6 +123,7 @@ class Ring:
         """Numeric arrays and JSON values. The arrays share memory with the ring."""
         log, taken = self.log, np.ones(self.log.capacity, bool)
         taken[self._free] = False
+        taken[log.prev] = taken[log.next] = True  # even links that nothing follows stay in range
         size = int(taken.nonzero()[0][-1]) + 1
         return {
             "added": self.added,

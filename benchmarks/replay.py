@@ -1,0 +1,182 @@
+"""The replay buffer's speed beside cpprb's and RLlib's, its memory, and its cost as it grows.
+
+    .venv-peers/bin/python benchmarks/replay.py
+
+Peers that are not installed are left out. Each function in `SYSTEMS` sets a workload up and
+returns a function that does some of it and says how many rows that were.
+"""
+
+import argparse
+import gc
+import os
+import statistics
+import time
+import tracemalloc
+from importlib import metadata, util
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # RLlib's buffer needs no running Ray
+
+import gymnasium as gym
+import numpy as np
+
+import everyturn as et
+
+CAPACITY, EPISODE, BATCH = 100_000, 200, 256
+N_STEP, GAMMA, ALPHA, BETA = 3, 0.99, 0.6, 0.4
+_rng = np.random.default_rng(0)
+OBS = _rng.random((EPISODE + 1, 17), np.float32)
+ACTIONS, REWARDS = _rng.random((EPISODE, 6), np.float32), _rng.random(EPISODE, np.float32)
+ERRORS = _rng.random(BATCH) + 0.01
+
+
+def episodes(kind, steps):
+    """Both libraries' episode classes take the same arguments."""
+    for _ in range(steps // EPISODE):
+        data = {"observations": list(OBS), "actions": list(ACTIONS), "rewards": list(REWARDS)}
+        yield kind(**data, terminated=True, len_lookback_buffer=0).to_numpy()
+
+
+def with_everyturn(capacity=CAPACITY):
+    buffer = et.ReplayBuffer(capacity, alpha=ALPHA)
+    for episode in episodes(et.SingleAgentEpisode, capacity):
+        buffer.add(episode)
+
+    def work():
+        batch = buffer.sample(BATCH, n_step=N_STEP, gamma=GAMMA, beta=BETA)
+        buffer.update_priorities(batch["indexes"], ERRORS)
+        return BATCH
+
+    return work
+
+
+def with_cpprb():
+    import cpprb
+
+    shapes = {"obs": 17, "next_obs": 17, "act": 6, "rew": 1, "done": 1}
+    buffer = cpprb.PrioritizedReplayBuffer(
+        CAPACITY,
+        {name: {"shape": shape} for name, shape in shapes.items()},
+        alpha=ALPHA,
+        Nstep={"size": N_STEP, "gamma": GAMMA, "rew": "rew", "next": "next_obs"},
+    )
+    done = np.append(np.zeros(EPISODE - 1), 1)
+    for _ in range(CAPACITY // EPISODE):
+        buffer.add(obs=OBS[:-1], next_obs=OBS[1:], act=ACTIONS, rew=REWARDS, done=done)
+        buffer.on_episode_end()
+
+    def work():
+        batch = buffer.sample(BATCH, beta=BETA)
+        buffer.update_priorities(batch["indexes"], ERRORS)
+        return BATCH
+
+    return work
+
+
+def with_rllib():
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+    from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
+
+    buffer = PrioritizedEpisodeReplayBuffer(capacity=CAPACITY, alpha=ALPHA)
+    for episode in episodes(SingleAgentEpisode, CAPACITY):
+        buffer.add(episode)
+
+    def work():
+        buffer.sample(num_items=BATCH, n_step=N_STEP, gamma=GAMMA, beta=BETA)
+        buffer.update_priorities(ERRORS)
+        return BATCH
+
+    return work
+
+
+SYSTEMS = {"everyturn": with_everyturn, "cpprb": with_cpprb, "rllib": with_rllib}
+PACKAGES = {"everyturn": "everyturn", "cpprb": "cpprb", "rllib": "ray"}
+
+
+def rate(work, seconds):
+    """Units of work per CPU-second, after a warm-up."""
+    work()
+    done, start = 0, time.process_time()
+    while (spent := time.process_time() - start) < seconds:
+        done += work()
+    return done / spent
+
+
+class Screen(gym.Env):
+    """Frames of 84x84 bytes, in episodes of 100 steps."""
+
+    observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros((84, 84), np.uint8), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.full((84, 84), self.t, np.uint8), 1.0, self.t == 100, False, {}
+
+
+def frame_memory(capacity=10_000):
+    """The bytes of the raw frames, and those held and at the peak while the ring wraps twice."""
+    views = {"frames": et.View("obs", shift=[-3, -2, -1, 0])}
+    runner = et.Runner(Screen, views=views)
+    tracemalloc.start()
+    buffer = et.ReplayBuffer(capacity, alpha=ALPHA, views=views)
+    for _ in range(3 * capacity // 50):
+        buffer.add(runner.sample(50))
+    gc.collect()
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return len(buffer) * 84 * 84, held, peak
+
+
+def small_calls(count=20_000):
+    """Microseconds for the calls of a DQN loop: add 4 CartPole steps, sample 64 uniformly."""
+    runner, buffer = et.Runner("CartPole-v1"), et.ReplayBuffer(50_000)
+    adding = sampling = 0.0
+    for _ in range(count // 100):
+        rollouts = [runner.sample(4) for _ in range(100)]
+        start = time.process_time()
+        for rollout in rollouts:
+            buffer.add(rollout)
+        middle = time.process_time()
+        for _ in rollouts:
+            buffer.sample(64)
+        adding, sampling = adding + middle - start, sampling + time.process_time() - middle
+    return 1e6 * adding / count, 1e6 * sampling / count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=2, help="CPU time per system and round")
+    seconds = parser.parse_args().seconds
+
+    installed = [name for name in SYSTEMS if util.find_spec(PACKAGES[name])]
+    works = {"everyturn, 10x the capacity": with_everyturn(10 * CAPACITY)}
+    for name in installed:
+        try:
+            works[name] = SYSTEMS[name]()
+        except ImportError as error:  # Ray without RLlib's extra
+            print(f"{name} is left out: {error}")
+    rounds = [{name: rate(work, seconds) for name, work in works.items()} for _ in range(3)]
+
+    print("Prioritized 3-step sample of 256, then an update. Median of 3 interleaved rounds.")
+    print(f"{'system':30}{'rows per CPU-second':>22}{'everyturn / this':>20}")
+    for name in works:
+        label = name if "everyturn" in name else f"{name} {metadata.version(PACKAGES[name])}"
+        speed = statistics.median(each[name] for each in rounds)
+        ratio = statistics.median(each["everyturn"] / each[name] for each in rounds)
+        print(f"{label:30}{speed:22,.0f}{ratio:20.2f}")
+
+    raw, held, peak = frame_memory()
+    print(
+        f"\n10,000 frames of 84x84, stacked four deep: {raw / 1e6:.1f} MB raw, "
+        f"{held / 1e6:.1f} MB held ({held / raw:.2f}x), {peak / raw:.2f}x at the peak"
+    )
+    adding, sampling = small_calls()
+    print(f"Add 4 CartPole steps: {adding:.0f} us. Uniform sample of 64: {sampling:.0f} us.")
+
+
+if __name__ == "__main__":
+    main()
