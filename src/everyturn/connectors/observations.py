@@ -1,0 +1,134 @@
+"""Connectors that change what the model sees."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from everyturn.connectors.base import Connector, positive
+from everyturn.connectors.moments import Moments
+from everyturn.errors import UsageError, suggest
+from everyturn.experience.batch import Batch
+from everyturn.spaces.flat import FlatCode
+from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, leaf_name
+from everyturn.spaces.masks import MASK
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def require_numeric(column: str, leaf: Leaf, reader: str) -> None:
+    if not leaf.numeric:
+        remedy = f'Drop it with drop_obs=["{dotted(leaf.path)}"] (on the command line: --set '
+        remedy += f"drop_obs={dotted(leaf.path)}), or turn"
+        raise UsageError(
+            f"{reader} cannot encode {leaf_name(column, leaf.path)}, which is {leaf.space!r:.60}. "
+            f"{remedy if leaf.path else 'Turn'} it into numbers with an env_to_module connector."
+        )
+
+
+class DropObservations(Connector):
+    """Hide parts of the observation, and of its views, from the model. The log keeps them.
+
+    A part is named by its key, or by the keys that lead to it, joined by dots.
+    """
+
+    lists = ("env_to_module",)
+
+    def __init__(self, keys: str | Sequence[str]) -> None:
+        self.keys = [keys] if isinstance(keys, str) else list(keys)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"keys": self.keys}
+
+    def setup(self, columns: Mapping[str, Space], action_space: Space) -> None:
+        self._columns = list(columns)
+        paths = [leaf.path for leaf in Layout(columns["obs"]).leaves]
+        known = {dotted(path[: end + 1]) for path in paths for end in range(len(path))}
+        for key in set(self.keys) - known:
+            raise UsageError(f"The observation has no part {key!r} to drop. {suggest(key, known)}")
+
+    def __call__(self, batch: Batch) -> Batch:
+        return batch | {name: self._without(batch[name], ()) for name in self._columns}
+
+    def _without(self, tree: Tree, path: Path) -> Tree:
+        if not isinstance(tree, dict | tuple):
+            return tree
+        kept = {
+            key: self._without(part, (*path, key))
+            for key, part in (tree.items() if isinstance(tree, dict) else enumerate(tree))
+            if dotted((*path, key)) not in self.keys
+        }
+        return kept if isinstance(tree, dict) else tuple(kept.values())
+
+
+class FlattenObservations(Connector):
+    """Make `obs` one float32 array [N, width]. Keys are sorted, and discrete leaves one-hot."""
+
+    lists = ("env_to_module",)
+
+    def setup(self, columns: Mapping[str, Space], action_space: Space) -> None:
+        self._layout = Layout(columns["obs"])
+        for leaf in self._layout.leaves:
+            require_numeric("obs", leaf, "FlattenObservations")
+        self._code = FlatCode(self._layout)
+
+    def __call__(self, batch: Batch) -> Batch:
+        return batch | {"obs": self._code.encode(self._layout.split(batch["obs"]))}
+
+
+class NormalizeObservations(Connector):
+    """Give each entry of the Box leaves of `obs` and its views mean 0 and deviation 1.
+
+    The result is float32, within ±`limit`. The statistics move only when the trainer takes in new
+    steps: never while acting, in evaluation or in a loaded policy.
+    """
+
+    lists = ("env_to_module",)
+
+    def __init__(self, limit: float = 10.0) -> None:
+        self.limit = positive("limit", limit)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"limit": self.limit}
+
+    def setup(self, columns: Mapping[str, Space], action_space: Space) -> None:
+        self._layouts = {name: Layout(space) for name, space in columns.items()}
+        self._moments = {
+            name: {
+                i: Moments(leaf.shape)
+                for i, leaf in enumerate(layout.leaves)
+                if isinstance(leaf.space, spaces.Box) and MASK not in leaf.path
+            }
+            for name, layout in self._layouts.items()
+        }
+
+    def __call__(self, batch: Batch) -> Batch:
+        batch = dict(batch)
+        for name, layout in self._layouts.items():
+            leaves = layout.split(batch[name])
+            for i, moments in self._moments[name].items():
+                scaled = (leaves[i].astype(np.float32) - moments.centre) * moments.scale
+                leaves[i] = np.minimum(np.maximum(scaled, -self.limit), self.limit)
+            batch[name] = layout.join(leaves)
+        return batch
+
+    def update(self, batch: Batch) -> None:
+        for name, layout in self._layouts.items():
+            leaves: list[Array] = layout.split(batch[name])
+            for i, moments in self._moments[name].items():
+                moments.update(leaves[i])
+
+    def _named(self) -> Iterator[tuple[str, Moments]]:
+        for name, layout in self._layouts.items():
+            for i, moments in self._moments[name].items():
+                yield leaf_name(name, layout.leaves[i].path), moments
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: moments.get_state() for name, moments in self._named()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        for name, moments in self._named():
+            moments.set_state(state[name])

@@ -1,0 +1,46 @@
+"""Connectors that change the rewards that are learned from. Reported returns stay as they were."""
+
+from typing import Any
+
+import numpy as np
+
+from everyturn.connectors.base import Connector, positive
+from everyturn.connectors.moments import Moments
+from everyturn.experience.batch import Batch
+
+
+class ClipRewards(Connector):
+    """Keep the reward of each row within ±`limit`."""
+
+    lists = ("learner",)
+
+    def __init__(self, limit: float = 1.0) -> None:
+        self.limit = positive("limit", limit)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"limit": self.limit}
+
+    def __call__(self, batch: Batch) -> Batch:
+        return batch | {"rewards": np.clip(batch["rewards"], -self.limit, self.limit)}
+
+
+class NormalizeRewards(Connector):
+    """Divide rewards by the root mean square of all so far. A shift would change what is best."""
+
+    lists = ("learner",)
+
+    def __init__(self) -> None:
+        self._moments = Moments(())
+
+    def __call__(self, batch: Batch) -> Batch:
+        size = float(np.sqrt(self._moments.variance + self._moments.mean**2))
+        return batch | {"rewards": batch["rewards"] / (size or 1.0)}
+
+    def update(self, batch: Batch) -> None:
+        self._moments.update(batch["rewards"])
+
+    def get_state(self) -> dict[str, Any]:
+        return self._moments.get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._moments.set_state(state)

@@ -1,0 +1,161 @@
+"""From nested observations to one vector of features per row.
+
+`prepare` does in NumPy what needs no weights, once per batch. `forward` does the rest.
+"""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from everyturn.connectors.base import name_of
+from everyturn.connectors.observations import require_numeric
+from everyturn.connectors.pipelines import example_of
+from everyturn.errors import UsageError
+from everyturn.experience.batch import Batch
+from everyturn.experience.log import STATE_IN
+from everyturn.models.layers import CNN, Embeddings
+from everyturn.spaces.flat import LeafCode
+from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
+
+_MOST_ONE_HOT = 1024
+
+
+def as_tensors(tree: Tree, device: torch.device) -> Tree:
+    """Arrays of Python objects stay as they are."""
+    if isinstance(tree, dict):
+        return {key: as_tensors(part, device) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(as_tensors(part, device) for part in tree)
+    if tree.dtype.hasobject:
+        return tree
+    tensor = torch.from_numpy(np.ascontiguousarray(tree))
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
+class Encoder(nn.Module):
+    width: int  # of the features
+    state_size = 0
+    weightless = False  # whether the features are `prepare(batch)["flat"]`
+
+    def prepare(self, batch: Batch, prefix: str = "") -> Batch:
+        """The arrays that `forward` reads, from the columns whose names start with `prefix`."""
+        raise NotImplementedError
+
+
+class LeafEncoder(Encoder):
+    """The default: a CNN per image, embeddings for large discrete leaves, and the rest flat.
+
+    It reads every leaf of `columns` but those of `obs` at or below the paths in `repeated`.
+    """
+
+    def __init__(self, columns: Mapping[str, Space], repeated: Collection[Path]) -> None:
+        super().__init__()
+        self._flat: list[tuple[str, Path, LeafCode, bool]] = []
+        self._deep: list[tuple[str, Path]] = []
+        self.parts = nn.ModuleList()
+        for name, space in sorted(columns.items()):
+            for leaf in Layout(space).leaves:
+                if name != "obs" or not any(leaf.path[: len(path)] == path for path in repeated):
+                    self._add(name, leaf)
+        widths: list[Any] = [part.width for part in self.parts]
+        self.width = sum(widths) + sum(code.width for _, _, code, _ in self._flat)
+        self.weightless = not self._deep
+        if not self.width:
+            raise UsageError("The observation has nothing left for the model to read.")
+
+    def _add(self, name: str, leaf: Leaf) -> None:
+        require_numeric(name, leaf, "The default model")
+        box = leaf.space if isinstance(leaf.space, spaces.Box) else None
+        whole = box is not None and leaf.dtype.kind != "f"
+        reach = float(np.abs([box.low, box.high], dtype=float).max(initial=1)) if box else 1.0
+        if box is not None and (axis := _image_axis(leaf)) is not None:
+            self.parts.append(CNN(leaf.shape, axis, 1 / reach if reach < 2**16 else 1.0))
+        elif leaf.counts is not None and leaf.counts.max() > _MOST_ONE_HOT:
+            assert leaf.starts is not None
+            self.parts.append(Embeddings(leaf.counts, leaf.starts))
+        else:
+            self._flat.append((name, leaf.path, LeafCode(leaf), whole and reach > 1))
+            return
+        self._deep.append((name, leaf.path))
+
+    def prepare(self, batch: Batch, prefix: str = "") -> Batch:
+        flat = []
+        for name, path, code, compressed in self._flat:
+            values = code.encode(_at(batch[prefix + name], path))
+            # Whole numbers are often counts or ids whose bounds say little about their size.
+            flat.append(np.sign(values) * np.log1p(np.abs(values)) if compressed else values)
+        inputs = {
+            str(i): _at(batch[prefix + name], path) for i, (name, path) in enumerate(self._deep)
+        }
+        if flat:
+            inputs["flat"] = flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
+        return inputs
+
+    def forward(self, inputs: Batch) -> Tensor:
+        if self.weightless:
+            return inputs["flat"]
+        features = [part(inputs[str(i)]) for i, part in enumerate(self.parts)]
+        return torch.cat([*features, inputs["flat"]] if self._flat else features, dim=1)
+
+
+class CustomEncoder(Encoder):
+    """A user's module, from the nested batch to features [N, width].
+
+    If it has a `state_size`, it also reads `batch["state_in"]` and returns `(features, state)`.
+    """
+
+    def __init__(self, model: Any, columns: Mapping[str, Space], action_space: Space) -> None:
+        super().__init__()
+        name = name_of(model)
+        if callable(model) and not isinstance(model, nn.Module):
+            model = model(*(columns["obs"], action_space)[: _required_arguments(model)])
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                f"model= is a torch.nn.Module, or a class or function that makes one, not {name}."
+            )
+        self.model, self._columns = model.cpu().eval(), list(columns)
+        self.state_size = int(getattr(model, "state_size", 0))
+        example = example_of(columns)
+        if self.state_size:
+            example[STATE_IN] = np.zeros((2, self.state_size), np.float32)
+        with torch.no_grad():
+            result = model(as_tensors(example, torch.device("cpu")))
+        features = result[0] if self.state_size and isinstance(result, tuple) else result
+        shapes = tree_map(lambda each: tuple(getattr(each, "shape", ())), result)
+        fits = isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2
+        if not fits or (self.state_size and shapes[1:] != ((2, self.state_size),)):
+            wanted = "features [N, width]" + " and a state [N, state_size]" * bool(self.state_size)
+            raise UsageError(f"Model {name} must return {wanted}. For 2 rows it gave {shapes}.")
+        self.width = features.shape[1]
+
+    def prepare(self, batch: Batch, prefix: str = "") -> Batch:
+        return {name: batch[prefix + name] for name in self._columns}
+
+    def forward(self, inputs: Batch) -> Any:
+        return self.model(inputs)
+
+
+def _required_arguments(function: Any) -> int:
+    return sum(
+        each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+        for each in inspect.signature(function).parameters.values()
+    )
+
+
+def _at(tree: Tree, path: Path) -> Array:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def _image_axis(leaf: Leaf) -> int | None:
+    """The first of the two longest neighbouring axes, if they are long enough for a CNN."""
+    sides = [min(leaf.shape[i : i + 2]) for i in range(len(leaf.shape) - 1)]
+    least = 16 if leaf.dtype == np.uint8 or len(leaf.shape) > 2 else 32
+    longest = max(sides, default=0)
+    return len(sides) - 1 - sides[::-1].index(longest) if longest >= least else None

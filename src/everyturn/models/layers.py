@@ -1,0 +1,110 @@
+"""The building blocks of the default networks."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from everyturn.spaces.layout import Array
+
+
+class MLP(nn.Module):
+    """[N, sizes[0]] to [N, sizes[-1]]; with `copies`, that many networks, to [copies, N, ...].
+
+    Weights start orthogonal, those of the last layer scaled by `gain`.
+    """
+
+    def __init__(self, sizes: Sequence[int], activation: str, gain: float, copies: int = 0) -> None:
+        super().__init__()
+        self.tanh, self.copies = activation == "tanh", copies
+        for i, (inputs, outputs) in enumerate(pairwise(sizes)):
+            scale = gain if i == len(sizes) - 2 else math.sqrt(2)
+            weights = [
+                nn.init.orthogonal_(torch.empty(inputs, outputs), scale) for _ in range(copies or 1)
+            ]
+            bias = torch.zeros((copies, 1, outputs) if copies else outputs)
+            weight = torch.stack(weights) if copies else weights[0]
+            self.register_parameter(f"weight{i}", nn.Parameter(weight))
+            self.register_parameter(f"bias{i}", nn.Parameter(bias))
+        self._live: tuple[int, list[Array]] = 0, []
+
+    def tensors(self) -> list[Any]:
+        """Weight, bias, weight, bias, ..."""
+        return list(self._parameters.values())
+
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        """With `frozen`, gradients reach `x` but not the weights."""
+        tensors = [each.detach() for each in self.tensors()] if frozen else self.tensors()
+        affine: Any = torch.baddbmm if self.copies else torch.addmm
+        x = x.expand(self.copies, -1, -1) if self.copies else x
+        for i in range(0, len(tensors) - 2, 2):
+            x = affine(tensors[i + 1], x, tensors[i])
+            x = x.tanh_() if self.tanh else x.relu_()
+        return affine(tensors[-1], x, tensors[-2])
+
+    def in_numpy(self, x: Array) -> Array:
+        """`forward` on views of the live weights. For a few rows it is several times quicker."""
+        tensors = self.tensors()
+        if self._live[0] != tensors[0].data_ptr():
+            self._live = tensors[0].data_ptr(), [each.detach().numpy() for each in tensors]
+        arrays = self._live[1]
+        for i in range(0, len(arrays) - 2, 2):
+            x = x.dot(arrays[i])
+            x += arrays[i + 1]
+            x = np.tanh(x, out=x) if self.tanh else np.maximum(x, 0, out=x)
+        return x.dot(arrays[-2]) + arrays[-1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_live": (0, [])}
+
+
+class CNN(nn.Module):
+    """Images whose height is axis `axis` of `shape`, followed by the width, to [N, 256].
+
+    All other axes, such as colours and stacked frames, count as channels.
+    """
+
+    width = 256
+
+    def __init__(self, shape: tuple[int, ...], axis: int, scale: float) -> None:
+        super().__init__()
+        self.axis, self.scale, self.sides = axis, scale, shape[axis : axis + 2]
+        self.channels = channels = math.prod(shape) // math.prod(self.sides)
+        layers: list[nn.Module] = []
+        sides = self.sides
+        while max(sides) > 8:
+            kernel, stride, pad = (8, 4, 2) if min(sides) >= 64 else (3, 2, 1)
+            filters = min(16 << len(layers) // 2, 64)
+            layers += [nn.Conv2d(channels, filters, kernel, stride, pad), nn.ReLU()]
+            channels, sides = filters, tuple((n + 2 * pad - kernel) // stride + 1 for n in sides)
+        layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), self.width), nn.ReLU()]
+        for layer in layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.movedim((self.axis + 1, self.axis + 2), (-2, -1))
+        return self.layers(images.reshape(-1, self.channels, *self.sides).float() * self.scale)
+
+
+class Embeddings(nn.Module):
+    """A vector for each value of each of K entries: [N, ...] to [N, K * 32]."""
+
+    def __init__(self, counts: Array, starts: Array) -> None:
+        super().__init__()
+        self.width = 32 * len(counts)
+        self.table = nn.Embedding(int(counts.sum()) + 1, 32, padding_idx=0)
+        bounds = np.stack([starts, starts + counts, np.cumsum(counts) - counts - starts + 1])
+        self.bounds: Tensor
+        self.register_buffer("bounds", torch.as_tensor(bounds), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        low, high, offset = self.bounds
+        values = values.reshape(-1, len(low)).long()
+        inside = (values >= low) & (values < high)  # a view's fill may lie outside
+        return self.table((values + offset) * inside).flatten(1)
