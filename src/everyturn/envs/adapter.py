@@ -1,11 +1,11 @@
 """What the runner asks of an environment, whatever its protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from everyturn.errors import EnvError
+from everyturn.errors import EnvError, UsageError
 from everyturn.spaces.layout import Space, Tree, snapshot
 from everyturn.spaces.masks import MASK
 
@@ -34,6 +34,7 @@ class Adapter(ABC):
     """Turns one environment into ticks. Without `keep_infos`, an info holds only its mask."""
 
     single_agent = False
+    holds_episode = True  # whether `env` does, so that two adapters cannot share it
 
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         self.env, self.keep_infos = env, keep_infos
@@ -105,18 +106,25 @@ class Pool:
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
         self.adapters = list(adapters)
-        self.size = len(adapters)
-        self.agents, self.single_agent = adapters[0].agents, adapters[0].single_agent
+        self.size, first = len(adapters), adapters[0]
+        self.agents, self.single_agent = first.agents, first.single_agent
+        if first.holds_episode and len({id(adapter.env) for adapter in adapters}) < self.size:
+            raise UsageError("The env function must return a new environment each time.")
+
+    def call(self, method: str, arguments: Iterable[tuple[int, Any]]) -> list[Any]:
+        """For each (environment, argument), the result of a method of that one's adapter."""
+        adapters = self.adapters
+        return [getattr(adapters[env], method)(argument) for env, argument in arguments]
 
     def spaces(self, env: int, agent: Agent) -> tuple[Space, Space]:
-        return self.adapters[env].spaces(agent)
+        return self.call("spaces", [(env, agent)])[0]
 
     def reset(self, seeds: Mapping[int, int | None]) -> list[Tick]:
         """Reset the environments that `seeds` has a key for."""
-        return [self.adapters[env].reset(seed) for env, seed in seeds.items()]
+        return self.call("reset", seeds.items())
 
     def step(self, actions: Mapping[int, dict[Agent, Tree]]) -> list[Tick]:
-        return [self.adapters[env].step(chosen) for env, chosen in actions.items()]
+        return self.call("step", actions.items())
 
     def close(self) -> None:
         for adapter in self.adapters:

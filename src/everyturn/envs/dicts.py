@@ -46,8 +46,8 @@ class DictAdapter(Adapter):
         obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
         obs, rewards = _copied(obs), _copied(rewards)
         terminated = bool(_by_agent(terminateds).get(ALL))
-        over = terminated or bool(_by_agent(truncateds).get(ALL))
-        ended = {agent: False for agent, flag in truncateds.items() if flag}
+        over = bool(_by_agent(truncateds).get(ALL)) or terminated
+        ended = {agent: terminated for agent, flag in truncateds.items() if flag}
         ended.update({agent: True for agent, flag in terminateds.items() if flag})
         ended.pop(ALL, None)
         return Tick(obs, self.copy_infos(infos, obs), rewards, ended, over, terminated)

@@ -36,14 +36,14 @@ class GymAdapter(Adapter):
         obs, info = unpack(self.env.reset(seed=seed), "reset", RESET)
         return snapshot(obs), self._info(info)
 
-    def advance(self, action: Tree) -> tuple[Tree, Any, Any, Any, Info]:
+    def advance(self, action: Tree) -> tuple[Tree, Any, bool, bool, Info]:
         result = self.env.step(action)
         if type(result) is not tuple or len(result) != 5:
             unpack(result, "step", STEP)
         obs, reward, terminated, truncated, info = result
         obs = snapshot(obs)
         info = self._info(info) if info or self._action_masks else {}
-        return obs, reward, terminated, truncated, info
+        return obs, reward, bool(terminated), bool(truncated), info
 
     def reset(self, seed: int | None) -> Tick:
         obs, info = self.start(seed)
@@ -51,9 +51,9 @@ class GymAdapter(Adapter):
 
     def step(self, actions: dict[Agent, Tree]) -> Tick:
         obs, reward, terminated, truncated, info = self.advance(actions[SINGLE_AGENT])
-        over = bool(terminated or truncated)
+        over = terminated or truncated
         rewards: dict[Agent, Any] = {SINGLE_AGENT: reward}
-        return Tick({SINGLE_AGENT: obs}, {SINGLE_AGENT: info}, rewards, {}, over, bool(terminated))
+        return Tick({SINGLE_AGENT: obs}, {SINGLE_AGENT: info}, rewards, {}, over, terminated)
 
     def _info(self, info: Info) -> Info:
         copied = copy_info(info, self.keep_infos)

@@ -1,9 +1,11 @@
 """Recognise an environment's protocol, and make as many as a runner needs."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from everyturn.envs.adapter import Adapter, Pool
@@ -47,23 +49,32 @@ def make_envs(
         if processes:
             raise UsageError("A vector environment steps itself, so it takes no processes=.")
         if type(first) is not SyncVectorEnv:
+            if state:
+                raise UsageError("A central critic needs plain environments, not a vector of them.")
             return VectorLanes(first, keep_infos)
-        envs = first.envs  # stepped directly, they need no dummy steps and keep their endings
-    elif processes:
+        # Stepped directly, they need no dummy steps and keep their endings.
+        adapters = [adapt(env, keep_infos, state) for env in first.envs]
+    else:
+        adapters = [adapt(first, keep_infos, state)]
+        if not processes:
+            adapters += [adapt(factory(), keep_infos, state) for _ in range(count - 1)]
+    if processes:
         from everyturn.envs.processes import ProcessPool
 
-        adapt(first).close()
-        return ProcessPool(
-            functools.partial(_adapted, factory, keep_infos, state), count, processes
-        )
+        spec = gymnasium.registry.get(getattr(getattr(first, "spec", None), "id", ""))
+        adapters[0].close()
+        make = functools.partial(_adapt_elsewhere, factory, spec, keep_infos, state)
+        pool: Pool = ProcessPool(make, count, processes)
     else:
-        envs = [first, *(factory() for _ in range(count - 1))]
-        if count > 1 and envs[1] is first and not hasattr(first, "new_initial_state"):
-            raise UsageError("The env function must return a new environment each time.")
-    adapters = [adapt(env, keep_infos, state) for env in envs]
-    singles = [adapter for adapter in adapters if isinstance(adapter, GymAdapter)]
-    return GymLanes(singles) if singles else Pool(adapters)
+        pool = Pool(adapters)
+    return GymLanes(pool) if isinstance(adapters[0], GymAdapter) else pool
 
 
-def _adapted(factory: Callable[[], Any], keep_infos: bool, state: bool) -> Adapter:
+def _adapt_elsewhere(
+    factory: Callable[[], Any], spec: Any, keep_infos: bool, state: bool
+) -> Adapter:
+    """Runs in a subprocess, which has not seen the parent's `gymnasium.register`."""
+    if spec is not None:
+        gymnasium.registry.setdefault(spec.id, spec)
+        warnings.filterwarnings("ignore", ".*Overriding environment")  # an import may repeat it
     return adapt(factory(), keep_infos, state)

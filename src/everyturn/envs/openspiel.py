@@ -31,6 +31,8 @@ def load_game(name: str, **parameters: Any) -> Any:
 class OpenSpielAdapter(Adapter):
     """`env` is a game. Chance moves are resolved within a tick; `position` is the live state."""
 
+    holds_episode = False
+
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         super().__init__(env, keep_infos)
         kind = env.get_type()

@@ -1,5 +1,6 @@
 """The global state that a central critic reads."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ class WithState(Adapter):
     def __init__(self, inner: Adapter) -> None:
         super().__init__(inner.env, inner.keep_infos)
         self.inner, self.single_agent = inner, inner.single_agent
-        self._places: dict[Agent, tuple[Layout, FlatCode, slice]] | None = None
+        self.holds_episode = inner.holds_episode
+        self._places: dict[Agent, tuple[Layout, FlatCode, slice]] = {}
+        self._laid_out = False
         self._latest = np.zeros(0, np.float32)
 
     @property
@@ -33,8 +36,9 @@ class WithState(Adapter):
 
     def reset(self, seed: int | None) -> Tick:
         tick = self.inner.reset(seed)
-        if self._places is None:
+        if not self._laid_out:
             self._places = self._lay_out() if self.inner.state() is None else {}
+            self._laid_out = True
         self._latest[:] = 0
         return self._stamp(tick)
 
@@ -56,24 +60,32 @@ class WithState(Adapter):
         return places
 
     def _stamp(self, tick: Tick) -> Tick:
-        state = self._from_observations(tick) if self._places else _vector(self.inner.state())
+        if self._places:
+            self._note_observations(tick)
+            # The last state of an agent that is cut off stands for a future in which it goes on.
+            last = self._without(agent for agent, terminated in tick.ended.items() if terminated)
+            state = last if tick.over or not tick.ended else self._without(tick.ended)
+        else:
+            last = state = _vector(self.inner.state())
         for agent in tick.obs:
-            tick.infos[agent] = {**tick.infos.get(agent, {}), GLOBAL_STATE: state}
+            seen = last if agent in tick.ended else state
+            tick.infos[agent] = {**tick.infos.get(agent, {}), GLOBAL_STATE: seen}
         return tick
 
-    def _from_observations(self, tick: Tick) -> Array:
-        places = self._places or {}
-        for agent in tick.obs.keys() & places.keys():
-            layout, code, place = places[agent]
+    def _note_observations(self, tick: Tick) -> None:
+        for agent in tick.obs.keys() & self._places.keys():
+            layout, code, place = self._places[agent]
             try:
                 columns = layout.stack([tick.obs[agent]])
             except BadValueError:
                 continue  # the runner reports it, with the step
-            self._latest[place] = 1, *code.encode([c for c in columns if not c.dtype.hasobject])[0]
-        state = self._latest.copy()  # an agent that ends now still shows, for its bootstrap
-        for agent in tick.ended.keys() & places.keys():
-            self._latest[places[agent][2]] = 0
-        return state
+            entries = self._latest[place]
+            entries[0], entries[1:] = 1, code.encode([c for c in columns if c.dtype != object])
+
+    def _without(self, agents: Iterable[Agent]) -> Array:
+        for agent in self._places.keys() & agents:
+            self._latest[self._places[agent][2]] = 0
+        return self._latest.copy()
 
 
 def _vector(state: Any) -> Array:

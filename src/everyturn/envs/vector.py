@@ -1,17 +1,17 @@
 """Single-agent environments side by side, in lanes, giving arrays rather than dicts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from everyturn.envs.adapter import RESET, STEP, Info, copy_info, unpack
-from everyturn.envs.gym import GymAdapter
+from everyturn.envs.adapter import RESET, STEP, Info, Pool, copy_info, unpack
 from everyturn.errors import UsageError
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, Tree, snapshot, tree_map
+from everyturn.spaces.layout import Array, Tree, objects, snapshot
 from everyturn.spaces.masks import MASK
 
 
@@ -46,21 +46,17 @@ class Lanes(ABC):
 
 
 class GymLanes(Lanes):
-    """Plain environments, stepped in turn."""
+    """Plain environments: a pool of `GymAdapter`s."""
 
-    def __init__(self, adapters: Sequence[GymAdapter]) -> None:
-        self.adapters, self.size = list(adapters), len(adapters)
-        self.spaces = AgentSpaces(*adapters[0].spaces(None))
-        self._advances = [adapter.advance for adapter in adapters]
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.size = pool, pool.size
+        self.spaces = AgentSpaces(*pool.spaces(0, None))
 
     def reset(self, seeds: Sequence[int | None]) -> Seen:
-        pairs = zip(self.adapters, seeds, strict=True)
-        obs, infos = zip(*[adapter.start(seed) for adapter, seed in pairs], strict=True)
-        return Seen(obs, False, infos)
+        return self._start(enumerate(seeds))
 
     def step(self, lanes: Array, actions: list[Array]) -> tuple[Seen, Any, Array, Array]:
-        pairs = zip(self._advances, self.spaces.actions.unstack(actions), strict=True)
-        results = [advance(action) for advance, action in pairs]
+        results = self.pool.call("advance", enumerate(self.spaces.actions.unstack(actions)))
         obs, rewards, terminated, truncated, infos = zip(*results, strict=True)
         return (
             Seen(obs, False, infos),
@@ -70,14 +66,14 @@ class GymLanes(Lanes):
         )
 
     def restart(self, ended: Array) -> tuple[Array, Seen] | None:
-        if not len(ended):
-            return None
-        obs, infos = zip(*[self.adapters[lane].start(None) for lane in ended.tolist()], strict=True)
-        return ended, Seen(obs, False, infos)
+        return (ended, self._start(dict.fromkeys(ended.tolist()).items())) if len(ended) else None
 
     def close(self) -> None:
-        for adapter in self.adapters:
-            adapter.close()
+        self.pool.close()
+
+    def _start(self, seeds: Iterable[tuple[int, int | None]]) -> Seen:
+        obs, infos = zip(*self.pool.call("start", seeds), strict=True)
+        return Seen(obs, False, infos)
 
 
 class VectorLanes(Lanes):
@@ -100,12 +96,17 @@ class VectorLanes(Lanes):
             and self._mode is AutoresetMode.NEXT_STEP
         ):
             self._mode = AutoresetMode.DISABLED  # resetting at once spares the dummy step
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            inner = env.unwrapped.envs  # Gymnasium resets them without copying the ending first
+            inner[:] = map(_Copying, inner)
+        self._flags: Any = ()  # the end flags of the latest step
         self._asks_masks = _has_mask_method(env)
         self._all = np.arange(self.size)
         self._actions = self.spaces.actions.zeros(self.size)
 
     def reset(self, seeds: Sequence[int | None]) -> Seen:
-        self._waiting = self._all[:0]
+        self._use_up_dummy_steps()
+        self._waiting = self._all[:0]  # the lanes whose next step is a dummy
         # Only environments made of sub-environments take a seed for each.
         each = hasattr(self.env.unwrapped, "env_fns") and seeds[0] is not None
         self._keep(*unpack(self.env.reset(seed=list(seeds) if each else seeds[0]), "reset", RESET))
@@ -114,8 +115,7 @@ class VectorLanes(Lanes):
     def step(self, lanes: Array, actions: list[Array]) -> tuple[Seen, Any, Array, Array]:
         for sent, chosen in zip(self._actions, actions, strict=True):
             sent[lanes] = chosen  # a lane in its dummy step repeats an action, which is ignored
-        result = self.env.step(self.spaces.actions.join(snapshot(self._actions)))
-        obs, rewards, terminated, truncated, infos = unpack(result, "step", STEP)
+        obs, rewards, terminated, truncated, infos = self._step()
         terminated, truncated = (
             np.asarray(terminated, bool)[lanes],
             np.asarray(truncated, bool)[lanes],
@@ -136,6 +136,20 @@ class VectorLanes(Lanes):
     def close(self) -> None:
         self.env.close()
 
+    def _step(self) -> Any:
+        result = self.env.step(self.spaces.actions.join(snapshot(self._actions)))
+        _, _, terminated, truncated, _ = unpack(result, "step", STEP)
+        self._flags = terminated, truncated
+        return result
+
+    def _use_up_dummy_steps(self) -> None:
+        """Without shared memory, an AsyncVectorEnv would still take them after a reset."""
+        if self._mode is AutoresetMode.NEXT_STEP and type(self.env.unwrapped) is AsyncVectorEnv:
+            for _ in range(1000):
+                if not np.any(self._flags):
+                    return
+                self._step()
+
     def _keep(self, obs: Tree, infos: Info) -> None:
         self._obs, self._infos = obs, infos
         self._masks = self.env.unwrapped.call("action_masks") if self._asks_masks else None
@@ -144,7 +158,7 @@ class VectorLanes(Lanes):
         """A copy of the latest observations and infos of `lanes`."""
         layout = self.spaces.obs
         parts = zip(layout.leaves, layout.split(self._obs), strict=True)
-        obs = [np.asarray(part, None if leaf.numeric else object)[lanes] for leaf, part in parts]
+        obs = [(np.asarray if leaf.numeric else objects)(part)[lanes] for leaf, part in parts]
         infos = self._split(self._infos, lanes)
         if self._masks is not None:
             pairs = zip(infos or [{}] * len(lanes), lanes, strict=True)
@@ -159,12 +173,18 @@ class VectorLanes(Lanes):
 
     def _with_endings(self, seen: Seen, ended: Array) -> Seen:
         """In same-step mode `seen` already shows the next episode for the lanes that `ended`."""
-        obs = [tree_map(lambda leaf, i=lane: leaf[i], seen.obs) for lane in range(self.size)]
+        obs = self.spaces.obs.unstack(self.spaces.obs.split(seen.obs))
         infos = list(seen.infos) or [{}] * self.size
         endings = self._split(self._infos.get("final_info", {}), ended) or [{}] * len(ended)
         for lane, info in zip(ended.tolist(), endings, strict=True):
             obs[lane], infos[lane] = self._infos["final_obs"][lane], info
         return Seen(obs, False, infos)
+
+
+class _Copying(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return snapshot(obs), reward, terminated, truncated, copy_info(info, True)
 
 
 def _row(infos: Info, lane: int) -> Info:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.spaces.layout import Array, BadValueError, Layout, Leaf, Tree
+from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, Tree, children
 
 MASK = "action_mask"
 
@@ -17,14 +17,14 @@ class Masks:
     """
 
     def __init__(self, obs: Layout, actions: Layout) -> None:
-        self._leaves = [leaf for leaf in actions.leaves if leaf.counts is not None]
-        self._widths = [int(np.sum(leaf.counts)) for leaf in self._leaves]  # type: ignore[arg-type]
-        counts = [count for leaf in self._leaves for count in leaf.counts]  # type: ignore[union-attr]
-        self.width = sum(self._widths)
-        self._choice_starts = np.cumsum([0, *counts[:-1]])
-        self._choice_paths = [leaf.path for leaf in self._leaves for _ in range(leaf.size)]
-        self._obs = obs
+        leaves = [(leaf.path, leaf.counts) for leaf in actions.leaves if leaf.counts is not None]
+        self._widths = {path: int(counts.sum()) for path, counts in leaves}
+        self.width = sum(self._widths.values())
+        self._choice_starts = np.cumsum([0, *(n for _, counts in leaves for n in counts)])[:-1]
+        self._choice_paths = [path for path, counts in leaves for _ in counts]
+        self._actions = actions.space
         self.in_obs = obs.under((MASK,)) if self.width else []
+        self._given = obs.at((MASK,)) if self.in_obs else obs
 
     def read(self, obs: Sequence[Array], infos: Sequence[Mapping[str, Any]]) -> Array | None:
         """Masks [N, width] from N stacked observations or else their infos; None if there are none.
@@ -33,7 +33,9 @@ class Masks:
         """
         if self.in_obs:
             leaves = [obs[i] for i in self.in_obs]
-            return self._flat(self._obs.at((MASK,)).join(leaves), len(leaves[0]))
+            return self._flat(
+                self._given.join(leaves), len(leaves[0]), self._actions, (), self.width
+            )
         if not (self.width and any(infos)):
             return None
         given = [i for i, info in enumerate(infos) if info and info.get(MASK) is not None]
@@ -42,7 +44,7 @@ class Masks:
         masks = np.ones((len(infos), self.width), bool)
         for i in given:
             try:
-                masks[i] = self._flat(infos[i][MASK], 1)
+                masks[i] = self._flat(infos[i][MASK], 1, self._actions, (), self.width)
             except BadValueError as error:
                 raise BadValueError(i, error.path, error.problem) from None
         return masks
@@ -55,35 +57,50 @@ class Masks:
                 problem = "is empty: it allows no legal action"
                 raise BadValueError(int(row), self._choice_paths[choice], problem)
 
-    def _flat(self, mask: Tree, rows: int) -> Array:
-        """`mask` is one vector for all choices, or mirrors the action space."""
-        if not self._leaves[0].path or not _is_nested(mask):
-            return _booleans(mask, rows, self.width, ())
-        pairs = zip(self._leaves, self._widths, strict=True)
-        return np.hstack([_leaf_mask(mask, leaf, rows, width) for leaf, width in pairs])
+    def _flat(self, mask: Tree, rows: int, space: Space | None, path: Path, width: int) -> Array:
+        """[rows, width] for the action at `path`. `mask` is one vector, or mirrors `space`."""
+        parts = children(space) if _is_nested(mask) else None
+        if parts is None:
+            return _booleans(mask, rows, width, path)
+        given = dict(mask) if isinstance(mask, Mapping) else dict(enumerate(mask))
+        for key in given.keys() - dict(parts).keys():
+            raise BadValueError(0, (*path, key), "matches no part of the action space")
+        pieces = []
+        for key, part in parts:
+            below = (*path, key)
+            size = sum(n for leaf, n in self._widths.items() if leaf[: len(below)] == below)
+            if size and given.get(key) is not None:
+                pieces.append(self._flat(given[key], rows, part, below, size))
+            else:
+                pieces.append(np.ones((rows, size), bool))
+        return np.hstack(pieces)
 
 
 def _is_nested(mask: Tree) -> bool:
+    if type(mask) is np.ndarray:
+        return False
     if isinstance(mask, tuple | list):
         return not all(np.isscalar(part) for part in mask)
     return isinstance(mask, Mapping)
 
 
-def _leaf_mask(mask: Tree, leaf: Leaf, rows: int, width: int) -> Array:
-    for key in leaf.path:
-        mask = mask.get(key) if isinstance(mask, Mapping) else dict(enumerate(mask)).get(key)
-        if mask is None:
-            return np.ones((rows, width), bool)
-    return _booleans(mask, rows, width, leaf.path)
-
-
-def _booleans(mask: Tree, rows: int, width: int, path: tuple[Any, ...]) -> Array:
-    if isinstance(mask, Mapping):
-        raise BadValueError(0, path, "is a dict, but the action there is not")
-    parts = mask if _is_nested(mask) else [mask]  # Gymnasium has a tuple for MultiDiscrete
-    flat = np.concatenate([np.reshape(part, (rows, -1)) for part in parts], axis=1)
+def _booleans(mask: Tree, rows: int, width: int, path: Path) -> Array:
+    if not rows:
+        return np.zeros((0, width), bool)
+    flat = _side_by_side(mask, rows, path)
     if flat.shape[1] != width:
         raise BadValueError(0, path, f"has {flat.shape[1]} entries, but the action needs {width}")
     if flat.dtype.kind not in "biu" and not (flat.dtype.kind == "f" and np.isfinite(flat).all()):
-        raise BadValueError(0, path, "holds NaN, infinity or something that is not a number")
-    return flat != 0
+        finite = np.isfinite(flat).all(axis=1) if flat.dtype.kind == "f" else [False]
+        problem = "holds NaN, infinity or something that is not a number"
+        raise BadValueError(int(np.argmin(finite)), path, problem)
+    return flat.astype(bool)
+
+
+def _side_by_side(mask: Tree, rows: int, path: Path) -> Array:
+    """Gymnasium's mask for a MultiDiscrete is a tuple of vectors, nested to the space's rank."""
+    if not _is_nested(mask):
+        return np.asarray(mask).reshape(rows, -1)
+    if isinstance(mask, Mapping):
+        raise BadValueError(0, path, "is a dict, but the action there is not")
+    return np.hstack([_side_by_side(part, rows, path) for part in mask])
