@@ -1,0 +1,103 @@
+"""Nested values as Arrow columns, and back."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from everyturn.errors import UsageError, require
+from everyturn.experience.object_columns import _decode, _encode
+from everyturn.spaces.layout import Array, BadValueError, Layout, Leaf, leaf_name, objects
+
+pa: Any = require("pyarrow", "datasets")
+
+
+def to_arrow(layout: Layout, columns: Sequence[Array], rows: int) -> Any:
+    """One array [rows, ...] per leaf as one column. Dicts and tuples become structs."""
+    if not layout.leaves:  # Parquet has no empty struct
+        return pa.nulls(rows)
+    if not layout.nested:
+        return _leaf_to_arrow(layout.leaves[0], columns[0])
+    keys = list(dict.fromkeys(leaf.path[0] for leaf in layout.leaves))
+    fields = [
+        to_arrow(layout.at((key,)), [columns[i] for i in layout.under((key,))], rows)
+        for key in keys
+    ]
+    return pa.StructArray.from_arrays(fields, [str(key) for key in keys])
+
+
+def _leaf_to_arrow(leaf: Leaf, column: Array) -> Any:
+    if isinstance(leaf.space, spaces.Text):
+        return pa.array(column, pa.large_string())
+    if not leaf.numeric:
+        return pa.array([to_json(value) for value in column], pa.large_string())
+    flat = pa.array(column.ravel())
+    if not leaf.shape:
+        return flat
+    return pa.LargeListArray.from_arrays(np.arange(len(column) + 1) * leaf.size, flat)
+
+
+def from_arrow(layout: Layout, column: Any, name: str) -> list[Array]:
+    """The inverse of `to_arrow`, checked. It takes any numeric types that hold the same values."""
+    found = []
+    for leaf in layout.leaves:
+        part, where = column, leaf_name(name, leaf.path)
+        for key in map(str, leaf.path):
+            if not pa.types.is_struct(part.type) or part.type.get_field_index(key) < 0:
+                raise UsageError(f"the column {where} is missing")
+            part = part.flatten()[part.type.get_field_index(key)]
+        try:
+            found.append(_leaf_from_arrow(leaf, part))
+        except BadValueError as error:
+            raise UsageError(f"the column {where} {error.problem}") from None
+    return found
+
+
+def _leaf_from_arrow(leaf: Leaf, column: Any) -> Array:
+    rows = len(column)
+    if not (rows and leaf.size):
+        return np.zeros((rows, *leaf.shape), leaf.dtype)
+    if leaf.shape and hasattr(column, "value_lengths") and not column.null_count:
+        lengths = column.value_lengths().to_numpy()
+        for length in lengths[lengths != leaf.size]:
+            raise BadValueError(0, (), f"has {length} entries, but its space has {leaf.size}")
+        column = column.flatten()
+    if column.null_count:
+        raise BadValueError(0, (), "has empty cells")
+    if not leaf.numeric:
+        texts = column.cast(pa.large_string()).to_pylist()
+        is_text = isinstance(leaf.space, spaces.Text)
+        return objects(texts if is_text else [from_json(text) for text in texts])
+    values = column.to_numpy(zero_copy_only=False)
+    fits = len(values) == rows * math.prod(leaf.shape)
+    return leaf.column(values.reshape(rows, *leaf.shape) if fits else values)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(encode(value))
+
+
+def from_json(text: str) -> Any:
+    return decode(json.loads(text))
+
+
+def encode(value: Any) -> Any:
+    """A value as JSON data that keeps its types. Dicts with text keys stay plain objects."""
+    if isinstance(value, dict) and all(type(key) is str for key in value):
+        return {key: encode(item) for key, item in value.items()}
+    try:
+        return _encode(value)
+    except UsageError:
+        raise UsageError(
+            f"A dataset cannot store {value!r:.100}: values must be made of numbers, text, arrays, "
+            "tuples, lists and dicts."
+        ) from None
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: decode(item) for key, item in data.items()}
+    return _decode(data)

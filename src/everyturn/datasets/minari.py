@@ -1,0 +1,212 @@
+"""Single-agent episodes to and from Minari. Nothing here uses the network."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from everyturn.datasets.parquet import Dataset, episodes_in, read_dataset, write_episodes
+from everyturn.errors import UsageError, require
+from everyturn.experience.episodes import SingleAgentEpisode
+from everyturn.spaces.codec import signature
+from everyturn.spaces.layout import Layout, children, leaf_name
+
+
+def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
+    """Copy a Minari dataset to a new dataset in the folder `out`.
+
+    `source` is the id of a local Minari dataset, its folder, or a `MinariDataset`.
+    """
+    data = _load(source) if isinstance(source, str | os.PathLike) else source
+    if not hasattr(data, "iterate_episodes"):
+        raise UsageError(f"source must be a Minari dataset, its id or its folder, not {data!r:.100}.")
+    spec, env_id, args = data.env_spec, None, {}
+    if spec is not None and not spec.additional_wrappers:
+        env_id, args = spec.id, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}
+        args.pop("render_mode", None)
+    return write_episodes(_episodes_of(data), out, env_id, args)
+
+
+def _load(source: str | os.PathLike[str]) -> Any:
+    minari = require("minari", "minari")
+    home = minari.storage.get_dataset_path(os.fspath(source))
+    places = [Path(source) / "data", Path(source), home / "data"]
+    folder = next((place for place in places if (place / "metadata.json").is_file()), None)
+    if folder is None:
+        raise UsageError(
+            f"There is no Minari dataset {os.fspath(source)!r}, here or at {home}. To fetch a "
+            "published one, run: minari download ID"
+        )
+    try:
+        stored = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+        if not {"observation_space", "action_space"} <= stored.keys():
+            raise ValueError(
+                "it stores no spaces, so Minari would run the environment that it names. If you "
+                "trust it, pass the result of minari.load_dataset()"
+            )
+        return minari.MinariDataset(folder)
+    except (OSError, ValueError, LookupError, TypeError, AssertionError) as error:
+        raise UsageError(f"Cannot read the Minari dataset in {folder}: {error}") from error
+
+
+def _episodes_of(data: Any) -> Iterator[SingleAgentEpisode]:
+    obs, actions = Layout(data.observation_space), Layout(data.action_space)
+
+    def rows(layout: Layout, tree: Any) -> list[Any]:
+        pairs = zip(layout.leaves, layout.split(tree), strict=True)
+        return layout.unstack([leaf.column(part) for leaf, part in pairs])
+
+    try:
+        for episode in data.iterate_episodes():
+            terminated = bool(episode.terminations[-1:].any())
+            yield SingleAgentEpisode(
+                f"{data.id}-{episode.id}",
+                observations=rows(obs, episode.observations),
+                observation_space=obs.space,
+                infos=[_info_at(episode.infos or {}, t, len(episode)) for t in range(len(episode) + 1)],
+                actions=rows(actions, episode.actions),
+                action_space=actions.space,
+                rewards=episode.rewards.tolist(),
+                terminated=terminated,
+                truncated=not terminated,
+                len_lookback_buffer=0,
+            )
+    except (OSError, ValueError, LookupError) as error:
+        raise UsageError(f"Cannot read the Minari dataset {data.id!r}: {error}") from error
+
+
+def _info_at(infos: Mapping[str, Any], t: int, steps: int) -> dict[str, Any]:
+    """Some datasets have no entry for the reset."""
+    info = {}
+    for key, values in infos.items():
+        if isinstance(values, Mapping):
+            info[key] = _info_at(values, t, steps)
+        elif np.iterable(values) and len(values) - steps in ((0, 1) if t else (1,)):
+            value = values[t - steps - 1]
+            info[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return info
+
+
+def to_minari(episodes: Any, dataset_id: str) -> Any:
+    """Write single-agent episodes as a new local Minari dataset, and return that.
+
+    `episodes` is a dataset's folder, or anything that `write_dataset` takes.
+    """
+    minari = require("minari", "minari")
+    try:
+        minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"{dataset_id!r} is not a Minari id, such as 'cartpole/expert-v0' or 'expert-v0'."
+        ) from None
+    home = minari.storage.get_dataset_path(dataset_id)
+    if home.exists():
+        raise UsageError(f"The Minari dataset {dataset_id!r} exists, at {home}. Choose another id.")
+    source = read_dataset(episodes) if isinstance(episodes, str | os.PathLike) else episodes
+    stream = (episode for episode in episodes_in(source) if len(episode))
+    first = next(stream, None)
+    if first is None:
+        raise UsageError("There are no steps to write, and Minari has no empty episodes.")
+    obs, actions = _layouts_of(first)
+
+    def buffers() -> Iterator[Any]:
+        for episode in itertools.chain([first], stream):
+            mine = episode.observation_space, episode.action_space
+            if signature(*mine) != signature(obs.space, actions.space):
+                raise UsageError(f"Episode {episode.id_!r} has other spaces than the first one.")
+            yield minari.data_collector.EpisodeBuffer(**_fields_of(episode, obs, actions))
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="minari.utils")  # each optional field has one
+            written = minari.create_dataset_from_buffers(
+                dataset_id,
+                buffers(),
+                observation_space=obs.space,
+                action_space=actions.space,
+                jpeg_encoding=False,
+            )
+        if isinstance(source, Dataset) and source.env_id in gymnasium.registry:
+            written.storage.update_metadata({"env_spec": _spec_of(source).to_json()})
+    except BaseException:
+        shutil.rmtree(home, ignore_errors=True)  # or it would block the id
+        raise
+    return minari.load_dataset(dataset_id)
+
+
+def _layouts_of(episode: Any) -> tuple[Layout, Layout]:
+    if not isinstance(episode, SingleAgentEpisode):
+        raise UsageError(
+            "Minari holds single-agent episodes only. For one agent's part, pass "
+            "(episode.agent_episodes[agent] for episode in dataset)."
+        )
+    layouts = Layout(episode.observation_space), Layout(episode.action_space)
+    for name, layout in zip(("obs", "actions"), layouts, strict=True):
+        for leaf in layout.leaves:
+            if not (leaf.numeric or isinstance(leaf.space, gymnasium.spaces.Text)):
+                raise UsageError(
+                    f"The space of {leaf_name(name, leaf.path)} is {leaf.space}. Minari needs Box, "
+                    "Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of those."
+                )
+        if not _plain_keys(layout.space):
+            raise UsageError(f"Minari needs Dict keys that are text without '/': {layout.space}.")
+    return layouts
+
+
+def _plain_keys(space: Any) -> bool:
+    keyed = isinstance(space, gymnasium.spaces.Dict)
+    return all(
+        (not keyed or _is_name(key)) and _plain_keys(part) for key, part in children(space) or ()
+    )
+
+
+def _is_name(key: Any) -> bool:
+    """Whether HDF5 can name a group so."""
+    return isinstance(key, str) and "/" not in key and key not in ("", ".")
+
+
+def _fields_of(episode: SingleAgentEpisode, obs: Layout, actions: Layout) -> dict[str, Any]:
+    def tree(layout: Layout, values: Any) -> Any:
+        columns = layout.stack(list(values))
+        return layout.join([each.tolist() if each.dtype.hasobject else each for each in columns])
+
+    last = np.arange(len(episode)) == len(episode) - 1
+    return {
+        "observations": tree(obs, episode.observations),
+        "actions": tree(actions, episode.actions),
+        "rewards": np.array(list(episode.rewards), float),
+        "terminations": last & episode.is_terminated,
+        "truncations": last & (not episode.is_terminated),
+        "infos": _stacked(list(episode.infos)),
+    }
+
+
+def _stacked(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The entries that are numbers of one shape, or text, at every step. Minari holds no others."""
+    stacked: dict[str, Any] = {}
+    for key in filter(_is_name, infos[0]):
+        values = [info.get(key) for info in infos]
+        if all(isinstance(value, Mapping) for value in values):
+            stacked[key] = _stacked(values)
+        elif all(isinstance(value, str) for value in values):
+            stacked[key] = values
+        else:
+            with contextlib.suppress(ValueError):  # ragged
+                column = np.array(values)
+                if column.size and column.dtype.kind in "biuf":
+                    stacked[key] = column
+    return stacked
+
+
+def _spec_of(dataset: Dataset) -> Any:
+    spec, args = gymnasium.spec(dataset.env_id), dict(dataset.env_args)
+    limit = args.pop("max_episode_steps", spec.max_episode_steps)
+    return dataclasses.replace(spec, max_episode_steps=limit, kwargs={**spec.kwargs, **args})
