@@ -12,6 +12,7 @@ from everyturn.spaces.masks import MASK
 INFOS = "infos"
 GLOBAL_STATE = "global_state"
 LOGP = "action_logp"
+STATE_IN, STATE_OUT = "state_in", "state_out"  # a recurrent model's, before and after a step
 # The extra columns that arrive with an observation. The others arrive with the action.
 OBSERVED = (MASK, GLOBAL_STATE, INFOS)
 

@@ -9,10 +9,11 @@ from gymnasium import spaces as gym_spaces
 
 from everyturn.envs.adapter import Agent
 from everyturn.errors import UsageError
+from everyturn.experience.batch import Batch
 from everyturn.experience.log import LOGP, Log
 from everyturn.experience.views import View
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Leaf, Tree, leaf_name
+from everyturn.spaces.layout import Array, BadValueError, Leaf, Space, Tree, leaf_name
 from everyturn.spaces.masks import MASK
 
 
@@ -30,6 +31,7 @@ class Actor(ABC):
     history = 0  # how many earlier steps of an agent it reads
     views: Mapping[str, View] = {}
     transient = False  # whether its log may be dropped while none of its agents is playing
+    outputs: Mapping[str, Space] = {}  # the extra columns that its views read
 
     def __init__(self, name: str, spaces: AgentSpaces) -> None:
         self.name, self.spaces = name, spaces
@@ -38,6 +40,10 @@ class Actor(ABC):
     @abstractmethod
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         """Answer the observations at `rows`."""
+
+    def to_env(self, sampled: list[Array], seen: Batch | None = None) -> list[Array]:
+        """What the environment gets for the `sampled` actions."""
+        return sampled
 
 
 # A lineup says who plays each agent of one episode. A cast gives the lineup of each episode, from

@@ -12,7 +12,7 @@ from everyturn.experience.log import GLOBAL_STATE, INFOS, Log
 from everyturn.experience.views import View, Views
 from everyturn.sampling.actors import Actor
 from everyturn.sampling.rollout import Part
-from everyturn.spaces.layout import Array, BadValueError, Tree, objects
+from everyturn.spaces.layout import Array, BadValueError, Layout, Tree, objects
 from everyturn.spaces.masks import MASK
 
 
@@ -36,7 +36,10 @@ class Track:
     def __init__(self, actor: Actor, views: Mapping[str, View] | None, keep_infos: bool) -> None:
         self.actor, self._keep_infos = actor, keep_infos
         self.log = Log(actor.spaces.obs, actor.sampled)
-        self.views = Views({**actor.views, **(views or {})}, actor.spaces.obs, actor.sampled)
+        for name, space in actor.outputs.items():
+            self.log.extras[name] = Layout(space).zeros(self.log.capacity)[0]
+        views = {**actor.views, **(views or {})}
+        self.views = Views(views, actor.spaces.obs, actor.sampled, actor.outputs)
         self._history = max(actor.history, self.views.history)
         self.heads = np.zeros(0, np.int64)
         self._blank = Log(actor.spaces.obs, actor.sampled, 1)  # row `slot + 1` starts a slot's rows

@@ -1,0 +1,169 @@
+"""Proximal policy optimisation (Schulman et al. 2017), with generalised advantage estimates."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from everyturn.algorithms.learner import Learner, Round, chain_starts, rows_of
+from everyturn.algorithms.optimizer import Knobs
+from everyturn.algorithms.settings import (
+    Algorithm,
+    Count,
+    Positive,
+    Schedule,
+    Share,
+    Size,
+    Whole,
+    value_at,
+)
+from everyturn.experience.batch import Batch, continues, take_rows
+from everyturn.experience.log import GLOBAL_STATE, LOGP, STATE_IN, Log
+from everyturn.experience.returns import advantages
+from everyturn.models.encoders import as_tensors
+from everyturn.models.networks import ActorCritic, Body
+from everyturn.spaces.layout import Array
+
+
+class PPO(Algorithm):
+    """On-policy learning for any spaces."""
+
+    activation: Literal["tanh", "relu"] = "tanh"
+    max_grad_norm: Positive | None = 0.5
+    rollout_steps: Count = 128
+    """Steps of each environment between two rounds of learning."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+    minibatch_size: Count = 256
+    """The most rows in one update."""
+    entropy: Schedule = 0.0
+    """The weight of the entropy bonus."""
+    clip: Schedule = 0.2
+    """How far from 1 the ratio of probabilities may pay."""
+    gae_lambda: Share = 0.95
+    """How far advantages look ahead."""
+    value_weight: Positive = 0.5
+    """The weight of the critic's loss."""
+    log_std: float = -0.5
+    """The first log deviation of Box actions, whose bounds lie at -1 and 1."""
+    lstm: Annotated[Whole, Field(le=65_536)] = 0
+    """The width of an LSTM, or 0 for none."""
+    sequence_length: Size = 16
+    """How many steps gradients reach back through a recurrent model."""
+    central_critic: bool = False
+    """The critic also reads `env.state()`, or else every agent's latest observation."""
+
+    def _network(self, body: Body, state_width: int) -> ActorCritic:
+        return ActorCritic(body, self.lstm, self.log_std, state_width * self.central_critic)
+
+    def _learner(self) -> "type[PPOLearner]":
+        return PPOLearner
+
+    def _num_envs(self) -> int:
+        return 8
+
+    def _round(self, num_envs: int) -> int:
+        return self.rollout_steps
+
+
+class PPOLearner(Learner):
+    settings: PPO
+    reports = ("policy_loss", "value_loss", "entropy", "kl")
+    adam_eps = 1e-5
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._waiting: list[Log] = []  # rounds are shorter where another policy learns more often
+        self._ticks = 0
+
+    def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]:
+        features = self.network.features(batch["inputs"], batch.get(STATE_IN))
+        logp, entropy = self.network.judge(features, batch)
+        change, gains, weights = logp - batch[LOGP], batch["advantages"], batch["weights"]
+        ratio = change.exp()
+        clipped = ratio.clamp(1 - knobs["clip"], 1 + knobs["clip"])
+        policy_loss = -torch.minimum(ratio * gains, clipped * gains).dot(weights)
+        errors = self.network.value(features, batch.get(GLOBAL_STATE)) - batch["returns"]
+        value_loss, entropy = errors.square().dot(weights), entropy.dot(weights)
+        loss = policy_loss + self.settings.value_weight * value_loss
+        if self.settings.entropy:
+            loss = loss - knobs["entropy"] * entropy
+        with torch.no_grad():
+            kl = (ratio - 1 - change).dot(weights)
+            return loss, (torch.stack([policy_loss, value_loss, entropy, kl]),)
+
+    def knobs(self) -> dict[str, float]:
+        schedules = {"clip": self.settings.clip, "entropy": self.settings.entropy}
+        return {name: value_at(each, self.env_steps) for name, each in schedules.items()}
+
+    def updates_in(self, env_steps: int) -> float:
+        return env_steps * self.settings.epochs / self.settings.minibatch_size
+
+    def take(self, logs: Sequence[Log], now: Round) -> None:
+        self._waiting += logs
+        self._ticks += now.ticks
+        if self._ticks >= self.settings.rollout_steps or now.last:
+            logs, self._waiting, self._ticks = self._waiting, [], 0
+            if batch := self.new_batch(logs):
+                self.improve(batch)
+
+    def improve(self, batch: Batch) -> None:
+        arrays = self.arrays(batch) | self._context(batch)
+        tensors = as_tensors(arrays | {LOGP: batch[LOGP]}, self.network.device)
+        linked = continues(batch)
+        gains, returns = self.targets(batch, tensors, linked)
+        self.network.adapt_units(returns)
+        mean, deviation = self.network.units()
+        if len(gains) > 1:
+            gains = (gains - gains.mean()) / (gains.std() + 1e-8)
+        goals = {"advantages": gains, "returns": (returns - mean) / deviation}
+        tensors |= as_tensors(goals, self.network.device)
+        grid = sequences(linked, self.settings.sequence_length if STATE_IN in tensors else 1)
+        for _ in range(self.settings.epochs):
+            self.sweep(tensors, grid, self.settings.minibatch_size)
+
+    def targets(self, batch: Batch, tensors: Batch, linked: Array) -> tuple[Array, Array]:
+        """The advantages [N] and returns [N]."""
+        settings, values = self.settings, self.values(tensors, len(linked))
+        new_values = np.roll(values, -1) * linked
+        if len(ends := np.flatnonzero(~linked & ~batch["terminateds"])):
+            last = take_rows({key: batch[key] for key in batch if key.startswith("new_")}, ends)
+            arrays = self._context(last, "new_")
+            arrays["inputs"] = self.network.encoder.prepare(last, "new_")
+            new_values[ends] = self.values(as_tensors(arrays, self.network.device), len(ends))
+        powers = batch["durations"] if settings.discount_by == "env_step" else 1
+        discounts = ~batch["terminateds"] * settings.gamma**powers
+        gains = advantages(
+            batch["rewards"], values, new_values, discounts, linked, settings.gae_lambda
+        )
+        return gains, gains + values
+
+    @torch.no_grad()
+    def values(self, tensors: Batch, rows: int) -> Array:
+        """[N], in the units of rewards. It goes in pieces, to need no more memory than an update."""
+        network, found = self.network, []
+        for index in torch.arange(rows, device=network.device).split(
+            max(self.settings.minibatch_size, 8192 * network.encoder.weightless)
+        ):
+            part = rows_of(tensors, index)
+            features = network.features(part["inputs"], part.get(STATE_IN))
+            found.append(network.value(features, part.get(GLOBAL_STATE)))
+        mean, deviation = network.units()
+        return torch.cat(found).cpu().numpy() * deviation + mean
+
+    def _context(self, batch: Batch, prefix: str = "") -> Batch:
+        used = {STATE_IN: self.network.state_size, GLOBAL_STATE: self.settings.central_critic}
+        return {name: batch[prefix + name] for name in used if used[name]}
+
+
+def sequences(linked: Array, length: int) -> Array:
+    """[S, length]: each agent's rows in runs of at most `length`, padded with -1."""
+    rows, starts = np.arange(len(linked)), chain_starts(linked)
+    places = (rows - np.repeat(starts, np.diff(starts, append=len(rows)))) % length
+    runs = np.cumsum(places == 0) - 1
+    grid = np.full((runs[-1] + 1, length), -1)
+    grid[runs, places] = rows
+    return grid
