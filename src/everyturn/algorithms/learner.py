@@ -67,7 +67,9 @@ class Learner(ABC):
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]
         self.policy.masked |= any(MASK in log.extras for log in logs)
         self.take(logs, now)
-        if self.optimizer.updates > before and not np.isfinite(self.optimizer.weights.flat.sum().item()):
+        if self.optimizer.updates > before and not np.isfinite(
+            self.optimizer.weights.flat.sum().item()
+        ):
             raise UsageError(
                 f"Policy {self.policy.name!r} diverged by step {now.env_steps:,}: its weights are "
                 "no longer finite. Lower lr, set max_grad_norm or normalize_obs, and look for NaN "
@@ -103,7 +105,9 @@ class Learner(ABC):
             return batch
         needed = [name for name in batch if not name.endswith("obs")]
         batch = pipelines.for_learner(batch, update)
-        for name in (name for name in needed if name not in batch and name not in self.policy.views):
+        for name in (
+            name for name in needed if name not in batch and name not in self.policy.views
+        ):
             if name.removeprefix("new_") not in self.policy.views:
                 raise UsageError(f"A learner connector removed the column {name!r}. Keep it.")
         return batch if len(batch["t"]) else None
@@ -148,7 +152,10 @@ class Learner(ABC):
             self.step(minibatch | {"weights": weights})
 
     def metrics(self) -> dict[str, Any]:
-        found = {"updates": self.optimizer.updates, "lr": value_at(self.settings.lr, self.env_steps)}
+        found = {
+            "updates": self.optimizer.updates,
+            "lr": value_at(self.settings.lr, self.env_steps),
+        }
         if self._recent:
             found |= zip(self.reports, torch.stack([*self._recent]).mean(0).tolist(), strict=True)
         return found

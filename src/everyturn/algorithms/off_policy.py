@@ -87,7 +87,9 @@ class ReplayLearner(Learner):
     def replay(self) -> None:
         settings, size = self.settings, self.settings.batch_size
         beta = min(value_at(settings.priority_beta, self.env_steps), 1.0)
-        sample = self.buffer.sample(size, settings.n_step, settings.gamma, beta, settings.discount_by)
+        sample = self.buffer.sample(
+            size, settings.n_step, settings.gamma, beta, settings.discount_by
+        )
         if not (batch := self.connect(sample)):
             return
         rows = len(batch["t"])

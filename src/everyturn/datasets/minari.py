@@ -27,7 +27,9 @@ def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
     """
     data = _load(source) if isinstance(source, str | os.PathLike) else source
     if not hasattr(data, "iterate_episodes"):
-        raise UsageError(f"source must be a Minari dataset, its id or its folder, not {data!r:.100}.")
+        raise UsageError(
+            f"source must be a Minari dataset, its id or its folder, not {data!r:.100}."
+        )
     spec, env_id, args = data.env_spec, None, {}
     if spec is not None and not spec.additional_wrappers:
         env_id, args = spec.id, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}
@@ -71,7 +73,9 @@ def _episodes_of(data: Any) -> Iterator[SingleAgentEpisode]:
                 f"{data.id}-{episode.id}",
                 observations=rows(obs, episode.observations),
                 observation_space=obs.space,
-                infos=[_info_at(episode.infos or {}, t, len(episode)) for t in range(len(episode) + 1)],
+                infos=[
+                    _info_at(episode.infos or {}, t, len(episode)) for t in range(len(episode) + 1)
+                ],
                 actions=rows(actions, episode.actions),
                 action_space=actions.space,
                 rewards=episode.rewards.tolist(),

@@ -145,7 +145,9 @@ class StochasticNetwork(Network):
             noise = (batch["reals"] - outputs[:, code.logits :]) * (-self.log_std).exp()
             density = normal_logp(noise, self.log_std)
             spread = (self.log_std + (0.5 + HALF_LOG_TAU)).sum().expand_as(density)
-            logp, entropy = (density, spread) if logp is None else (logp + density, entropy + spread)
+            logp, entropy = (
+                (density, spread) if logp is None else (logp + density, entropy + spread)
+            )
         return logp, entropy
 
 

@@ -1,0 +1,142 @@
+"""The learners of a roster's policies, and how they use the machine."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from everyturn.algorithms.graphs import Graphs, has_compiler
+from everyturn.algorithms.learner import Learner, Round
+from everyturn.algorithms.off_policy import ReplayLearner
+from everyturn.errors import UsageError
+from everyturn.sampling.rollout import Rollout
+from everyturn.training.recipes import seed_for
+from everyturn.training.roster import Roster
+from everyturn.training.runs import start_from
+from everyturn.training.settings import RunSettings
+from everyturn.training.sources import DatasetSource, delivering
+
+_UPDATES_WORTH_COMPILING = 40_000
+_SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than they give
+
+
+def usable(settings: RunSettings, loading: bool) -> str:
+    """The device to learn on. A run from a machine with a GPU loads on one without."""
+    device = settings.device
+    kind, _, index = device.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise UsageError(f'device is "cpu", "cuda" or "cuda:N", not {device!r}.')
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        problem = f"device={device!r}, but torch finds no such GPU here."
+        if not loading:
+            raise UsageError(f'{problem} Use device="cpu", or install a CUDA build of torch.')
+        warnings.warn(f"{problem} The run goes on on the CPU.", stacklevel=4)
+        return "cpu"
+    if settings.compile and kind == "cpu" and not loading and not has_compiler():
+        raise UsageError(
+            "compile=True needs a C++ compiler, and none was found. Install g++ or clang++, name "
+            "one in the variable CXX, or leave compile unset."
+        )
+    return device
+
+
+class Learners(dict[str, Learner]):
+    """By the names of their policies."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._planned = 0  # environment steps in this call of `train`
+
+    def catch_up(self) -> None:
+        """Give a learner to each policy that has appeared."""
+        for name, policy in self._roster.policies.items():
+            if name not in self:
+                algorithm, seed = policy.recipe.algorithm, self._roster.settings.seed
+                self[name] = algorithm._learner()(
+                    algorithm, policy, seed_for(seed, f"learn {name}")
+                )
+                self._choose_mode(self[name])
+
+    def ticks(self, num_envs: int) -> int:
+        """The length of a round: the shortest that any algorithm asks for."""
+        return min(each._round(num_envs) for each in self._roster.algorithms.values())
+
+    def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
+        self.catch_up()
+        for name, learner in self.items():
+            learner.learn([_share(rollout, name) for rollout in rollouts], now)
+
+    def head_start(self, open_dataset: Callable[[], DatasetSource]) -> None:
+        """Apply the settings `start_from` and `dataset` to a new run."""
+        settings = self._roster.settings
+        if settings.start_from:
+            start_from(self._roster, settings.start_from)
+        if settings.dataset and (buffered := self._buffered()):
+            for part, rows in open_dataset().once():
+                if part.actor in buffered:
+                    buffered[part.actor].remember([delivering(part.log, rows)])
+
+    @contextmanager
+    def tuned(self, steps: int, env_steps: int) -> Iterator[None]:
+        """Set torch up for `steps` of training, and leave it as it was."""
+        self._planned, settings = steps, self._roster.settings
+        for learner in self.values():
+            self._choose_mode(learner)
+        small = all(
+            each.optimizer.weights.flat.numel() < _SMALL_NETWORK
+            and not any(isinstance(part, torch.nn.Conv2d) for part in each.network.modules())
+            for each in self.values()
+        )
+        before = torch.get_num_threads()
+        torch.set_num_threads(settings.threads or (1 if small else before))
+        try:
+            with torch.random.fork_rng(devices=[]), torch.enable_grad():  # for a model's dropout
+                seed = seed_for(settings.seed, f"torch {env_steps}").generate_state(1)[0]
+                torch.default_generator.manual_seed(int(seed))
+                yield
+        finally:
+            torch.set_num_threads(before)
+
+    def _choose_mode(self, learner: Learner) -> None:
+        """The default rests on the length of the run, not on timing, so that seeds reproduce."""
+        wanted, network = self._roster.settings.compile, learner.network
+        if wanted is None and network.device.type == "cuda":
+            wanted = learner.policy.recipe.model is None  # type: ignore[attr-defined]
+        elif wanted is None:
+            long = learner.updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
+            wanted = (
+                long and network.encoder.weightless and not network.state_size and has_compiler()
+            )
+        if wanted and not learner.optimizer.graph:
+            learner.optimizer.graph = Graphs(learner.optimizer, bool(self._roster.settings.compile))
+
+    def metrics(self) -> dict[str, dict[str, Any]]:
+        return {name: learner.metrics() for name, learner in self.items()}
+
+    def _buffered(self) -> dict[str, ReplayLearner]:
+        return {name: each for name, each in self.items() if isinstance(each, ReplayLearner)}
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: learner.get_state() for name, learner in self.items()}
+
+    def buffers(self) -> dict[str, Any]:
+        return {name: each.buffer._get_state() for name, each in self._buffered().items()}
+
+    def set_state(self, states: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
+        self.catch_up()
+        for name, learner in self.items():
+            learner.set_state(states[name])
+        for name, each in self._buffered().items():
+            each.network.epsilon = each.epsilon()
+            if name in buffers:
+                each.buffer._set_state(buffers[name], each.policy.spaces.obs, each.policy.sampled)
+
+
+def _share(rollout: Rollout, name: str) -> Rollout:
+    parts = [part for part in rollout._parts if part.actor == name]
+    return (
+        rollout if len(parts) == len(rollout._parts) else dataclasses.replace(rollout, _parts=parts)
+    )

@@ -1,0 +1,134 @@
+"""The counts and recent returns of a run, and its rows of metrics."""
+
+import json
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from everyturn.files import FilePath, replacing
+from everyturn.sampling.rollout import Rollout
+
+METRICS = "metrics.jsonl"
+_WINDOW = 100  # episodes
+_MOST_ROWS = 2048  # in memory; a run folder has all
+
+
+def _window() -> deque[float]:
+    return deque(maxlen=_WINDOW)
+
+
+def _mean(values: Collection[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.env_steps = self.agent_steps = self.episodes = 0
+        self.seconds = 0.0
+        self.faults: Counter[str] = Counter()
+        self.rows: list[dict[str, Any]] = []
+        self._steps: Counter[str] = Counter()
+        self._returns, self._lengths = _window(), _window()
+        self._returns_of: dict[str, deque[float]] = defaultdict(_window)
+
+    def count(self, rollout: Rollout, trained: Collection[str], frozen: Collection[str]) -> None:
+        """A league's snapshots, which come and go, count in `agent_steps` alone."""
+        self.env_steps += rollout.env_steps
+        self.episodes += len(rollout._outcomes)
+        for part in rollout._parts:
+            steps = len(part.log.closed())
+            self.agent_steps += steps
+            if part.actor in trained or part.actor in frozen:
+                self._steps[part.actor] += steps
+        for outcome in rollout._outcomes[-4 * _WINDOW :]:
+            returns = defaultdict(list)
+            for agent, name in outcome.actors.items():
+                if name in trained or name in frozen:
+                    returns[name].append(outcome.returns[agent])
+            for name, values in returns.items():
+                self._returns_of[name].append(fmean(values))
+            if own := [value for name in returns if name in trained for value in returns[name]]:
+                self._returns.append(fmean(own))
+            self._lengths.append(outcome.ticks)
+
+    def row(self, policies: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """`policies` has what each one's learner reports."""
+        return {
+            "env_steps": self.env_steps,
+            "agent_steps": self.agent_steps,
+            "episodes": self.episodes,
+            "return": _mean(self._returns),
+            "episode_length": _mean(self._lengths),
+            "seconds": self.seconds,
+            "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
+            **self.faults,
+            "policies": {
+                name: {
+                    "agent_steps": self._steps[name],
+                    "return": _mean(self._returns_of[name]),
+                    **each,
+                }
+                for name, each in policies.items()
+            },
+        }
+
+    def keep(self, row: dict[str, Any]) -> None:
+        self.rows.append(json.loads(line_of(row)))
+        if len(self.rows) > _MOST_ROWS:  # thin out evenly by steps, so that the curve stays whole
+            spacing = 2 * self.env_steps / _MOST_ROWS
+            self.rows = list({each["env_steps"] // spacing: each for each in self.rows}.values())
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "totals": [self.env_steps, self.agent_steps, self.episodes, self.seconds],
+            "faults": dict(self.faults),
+            "steps": dict(self._steps),
+            "returns": list(self._returns),
+            "lengths": list(self._lengths),
+            "returns_of": {name: list(each) for name, each in self._returns_of.items()},
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.env_steps, self.agent_steps, self.episodes, self.seconds = state["totals"]
+        self.faults, self._steps = Counter(state["faults"]), Counter(state["steps"])
+        self._returns.extend(state["returns"])
+        self._lengths.extend(state["lengths"])
+        for name, values in state["returns_of"].items():
+            self._returns_of[name].extend(values)
+
+
+def line_of(row: Mapping[str, Any]) -> str:
+    """A callback may have added arrays, tensors or anything else."""
+    return json.dumps(row, default=lambda each: getattr(each, "tolist", each.__repr__)()) + "\n"
+
+
+def read_metrics(folder: FilePath, until: float = float("inf")) -> Iterator[dict[str, Any]]:
+    """The whole rows of a run folder, up to the step `until`."""
+    path = Path(folder, METRICS).expanduser()
+    if path.is_file():
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    row = json.loads(line)
+                    if row["env_steps"] <= until:
+                        yield row
+                except (ValueError, LookupError, TypeError):
+                    continue  # a kill tore it
+
+
+def write_metrics(folder: Path, rows: Any) -> None:
+    with replacing(folder / METRICS) as path, path.open("w", encoding="utf-8") as file:
+        file.writelines(map(line_of, rows))
+
+
+def scalars(row: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """The numbers in a row, by names such as "policies/prey/return"."""
+    found: dict[str, float] = {}
+    for key, value in row.items():
+        if isinstance(value, Mapping):
+            found |= scalars(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float):
+            found[f"{prefix}{key}"] = value
+    return found

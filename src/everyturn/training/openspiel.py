@@ -1,0 +1,92 @@
+"""Judging a policy with OpenSpiel's own tools: its MCTS bot, and exploitability."""
+
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.openspiel import OpenSpielAdapter
+from everyturn.errors import UsageError
+from everyturn.experience.log import Log
+from everyturn.sampling.actors import Actor, Choice, Lineup, PerSpaces
+from everyturn.sampling.driver import Driver
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array
+from everyturn.training.saved_policy import SavedPolicy
+from everyturn.training.teams import Team
+
+MOST_POSITIONS = 1_000_000
+
+
+def _adapters(driver: Any, purpose: str) -> list[OpenSpielAdapter]:
+    adapters = getattr(driver.envs, "adapters", [None])
+    if not isinstance(adapters[0], OpenSpielAdapter):
+        raise UsageError(f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe.")
+    if adapters[0].env.get_type().dynamics.name != "SEQUENTIAL":
+        raise UsageError(f"{purpose} needs a game in which the players take turns.")
+    return adapters
+
+
+class _Searcher(Actor):
+    def __init__(self, spaces: AgentSpaces, adapters: list[OpenSpielAdapter], bot: Any) -> None:
+        super().__init__("opponent", spaces)
+        self._adapters, self._bot = adapters, bot
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        envs = log.episode[rows] >> 32
+        moves = [np.array([self._bot.step(self._adapters[env].position) for env in envs])]
+        return Choice(moves, moves, {})
+
+
+def searcher(name: str, driver: Driver) -> Lineup:
+    """`name` is "mcts" or "mcts:SIMULATIONS". The bot values a leaf by one random playout."""
+    adapters, simulations = _adapters(driver, "The MCTS opponent"), name.partition(":")[2] or "100"
+    game = adapters[0].env
+    if not simulations.isdecimal() or not 2 <= int(simulations) <= 10**7:
+        raise UsageError(f"Write mcts, or mcts:N with 2 to 10,000,000 simulations, not {name!r}.")
+    kind = game.get_type()
+    if kind.information.name != "PERFECT_INFORMATION" or kind.reward_model.name != "TERMINAL":
+        raise UsageError(
+            "The MCTS opponent needs a game with nothing hidden, which pays at its end."
+        )
+    import pyspiel
+
+    seed = int(driver.rng.integers(2**31))
+    evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
+    bot = pyspiel.MCTSBot(game, evaluator, 2.0, int(simulations), 1000, True, seed, False)
+    return PerSpaces(lambda spaces: _Searcher(spaces, adapters, bot))
+
+
+def exploitability(team: Team, driver: Driver) -> float:
+    """What a player gains on average by a best response to the others: 0 at an equilibrium."""
+    adapter = _adapters(driver, "Exploitability")[0]
+    game = adapter.env
+    if not game.get_type().provides_information_state_string:
+        raise UsageError("Exploitability needs a game that has information states.")
+    trained = [team.trained_for(agent, driver.spaces(agent)) for agent in adapter.agents]
+    if any(policy.history for policy in trained):
+        raise UsageError("Exploitability needs policies without views or memory.")
+    players = [SavedPolicy(policy) for policy in trained]
+    table: dict[str, list[tuple[int, float]]] = {}
+    for position in _decisions(game):
+        seat, key = position.current_player(), position.information_state_string()
+        if key not in table:
+            odds = players[seat].probabilities(
+                adapter.observe(position, seat), adapter.agents[seat]
+            )
+            table[key] = [(move, float(odds[move])) for move in position.legal_actions()]
+    import pyspiel
+
+    return pyspiel.nash_conv(game, table) / game.num_players()
+
+
+def _decisions(game: Any) -> list[Any]:
+    """One position for each information state. A game that is too large is refused first."""
+    found, waiting, count = {}, [game.new_initial_state()], 0
+    while waiting:
+        position = waiting.pop()
+        if position.current_player() >= 0:
+            found[position.information_state_string()] = position
+        waiting += [position.child(move) for move in position.legal_actions()]
+        if (count := count + 1) > MOST_POSITIONS:
+            raise UsageError(f"Exploitability is for games of up to {MOST_POSITIONS:,} positions.")
+    return list(found.values())

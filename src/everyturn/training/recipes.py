@@ -1,0 +1,117 @@
+"""All that is needed to build a policy, and a policy that remembers it."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator
+
+from everyturn.algorithms.settings import OneOrMore, Settings
+from everyturn.connectors.actions import ClipActions, RescaleActions
+from everyturn.connectors.base import name_of
+from everyturn.connectors.observations import DropObservations, NormalizeObservations
+from everyturn.connectors.pipelines import LISTS, Pipelines
+from everyturn.connectors.rewards import NormalizeRewards
+from everyturn.errors import UsageError, suggest
+from everyturn.models.networks import Body
+from everyturn.models.policy import Policy
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.codec import decode_space, encode_space
+from everyturn.training import forms
+
+_Connectors = Annotated[Any, BeforeValidator(forms.connectors_of)]
+_DEFAULTS = ("RescaleActions", "ClipActions")
+
+
+class Recipe(Settings, title="Trainer"):
+    algorithm: Annotated[Any, BeforeValidator(forms.algorithm_of)]
+    model: Any = None
+    views: Annotated[Any, BeforeValidator(forms.views_of)] = {}  # noqa: RUF012
+    env_to_module: _Connectors = ()
+    module_to_env: _Connectors = ()
+    learner: _Connectors = ()
+    drop_obs: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
+    without_connectors: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
+
+    def pipelines(self, spaces: AgentSpaces, own: Callable[[Any], Any]) -> Pipelines:
+        """The user's connectors, then the defaults that they do not already include."""
+        for name in set(self.without_connectors) - set(_DEFAULTS):
+            raise UsageError(f"{name!r} is not a default connector. {suggest(name, _DEFAULTS)}")
+        boxes = any(leaf.counts is None for leaf in spaces.actions.leaves)
+        defaults: dict[str, list[Any]] = {
+            "env_to_module": [NormalizeObservations] * self.algorithm.normalize_obs,
+            "module_to_env": [RescaleActions, ClipActions] * boxes,
+            "learner": [NormalizeRewards] * self.algorithm.normalize_rewards,
+        }
+        lists = {place: [own(each) for each in getattr(self, place)] for place in LISTS}
+        for place, chosen in lists.items():
+            taken = {*map(name_of, chosen), *self.without_connectors}
+            chosen += [kind() for kind in defaults[place] if kind.__name__ not in taken]
+        if self.drop_obs:
+            lists["env_to_module"].insert(0, DropObservations(self.drop_obs))
+        return Pipelines(**lists)
+
+
+def seed_for(seed: int, purpose: str) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), 0))
+
+
+class Trained(Policy):
+    """Its first weights depend on `seed` and `name` alone, so every process builds the same.
+
+    `own` gives each object of the user's, or a copy where another policy already holds it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        spaces: AgentSpaces,
+        recipe: Recipe,
+        state_width: int,
+        own: Callable[[Any], Any],
+        seed: int = 0,
+    ) -> None:
+        self.recipe, self.state_width = recipe, state_width
+        algorithm = recipe.algorithm
+
+        def network(encoder: Any, actions: Any) -> Any:
+            body = Body(encoder, actions, algorithm.hidden, algorithm.activation)
+            return algorithm._network(body, state_width)
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
+            pipelines = recipe.pipelines(spaces, own)
+            super().__init__(name, spaces, network, recipe.views, pipelines, own(recipe.model))
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "recipe": forms.plain(self.recipe),
+            "spaces": [encode_space(each.space) for each in (self.spaces.obs, self.spaces.actions)],
+            "state_width": self.state_width,
+            "state": self.get_state(),
+        }
+
+    @classmethod
+    def restored(
+        cls,
+        name: str,
+        record: Mapping[str, Any],
+        code: Mapping[str, Any],
+        own: Callable[[Any], Any],
+    ) -> "Trained":
+        """For acting, so it needs none of the learner's connectors."""
+        recipe = Recipe(**forms.with_code({**record["recipe"], "learner": []}, code))
+        policy = cls(name, spaces_in(record), recipe, record["state_width"], own)
+        policy.set_state(for_acting(record["state"]))
+        return policy
+
+
+def spaces_in(record: Mapping[str, Any]) -> AgentSpaces:
+    return AgentSpaces.shared(*map(decode_space, record["spaces"]))
+
+
+def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A policy's state without that of the learner's connectors."""
+    return {**state, "connectors": {place: state["connectors"][place] for place in LISTS[:2]}}

@@ -1,0 +1,194 @@
+"""The team in training: it builds policies as their agents appear, and casts each episode."""
+
+import copy
+import hashlib
+import warnings
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import torch
+
+from everyturn.algorithms.settings import Algorithm
+from everyturn.envs.adapter import Agent
+from everyturn.errors import UsageError, suggest
+from everyturn.sampling.actors import Actor, Lineup
+from everyturn.sampling.runner import lineup_of
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.training import forms
+from everyturn.training.league import Pool
+from everyturn.training.recipes import Recipe, Trained, spaces_in
+from everyturn.training.settings import RunSettings
+from everyturn.training.teams import Team, first_use, player_of, settings_for
+
+SHARED = "policy"
+_MOST_POLICIES = 1000
+
+
+def is_algorithm(form: Any) -> bool:
+    if isinstance(form, Mapping):
+        return isinstance(form.get("algo"), str)
+    return isinstance(form, Algorithm) or (
+        isinstance(form, str) and form.lower() in forms.ALGORITHMS
+    )
+
+
+class Roster(Team):
+    """`algorithm` is one for all policies, or a dict of algorithms and frozen players by name."""
+
+    def __init__(self, algorithm: Any, settings: RunSettings, device: str = "cpu") -> None:
+        self.named = isinstance(algorithm, Mapping) and not is_algorithm(algorithm)
+        players = dict(algorithm) if self.named else {SHARED: forms.algorithm_of(algorithm)}
+        self.algorithms = {
+            n: forms.algorithm_of(each) for n, each in players.items() if is_algorithm(each)
+        }
+        frozen = {
+            name: each if isinstance(each, Mapping) else player_of(each)
+            for name, each in players.items()
+            if name not in self.algorithms
+        }
+        if not self.algorithms or not all(isinstance(name, str) and name for name in players):
+            raise UsageError('Give at least one algorithm, under a name: {"name": et.PPO()}.')
+        assign = settings.assign
+        if assign is None and self.named:
+            assign = {"*": next(iter(players))} if len(players) == 1 else {n: n for n in players}
+        super().__init__({}, frozen, assign if isinstance(assign, dict) else {})
+        self.settings, self._device = settings, torch.device(device)
+        self._choose = assign if callable(assign) else None
+        self._by_spaces: dict[str, str] | None = {} if assign is None else None
+        self._names = list(players) if self.named else list(self.patterns.values())
+        self._frozen_lineups = {name: lineup_of(self.player(name), name) for name in frozen}
+        self._own = first_use()
+        self.agents: list[Agent] = []  # those that the environment declares
+        self.state_width = 0
+        self.pool = Pool(settings.league, self._thaw) if settings.league else None
+        for name in self.patterns.values():
+            self._require_known(name, "assign=")
+        for name in self.algorithms:
+            self._recipe(name)
+
+    @property
+    def central(self) -> bool:
+        return any(getattr(each, "central_critic", False) for each in self.algorithms.values())
+
+    def __call__(self, number: int, rng: np.random.Generator) -> Lineup:
+        opponents = self.pool.draw(rng) if self.pool and self.pool.snapshots else None
+        if not opponents:
+            return self.actor
+        seats = [agent for agent in self.agents if self.assigned(agent) not in self.frozen]
+        seat = seats[sum(divmod(number, self.settings.num_envs or 1)) % len(seats)]
+
+        def lineup(agent: Agent, spaces: AgentSpaces) -> Actor:
+            actor = self.actor(agent, spaces)
+            return actor if agent == seat else opponents.get(actor.name, actor)
+
+        return lineup
+
+    def assigned(self, agent: Agent) -> str | None:
+        return self._choose(agent) if self._choose else super().assigned(agent)
+
+    def actor(self, agent: Agent, spaces: AgentSpaces) -> Actor:
+        name = self._name(agent, spaces)
+        if name in self.frozen:
+            return self._frozen_lineups[name](agent, spaces)
+        policy = self.policies.get(name) or self.build(name, spaces)
+        if policy.spaces.key != spaces.key:
+            raise UsageError(
+                f"Agent {agent!r} has {spaces}, but its policy {name!r} has {policy.spaces}. "
+                "Agents with different spaces need different policies."
+            )
+        return policy
+
+    def trained_for(self, agent: Agent, spaces: AgentSpaces) -> Trained:
+        actor = self.actor(agent, spaces)
+        mine = self.policies.get(actor.name)
+        return mine or super().trained_for(agent, spaces)
+
+    def _name(self, agent: Agent, spaces: AgentSpaces) -> str:
+        if self._by_spaces is not None:
+            if spaces.key in self._by_spaces:
+                return self._by_spaces[spaces.key]
+            # Workers meet undeclared agents in any order, and must agree on the name.
+            digest = hashlib.sha256(spaces.key.encode()).hexdigest()
+            return f"{SHARED}_{digest[:6]}" if self.policies else SHARED
+        name = self.assigned(agent)
+        if name is None and not self._choose:
+            raise UsageError(
+                f"Agent {agent!r} has no policy: it matches none of the patterns "
+                f"{list(self.patterns)}. Add one to assign=, for one of the policies {self._names}."
+            )
+        self._require_known(name, f"For agent {agent!r}, assign=")
+        return str(name)
+
+    def _require_known(self, name: Any, source: str) -> None:
+        if not isinstance(name, str) or (self.named and name not in self._names):
+            raise UsageError(
+                f"{source} gives the unknown policy {name!r}. {suggest(name, self._names)}"
+            )
+
+    def _recipe(self, name: str) -> Recipe:
+        shared = {
+            key: getattr(self.settings, key) for key in Recipe.model_fields if key != "algorithm"
+        }
+        mine = settings_for(name, {k: v for k, v in shared.items() if v is not None}, self._names)
+        return Recipe(algorithm=self.algorithms[name if self.named else SHARED], **mine)
+
+    def build(self, name: str, spaces: AgentSpaces) -> Trained:
+        if len(self.policies) >= _MOST_POLICIES:
+            raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
+        policy = Trained(
+            name, spaces, self._recipe(name), self.state_width, self._own, self.settings.seed
+        )
+        policy.network.place(self._device)
+        self.policies[name] = policy
+        if self._by_spaces is not None:
+            self._by_spaces[spaces.key] = name
+        return policy
+
+    def _thaw(self, name: str, state: Any) -> Trained:
+        live = self.policies[name]
+        policy = Trained(name, live.spaces, live.recipe, self.state_width, copy.deepcopy)
+        policy.set_state(state)
+        return policy
+
+    def declare(self, agents: Mapping[Agent, AgentSpaces], complete: bool = False) -> None:
+        """Meet some or all of the agents, so that mistakes show before training starts."""
+        self.agents = list(agents) if complete else []
+        if self._by_spaces is not None and self.policies:
+            for agent, spaces in agents.items():  # a loaded run must fit the environment
+                Team.trained_for(self, agent, spaces)
+        firsts = {spaces.key: agent for agent, spaces in reversed(agents.items())}
+        if self._by_spaces == {} and len(firsts) > 1:
+            stems = {
+                key: str(agent).rstrip("0123456789").rstrip("_-") for key, agent in firsts.items()
+            }
+            distinct = len({stem for stem in stems.values() if stem}) == len(stems)
+            self._by_spaces = (
+                stems if distinct else {key: str(each) for key, each in firsts.items()}
+            )
+        for agent, spaces in agents.items():
+            self.actor(agent, spaces)
+            if self._choose:  # a saved run cannot call it
+                self.patterns[str(agent)] = self._choose(agent)
+        ids = list(map(str, self.agents))
+        for pattern in self.patterns if ids and self.settings.assign else ():
+            if pattern not in ids and not any(fnmatchcase(each, pattern) for each in ids):
+                warnings.warn(
+                    f"The pattern {pattern!r} of policy {self.patterns[pattern]!r} matches none of "
+                    f"the environment's agents. {suggest(pattern, ids)}",
+                    stacklevel=4,
+                )
+        if self.pool and sum(self.assigned(agent) not in self.frozen for agent in self.agents) < 2:
+            raise UsageError(
+                "A league needs an environment that declares two or more agents (possible_agents) "
+                f"for the learner to play. This one has {self.agents}."
+            )
+
+    def adopt(self, records: Mapping[str, Any]) -> None:
+        """Take on the states of these records of policies, building any that are new."""
+        for name, record in records.items():
+            self.state_width = record["state_width"]
+            (self.policies.get(name) or self.build(name, spaces_in(record))).set_state(
+                record["state"]
+            )

@@ -1,0 +1,138 @@
+"""The description of a run that a checkpoint holds, and checks on how a run is set up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from everyturn.algorithms.bc import BC
+from everyturn.algorithms.off_policy import OffPolicy
+from everyturn.algorithms.settings import Algorithm
+from everyturn.connectors.base import name_of
+from everyturn.envs.adapter import Agent
+from everyturn.envs.ids import factory_of, names_user_code
+from everyturn.errors import UsageError
+from everyturn.files import FilePath
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.training import forms
+from everyturn.training.checkpoints import damage_reported, read_checkpoint
+from everyturn.training.recipes import spaces_in
+from everyturn.training.roster import SHARED, Roster, is_algorithm
+from everyturn.training.settings import UNSTORED, RunSettings
+
+
+def same_folder(one: FilePath, other: FilePath) -> bool:
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
+
+
+def described(env: Any, roster: Roster, settings: RunSettings) -> dict[str, Any]:
+    algorithm = roster.algorithms | dict.fromkeys(roster.frozen, "frozen")
+    return {
+        "env": forms.plain(env),
+        "algorithm": forms.plain(algorithm if roster.named else algorithm[SHARED]),
+        "settings": forms.plain({name: each for name, each in settings if name not in UNSTORED}),
+    }
+
+
+def _env_form(env: Any) -> Any:
+    """An id that would import a module of the user's counts as their code."""
+    return {forms.USER_CODE: env} if isinstance(env, str) and names_user_code(env) else env
+
+
+def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The environment, algorithm and settings of a checkpoint, under those `given` now."""
+    run, given = saved["run"], dict(given)
+    algorithm = run["algorithm"]
+    if not is_algorithm(algorithm) and forms.USER_CODE not in algorithm:
+        replaced = given.pop("algorithm", None) or {}
+        algorithm = {**algorithm, **saved["policies"]["frozen"], **replaced}
+    stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
+    stored |= {"env": _env_form(run["env"]), "algorithm": algorithm}
+    settings = forms.with_code(stored, given)
+    return settings.pop("env"), settings.pop("algorithm"), settings
+
+
+def saved_env(folder: FilePath, env: Any = None, **env_args: Any) -> tuple[Any, dict[str, Any]]:
+    """The environment of a saved run, unless another is given, and its arguments."""
+    run = read_checkpoint(folder, "run")
+    with damage_reported(folder):
+        stored = {"env": _env_form(run["run"]["env"])}
+        same = env is None or env == run["run"]["env"] or bool(forms.code_in(stored))
+        stored["env_args"] = (run["run"]["settings"]["env_args"] if same else {}) | env_args
+    settings = forms.with_code(stored, {"env": env})
+    if settings["env"] is None:
+        raise UsageError(f"The run in {folder} has no environment. Give one as env= (or --env).")
+    return settings["env"], settings["env_args"]
+
+
+def saved_factory(folder: FilePath, env: Any = None, **env_args: Any) -> Callable[[], Any]:
+    return factory_of(*saved_env(folder, env, **env_args))
+
+
+def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> None:
+    """Refuse settings that do not go together."""
+    cloning = [isinstance(each, BC) for each in algorithms]
+    buffered = any(isinstance(each, OffPolicy) for each in algorithms)
+    learner = settings.learner if isinstance(settings.learner, list | tuple) else [settings.learner]
+    problems = {
+        "BC needs dataset= (--set dataset=DIR).": any(cloning) and not settings.dataset,
+        "BC learns from a dataset alone, so every algorithm of the run must be BC, with no league "
+        "and no workers.": any(cloning)
+        and (not all(cloning) or settings.league or settings.workers),
+        "OnEpisodes does not apply to a dataset. Change the episodes first, and write them with "
+        "et.write_dataset.": settings.dataset and "OnEpisodes" in map(name_of, learner),
+        "dataset= is for BC, DQN and SAC. To start PPO from data, train BC and pass its folder as "
+        "start_from=.": settings.dataset and not (any(cloning) or buffered),
+        "Only BC can do without an environment.": env is None and not any(cloning),
+        "tensorboard=True needs a run folder: set out=.": settings.tensorboard and not settings.out,
+    }
+    for message in (message for message, found in problems.items() if found):
+        raise UsageError(message)
+
+
+def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:
+    """The environment that the dataset was recorded in, if making it imports no code of the user's."""
+    from everyturn.datasets.parquet import read_dataset
+
+    dataset = read_dataset(settings.dataset or "")
+    if not dataset.env_id or names_user_code(dataset.env_id):
+        return None, settings
+    return dataset.env_id, settings.model_copy(
+        update={"env_args": dataset.env_args | settings.env_args}
+    )
+
+
+def require_fit(roster: Roster, agents: Mapping[Agent, AgentSpaces], dataset: Any) -> None:
+    known = {policy.spaces.key for policy in roster.policies.values()}
+    if agents and not known & {spaces.key for spaces in agents.values()}:
+        agent, spaces = next(iter(agents.items()))
+        found = "; ".join(str(policy.spaces) for policy in roster.policies.values())
+        raise UsageError(f"The dataset {dataset} has {found}, but agent {agent!r} has {spaces}.")
+
+
+def start_from(roster: Roster, folder: Path) -> None:
+    """Give each policy the weights and input statistics of its match in another run."""
+    saved = read_checkpoint(folder, "policies")
+    for name, policy in roster.policies.items():
+        with damage_reported(folder):
+            records = saved["policies"]["policies"]
+            fitting = {
+                key: each
+                for key, each in records.items()
+                if spaces_in(each).key == policy.spaces.key
+            }
+            record = fitting.get(name) or next(iter(fitting.values()), None)
+        if record is None:
+            raise UsageError(f"{folder} has no policy for the {policy.spaces} of policy {name!r}.")
+        theirs, mine = record["state"], policy.get_state()
+        recipes = record["recipe"], forms.plain(policy.recipe)
+        for key in ("views", "env_to_module", "drop_obs", "activation", "hidden", "normalize_obs"):
+            old, new = ((recipe | recipe["algorithm"]).get(key) for recipe in recipes)
+            if old != new and (old or new):
+                raise UsageError(
+                    f"start_from: {folder} has {key}={old}, but policy {name!r} has {new}."
+                )
+        mine["weights"] |= {
+            key: each for key, each in theirs["weights"].items() if key in mine["weights"]
+        }
+        mine["connectors"]["env_to_module"] = theirs["connectors"]["env_to_module"]
+        policy.set_state(mine)

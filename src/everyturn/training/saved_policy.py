@@ -1,0 +1,130 @@
+"""A trained policy on its own, with no environment."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from everyturn.envs.adapter import SINGLE_AGENT, Agent
+from everyturn.errors import UsageError
+from everyturn.files import FilePath
+from everyturn.sampling.actors import Lineup
+from everyturn.sampling.driver import checked_reward
+from everyturn.sampling.track import Track
+from everyturn.spaces.layout import Array, BadValueError, Tree
+from everyturn.spaces.masks import MASK
+from everyturn.training.recipes import Trained
+from everyturn.training.teams import Team, load_team
+
+
+def load_policy(
+    folder: FilePath,
+    name: str | None = None,
+    *,
+    model: Any = None,
+    env_to_module: Any = None,
+    module_to_env: Any = None,
+    algorithm: Any = None,
+    seed: int | None = None,
+) -> "SavedPolicy":
+    """The policy of a saved run; `name` picks one of several. `seed` is for exploring.
+
+    Pass the model, connectors and algorithm again where they were your own code.
+    """
+    code = {"env_to_module": env_to_module, "module_to_env": module_to_env}
+    policies = load_team(folder, name, model=model, algorithm=algorithm, **code).policies
+    if len(policies) != 1:
+        raise UsageError(f"{folder} has the policies {list(policies)}. Pick one with name=.")
+    return SavedPolicy(*policies.values(), seed)
+
+
+class SavedPolicy:
+    """It keeps each agent's history in a log, as the runner does, so views and memory are equal."""
+
+    def __init__(self, policy: Trained, seed: int | None = None) -> None:
+        self._team = Team({policy.name: policy}, {}, {})
+        self._actor = policy.variant(policy.name, explore=False)
+        self._rng = np.random.default_rng(seed)
+        self.observation_space, self.action_space = (
+            policy.spaces.obs.space,
+            policy.spaces.actions.space,
+        )
+        self.reset()
+
+    def __repr__(self) -> str:
+        return f"Policy {self._actor.name!r} for {self._actor.spaces}"
+
+    def reset(self) -> None:
+        """Forget the history of every agent. Call it at the start of each episode."""
+        self._track = Track(self._actor, None, keep_infos=False)
+        self._slots: dict[Agent, int] = {}
+        self._now = 0
+
+    def act(
+        self,
+        obs: Tree,
+        agent_id: Agent = None,
+        reward: float = 0.0,
+        info: Mapping[str, Any] | None = None,
+        explore: bool = False,
+    ) -> Tree:
+        """The best action, or with `explore` one drawn as in training.
+
+        `reward` is all that the agent was paid since its last action; only views read it.
+        `info` carries the `action_mask` where the observation does not.
+        """
+        slots = self._slot(agent_id)
+        self._observe(self._track, slots, obs, reward, info)
+        self._actor.explore = explore
+        sent = self._track.act(slots, self._rng)
+        self._now += 1
+        if not self._now % 1024:
+            self._track.cut()
+        return self._actor.spaces.actions.unstack(sent)[0]
+
+    def probabilities(
+        self,
+        obs: Tree,
+        agent_id: Agent = None,
+        reward: float = 0.0,
+        info: Mapping[str, Any] | None = None,
+    ) -> Array:
+        """[n]: the odds of each Discrete action. It adds nothing to the history."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise UsageError(
+                f"probabilities needs a Discrete action space, not {self.action_space}."
+            )
+        slots = self._slot(agent_id)
+        track = copy.copy(self._track)
+        track.cut()  # goes on with a copy of the log
+        self._observe(track, slots, obs, reward, info)
+        seen, network = self._actor.see(track.log, track.heads[slots]), self._actor.network
+        return network.probabilities(network.infer(seen)[0], seen.get(MASK))[0]
+
+    def _slot(self, agent: Agent) -> Array:
+        agent = SINGLE_AGENT if agent is None else agent
+        if agent not in self._slots:
+            self._slots[agent] = slot = self._track.claim()
+            self._track.assign(slot, 0, len(self._slots), "", agent)
+        return np.array([self._slots[agent]])
+
+    def _observe(self, track: Track, slots: Array, obs: Tree, reward: float, info: Any) -> None:
+        try:
+            checked = track.check(
+                [obs], [{MASK: info[MASK]} if info and MASK in info else {}], True
+            )
+        except BadValueError as error:
+            raise UsageError(f"Policy {self._actor.name!r} cannot act: {error}.") from None
+        if self._actor.masked and MASK not in checked.extras:
+            raise UsageError(
+                f"Policy {self._actor.name!r} was trained with action masks, and could choose an "
+                f"illegal action without one. Pass info={{{MASK!r}: ...}}."
+            )
+        now = np.array([self._now])
+        track.pay(slots, np.array([checked_reward(reward, "of the policy", self._now)]), now)
+        track.observe(slots, checked, now)
+
+    def _lineup(self, name: str, explore: bool) -> Lineup:
+        return self._team._lineup(name, explore)

@@ -1,0 +1,94 @@
+"""The trainer's own settings."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from everyturn.algorithms.settings import Count, Positive, Settings, Whole
+from everyturn.training.league import League
+
+
+def _league(value: Any) -> Any:
+    if isinstance(value, bool):
+        return League() if value else None
+    return League(**value) if isinstance(value, dict) else value
+
+
+_Folder = Annotated[Path, BeforeValidator(lambda path: Path(str(path)).expanduser().absolute())]
+
+
+class RunSettings(Settings, title="Trainer"):
+    """`model` to `without_connectors` may each be a dict, by the names of policies."""
+
+    num_envs: Count | None = None
+    """Copies of the environment, per worker. By default 8 with PPO, and otherwise 1."""
+    seed: Whole = 0
+    """One seed gives one result on the CPU."""
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of the environment."""
+    late_rewards: bool = False
+    """Keep a finished agent's last step open until the episode ends."""
+    assign: dict[Any, str] | Callable[[Any], str] | None = None
+    """Patterns of agent ids, each with a policy's name; or a function from an id to a name."""
+    league: Annotated[League | None, BeforeValidator(_league)] = None
+    """`True` or an `et.League`: play against snapshots of the learner."""
+    model: Any = None
+    """A `torch.nn.Module` that encodes the batch, or a class or function that makes one."""
+    views: Any = None
+    """Named `et.View`s for the model to read."""
+    env_to_module: Any = None
+    """Connectors on what the model reads."""
+    module_to_env: Any = None
+    """Connectors on the actions."""
+    learner: Any = None
+    """Connectors on the training batch."""
+    drop_obs: Any = None
+    """Parts of the observation to hide from the model."""
+    without_connectors: Any = None
+    """Names of default connectors to leave out."""
+    dataset: _Folder | None = None
+    """Recorded episodes: what BC learns from, or what a replay buffer starts with."""
+    start_from: _Folder | None = None
+    """A run whose weights and statistics the policies start with."""
+    device: Annotated[str, BeforeValidator(str)] = "cpu"
+    """Where to learn: "cpu" or "cuda"."""
+    compile: bool | None = None
+    """Make each update one graph. By default, when the run is long enough to gain."""
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """Torch's threads while training. By default 1 for small networks."""
+    processes: Whole = 0
+    """Subprocesses that step the environments."""
+    workers: Annotated[Whole, Field(le=10_000)] = 0
+    """Ray actors that sample."""
+    max_lag: Whole = 0
+    """How many rounds a slow worker may fall behind. With 0, each round waits for all."""
+    worker_timeout: Positive = 300.0
+    """Seconds after which a worker that has not taken a step is replaced."""
+    max_restarts: Whole = 3
+    """Failures of one worker in a row that a run survives."""
+    ray_address: str | None = None
+    """The cluster to join. By default the Ray that is running here, or else a new local one."""
+    out: _Folder | None = None
+    """A run folder for settings, metrics and checkpoints."""
+    overwrite: bool = False
+    """Replace a run that is already in `out`."""
+    checkpoint_seconds: Positive = 30.0
+    """The time between two checkpoints in `out`."""
+    save_buffer: bool = True
+    """Keep replay buffers in checkpoints."""
+    report_every: Count = 2048
+    """Environment steps between two rows of metrics."""
+    eval_every: Count | None = None
+    """Environment steps between two evaluations during training."""
+    eval_episodes: Count = 100
+    """Episodes in each."""
+    eval_opponent: str | None = None
+    """Their opponent: "random", "mcts" or a run folder."""
+    tensorboard: bool = False
+    """Also write the metrics to `out` for TensorBoard."""
+
+
+# These belong to one start of a run, and a checkpoint leaves them out.
+UNSTORED = ("out", "overwrite", "ray_address")

@@ -1,0 +1,148 @@
+"""Several policies, and which agent each one plays."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from everyturn.envs.adapter import Agent
+from everyturn.errors import UsageError, suggest
+from everyturn.files import FilePath
+from everyturn.sampling.actors import Actor, Lineup
+from everyturn.sampling.runner import lineup_of
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.training import forms
+from everyturn.training.checkpoints import damage_reported, read_checkpoint
+from everyturn.training.recipes import Trained
+
+TRAINED = "trained"
+
+
+class Team:
+    """`assign` maps patterns of agent ids to the names of `policies` and of `frozen` players.
+
+    A frozen player is "random", a team or a function. Where no pattern matches, spaces decide.
+    """
+
+    def __init__(
+        self, policies: dict[str, Trained], frozen: Mapping[str, Any], assign: Mapping[Any, str]
+    ) -> None:
+        self.policies, self.frozen = policies, dict(frozen)
+        self.patterns = {str(pattern): name for pattern, name in assign.items()}
+
+    def assigned(self, agent: Agent) -> str | None:
+        """An exact id goes before patterns, and an earlier pattern before a later one."""
+        text = str(agent)
+        matches = (name for pattern, name in self.patterns.items() if fnmatchcase(text, pattern))
+        return self.patterns.get(text) or next(matches, None)
+
+    def trained_for(self, agent: Agent, spaces: AgentSpaces) -> Trained:
+        named = self.policies.get(self.assigned(agent) or "")
+        candidates = [named] if named else list(self.policies.values())
+        fitting = [policy for policy in candidates if policy.spaces.key == spaces.key]
+        if not fitting:
+            known = "; ".join(f"policy {each.name!r} has {each.spaces}" for each in candidates)
+            raise UsageError(
+                f"Agent {agent!r} has {spaces}, but was not trained for them: {known}."
+            )
+        if len(fitting) > 1:
+            raise UsageError(
+                f"Agent {agent!r} could be played by any of the policies "
+                f"{[each.name for each in fitting]}. Pick one with et.load_policy(DIR, name=...)."
+            )
+        return fitting[0]
+
+    def _lineup(self, name: str, explore: bool) -> Lineup:
+        """The trained policies play every agent, as actors called `name`."""
+        variant = functools.cache(lambda policy: policy.variant(name, explore))
+        return lambda agent, spaces: variant(self.trained_for(agent, spaces))
+
+    def seated(self, explore: bool) -> Lineup:
+        """As in training: frozen players keep their agents. The other actors are called TRAINED."""
+        trained = self._lineup(TRAINED, explore)
+        frozen = functools.cache(lambda name: lineup_of(self.player(name), "frozen"))
+
+        def lineup(agent: Agent, spaces: AgentSpaces) -> Actor:
+            name = self.assigned(agent)
+            return (frozen(name) if name in self.frozen else trained)(agent, spaces)
+
+        return lineup
+
+    def player(self, name: str) -> Any:
+        """A frozen player, which is restored when it is first needed."""
+        player = self.frozen[name]
+        if isinstance(player, Mapping):
+            if forms.code_in(player):
+                raise UsageError(
+                    f"Policy {name!r} is your own code ({', '.join(forms.code_in(player))}), which "
+                    f"loading never imports. Pass it again: Trainer.load(DIR, algorithm={{{name!r}: ...}})."
+                )
+            player = self.frozen[name] = Team.restored(player, {})
+        return player
+
+    def record(self) -> dict[str, Any]:
+        frozen = {
+            name: each.record() if isinstance(each, Team) else forms.plain(each)
+            for name, each in self.frozen.items()
+        }
+        policies = {name: policy.record() for name, policy in self.policies.items()}
+        return {"policies": policies, "frozen": frozen, "assign": self.patterns}
+
+    @staticmethod
+    def restored(record: Mapping[str, Any], code: Mapping[str, Any]) -> "Team":
+        own, names = first_use(), [*record["policies"], *record["frozen"]]
+        policies = {
+            name: Trained.restored(name, each, settings_for(name, code, names), own)
+            for name, each in record["policies"].items()
+        }
+        return Team(policies, record["frozen"], record["assign"])
+
+
+def load_team(folder: FilePath, name: str | None = None, **code: Any) -> Team:
+    """The policies of a saved run, or just the one called `name`."""
+    sections = read_checkpoint(folder, "policies")
+    with damage_reported(folder):
+        record = sections["policies"]
+        if name is not None:
+            if name not in record["policies"]:
+                hint = suggest(name, record["policies"])
+                raise UsageError(f"{folder} has no trained policy {name!r}. {hint}")
+            code = settings_for(name, code, list(record["policies"]))
+            record = {"policies": {name: record["policies"][name]}, "frozen": {}, "assign": {}}
+        return Team.restored(record, code)
+
+
+def player_of(source: Any) -> Any:
+    """ "random", a team or a function, from those, a run folder, a loaded policy or a trainer."""
+    if isinstance(source, str | os.PathLike):
+        return source if source == "random" else load_team(source)
+    player = getattr(source, "_team", source)
+    if not (isinstance(player, Team) or (callable(player) and not isinstance(player, type))):
+        raise UsageError(
+            f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run folder, '
+            "a loaded policy, or a function (agent_id, obs) -> action."
+        )
+    return player
+
+
+def settings_for(name: str, settings: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """One policy's share of settings, any of which may be a dict by the `names` of policies."""
+    found = {}
+    for key, value in settings.items():
+        if not (isinstance(value, Mapping) and value and set(value) <= set(names)):
+            found[key] = value
+        elif name in value:
+            found[key] = value[name]
+    return found
+
+
+def first_use() -> Callable[[Any], Any]:
+    """A function that returns an object itself the first time, and later a copy of it."""
+    used: dict[int, Any] = {}
+
+    def own(thing: Any) -> Any:
+        return copy.deepcopy(thing) if id(thing) in used else used.setdefault(id(thing), thing)
+
+    return own
