@@ -22,7 +22,7 @@ from everyturn.spaces.agent import AgentSpaces
 from everyturn.training import openspiel
 from everyturn.training.league import result_of
 from everyturn.training.recipes import seed_for
-from everyturn.training.runs import saved_factory
+from everyturn.training.runs import saved_env
 from everyturn.training.sources import probe
 from everyturn.training.teams import TRAINED, Team, player_of
 
@@ -164,7 +164,7 @@ def round_robin(
     loaded = hasattr(first, "_team")
     if loaded and env is None:
         raise UsageError("A round robin between loaded policies needs env=.")
-    factory = factory_of(env) if loaded and env else saved_factory(first, env)
+    factory = factory_of(env) if loaded and env else factory_of(*saved_env(first, env))
     table: dict[str, dict[str, float]] = {name: {} for name in teams}
     for one, other in combinations(teams, 2):
         report = evaluate(teams[one], factory, episodes, teams[other], seed=seed)

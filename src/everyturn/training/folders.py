@@ -35,7 +35,7 @@ class RunFolder:
 
     @property
     def has_run(self) -> bool:
-        return (self.path / INDEX).exists()
+        return any((self.path / name).exists() for name in (INDEX, METRICS, SETTINGS))
 
     def clear(self) -> None:
         """Remove what an earlier run wrote beside its checkpoint, and nothing else."""

@@ -1,6 +1,6 @@
 """The description of a run that a checkpoint holds, and checks on how a run is set up."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from everyturn.algorithms.off_policy import OffPolicy
 from everyturn.algorithms.settings import Algorithm
 from everyturn.connectors.base import name_of
 from everyturn.envs.adapter import Agent
-from everyturn.envs.ids import factory_of, names_user_code
+from everyturn.envs.ids import names_user_code
 from everyturn.errors import UsageError
 from everyturn.files import FilePath
 from everyturn.spaces.agent import AgentSpaces
@@ -51,21 +51,21 @@ def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, An
     return settings.pop("env"), settings.pop("algorithm"), settings
 
 
-def saved_env(folder: FilePath, env: Any = None, **env_args: Any) -> tuple[Any, dict[str, Any]]:
+def saved_env(
+    folder: FilePath, env: Any = None, env_args: Mapping[str, Any] | None = None
+) -> tuple[Any, dict[str, Any]]:
     """The environment of a saved run, unless another is given, and its arguments."""
     run = read_checkpoint(folder, "run")
     with damage_reported(folder):
         stored = {"env": _env_form(run["run"]["env"])}
         same = env is None or env == run["run"]["env"] or bool(forms.code_in(stored))
-        stored["env_args"] = (run["run"]["settings"]["env_args"] if same else {}) | env_args
+        stored["env_args"] = (run["run"]["settings"]["env_args"] if same else {}) | dict(
+            env_args or {}
+        )
     settings = forms.with_code(stored, {"env": env})
     if settings["env"] is None:
         raise UsageError(f"The run in {folder} has no environment. Give one as env= (or --env).")
     return settings["env"], settings["env_args"]
-
-
-def saved_factory(folder: FilePath, env: Any = None, **env_args: Any) -> Callable[[], Any]:
-    return factory_of(*saved_env(folder, env, **env_args))
 
 
 def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> None:

@@ -65,7 +65,11 @@ class RunSettings(Settings, title="Trainer"):
     max_lag: Whole = 0
     """How many rounds a slow worker may fall behind. With 0, each round waits for all."""
     worker_timeout: Positive = 300.0
-    """Seconds after which a worker that has not taken a step is replaced."""
+    """Seconds that a worker may take for one rollout before it is replaced."""
+    worker_resources: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
+    """What each worker reserves in Ray, such as `{"GPU": 0.25}`. "CPU" is 1 unless given."""
+    placement_timeout: Positive = 30.0
+    """Seconds to wait for the cluster to have room for the workers."""
     max_restarts: Whole = 3
     """Failures of one worker in a row that a run survives."""
     ray_address: str | None = None

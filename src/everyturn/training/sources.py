@@ -24,7 +24,8 @@ class Source:
     size = 1  # how many steps one tick gives
     least_ticks = 1  # in a round, to be worth its overhead
 
-    def sample(self, ticks: int) -> list[Rollout]:
+    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
+        """A round of `ticks` steps per environment. `wanted` steps remain until the goal."""
         raise NotImplementedError
 
     def faults(self) -> dict[str, int]:
@@ -53,7 +54,7 @@ class LocalSource(Source):
         self.sampler = sampler_for(factory, roster, seed)
         self.size = self.sampler.driver.size
 
-    def sample(self, ticks: int) -> list[Rollout]:
+    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         return [self.sampler.sample(ticks)]
 
     def close(self) -> None:
@@ -135,7 +136,7 @@ class DatasetSource(Source):
             self._blocks = self._dataset._blocks(self._rng)
         raise UsageError(f"{self._dataset} has no steps for the policies to learn from.")
 
-    def sample(self, ticks: int) -> list[Rollout]:
+    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         if not self._pending:
             self._refill()
         part, rows = self._pending.pop(0)

@@ -129,6 +129,7 @@ class Trainer:
             roster.state_width = look.state_width
             if settings.workers:
                 roster.declare(look.agents, look.declared)
+                self._worker_envs = look.size if look.size > 1 else settings.num_envs
                 return
         sampler = self._start_sampling().sampler
         roster.declare(declared(sampler.driver), True)
@@ -155,11 +156,13 @@ class Trainer:
     def _start_sampling(self) -> Any:
         if self._cloning:
             self._source = self._dataset_source()
+        elif self._settings.workers:
+            kind = importlib.import_module(
+                "everyturn.cluster.source"
+            ).ClusterSource  # a later layer
+            self._source = kind(self._factory(), self._team, self._seed(), self._worker_envs)
         else:
-            kind: Any = LocalSource
-            if self._settings.workers:  # a later layer
-                kind = importlib.import_module("everyturn.cluster.source").ClusterSource
-            self._source = kind(self._factory(), self._team, self._seed())
+            self._source = LocalSource(self._factory(), self._team, self._seed())
         return self._sampling.enter_context(closing(self._source))  # type: ignore[type-var]
 
     def _open_folder(self, out: Path, origin: Path | None) -> None:
@@ -173,8 +176,8 @@ class Trainer:
             folder.clear()
         if self._settings.tensorboard:
             folder.open_board(self._metrics.env_steps)
-        folder.begin(self._run(), read_metrics(origin, self._metrics.env_steps) if origin else ())
         self._checkpoint()
+        folder.begin(self._run(), read_metrics(origin, self._metrics.env_steps) if origin else ())
 
     @property
     def pipelines(self) -> "Pipelines":
@@ -226,7 +229,7 @@ class Trainer:
         try:
             interrupts.held = False
             interrupts.check()
-            rollouts = source.sample(ticks)
+            rollouts = source.sample(ticks, self._goal - metrics.env_steps)
             interrupts.held = True
         except BaseException:
             # The learners are whole, but the episodes in progress may not be.

@@ -1,0 +1,122 @@
+"""Config files and `--set`, turned into the trainer's arguments."""
+
+import ast
+import pkgutil
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from everyturn.errors import UsageError, suggest
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+_LARGEST = 2**20  # bytes
+_CODE = ("model", "env_to_module", "module_to_env", "learner", "assign")
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A TOML file, or the config that ships under this name."""
+    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+    path = Path(name).expanduser()
+    path = (
+        path
+        if path.exists() and not path.is_dir()
+        else shipped.get(name.removesuffix(".toml"), path)
+    )
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST + 1)
+        if len(data) > _LARGEST:
+            raise UsageError(f"The config {name} is larger than the limit of 1 MB.")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except FileNotFoundError:
+        hint = suggest(name, shipped).replace("Valid names", "Those that ship are")
+        raise UsageError(f"There is no config {name}. {hint}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"The config {name} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"The config {name} is not valid TOML: {error}") from None
+
+
+def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any]:
+    """`config` under pairs KEY=VALUE. Dots in a key lead into tables."""
+    merged = dict(config)
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (equals and key.strip()):
+            raise UsageError(f"Write a setting as KEY=VALUE, such as lr=3e-4, not {pair!r}.")
+        *tables, last = key.strip().split(".")
+        place = merged
+        for table in tables:
+            place[table] = dict(place[table]) if isinstance(place.get(table), dict) else {}
+            place = place[table]
+        place[last] = _value(text.strip())
+    return merged
+
+
+def _value(text: str) -> Any:
+    """As TOML or Python would read it, or else as text."""
+    with suppress(tomllib.TOMLDecodeError):
+        value = tomllib.loads(f"value = {text}")["value"]
+        return text if hasattr(value, "isoformat") else value  # a folder named by its date
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text
+
+
+def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Import the models, connectors and functions that the user has named as "module:name"."""
+    return {key: _imported(key, each) if key in _CODE else each for key, each in settings.items()}
+
+
+def _imported(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_imported(key, each) for each in value]
+    if isinstance(value, dict) and key != "assign" and "connector" not in value:
+        return {name: _imported(key, each) for name, each in value.items()}
+    if not (isinstance(value, str) and ":" in value):
+        return value
+    try:
+        found = pkgutil.resolve_name(value)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot import {value!r} for {key}: {error}") from error
+    return found() if isinstance(found, type) and key != "model" else found
+
+
+def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The algorithm and the trainer's settings, from a config's flat keys and `[policies.NAME]`.
+
+    A policy's table goes before the flat keys, which apply to every policy that knows them.
+    """
+    from everyturn.training.forms import algorithm_of
+    from everyturn.training.recipes import Recipe
+    from everyturn.training.settings import RunSettings
+
+    flat = dict(config)
+    algo, tables = flat.pop("algo", "ppo"), flat.pop("policies", None)
+    if tables is not None and not (
+        isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())
+    ):
+        raise UsageError("policies holds one table for each policy, such as [policies.prey].")
+    settings = {key: flat.pop(key) for key in RunSettings.model_fields if key in flat}
+    players, known = {}, [*RunSettings.model_fields, "algo", "env", "steps", "policies"]
+    own: dict[str, dict[str, Any]] = {key: {} for key in Recipe.model_fields if key != "algorithm"}
+    for name, table in (tables or {"": {}}).items():
+        if "frozen" in table:
+            players[name] = table["frozen"]
+            for key in table.keys() - {"frozen"}:
+                raise UsageError(f"Policy {name!r} is frozen, so it takes no {key}.")
+            continue
+        kind, table = type(algorithm_of(table.get("algo", algo))), dict(table)
+        table.pop("algo", None)
+        for key in own:
+            if key in table or key in settings:
+                own[key][name] = table.pop(key, settings.get(key))
+        known += kind.model_fields
+        players[name] = kind(**{key: flat[key] for key in kind.model_fields if key in flat} | table)
+    for key in (key for key in flat if key not in known):
+        raise UsageError(f"Unknown setting {key!r}. {suggest(key, known)}")
+    if not tables:
+        return players[""], with_imports(settings)
+    return players, with_imports(settings | {key: each for key, each in own.items() if each})

@@ -1,0 +1,85 @@
+"""What the commands print. Names from users and environments stay plain text."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.cells import cell_len
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_PER_LINE = 5
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that they cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def say(text: object = "") -> None:
+    print(printable(text), flush=True)
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    )
+
+
+def report_text(report: Mapping[str, Any]) -> str:
+    rows = [["episodes", report["episodes"], ""]]
+    for key in ("return", "win_rate", "draw_rate", "loss_rate", "exploitability"):
+        if key in report:
+            bounds = report.get(f"{key}_interval")
+            interval = "(95%: {} to {})".format(*map(number, bounds)) if bounds else ""
+            rows.append([key.replace("_", " "), number(report[key]), interval])
+    for agent, value in list(report["returns"].items())[:20] if len(report["returns"]) > 1 else ():
+        seat = report.get("seats", {}).get(agent)
+        rows.append(
+            [f"return as {agent}", number(value), f"wins {seat['win_rate']:.3g}" if seat else ""]
+        )
+    return table(rows)
+
+
+@contextmanager
+def progress(trainer: Any, steps: int) -> Iterator[Any]:
+    """Shows a bar on a terminal, and plain lines in a pipe. Yields the callback for `train`."""
+    start, began = trainer._metrics.env_steps, time.monotonic()
+    live, shown, evaluation = sys.stdout.isatty(), -float("inf"), ""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
+
+    def show(metrics: Any) -> None:
+        nonlocal shown
+        now, done = time.monotonic(), metrics.env_steps - start
+        if now - shown > (0.1 if live else _SECONDS_PER_LINE) or done >= steps:
+            shown = now
+            text = f"steps {metrics.env_steps:,}/{start + steps:,}  {done / (now - began):,.0f} steps/s"
+            text += f"  return {number(metrics.row({})['return'])}{evaluation}"
+            bar.update(task, completed=done, description=text, refresh=True) if live else say(text)
+
+    def on_row(_: object, row: Mapping[str, Any]) -> None:
+        nonlocal evaluation
+        if report := row.get("evaluation"):
+            key = "win_rate" if "win_rate" in report else "return"
+            evaluation = f"  evaluated {key.replace('_', ' ')} {number(report[key])}"
+
+    bar = Progress(*columns, auto_refresh=False)
+    task = bar.add_task("", total=steps)
+    trainer._on_round = show
+    if live:
+        bar.start()
+    try:
+        yield on_row
+    finally:
+        if live:
+            bar.stop()

@@ -1,0 +1,347 @@
+"""The command line: one thin function per command. Each imports what it needs, to start quickly."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from everyturn import __version__
+from everyturn.cli.config import read_config, trainer_arguments, with_imports, with_pairs
+from everyturn.cli.display import number, printable, progress, report_text, say, table
+from everyturn.errors import UsageError, whole_number
+
+app = typer.Typer(
+    help="Single- and multi-agent reinforcement learning that learns from every decision once.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+Pairs = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. Repeatable.")
+]
+Code = Annotated[
+    list[str] | None,
+    Option(
+        "--set", metavar="KEY=MODULE:NAME", help="Your own model or connectors, if the run had any."
+    ),
+]
+Env = Annotated[str | None, Option(help="The environment, if it was your own code: MODULE:NAME.")]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar="KEY=VALUE", help="An argument of the environment. Repeatable."),
+]
+Steps = Annotated[
+    float | None, Option(metavar="N", help="Environment steps, summed over environments.")
+]
+Workers = Annotated[int | None, Option(help="Ray actors that sample.")]
+Episodes = Annotated[int, Option(help="How many episodes to play.")]
+Seed = Annotated[int, Option(help="The seed of the episodes.")]
+Name = Annotated[str | None, Option(help="The policy, if the run has several.")]
+AsJson = Annotated[bool, Option("--json", help="Print the report alone, as JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def _version(
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        say(f"everyturn {__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def train(
+    env: Annotated[
+        str | None,
+        Argument(
+            help="CartPole-v1, pettingzoo:classic/connect_four-v3, openspiel:NAME or MODULE:NAME."
+        ),
+    ] = None,
+    algo: Annotated[str | None, Option(help="ppo (the default), dqn, sac or bc.")] = None,
+    steps: Steps = None,
+    seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The run folder. By default a new one in runs/.")
+    ] = None,
+    config: Annotated[
+        str | None, Option(help="A TOML file, or the name of one that ships.")
+    ] = None,
+    pairs: Pairs = None,
+    env_args: EnvArgs = None,
+    workers: Workers = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a run that is in --out.")
+    ] = False,
+) -> None:
+    """Train on an environment, for 100,000 steps unless told otherwise."""
+    from everyturn.training.trainer import Trainer
+
+    pairs = [*(pairs or []), *(f"env_args.{pair}" for pair in env_args or [])]
+    flags = _given(
+        env=env,
+        algo=algo,
+        steps=steps,
+        seed=seed,
+        out=out,
+        workers=workers,
+        overwrite=overwrite or None,
+    )
+    chosen = with_pairs(read_config(config) if config else {}, pairs) | flags
+    env, count = chosen.pop("env", None), whole_number("steps", chosen.pop("steps", 100_000))
+    algorithm, settings = trainer_arguments(chosen)
+    if env is None and "dataset" not in settings:
+        raise UsageError("Name an environment, as in: everyturn train CartPole-v1")
+    settings.setdefault("out", _new_folder(f"{env or 'dataset'}-{chosen.get('algo', 'ppo')}"))
+    with Trainer(env, algorithm, **settings) as trainer:
+        _run(trainer, count, Path(str(settings["out"])))
+
+
+@app.command()
+def resume(
+    folder: Run,
+    steps: Annotated[
+        float | None, Option(metavar="N", help="N more steps. By default, those that remain.")
+    ] = None,
+    env: Env = None,
+    pairs: Pairs = None,
+    workers: Workers = None,
+) -> None:
+    """Go on from a run's last checkpoint."""
+    from everyturn.training.trainer import Trainer
+
+    settings = with_imports(with_pairs({}, pairs or [])) | _given(env=env, workers=workers)
+    with Trainer.load(folder, **{"out": folder} | settings) as trainer:
+        left = trainer._goal - trainer._metrics.env_steps
+        if steps is None and left <= 0:
+            say(
+                f"{folder} has taken its {trainer._metrics.env_steps:,} steps. For more, give --steps N."
+            )
+        else:
+            _run(trainer, whole_number("steps", left if steps is None else steps), folder)
+
+
+def _run(trainer: Any, steps: int, folder: Path) -> None:
+    quoted = shlex.quote(str(folder))
+    try:
+        with progress(trainer, steps) as callback:
+            metrics = trainer.train(steps, callback)
+    except (KeyboardInterrupt, SystemExit):
+        say(f"Stopped and saved. To go on: everyturn resume {quoted}")
+        raise
+    if "evaluation" in metrics:
+        opponent = trainer._settings.eval_opponent
+        say(
+            f"Evaluation{f' against {opponent}' if opponent else ''}:\n{report_text(metrics['evaluation'])}"
+        )
+    names = list(trainer._team.policies)
+    name = f", name={names[0]!r}" if len(names) > 1 else ""
+    say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
+    say(f"  Evaluate it:  everyturn eval {quoted}")
+    say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
+
+
+@app.command("eval")
+def evaluate(
+    folder: Run,
+    episodes: Episodes = 100,
+    opponent: Annotated[
+        str | None, Option(help="random, a run folder, mcts or mcts:SIMULATIONS.")
+    ] = None,
+    as_json: AsJson = False,
+    explore: Annotated[
+        bool | None, Option("--explore/--greedy", help="Greedy, except against a run.")
+    ] = None,
+    exploitability: Annotated[
+        bool, Option("--exploitability", help="For small OpenSpiel games.")
+    ] = False,
+    gif: Annotated[Path | None, Option(help="Also film one episode to this file.")] = None,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: Code = None,
+) -> None:
+    """Evaluate a run, from every seat if there is an opponent."""
+    from everyturn.envs.ids import factory_of
+    from everyturn.training import evaluation, films, runs
+
+    with contextlib.redirect_stdout(sys.stderr):  # environments print too
+        team, (source, args) = _team(folder, code), runs.saved_env(folder, env, _args(env_args))
+        if gif:
+            films.film(team, source, args, gif, opponent, bool(explore), seed)
+        report = evaluation.evaluate(
+            team, factory_of(source, args), episodes, opponent, explore, seed, exploitability
+        )
+    say(_json(report) if as_json else report_text(report))
+
+
+@app.command()
+def tournament(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Two or more run folders.")],
+    episodes: Episodes = 100,
+    as_json: AsJson = False,
+    seed: Seed = 0,
+    env: Env = None,
+) -> None:
+    """Play a round robin between runs."""
+    from everyturn.training.evaluation import round_robin
+
+    with contextlib.redirect_stdout(sys.stderr):
+        result = round_robin(folders, episodes, env=env, seed=seed)
+    names = list(result["scores"])
+    rows = [
+        [
+            f"{place}. {name}",
+            number(score),
+            *(number(result["table"][name].get(each)) for each in names),
+        ]
+        for place, (name, score) in enumerate(result["scores"].items(), 1)
+    ]
+    header = ["run", "score", *(f"vs {place + 1}" for place in range(len(names)))]
+    say(_json(result) if as_json else table([header, *rows]))
+
+
+@app.command()
+def play(
+    folder: Run,
+    seat: Annotated[str, Option(help="Your agent: its id, or its place from 0.")] = "0",
+    explore: Annotated[
+        bool, Option("--explore", help="The policy draws its moves, as in poker.")
+    ] = False,
+    seed: Annotated[int | None, Option(help="The seed of the game.")] = None,
+    env: Env = None,
+    code: Code = None,
+) -> None:
+    """Play a turn-based game against a run."""
+    from everyturn.cli.playing import play_game
+    from everyturn.training.runs import saved_env
+
+    play_game(_team(folder, code), *saved_env(folder, env), seat, explore, seed)
+
+
+@app.command()
+def record(
+    source: Annotated[str, Argument(help="A run folder, or an environment id to play at random.")],
+    out: Annotated[Path, Option(help="A new folder for the Parquet files.")],
+    episodes: Episodes = 100,
+    explore: Annotated[bool, Option("--explore", help="Draw actions as in training.")] = False,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: Code = None,
+) -> None:
+    """Record episodes as a dataset."""
+    from everyturn.datasets.recording import record
+
+    policy, args = None, _args(env_args)
+    if Path(source).is_dir():
+        from everyturn.training.runs import saved_env
+
+        policy, (source, args) = _team(Path(source), code), saved_env(source, env, args)
+    dataset = record(
+        source, out, episodes, policy=policy, explore=explore, seed=seed, env_args=args
+    )
+    say(f"Recorded {len(dataset):,} episodes with {dataset.agent_steps:,} steps in {out}.")
+
+
+@app.command()
+def inspect(
+    target: Annotated[str, Argument(help="A dataset, a run folder or an environment id.")],
+    episode: Annotated[int, Option(help="Which episode of a dataset to show, from 0.")] = 0,
+    env_args: EnvArgs = None,
+) -> None:
+    """Describe a dataset, a run or an environment."""
+    from everyturn.cli.inspecting import describe
+
+    for line in describe(target, episode, _args(env_args)):
+        say(line)
+
+
+@app.command()
+def export(
+    folder: Run,
+    out: Annotated[
+        Path | None, Option(help="The file to write. By default DIR/policy.onnx.")
+    ] = None,
+    name: Name = None,
+    code: Code = None,
+) -> None:
+    """Write a run's greedy policy as one ONNX graph."""
+    from everyturn.training.saved_policy import load_policy
+
+    out = out or folder / "policy.onnx"
+    ports = load_policy(folder, name, **_code(code)).export(out)
+    say(f"Wrote {out}\n{table(ports)}")
+
+
+@app.command()
+def plot(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")],
+    out: Annotated[Path, Option(help="The image to write: PNG, SVG or PDF.")] = Path("curves.png"),
+    metric: Annotated[str | None, Option(help="Such as return or evaluation/win_rate.")] = None,
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed share a band."""
+    from everyturn.cli.plotting import draw
+
+    draw(folders, out, metric)
+    say(f"Wrote {out}")
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _args(pairs: list[str] | None) -> dict[str, Any]:
+    return with_pairs({}, pairs or [])
+
+
+def _code(pairs: list[str] | None) -> dict[str, Any]:
+    code = with_imports(_args(pairs))
+    for key in code.keys() - {"model", "env_to_module", "module_to_env"}:
+        raise UsageError(f"Here --set takes model, env_to_module or module_to_env, not {key!r}.")
+    return code
+
+
+def _team(folder: Path, code: list[str] | None) -> Any:
+    from everyturn.training.teams import load_team
+
+    return load_team(folder, **_code(code))
+
+
+def _json(report: Any) -> str:
+    def keyed(value: Any) -> Any:
+        return (
+            {str(key): keyed(each) for key, each in value.items()}
+            if isinstance(value, dict)
+            else value
+        )
+
+    return json.dumps(keyed(report), indent=1)
+
+
+def _new_folder(name: str) -> Path:
+    stem = re.sub(r"[^\w-]+", "_", re.split("[:/]", name)[-1])
+    folders = (Path("runs", f"{stem}-{count}") for count in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def main() -> None:
+    sys.path.append(os.getcwd())  # for MODULE:NAME, as with python -m
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(message)}\n"
+    try:
+        app(prog_name="everyturn")
+    except (UsageError, OSError) as error:
+        print(f"Error: {printable(error)}", file=sys.stderr)
+        sys.exit(1)

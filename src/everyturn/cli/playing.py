@@ -1,0 +1,133 @@
+"""A person against a policy, in the terminal."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from everyturn.cli.display import number, say, table
+from everyturn.envs.ids import factory_of
+from everyturn.errors import UsageError, suggest
+from everyturn.experience.log import Log
+from everyturn.sampling.actors import Actor, Choice
+from everyturn.sampling.driver import Options
+from everyturn.sampling.runner import Sampler
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array
+from everyturn.spaces.masks import MASK
+from everyturn.training.league import result_of
+from everyturn.training.teams import Team
+
+
+class _Quit(Exception):
+    pass
+
+
+class _Person(Actor):
+    def __init__(self, spaces: AgentSpaces, adapter: Any) -> None:
+        super().__init__("you", spaces)
+        self._adapter, self._space = adapter, spaces.actions.space
+        if not isinstance(self._space, gym_spaces.Discrete):
+            raise UsageError(f"play needs a Discrete action space, not {self._space}.")
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        space: Any = self._space
+        allowed = log.read(MASK, rows)[0] if MASK in log.extras else np.ones(space.n)
+        legal = (np.flatnonzero(allowed) + space.start).tolist()
+        position = getattr(self._adapter, "position", None)
+        names = {
+            str(move): position.action_to_string(
+                self._adapter.agents.index(log.agent_id[rows[0]]), move
+            )
+            if position
+            else ""
+            for move in legal
+        }
+        say(f"\n{self.board(log, rows)}")
+        say(
+            "Legal moves: "
+            + ", ".join(f"{move} ({name})" if name else move for move, name in names.items())
+        )
+        entries = {name.lower(): move for move, name in names.items() if name} | {
+            move: move for move in names
+        }
+        while (entry := _ask()) not in entries:
+            say(f"{entry!r} is not a legal move. Type one of {', '.join(names)}, or q to quit.")
+        moves = [np.array([int(entries[entry])])]
+        return Choice(moves, moves, {})
+
+    def board(self, log: Log, rows: Array) -> str:
+        """The game's own text if it has one, or else the observation."""
+        if getattr(self._adapter.env, "render_mode", "ansi") == "ansi":
+            try:
+                if isinstance(text := self._adapter.render(), str):
+                    return text
+            except (AttributeError, NotImplementedError):
+                pass
+        leaves = zip(log.obs_layout.leaves, log.obs, strict=True)
+        return "\n".join(
+            _drawn(column[rows[0]]) for leaf, column in leaves if MASK not in leaf.path
+        )
+
+
+def _drawn(value: Any) -> str:
+    """Planes of pieces, as PettingZoo's board games have them, become a grid with X for you."""
+    value = np.asarray(value)
+    if value.ndim == 3 and value.shape[2] == 2 and np.isin(value, (0, 1)).all():
+        cells = np.where(value[..., 0], "X", np.where(value[..., 1], "O", ".")).tolist()
+        return table([*cells, range(value.shape[1])]) + "\n(you are X)"
+    return str(value)
+
+
+def _ask() -> str:
+    try:
+        entry = input("Your move: ").strip().lower()
+    except EOFError:
+        raise _Quit from None
+    if entry in ("q", "quit"):
+        raise _Quit
+    return entry
+
+
+def play_game(
+    team: Team, env: Any, args: dict[str, Any], seat: str, explore: bool, seed: int | None
+) -> None:
+    machine, factory = team._lineup("policy", explore), factory_of(env, args)
+
+    def lineup(agent: Any, spaces: AgentSpaces) -> Actor:
+        return person if agent == you else machine(agent, spaces)
+
+    options = Options(late_rewards=True)
+    with closing(
+        Sampler(factory, lambda *_: lineup, 1, np.random.SeedSequence(seed), options)
+    ) as sampler:
+        driver: Any = sampler.driver
+        if len(driver.agents) < 2:
+            raise UsageError("play needs a game that declares two or more agents.")
+        seats = {str(place): agent for place, agent in enumerate(driver.agents)}
+        seats |= {str(agent): agent for agent in driver.agents}
+        if seat not in seats:
+            raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
+        you, adapter = seats[seat], driver.envs.adapters[0]
+        person = _Person(driver.spaces(you), adapter)
+        reset = adapter.reset
+
+        def before_next_game(seed: int | None) -> Any:
+            """The runner starts a new game at once, so this is the last look at the old one."""
+            if driver.outcomes:
+                log = driver.track(person).log
+                say(f"\n{person.board(log, np.array([log.size - 1]))}")
+            return reset(seed)
+
+        adapter.reset = before_next_game
+        say(f"You are {you}. Type a move's number, or q to quit.")
+        try:
+            while not driver.outcomes:
+                sampler.advance(1)
+        except _Quit:
+            say("\nYou left the game.")
+            return
+    returns = driver.outcomes[0].returns
+    say(("You lose.", "A draw.", "You win.")[result_of(returns, you)])
+    say("Returns: " + ", ".join(f"{agent} {number(value)}" for agent, value in returns.items()))

@@ -1,0 +1,64 @@
+"""Learning curves."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyturn.cli.display import printable
+from everyturn.errors import UsageError, require, suggest
+from everyturn.spaces.layout import Array
+from everyturn.training.checkpoints import read_checkpoint
+from everyturn.training.metrics import read_metrics, scalars
+
+
+def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
+    """The median over seeds, with a band from the lowest to the highest. Returns the figure."""
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4), layout="constrained")
+    groups = defaultdict(list)
+    for folder in folders:
+        run = read_checkpoint(folder, "run")["run"]
+        run["settings"]["seed"] = None
+        groups[json.dumps(run, skipkeys=True)].append(folder)
+    rows = {folder: [scalars(row) for row in read_metrics(folder)] for folder in folders}
+    if metric is None:  # in self-play the training return says little
+        shared = set.intersection(*({key for row in each for key in row} for each in rows.values()))
+        metric = next((key for key in ("evaluation/win_rate",) if key in shared), "return")
+    axes, lines, labels = figure.subplots(), [], []
+    for members in groups.values():
+        curves = [_curve(folder, rows[folder], metric) for folder in members]
+        steps = np.unique(np.concatenate([curve[0] for curve in curves]))
+        values = np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
+        lines += axes.plot(steps, np.nanmedian(values, 0), marker="o" if len(steps) < 5 else None)
+        if len(members) > 1:
+            low, high = np.nanmin(values, 0), np.nanmax(values, 0)
+            axes.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        names = [folder.resolve().name for folder in members]
+        stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]
+        labels.append(printable(f"{stem} ({len(names)} runs)" if len(names) > 1 else members[0]))
+    texts = [*axes.legend(lines, ["-"] * len(lines)).get_texts(), axes.set_ylabel("")]
+    for text, label in zip(texts, [*labels, metric], strict=True):
+        text.set(text=label, parse_math=False)
+    axes.set_xlabel("environment steps")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        figure.savefig(out, dpi=120, format=out.suffix[1:] or "png")
+    except ValueError as error:
+        raise UsageError(f"Cannot write {out}: {error}") from None
+    return figure
+
+
+def _curve(folder: Path, rows: list[dict[str, float]], metric: str) -> Array:
+    """[2, N]: steps and values."""
+    points = [(row["env_steps"], row[metric]) for row in rows if metric in row]
+    if not points:
+        raise UsageError(
+            f"{folder} has no values of {metric!r}. {suggest(metric, {key for row in rows for key in row})}"
+        )
+    return np.array(points, float).T

@@ -1,0 +1,214 @@
+"""Rounds of rollouts from Ray workers, which are replaced when they fail."""
+
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from everyturn.cluster.session import connected, ray
+from everyturn.cluster.worker import Worker
+from everyturn.errors import UsageError
+from everyturn.sampling.rollout import Rollout
+from everyturn.training.recipes import spaces_in
+from everyturn.training.roster import SHARED, Roster
+from everyturn.training.sources import Source
+
+_FOREVER = float("inf")
+_IMPORT_SECONDS = 120  # that a new worker gets at least, to load torch and make its environments
+
+
+@dataclass
+class _Seat:
+    """A place for one worker. `call` is the method that it is running, if any."""
+
+    number: int
+    seeds: np.random.SeedSequence
+    actor: Any = None
+    call: str | None = None
+    ref: Any = None
+    deadline: float = _FOREVER
+    version: int = 0  # of the weights that it samples with
+    steps: int = 0  # that it was asked for
+    failures: int = 0  # in a row
+
+
+class ClusterSource(Source):
+    least_ticks = 32
+
+    def __init__(
+        self, factory: Callable[[], Any], roster: Roster, seed: np.random.SeedSequence, envs: int
+    ) -> None:
+        """`envs` is the number of environments in each worker."""
+        self._roster, self._settings = roster, (settings := roster.settings)
+        self._plan = _plan(factory, roster)
+        self._envs, self.size = envs, envs * settings.workers
+        self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
+        self._version, self._snapshots = 0, dict[int, Any]()
+        self._faults = Counter(restarts=0, lost_steps=0)
+        resources = {"CPU": 1.0} | settings.worker_resources
+        self._options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
+        self._class = ray.remote(Worker).options(**self._options, resources=resources)
+        with ExitStack() as stack:
+            stack.enter_context(
+                connected(settings.ray_address, settings.workers * self._options["num_cpus"])
+            )
+            stack.callback(self._dismiss)
+            for seat in self._seats:
+                self._hire(seat)
+            self._await_places(self._seats, everyone=True)
+            while starting := [seat for seat in self._seats if seat.call]:
+                self._collect(starting)
+            self._stack = stack.pop_all()
+
+    def _hire(self, seat: _Seat) -> None:
+        seat.actor = self._class.remote()
+        self._ask(seat, "ping", _FOREVER)
+
+    def _ask(self, seat: _Seat, call: str, seconds: float, *arguments: Any) -> None:
+        seat.call, seat.deadline = call, time.monotonic() + seconds
+        seat.ref = getattr(seat.actor, call).remote(*arguments)
+
+    def _await_places(self, seats: list[_Seat], everyone: bool) -> None:
+        wanted, patience = len(seats) if everyone else 1, self._settings.placement_timeout
+        placed, _ = ray.wait([seat.ref for seat in seats], num_returns=wanted, timeout=patience)
+        if len(placed) < wanted:
+            has = {
+                name: n
+                for name, n in ray.cluster_resources().items()
+                if not name.startswith("node:")
+            }
+            raise UsageError(
+                f"After {patience:g} s, the Ray cluster had room for {len(placed)} of {len(seats)} "
+                f"workers, each needing { ({'CPU': 1.0} | self._settings.worker_resources) }. In all it has "
+                f"{has}. Lower workers or worker_resources, add nodes, or raise placement_timeout."
+            )
+
+    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
+        """A round has one rollout per worker. With a lag, they come from whoever is quickest."""
+        self._version += 1
+        state, lag, found = self._publish(), self._settings.max_lag, list[tuple[int, Rollout]]()
+        while True:
+            taken = sum(rollout.env_steps for _, rollout in found)
+            for seat in self._seats:
+                busy = sum(each.steps for each in self._seats if each.call == "sample")
+                again = seat.version == self._version
+                if not seat.call and (not again or lag) and (taken + busy < wanted or not lag):
+                    seat.version, seat.steps = self._version, ticks * self._envs
+                    self._ask(
+                        seat, "sample", self._settings.worker_timeout, ticks, state, self._snapshots
+                    )
+            sampling = [seat for seat in self._seats if seat.call == "sample"]
+            if len(found) >= len(self._seats) and taken < wanted:
+                sampling = [seat for seat in sampling if self._version - seat.version >= lag]
+            if found and not sampling:
+                return [rollout for _, rollout in sorted(found, key=lambda pair: pair[0])]
+            if all(seat.call == "ping" for seat in self._seats):
+                self._await_places(self._seats, everyone=False)
+            found += self._collect(
+                sampling + [s for s in self._seats if s.call in ("ping", "start")]
+            )
+
+    def _publish(self) -> Any:
+        """Put the weights in Ray's store once per version, and each snapshot once."""
+        roster = self._roster
+        league = roster.pool.get_state() if roster.pool else {"snapshots": {}}
+        self._snapshots = {
+            step: self._snapshots.get(step) or ray.put(snapshot)
+            for step, snapshot in league.pop("snapshots").items()
+        }
+        records = {name: policy.record() for name, policy in roster.policies.items()}
+        return ray.put({"policies": records, "league": league})
+
+    def _collect(self, seats: list[_Seat]) -> list[tuple[int, Rollout]]:
+        """Wait a moment for the calls of `seats`, and deal with those that ended or are overdue."""
+        refs = [seat.ref for seat in seats]
+        ray.wait(refs, timeout=0.25)
+        ready, found = ray.wait(refs, num_returns=len(refs), timeout=0)[0], []
+        for seat in seats:
+            if seat.ref not in ready:
+                if time.monotonic() > seat.deadline:
+                    self._replace(
+                        seat,
+                        f"it gave no answer in time (worker_timeout={self._settings.worker_timeout:g})",
+                    )
+                continue
+            try:
+                result = ray.get(seat.ref, timeout=self._settings.worker_timeout)
+            except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), UsageError):
+                    raise type(cause)(f"Worker {seat.number}: {cause}") from None
+                self._replace(seat, getattr(error, "traceback_str", None) or str(error))
+                continue
+            call, seat.call = seat.call, None
+            if call == "ping":
+                seconds = max(self._settings.worker_timeout, _IMPORT_SECONDS)
+                self._ask(seat, "start", seconds, sys.path, self._plan, seat.seeds.spawn(1)[0])
+            elif call == "sample":
+                seat.failures = 0
+                found.append((seat.number, result[0]))
+                for name, record in result[1].items():
+                    if name not in self._roster.policies:
+                        self._roster.build(name, spaces_in(record))
+        return found
+
+    def _replace(self, seat: _Seat, cause: str) -> None:
+        """What it sampled in earlier rounds ends at a cut, so its episodes count as truncated."""
+        ray.kill(seat.actor)
+        self._faults["lost_steps"] += seat.steps * (seat.call == "sample")
+        seat.failures, seat.version = seat.failures + 1, 0
+        if seat.failures > self._settings.max_restarts:
+            raise UsageError(
+                f"Worker {seat.number} failed {seat.failures} times in a row, so the run stops. "
+                f"The last time, {'' if cause.startswith('it ') else 'with this error:' + chr(10)}{cause}"
+            )
+        self._faults["restarts"] += 1
+        warnings.warn(
+            f"Worker {seat.number} is being replaced: {cause.strip().splitlines()[-1]}",
+            stacklevel=2,
+        )
+        self._hire(seat)
+
+    def faults(self) -> dict[str, int]:
+        counts, self._faults = dict(self._faults), Counter()
+        return counts
+
+    def _dismiss(self) -> None:
+        hired = [seat for seat in self._seats if seat.actor is not None and ray.is_initialized()]
+        if closing := [seat.actor.close.remote() for seat in hired if not seat.call]:
+            ray.wait(closing, num_returns=len(closing), timeout=5)
+        for seat in hired:
+            ray.kill(seat.actor)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _plan(factory: Any, roster: Roster) -> bytes:
+    """What a worker is built from. An id that was registered here is registered there."""
+    ids = [each for each in getattr(factory, "args", ()) if isinstance(each, str)]
+    specs = {each: gymnasium.registry[each] for each in ids if each in gymnasium.registry}
+    algorithm = roster.algorithms | roster.frozen if roster.named else roster.algorithms[SHARED]
+    parts = {
+        "environment": (factory, specs),
+        "model, connectors or policies": (algorithm, roster.settings),
+    }
+    for name, part in parts.items():
+        try:
+            cloudpickle.dumps(part)
+        except Exception as error:
+            raise UsageError(
+                f"The {name} cannot be sent to a worker: {error}. Open locks, files and "
+                "connections inside the function or class, not before it, or give env as "
+                '"module:name".'
+            ) from error
+    return cloudpickle.dumps(
+        (factory, specs, algorithm, roster.settings, roster.agents, roster.state_width)
+    )

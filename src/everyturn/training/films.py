@@ -1,0 +1,70 @@
+"""A GIF of one episode."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.making import adapt
+from everyturn.errors import UsageError, require
+from everyturn.sampling.driver import Options
+from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.training.recipes import seed_for
+from everyturn.training.teams import Team, player_of
+
+MOST_FRAMES = 1000
+_LONGEST_SIDE = 480  # pixels
+
+
+def film(
+    team: Team,
+    env: EnvSource,
+    args: Mapping[str, Any],
+    path: Path,
+    opponent: Any,
+    explore: bool,
+    seed: int,
+) -> None:
+    """With an opponent, the team has the first seat. It needs `render_mode="rgb_array"`."""
+    images, frames, made = require("PIL.Image", "plot"), [], []
+    factory = factory_of(env, {**args, "render_mode": "rgb_array"})
+    own = team.seated(explore)
+    others = own if opponent is None else lineup_of(player_of(opponent), "opponent", explore)
+
+    def shoot() -> None:
+        pixels = adapt(made[0]).render()
+        if not (isinstance(pixels, np.ndarray) and pixels.ndim == 3):
+            raise UsageError('A GIF needs an environment that draws with render_mode="rgb_array".')
+        frames.append(images.fromarray(pixels.astype(np.uint8)))
+        frames[-1].thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+
+    def make() -> Any:
+        made.append(game := factory())
+        reset = game.reset
+
+        def before_next_episode(*arguments: Any, **keywords: Any) -> Any:
+            """The runner starts one at once, so this is the last look at the one that ended."""
+            if frames:
+                shoot()
+            return reset(*arguments, **keywords)
+
+        game.reset = before_next_episode
+        return game
+
+    def lineup(agent: Any, spaces: Any) -> Any:
+        return (own if agent in sampler.driver.agents[:1] else others)(agent, spaces)
+
+    options = Options(late_rewards=True, keep_infos=False)
+    with closing(Sampler(make, lambda *_: lineup, 1, seed_for(seed, "film"), options)) as sampler:
+        sampler.advance(0)
+        while not sampler.driver.outcomes and len(frames) < MOST_FRAMES:
+            shoot()
+            sampler.advance(1)
+    rate = getattr(made[0], "metadata", {}).get("render_fps") or 10
+    path.parent.mkdir(parents=True, exist_ok=True)
+    frames[0].save(
+        path, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rate), loop=0
+    )
