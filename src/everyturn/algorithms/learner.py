@@ -84,7 +84,7 @@ class Learner(ABC):
         episodes = rollout.episodes()
         for connector in self.policy.pipelines.on_episodes:
             episodes = connector(episodes)
-        return to_logs(episodes)
+        return to_logs(episodes, (self.policy.spaces.obs.space, self.policy.sampled.space))
 
     def new_batch(self, logs: Sequence[Log]) -> Batch | None:
         """The steps of `logs` after the connectors, each agent's in a row. None for no rows."""

@@ -12,8 +12,6 @@ from everyturn.spaces.masks import MASK
 Agent: TypeAlias = Hashable
 Info: TypeAlias = Mapping[str, Any]
 
-SINGLE_AGENT = "agent"
-
 
 @dataclass(slots=True)
 class Tick:

@@ -1,6 +1,6 @@
 """Batches: plain dicts of arrays with one row per step, read from a log."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from everyturn.experience import rules
 from everyturn.experience.log import INFOS, OBSERVED, Log
 from everyturn.experience.returns import step_rewards
 from everyturn.experience.views import Views
+from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, tree_map
 
 Batch: TypeAlias = dict[str, Any]
@@ -57,6 +58,49 @@ def read_batch(
         if name not in OBSERVED:
             batch[name] = column.take(rows, axis=0)
     return batch
+
+
+def rows_of_agents(log: Log, rows: Array, agent_ids: Any) -> Array:
+    """Those of `rows` that belong to one agent, to a collection of them, or with None to any."""
+    if agent_ids is None:
+        return rows
+    several = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
+    wanted = set(agent_ids) if several else {agent_ids}
+    return rows[np.fromiter((agent in wanted for agent in log.agent_id[rows]), bool, len(rows))]
+
+
+def steps_of(log: Log, agent_ids: Any) -> Array:
+    return rows_of_agents(log, log.closed(), agent_ids)
+
+
+def gather(sources: Sequence[tuple[Log, Views]], agent_ids: Any = None) -> Batch:
+    """The closed steps of some logs, by episode, then agent, then step."""
+    chosen = [(log, rows, views) for log, views in sources if len(rows := steps_of(log, agent_ids))]
+    if not chosen:  # no rows, in the shapes of those agents if they are known
+        known = (
+            each
+            for each in sources
+            if len(rows_of_agents(each[0], np.arange(1, each[0].size), agent_ids))
+        )
+        log, views = next(known, sources[0])
+        return read_batch(log, np.zeros(0, np.int64), views)
+    groups = {
+        signature(log.obs_layout.space, log.action_layout.space)
+        if chosen[1:]
+        else "": log.agent_id[rows[0]]
+        for log, rows, _ in chosen
+    }
+    if len(groups) > 1:
+        first, second, *_ = groups.values()
+        raise UsageError(
+            f"Agents {first!r} and {second!r} have different spaces, so their steps do not fit one "
+            f"batch. Take them apart, as in batch(agent_ids=[{first!r}])."
+        )
+    if len(chosen) == 1:
+        log, rows, views = chosen[0]
+        return read_batch(log, log.in_order(rows), views)
+    keys = np.hstack([(log.t[rows], log.rank[rows], log.episode[rows]) for log, rows, _ in chosen])
+    return take_rows(concat_batches([read_batch(*each) for each in chosen]), np.lexsort(keys))
 
 
 def count_rows(batch: Batch, source: str = "The batch") -> int:

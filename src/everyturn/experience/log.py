@@ -9,6 +9,7 @@ from everyturn.experience import rules
 from everyturn.spaces.layout import Array, Layout, Tree
 from everyturn.spaces.masks import MASK
 
+SINGLE_AGENT = "agent"  # the id of the agent of a single-agent environment
 INFOS = "infos"
 GLOBAL_STATE = "global_state"
 LOGP = "action_logp"

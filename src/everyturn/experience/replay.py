@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.experience import rules
-from everyturn.experience.batch import Batch, read_batch
+from everyturn.experience.batch import Batch, read_batch, steps_of
 from everyturn.experience.log import INFOS, Log
 from everyturn.experience.priorities import Priorities
 from everyturn.experience.returns import step_rewards
 from everyturn.experience.ring import Ring, check_memory, check_room
-from everyturn.experience.views import View, Views, box_of, history_of
+from everyturn.experience.views import View, Views, history_of, spaces_of_extras
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, Layout
 
@@ -58,14 +58,7 @@ class ReplayBuffer:
 
         Chunks that arrive in order are joined. `agent_ids` keeps only those agents' steps.
         """
-        parts = [(log, log.closed()) for log in _logs_of(data)]
-        if agent_ids is not None:
-            several = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
-            wanted = set(agent_ids) if several else {agent_ids}
-            parts = [
-                (log, steps[np.array([agent in wanted for agent in log.agent_id[steps]], bool)])
-                for log, steps in parts
-            ]
+        parts = [(log, steps_of(log, agent_ids)) for log in _logs_of(data)]
         self._add([(log, steps) for log, steps in parts if len(steps)])
 
     def sample(
@@ -166,11 +159,7 @@ class ReplayBuffer:
                 self._priorities.assign(slots, self._priorities.highest)
 
     def _views_of(self, log: Log, extras: Mapping[str, Array]) -> Views:
-        spaces = {
-            name: box_of(column.shape[1:], column.dtype)
-            for name, column in extras.items()
-            if column.dtype.kind in "biuf"
-        }
+        spaces = spaces_of_extras(extras)
         return Views(self._named_views, log.obs_layout, log.action_layout, spaces)
 
     def _get_state(self) -> dict[str, Any]:
@@ -233,13 +222,13 @@ def _read_steps(
 
 
 def _logs_of(data: Any) -> list[Log]:
-    if isinstance(data, list | tuple):
+    if isinstance(data, list | tuple) and any(hasattr(each, "logs") for each in data):
         return [log for each in data for log in _logs_of(each)]
     if hasattr(data, "logs"):
         return list(data.logs)
     from everyturn.experience.episodes import to_logs
 
-    return list(to_logs([data]))
+    return to_logs(data)
 
 
 def _check_fit(log: Log, steps: Array, store: Log, extras: dict[str, Array]) -> None:

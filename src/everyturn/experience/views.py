@@ -24,7 +24,7 @@ _SCALARS = {
     "truncateds": np.bool_,
 }
 _COLUMNS = ("obs", "actions", "new_obs", MASK, *_SCALARS)
-_RESERVED = (
+RESERVED = (
     *_COLUMNS,
     GLOBAL_STATE,
     "eps_id",
@@ -98,7 +98,7 @@ class Views:
         self._sources: dict[str, tuple[Layout, list[int] | None]] = {}
         nested = {"obs": obs, "new_obs": obs, "actions": actions}
         for name, view in self.views.items():
-            if name in _RESERVED or name.startswith("new_"):
+            if name in RESERVED or name.startswith("new_"):
                 raise UsageError(f"View {name!r} has the name of a batch column. Choose another.")
             whole = nested.get(view.column) or Layout(
                 _space(name, view, obs, actions, extras or {})
@@ -184,6 +184,15 @@ def box_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Space:
     if dtype.kind in "bu":
         return spaces.Box(0, 1 if dtype.kind == "b" else np.iinfo(dtype).max, shape, dtype.type)
     return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+
+
+def spaces_of_extras(extras: Mapping[str, Array]) -> dict[str, Space]:
+    """The spaces of a log's numeric extra columns, for views of them."""
+    return {
+        name: box_of(column.shape[1:], column.dtype)
+        for name, column in extras.items()
+        if column.dtype.kind in "biuf"
+    }
 
 
 def _check_fill(name: str, view: View, leaf: Leaf) -> None:

@@ -74,13 +74,13 @@ class Policy(Actor):
         sampled = network.actions.columns(picks, reals)
         return Choice(sampled, self.to_env(sampled, seen), extras)
 
-    def to_env(self, sampled: list[Array], seen: Batch | None = None) -> list[Array]:
+    def to_env(self, sampled: list[Array], seen: Batch) -> list[Array]:
         if not (self.pipelines.module_to_env or self.network.actions.reals):
             return sampled
         layout = self.spaces.actions
         actions = layout.join([column.copy() for column in sampled])
         try:
-            sent = layout.split(self.pipelines.for_env(seen or {}, actions))
+            sent = layout.split(self.pipelines.for_env(seen, actions))
             return [leaf.column(each) for leaf, each in zip(layout.leaves, sent, strict=True)]
         except BadValueError as error:
             raise UsageError(

@@ -9,7 +9,6 @@ from gymnasium import spaces as gym_spaces
 
 from everyturn.envs.adapter import Agent
 from everyturn.errors import UsageError
-from everyturn.experience.batch import Batch
 from everyturn.experience.log import LOGP, Log
 from everyturn.experience.views import View
 from everyturn.spaces.agent import AgentSpaces
@@ -40,10 +39,6 @@ class Actor(ABC):
     @abstractmethod
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         """Answer the observations at `rows`."""
-
-    def to_env(self, sampled: list[Array], seen: Batch | None = None) -> list[Array]:
-        """What the environment gets for the `sampled` actions."""
-        return sampled
 
 
 # A lineup says who plays each agent of one episode. A cast gives the lineup of each episode, from

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapter import SINGLE_AGENT, Agent
+from everyturn.envs.adapter import Agent
 from everyturn.envs.vector import Lanes, Seen
+from everyturn.experience.log import SINGLE_AGENT
 from everyturn.sampling.actors import Cast
 from everyturn.sampling.driver import Driver, Options, checked_reward
 from everyturn.sampling.rollout import Outcome

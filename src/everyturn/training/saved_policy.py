@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from everyturn.envs.adapter import SINGLE_AGENT, Agent
+from everyturn.envs.adapter import Agent
 from everyturn.errors import UsageError
+from everyturn.experience.log import SINGLE_AGENT
 from everyturn.files import FilePath
 from everyturn.sampling.actors import Lineup
 from everyturn.sampling.driver import checked_reward
