@@ -7,7 +7,35 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from everyturn.algorithms.bc import BC as BC
+    from everyturn.algorithms.dqn import DQN as DQN
+    from everyturn.algorithms.ppo import PPO as PPO
+    from everyturn.algorithms.sac import SAC as SAC
+    from everyturn.connectors.actions import ClipActions as ClipActions
+    from everyturn.connectors.actions import FlattenActions as FlattenActions
+    from everyturn.connectors.actions import RescaleActions as RescaleActions
+    from everyturn.connectors.observations import DropObservations as DropObservations
+    from everyturn.connectors.observations import FlattenObservations as FlattenObservations
+    from everyturn.connectors.observations import NormalizeObservations as NormalizeObservations
+    from everyturn.connectors.on_episodes import OnEpisodes as OnEpisodes
+    from everyturn.connectors.rewards import ClipRewards as ClipRewards
+    from everyturn.connectors.rewards import NormalizeRewards as NormalizeRewards
+    from everyturn.datasets.minari import from_minari as from_minari
+    from everyturn.datasets.minari import to_minari as to_minari
+    from everyturn.datasets.parquet import read_dataset as read_dataset
+    from everyturn.datasets.parquet import write_dataset as write_dataset
+    from everyturn.datasets.recording import record as record
     from everyturn.errors import UsageError as UsageError
+    from everyturn.experience.episodes import MultiAgentEpisode as MultiAgentEpisode
+    from everyturn.experience.episodes import SingleAgentEpisode as SingleAgentEpisode
+    from everyturn.experience.episodes import to_batch as to_batch
+    from everyturn.experience.replay import ReplayBuffer as ReplayBuffer
+    from everyturn.experience.views import View as View
+    from everyturn.sampling.runner import Runner as Runner
+    from everyturn.training.evaluation import round_robin as round_robin
+    from everyturn.training.league import League as League
+    from everyturn.training.saved_policy import load_policy as load_policy
+    from everyturn.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 

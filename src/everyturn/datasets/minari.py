@@ -13,9 +13,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from everyturn.datasets.parquet import Dataset, episodes_in, read_dataset, write_episodes
+from everyturn.datasets.parquet import Dataset, read_dataset, write_episodes
 from everyturn.errors import UsageError, require
 from everyturn.experience.episodes import SingleAgentEpisode
+from everyturn.experience.episodes.logs import episodes_in
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Layout, children, leaf_name
 

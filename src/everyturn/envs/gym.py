@@ -5,7 +5,6 @@ from typing import Any
 
 from everyturn.envs.adapter import (
     RESET,
-    SINGLE_AGENT,
     STEP,
     Adapter,
     Agent,
@@ -14,6 +13,7 @@ from everyturn.envs.adapter import (
     copy_info,
     unpack,
 )
+from everyturn.experience.log import SINGLE_AGENT
 from everyturn.spaces.layout import Space, Tree, snapshot
 from everyturn.spaces.masks import MASK
 

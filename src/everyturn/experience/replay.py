@@ -54,12 +54,13 @@ class ReplayBuffer:
         return f"ReplayBuffer({len(self):,} of {self._capacity:,} steps, alpha={self._alpha})"
 
     def add(self, data: Any, agent_ids: Collection[Any] | str | None = None) -> None:
-        """Add the closed steps of a rollout, an episode or a list of episodes.
+        """Add the closed steps of a rollout, an episode, a list of episodes or a dataset.
 
         Chunks that arrive in order are joined. `agent_ids` keeps only those agents' steps.
         """
-        parts = [(log, steps_of(log, agent_ids)) for log in _logs_of(data)]
-        self._add([(log, steps) for log, steps in parts if len(steps)])
+        for logs in data._blocks() if hasattr(data, "_blocks") else [_logs_of(data)]:
+            parts = [(log, steps_of(log, agent_ids)) for log in logs]
+            self._add([(log, steps) for log, steps in parts if len(steps)])
 
     def sample(
         self,

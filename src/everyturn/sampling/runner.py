@@ -17,6 +17,7 @@ from everyturn.sampling.lanes import LaneDriver
 from everyturn.sampling.rollout import Rollout
 
 MOST_ENVS = 100_000
+LONGEST_EPISODE = 100_000  # in evaluation and recording
 
 
 class Runner:
@@ -119,6 +120,15 @@ class Sampler:
 
     def close(self) -> None:
         self.driver.close()
+
+
+def require_an_end(rollout: Rollout) -> None:
+    """For callers that wait for whole episodes."""
+    if max(rollout._clocks_after.values(), default=0) > LONGEST_EPISODE:
+        raise UsageError(
+            f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a "
+            "time limit, such as env_args={'max_episode_steps': 1000} for a Gymnasium id."
+        )
 
 
 def lineup_of(policy: Any, name: str = "policy", explore: bool = True) -> Lineup:

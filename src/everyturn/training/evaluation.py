@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from itertools import combinations
 from statistics import fmean, stdev
@@ -17,7 +17,7 @@ from everyturn.errors import UsageError, whole_number
 from everyturn.sampling.actors import Actor, Lineup
 from everyturn.sampling.driver import Options
 from everyturn.sampling.rollout import Outcome
-from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.sampling.runner import Sampler, lineup_of, require_an_end
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.training import openspiel
 from everyturn.training.league import result_of
@@ -26,7 +26,6 @@ from everyturn.training.runs import saved_env
 from everyturn.training.sources import probe
 from everyturn.training.teams import TRAINED, Team, player_of
 
-LONGEST_EPISODE = 100_000
 _RATES = ("loss_rate", "draw_rate", "win_rate")
 _Z = 1.96  # intervals hold 95%
 
@@ -83,16 +82,8 @@ def _play(sampler: Sampler, episodes: int) -> list[Outcome]:
     while len(found) < episodes:
         rollout = sampler.sample(8)
         found |= {each.number: each for each in rollout._outcomes if each.number < episodes}
-        require_an_end(rollout._clocks_after.values())
+        require_an_end(rollout)
     return [found[number] for number in range(episodes)]
-
-
-def require_an_end(clocks: Iterable[int]) -> None:
-    if max(clocks, default=0) > LONGEST_EPISODE:
-        raise UsageError(
-            f"An episode has not ended after {LONGEST_EPISODE:,} steps. Give the environment a "
-            "time limit, such as env_args={'max_episode_steps': 1000} for a Gymnasium id."
-        )
 
 
 def _report(outcomes: Sequence[Outcome], seats: Sequence[Agent]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,12 @@ class SavedPolicy:
         self._observe(track, slots, obs, reward, info)
         seen, network = self._actor.see(track.log, track.heads[slots]), self._actor.network
         return network.probabilities(network.infer(seen)[0], seen.get(MASK))[0]
+
+    def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
+        """Write the greedy policy as an ONNX graph. Returns a row for each input and output."""
+        from everyturn.models.export import export
+
+        return export(self._actor, Path(path).expanduser())
 
     def _slot(self, agent: Agent) -> Array:
         agent = SINGLE_AGENT if agent is None else agent

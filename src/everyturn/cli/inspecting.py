@@ -1,0 +1,231 @@
+"""Descriptions of datasets, runs and environments."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyturn.cli.display import number, table
+from everyturn.envs.ids import factory_of
+from everyturn.errors import UsageError
+from everyturn.experience.episodes.chain import MISSING
+from everyturn.experience.episodes.logs import agent_of, members_of
+from everyturn.sampling.driver import Options
+from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.spaces.layout import Layout, leaf_name
+from everyturn.spaces.masks import MASK
+
+_MOST_AGENTS, _MOST_TICKS, _TRIAL_STEPS = 12, 40, 1000
+
+
+def describe(target: str, episode: int, env_args: Mapping[str, Any]) -> Iterator[str]:
+    path = Path(target)
+    if (path / "checkpoint.json").exists():
+        return _run(path)
+    if path.exists() or ("/" in target and ":" not in target and not target.startswith("ALE/")):
+        return _dataset(path, episode)
+    return _environment(target, env_args)
+
+
+def _spaces(obs: Any, actions: Any) -> str:
+    roots = ("obs", Layout(obs)), ("actions", Layout(actions))
+    return table(
+        [
+            ["", leaf_name(root, leaf.path), f"{' '.join(str(leaf.space).split()):.90}"]
+            for root, each in roots
+            for leaf in each.leaves
+        ]
+    )
+
+
+def _some(agents: Any) -> str:
+    names = list(map(str, agents))
+    return ", ".join(names[:_MOST_AGENTS]) + f" and {len(names) - _MOST_AGENTS:,} more" * (
+        len(names) > _MOST_AGENTS
+    )
+
+
+def _dataset(path: Path, shown: int) -> Iterator[str]:
+    from everyturn.datasets.parquet import read_dataset
+
+    dataset, chosen, count = read_dataset(path), None, 0
+    steps, returns = Counter[Any](), defaultdict[Any, list[float]](list)
+    for count, episode in enumerate(dataset, 1):
+        chosen = episode if count == shown + 1 else chosen
+        strays = getattr(episode, "_strays", ())
+        for member in members_of(episode):
+            if (agent := agent_of(member)) in steps or len(steps) < _MOST_AGENTS:
+                steps[agent] += len(member)
+                returns[agent].append(
+                    member.get_return() + sum(paid for _, to, paid in strays if to == agent)
+                )
+    if chosen is None and (count or shown):
+        raise UsageError(
+            f"{path} has {count:,} episodes, numbered from 0, so none is number {shown}."
+        )
+    yield f"Dataset {path}: {count:,} episodes, {dataset.agent_steps:,} steps"
+    yield f"Environment: {dataset.env_id or 'not named'}"
+    yield from (f"Spaces:\n{_spaces(*pair)}" for pair in dataset.spaces)
+    rows = [
+        [
+            agent,
+            len(each),
+            steps[agent],
+            *(number(float(f(each))) for f in (np.mean, np.min, np.max)),
+        ]
+        for agent, each in returns.items()
+    ]
+    yield "\n" + table([["agent", "episodes", "steps", "mean return", "lowest", "highest"], *rows])
+    if (rest := dataset.agent_steps - steps.total()) > 0:
+        yield f"Other agents have {rest:,} steps."
+    if chosen is not None:
+        yield f"\nEpisode {shown} ({chosen.id_}):\n{_timeline(chosen)}"
+
+
+def _timeline(episode: Any) -> str:
+    """A row for each tick, and in it what happened to each agent, in order."""
+    members = members_of(episode)[:_MOST_AGENTS]
+    events: dict[int, dict[Any, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for member in members:
+        chain, agent = member._chain, agent_of(member)
+        for row in range(chain.first, chain.head + 1):
+            if chain.outputs[row] is not None:
+                action = " ".join(str(chain.actions[row]).split())
+                events[chain.acted[row]][agent].append(f"acts {action:.24}")
+            for tick, reward in chain.paid[row]:
+                events[tick][agent].append(f"paid {number(reward)}")
+    for tick, agent, reward in getattr(episode, "_strays", ()):
+        events[tick][agent].append(f"paid {number(reward)} (no step)")
+    start = getattr(episode, "env_t_started", None)
+    ticks = sorted(
+        {
+            *events,
+            *(
+                tick
+                for each in members
+                for tick in each._chain.tick[each._chain.first :]
+                if start is None or tick >= start
+            ),
+        }
+    )
+    rows: list[list[Any]] = [["tick", *map(agent_of, members)]]
+    for tick in (
+        ticks if len(ticks) <= _MOST_TICKS else [*ticks[: _MOST_TICKS - 5], None, *ticks[-5:]]
+    ):
+        if tick is None:
+            rows.append(["..."] + [""] * len(members))
+            continue
+        rows.append([tick])
+        for member in members:
+            cell = events[tick][agent_of(member)] + ["observes"] * (
+                member._chain.at(tick, "obs") is not MISSING
+            )
+            if member.is_done and member._chain.ended == tick:
+                cell.append("terminated" if member.is_terminated else "truncated")
+            rows[-1].append(", ".join(cell))
+    return table(rows)
+
+
+def _run(folder: Path) -> Iterator[str]:
+    from everyturn.training import forms
+    from everyturn.training.checkpoints import damage_reported, read_checkpoint
+    from everyturn.training.metrics import Metrics
+    from everyturn.training.recipes import Recipe, spaces_in
+    from everyturn.training.settings import RunSettings
+
+    def shown(settings: Mapping[str, Any]) -> str:
+        return table(
+            [
+                ["", key, json.dumps(each, ensure_ascii=False, skipkeys=True)]
+                for key, each in settings.items()
+            ]
+        )
+
+    saved = read_checkpoint(folder, "run", "policies", "training")
+    with damage_reported(folder):
+        metrics, run, defaults = Metrics(), saved["run"], forms.plain(RunSettings())
+        metrics.set_state(saved["training"]["metrics"])
+        yield f"Run {folder}: {metrics.env_steps:,} steps, {metrics.episodes:,} episodes, return {number(metrics.row({})['return'])}"
+        yield f"Environment: {', '.join(forms.code_in(run['env'])) or run['env']}"
+        changed = {
+            key: each
+            for key, each in run["settings"].items()
+            if each != defaults.get(key) or key == "seed"
+        }
+        yield f"Settings, where not the default:\n{shown(changed)}"
+        for name, record in saved["policies"]["policies"].items():
+            recipe, spaces = dict(record["recipe"]), spaces_in(record)
+            yield f"\nPolicy {name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n{shown(recipe['algorithm'])}"
+            for place in ("env_to_module", "module_to_env", "learner"):
+                recipe[place] = [
+                    _Named(each) if forms.code_in(each) else each for each in recipe[place]
+                ]
+            if forms.code_in(recipe["algorithm"]):
+                recipe["algorithm"] = "ppo"
+            yield "  " + repr(Recipe(**recipe).pipelines(spaces, lambda each: each)).replace(
+                "\n", "\n  "
+            )
+        for name in saved["policies"]["frozen"]:
+            yield f"\nPolicy {name} is frozen."
+
+
+class _Named:
+    """Stands in for a connector of the user's, which a checkpoint only names."""
+
+    def __init__(self, form: Mapping[str, str]) -> None:
+        self.__name__ = next(iter(form.values()))
+
+    def __call__(self, batch: Any) -> Any:
+        return batch
+
+
+def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
+    """It plays at random. A breach of the contract is raised, after what was seen so far."""
+    lineup, seeds = lineup_of(None), np.random.SeedSequence(0)
+    with closing(
+        Sampler(factory_of(env_id, env_args), lambda *_: lineup, 1, seeds, Options())
+    ) as sampler:
+        driver: Any = sampler.driver
+        adapter = getattr(driver.envs, "adapters", [driver.envs])[0]
+        yield f"Environment {env_id}: {_KINDS.get(type(adapter).__name__, 'Gymnasium')}"
+        groups = defaultdict(list)
+        for agent in driver.agents[:10_000]:
+            groups[driver.spaces(agent)].append(agent)
+        for spaces, agents in groups.items():
+            yield f"One policy for {_some(agents)}:\n{_spaces(spaces.obs.space, spaces.actions.space)}"
+        rollout = sampler.sample(_TRIAL_STEPS)
+        for actor, (_, log, _) in zip(driver.tracks, rollout._parts, strict=True):
+            if actor.spaces not in groups:
+                yield f"One policy for {_some(dict.fromkeys(log.agent_id[1 : log.size]))}:"
+                yield _spaces(actor.spaces.obs.space, actor.spaces.actions.space)
+            if MASK in log.extras:
+                yield f"Action masks come in the {'observation' if actor.spaces.masks.in_obs else 'info'}."
+            for leaf, column in zip(log.obs_layout.leaves, log.obs, strict=True):
+                name, seen = leaf_name("obs", leaf.path), column[1 : log.size]
+                if not leaf.numeric:
+                    yield f"The default model cannot read {name}: --set drop_obs={'.'.join(map(str, leaf.path))}"
+                elif (
+                    leaf.counts is None
+                    and ((seen < leaf.space.low) | (seen > leaf.space.high)).any()
+                ):
+                    yield f"Breach: {name} left its bounds, with values from {seen.min():g} to {seen.max():g}."
+    outcomes = rollout._outcomes
+    yield f"{rollout.env_steps:,} random steps gave {rollout.agent_steps:,} agent steps and {len(outcomes):,} whole episodes."
+    if returns := [value for each in outcomes for value in each.returns.values()]:
+        yield f"Mean length {number(float(np.mean([each.ticks for each in outcomes])))}, mean return {number(float(np.mean(returns)))}."
+    if rollout._strays:
+        yield f"{len(rollout._strays):,} rewards came before an agent's first action or after its end (see late_rewards)."
+    yield "Nothing that stops training was found."
+
+
+_KINDS = {
+    "AECAdapter": "PettingZoo, turn by turn",
+    "ParallelAdapter": "PettingZoo, in parallel",
+    "DictAdapter": "the multi-agent dict protocol",
+    "OpenSpielAdapter": "OpenSpiel",
+    "VectorLanes": "a Gymnasium vector environment",
+}

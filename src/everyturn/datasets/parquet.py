@@ -1,0 +1,178 @@
+"""Datasets: folders of Parquet files, each of which holds whole episodes and can be read alone."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyturn import __version__
+from everyturn.datasets.columns import decode, encode, pa
+from everyturn.datasets.tables import TableWriter, episodes_of, require_columns
+from everyturn.errors import UsageError, require
+from everyturn.experience.episodes.logs import (
+    Episode,
+    agent_of,
+    episodes_in,
+    members_of,
+    spaces_of,
+    to_logs,
+)
+from everyturn.experience.log import Log
+from everyturn.files import FilePath, replacing
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.codec import decode_space
+
+pq: Any = require("pyarrow.parquet", "datasets")
+
+FORMAT_VERSION = 1
+# A file ends with the episode that passes either. Reading needs the memory of one file.
+ROWS_PER_FILE, BYTES_PER_FILE = 32_768, 32 * 2**20
+_KEY, _PANDAS = b"everyturn", b"PANDAS_ATTRS"  # pandas hands the second on to the files it writes
+
+
+def write_dataset(episodes: Any, out: FilePath) -> "Dataset":
+    """Write episodes, rollouts, or any iterable of them, to the new folder `out`."""
+    return write_episodes(episodes_in(episodes), out, None, {})
+
+
+def write_episodes(
+    episodes: Iterable[Episode], out: FilePath, env_id: str | None, env_args: Mapping[str, Any]
+) -> "Dataset":
+    """If it is interrupted, the episodes so far are kept."""
+    folder, writer, files = Path(out).expanduser(), TableWriter(), 0
+    if any(folder.glob("*.parquet")):
+        raise UsageError(f"{folder} already holds a dataset. Choose another folder.")
+    about = {
+        "format_version": FORMAT_VERSION,
+        "everyturn": __version__,
+        "env_id": env_id,
+        "env_args": encode(dict(env_args)),
+    }
+
+    def flush() -> None:
+        nonlocal files
+        table, metadata = writer.flush()
+        text = json.dumps(about | metadata)
+        table = table.replace_schema_metadata(
+            {_KEY: text, _PANDAS: json.dumps({"everyturn": text})}
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / f"part-{files:06}.parquet") as path:
+            pq.write_table(table, path, compression="zstd", write_page_checksum=True)
+        files += 1
+
+    try:
+        for episode in episodes:
+            writer.add(episode)
+            if max(writer.rows, writer.episodes) >= ROWS_PER_FILE or writer.bytes >= BYTES_PER_FILE:
+                flush()
+    finally:
+        if writer.episodes:
+            flush()
+    if not files:
+        flush()
+    return Dataset(folder)
+
+
+def read_dataset(path: FilePath) -> "Dataset":
+    """Open a dataset's folder, or one of its files. Episodes are read as you iterate."""
+    return Dataset(Path(path).expanduser())
+
+
+class Dataset:
+    """An iterable of episodes. `spaces` lists the pairs of observation and action space in it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._files = (
+            [path]
+            if path.is_file()
+            else sorted(each for each in path.glob("*.parquet") if each.name[0] != ".")
+        )
+        if not self._files:
+            raise UsageError(f"{path} is not a dataset: it has no .parquet files.")
+        self.agent_steps = 0
+        known: dict[str, Any] = {}
+        for file in self._files:
+            with _blamed(file), pq.ParquetFile(file) as source:
+                metadata = _metadata(source.schema_arrow)
+                self.agent_steps += source.metadata.num_rows
+                known |= {json.dumps(pair): pair for pair in metadata["spaces"]}
+                self.env_id, self.env_args = metadata["env_id"], decode(metadata["env_args"])
+        self.spaces = [tuple(map(decode_space, pair)) for pair in known.values()]
+        self._only_block: list[Log] | None = None
+
+    def __repr__(self) -> str:
+        return f"Dataset({str(self._path)!r}, agent_steps={self.agent_steps})"
+
+    def __len__(self) -> int:
+        """The number of episodes."""
+        total = 0
+        for file in self._files:
+            with _blamed(file), pq.ParquetFile(file) as source:
+                total += len(source.read(["episode"])["episode"].unique())
+                total += len(_metadata(source.schema_arrow)["stepless"])
+        return total
+
+    def __iter__(self) -> Iterator[Episode]:
+        for file in self._files:
+            yield from _read(file)
+
+    def _blocks(self, rng: np.random.Generator | None = None) -> Iterator[list[Log]]:
+        """The logs of each file, in order or shuffled."""
+        if len(self._files) == 1:
+            self._only_block = self._only_block or to_logs(_read(self._files[0]))
+            yield self._only_block
+            return
+        for i in range(len(self._files)) if rng is None else rng.permutation(len(self._files)):
+            yield to_logs(_read(self._files[i]))
+
+    def _agents(self) -> dict[Any, AgentSpaces]:
+        """Those that act in the first file."""
+        members = {
+            agent_of(each): each
+            for episode in _read(self._files[0])
+            for each in members_of(episode)
+            if len(each)
+        }
+        return {agent: AgentSpaces.shared(*spaces_of(member)) for agent, member in members.items()}
+
+
+def _read(file: Path) -> Iterator[Episode]:
+    with _blamed(file):
+        with pq.ParquetFile(file, page_checksum_verification=True) as source:
+            table = source.read(use_threads=False)
+        yield from episodes_of(table, _metadata(table.schema))
+
+
+def _metadata(schema: Any) -> dict[str, Any]:
+    stored = schema.metadata or {}
+    text = stored.get(_KEY) or json.loads(stored.get(_PANDAS, "{}")).get("everyturn")
+    if not text:
+        raise UsageError(
+            'the "everyturn" metadata, with the spaces and the format version, is missing. A tool '
+            "that rewrites a file must keep it; pandas does so in DataFrame.attrs"
+        )
+    metadata = json.loads(text)
+    if metadata["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"its format version is {metadata['format_version']}, newer than the {FORMAT_VERSION} "
+            f"that everyturn {__version__} reads. Upgrade everyturn"
+        )
+    require_columns(schema.names, metadata)
+    return metadata
+
+
+@contextmanager
+def _blamed(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"Cannot read {file}: {error}.") from None
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(
+            f"Cannot read {file}: it is truncated or damaged ({error!s:.200})."
+        ) from error

@@ -1,0 +1,108 @@
+"""Playing whole episodes into a dataset."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from everyturn.datasets.parquet import Dataset, write_episodes
+from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.errors import whole_number
+from everyturn.experience.episodes.logs import Episode
+from everyturn.experience.log import STATE_OUT, Log
+from everyturn.files import FilePath
+from everyturn.sampling.actors import Actor, Choice, Lineup
+from everyturn.sampling.driver import Options
+from everyturn.sampling.rollout import Part
+from everyturn.sampling.runner import Sampler, lineup_of, require_an_end
+from everyturn.spaces.layout import Array
+
+
+def record(
+    env: EnvSource,
+    out: FilePath,
+    episodes: int = 100,
+    *,
+    policy: Any = None,
+    explore: bool = False,
+    seed: int = 0,
+    env_args: Mapping[str, Any] | None = None,
+    late_rewards: bool = False,
+) -> Dataset:
+    """Play `episodes` and write them to the new folder `out`, with the actions that `env` got.
+
+    `policy` is None (uniform over legal actions), a loaded policy, which acts greedily unless it
+    should `explore`, or a function `(agent_id, obs) -> action`.
+    """
+    lineup = (
+        policy.seated(explore) if hasattr(policy, "seated") else lineup_of(policy, explore=explore)
+    )
+    played = play(factory_of(env, env_args), lineup, episodes, seed, late_rewards)
+    named = isinstance(env, str)
+    return write_episodes(played, out, env if named else None, env_args or {} if named else {})  # type: ignore[arg-type]
+
+
+def play(
+    factory: Callable[[], Any], lineup: Lineup, episodes: int, seed: int, late_rewards: bool = False
+) -> Iterator[Episode]:
+    """Whole episodes, in the order in which they end."""
+    episodes, seeds = (
+        whole_number("episodes", episodes, 1),
+        np.random.SeedSequence(whole_number("seed", seed)),
+    )
+    noting = functools.cache(_Noting)
+
+    def noted(agent: Any, spaces: Any) -> Actor:
+        return noting(lineup(agent, spaces))
+
+    running: dict[str, Any] = {}
+    with closing(
+        Sampler(factory, lambda *_: noted, 1, seeds, Options(late_rewards=late_rewards))
+    ) as sampler:
+        left = episodes
+        while left:
+            rollout = sampler.sample(128)
+            require_an_end(rollout)
+            rollout._parts = list(
+                map(_as_sent, rollout._parts, (actor.spaces for actor in sampler.driver.tracks))
+            )
+            numbers = {each.eps_id: each.number for each in rollout._outcomes}
+            for chunk in rollout.episodes():
+                if (episode := running.setdefault(chunk.id_, chunk)) is not chunk:
+                    episode.concat_episode(chunk)
+                if (
+                    chunk.is_done
+                    and running.pop(chunk.id_) is episode
+                    and numbers[chunk.id_] < episodes
+                ):
+                    left -= 1
+                    yield episode
+
+
+class _Noting(Actor):
+    """Also logs what the environment got. The actor's views go on reading what it sampled."""
+
+    def __init__(self, actor: Actor) -> None:
+        super().__init__(actor.name, actor.spaces)
+        self._actor, self.sampled, self.outputs = actor, actor.sampled, actor.outputs
+        self.history, self.views = actor.history, actor.views
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        sampled, sent, extras = self._actor.act(log, rows, rng)
+        return Choice(
+            sampled, sent, {**extras, **{f"sent {i}": each for i, each in enumerate(sent)}}
+        )
+
+
+def _as_sent(part: Part, spaces: Any) -> Part:
+    log = copy.copy(part.log)
+    blanks = enumerate(spaces.actions.zeros(log.size))
+    log.action_layout, log.actions = (
+        spaces.actions,
+        [log.extras.pop(f"sent {i}", blank) for i, blank in blanks],
+    )
+    log.extras.pop(STATE_OUT, None)
+    return part._replace(log=log)

@@ -1,0 +1,137 @@
+"""A policy's greedy choice as one ONNX graph, from raw observations to the environment's actions."""
+
+import contextlib
+import io
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from everyturn.errors import UsageError, require
+from everyturn.experience.log import STATE_IN, STATE_OUT
+from everyturn.files import replacing
+from everyturn.models.networks import SquashedNetwork
+from everyturn.models.policy import Policy
+from everyturn.models.tracing import ROWS, Traced, torch_dtype
+from everyturn.spaces.layout import Array, Layout, Leaf, objects, tree_map
+from everyturn.spaces.masks import MASK
+
+
+def _port(root: str, leaf: Leaf) -> str:
+    return ".".join([root, *map(str, leaf.path)])
+
+
+class _Greedy(nn.Module):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.network, self._policy, masks = policy.network, policy, policy.spaces.masks
+        columns = {"obs": policy.spaces.obs.space, **policy.reader.spaces()}
+        if policy.masked and not masks.in_obs:
+            columns[MASK] = spaces.Box(0, 1, (masks.width,), np.bool_)
+        self._layouts = {name: Layout(space) for name, space in columns.items()}
+        self.inputs = {
+            _port(name, leaf): leaf
+            for name, each in self._layouts.items()
+            for leaf in each.leaves
+            if leaf.numeric
+        }
+        self.outputs = {_port("action", leaf): leaf for leaf in policy.spaces.actions.leaves}
+        # A view of actions holds them in the model's units, so the caller needs those too.
+        self._sampled = bool(self.network.actions.reals) and any(
+            view.column == "actions" for view in policy.views.values()
+        )
+        if self._sampled:
+            self.outputs |= {_port("sampled_action", leaf): leaf for leaf in policy.sampled.leaves}
+        if self.network.state_size:
+            self.outputs[STATE_OUT] = self.inputs[STATE_IN]
+        self._mask_places = _mask_places(policy) if masks.in_obs else None
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        policy, code = self._policy, self.network.actions
+        given = dict(zip(self.inputs, map(Traced, tensors), strict=True))
+        leaves = {
+            name: [given.get(_port(name, leaf)) for leaf in each.leaves]
+            for name, each in self._layouts.items()
+        }
+        seen = {name: self._layouts[name].join(each) for name, each in leaves.items()}
+        if self._mask_places is not None:
+            parts: Any = [
+                leaves["obs"][i].reshape(ROWS, -1) != 0 for i in policy.spaces.masks.in_obs
+            ]  # type: ignore[union-attr]
+            always = parts[0][:, :1] | True
+            seen[MASK] = np.concatenate([*parts, always], axis=1)[:, self._mask_places]
+        seen = policy.pipelines.for_model(seen | {"agent_id": objects([None] * ROWS)})
+        inputs = tree_map(
+            lambda leaf: getattr(leaf, "tensor", leaf), self.network.encoder.prepare(seen)
+        )
+        outputs, state = self.network(inputs, seen[STATE_IN].tensor if STATE_IN in seen else None)
+        picks = reals = None
+        if code.logits:
+            legal = seen[MASK].tensor if MASK in seen else None
+            picks = Traced(code.by_choice(outputs[:, : code.logits], legal).argmax(2))
+        if code.reals:
+            means = outputs[:, code.logits : code.logits + code.reals]
+            reals = Traced(means.tanh() if isinstance(self.network, SquashedNetwork) else means)
+        sampled, layout = code.columns(picks, reals), policy.spaces.actions
+        sent = layout.split(policy.pipelines.for_env(seen, layout.join(sampled)))
+        found: list[Any] = [
+            each.astype(leaf.dtype) for each, leaf in zip(sent, layout.leaves, strict=True)
+        ]
+        found += sampled * self._sampled
+        return *(each.tensor.clone() for each in found), *([] if state is None else [state])
+
+
+def _mask_places(policy: Policy) -> Array:
+    """Which entry of the observation's masks, side by side, rules each choice. One past: none."""
+    layout, masks = policy.spaces.obs, policy.spaces.masks
+    sizes = [layout.leaves[i].size for i in masks.in_obs]
+    trials = ~np.eye(sum(sizes) + 1, sum(sizes), dtype=bool)  # each forbids one entry
+    obs: list[Any] = [None] * len(layout.leaves)
+    for i, part in zip(masks.in_obs, np.split(trials, np.cumsum(sizes)[:-1], axis=1), strict=True):
+        obs[i] = part.reshape(len(trials), *layout.leaves[i].shape)
+    legal: Any = masks.read(obs, [])
+    return np.where(legal.all(axis=0), sum(sizes), legal.argmin(axis=0))
+
+
+def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
+    """Write the graph. Returns the direction, name, dtype and shape of its inputs and outputs."""
+    require("onnxscript", "onnx")
+    graph = _Greedy(policy).eval()
+    examples = tuple(
+        torch.ones((ROWS, *leaf.shape), dtype=torch_dtype(leaf.dtype))
+        for leaf in graph.inputs.values()
+    )
+    rows = torch.export.Dim("N")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            graph(*examples)  # fails with a plainer message than the exporter would
+            program: Any = torch.onnx.export(
+                graph,
+                examples,
+                input_names=list(graph.inputs),
+                output_names=list(graph.outputs),
+                dynamic_shapes=(tuple({0: rows} for _ in examples),),
+                verbose=False,
+            )
+    except Exception as error:
+        raise UsageError(
+            f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. Your own "
+            "connectors must be plain array arithmetic, and your model one that torch.onnx exports."
+        ) from error
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        scratch.write_bytes(program.model_proto.SerializeToString())
+    ports = ("input", graph.inputs), ("output", graph.outputs)
+    return [
+        (side, name, str(leaf.dtype), f"[{', '.join(map(str, ('N', *leaf.shape)))}]")
+        for side, each in ports
+        for name, leaf in each.items()
+    ]
