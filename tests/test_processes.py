@@ -91,7 +91,7 @@ def test_an_error_arrives_with_its_own_type_and_traceback():
         return {"share": 1 / (t - 3)}
 
     with et.Runner(acting(divide_on_step_three), num_envs=2, processes=2) as runner:
-        with pytest.raises(ZeroDivisionError, match=r"(?s)in divide_on_step_three.*1 / \(t - 3\)"):
+        with pytest.raises(ZeroDivisionError, match=r"(?s)subprocess.*in divide_on_step_three"):
             runner.sample(5)
         batch = runner.sample(1).batch()  # the two steps before the error, then new episodes
         assert batch["t"].tolist() == [0, 1, 0] * 2

@@ -223,7 +223,7 @@ def _read_steps(
 
 
 def _logs_of(data: Any) -> list[Log]:
-    if isinstance(data, list | tuple) and any(hasattr(each, "logs") for each in data):
+    if isinstance(data, list | tuple):
         return [log for each in data for log in _logs_of(each)]
     if hasattr(data, "logs"):
         return list(data.logs)

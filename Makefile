@@ -1,0 +1,41 @@
+# Each target installs what it needs into .venv. To use another environment: make test VENV=path
+VENV ?= .venv
+PEERS ?= .venv-peers
+PYTHON ?= python3
+TORCH = torch==2.13.0
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint docs learning speed
+
+demo: $(VENV)/.pettingzoo
+	$(BIN)/everyturn train --config connect_four --steps 300000
+
+test: lint docs
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --quiet
+
+learning: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.learning
+
+speed: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks.speed
+
+$(VENV)/.dev $(VENV)/.pettingzoo: $(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(PEERS)/.installed: pyproject.toml
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet $(TORCH)
+	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 cpprb
+	touch $@

@@ -1,0 +1,268 @@
+"""The losses and targets against hand-computed values, and that each algorithm learns."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import everyturn as et
+from everyturn.algorithms.optimizer import Optimizer
+from everyturn.algorithms.ppo import PPOLearner, sequences
+from tests.schedules import Schedules, keys_of
+from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, network_of, weights_of
+
+
+@pytest.fixture
+def ppo_returns(monkeypatch):
+    """The returns that PPO computes when an observation's value is the observation itself."""
+    found, targets = [], PPOLearner.targets
+    monkeypatch.setattr(
+        PPOLearner, "values", lambda _, tensors, rows: tensors["inputs"]["flat"][:, 0].numpy()
+    )
+    monkeypatch.setattr(
+        PPOLearner, "targets", lambda *given: found.append(targets(*given)) or found[-1]
+    )
+
+    def run(env, steps, others=None, **settings):
+        algorithm = et.PPO(gamma=0.9, gae_lambda=1, **settings)
+        et.Trainer(env, {"a": algorithm, **(others or {})}, num_envs=1).train(steps)
+        return found[-1][1].tolist()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("end", "length", "expected"),
+    [
+        ("truncated", 3, [6.355, 5.95, 5.5]),
+        ("terminated", 3, [2.71, 1.9, 1]),
+        ("terminated", 9, [6.355, 5.95, 5.5]),
+    ],
+)
+def test_ppo_bootstraps_at_a_time_limit_and_at_a_cut(ppo_returns, end, length, expected):
+    def env():
+        return Toy(length=length, observe=lambda t: np.float32([5 if t == 3 else 100]), end=end)
+
+    assert ppo_returns(env, 3) == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_empty_mask_on_the_final_observation_leaves_the_target_at_the_reward(ppo_returns):
+    def env():
+        return Toy(length=1, info=lambda t: {"action_mask": np.int8([1 - t, 0, 0])})
+
+    assert ppo_returns(env, 2) == pytest.approx([1, 1], abs=1e-6)
+    assert np.isfinite(
+        et.Trainer(env, et.DQN(learning_starts=0)).train(20)["policies"]["policy"]["loss"]
+    )
+
+
+class Slow:
+    """Agent a decides every third tick, and is paid 1 on each. Agent b keeps the clock going."""
+
+    possible_agents = ("a", "b")
+
+    def get_observation_space(self, agent):
+        return spaces.Box(0, 9, (1 if agent == "a" else 2,))
+
+    def get_action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {"a": [0], "b": [0, 0]}, {}
+
+    def step(self, actions):
+        self.t += 1
+        obs = {"b": [0, 0]} | ({} if self.t % 3 else {"a": [self.t]})
+        return obs, {"a": 1.0}, {}, {"__all__": self.t == 6}, {}
+
+
+@pytest.mark.parametrize(
+    ("discount_by", "expected"),
+    [
+        ("own_step", [3 + 0.9 * 8.4, 3 + 0.9 * 6]),
+        ("env_step", [2.71 + 0.729 * 7.084, 2.71 + 0.729 * 6]),
+    ],
+)
+def test_discounting_per_step_and_per_tick(ppo_returns, discount_by, expected):
+    returns = ppo_returns(Slow, 6, {"b": "random"}, discount_by=discount_by)
+    assert returns == pytest.approx(expected, abs=1e-4)
+
+
+def test_ppos_loss_clips_and_ignores_rows_of_weight_0():
+    learner = et.Trainer(lambda: Toy(actions=spaces.Discrete(2)), et.PPO(entropy=0.1))._learners[
+        "policy"
+    ]
+    fix_outputs(learner.network.actor, [0.0, 0.0])
+    fix_outputs(learner.network.critic, [1.0])
+    batch = {
+        "inputs": {"flat": torch.zeros(3, 1)},
+        "picks": torch.zeros(3, 1, dtype=torch.long),
+        "action_logp": torch.tensor([0.25, 0.25, 0.1]).log(),  # ratios of 2, 2 and 5
+        "advantages": torch.tensor([1.0, -1.0, 50.0]),
+        "returns": torch.tensor([3.0, 1.0, 50.0]),
+        "weights": torch.tensor([0.5, 0.5, 0.0]),
+    }
+    loss, _ = learner.loss(batch, learner.knobs())
+    assert loss.item() == pytest.approx(-(1.2 - 2) / 2 + 0.5 * 4 / 2 - 0.1 * np.log(2))
+
+
+def test_sequences_follow_each_agents_rows():
+    linked = np.array([1, 1, 1, 0, 0, 1, 0], bool)
+    assert sequences(linked, 3).tolist() == [[0, 1, 2], [3, -1, -1], [4, -1, -1], [5, 6, -1]]
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_dqns_target_is_over_legal_actions(double):
+    def env():
+        return Toy(info=lambda t: {"action_mask": np.int8([1, 0, 1])}, pay=lambda *_: 0.0)
+
+    trainer = et.Trainer(env, et.DQN(gamma=0.9, n_step=1, double=double, dueling=False))
+    trainer.train(4)
+    learner = trainer._learners["policy"]
+    for network in (learner.network, learner.optimizer.target.network):
+        fix_outputs(network.actor, [1.0, 100.0, 2.0])
+    batch = torch.utils._pytree.tree_map(
+        torch.as_tensor, learner.arrays(learner.buffer.sample(9, gamma=0.9))
+    )
+    assert learner.targets(batch).tolist() == pytest.approx([1.8] * 9)
+
+
+def test_each_of_sacs_losses_reaches_only_its_own_weights():
+    learner = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC())._learners["policy"]
+    network, zeros = learner.network, torch.zeros(1, 1)
+    fix_outputs(network.actor, [0.0, 0.0])
+    fix_outputs(network.critics, [[[1.0]], [[2.0]]])
+    fix_outputs(learner.optimizer.target.network.critics, [[[7.0]], [[4.0]]])
+    batch = {
+        "inputs": {"flat": zeros},
+        "new_inputs": {"flat": zeros},
+        "reals": zeros,
+        "noise": zeros,
+        "new_noise": zeros,
+    }
+    batch |= {"rewards": torch.ones(1), "discounts": torch.tensor([0.5]), "weights": torch.ones(1)}
+    learner.loss(batch, {})[0].backward()
+    entropy = 0.5 * np.log(2 * np.pi)  # minus the log-density of a standard normal at 0
+    target = 1 + 0.5 * (4 + entropy)
+    assert network.critics.tensors()[-1].grad.ravel().tolist() == pytest.approx(
+        [1 - target, 2 - target], abs=1e-5
+    )
+    assert network.log_temperature.grad.item() == pytest.approx(entropy + 1, abs=1e-5)
+    assert network.actor.tensors()[-1].grad.tolist() == pytest.approx([0, -1], abs=1e-5)
+
+
+def test_the_optimizer_equals_torchs_adam_with_clipping():
+    torch.manual_seed(0)
+    mine, theirs, x = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2), torch.randn(8, 3)
+    theirs.load_state_dict(mine.state_dict())
+    optimizer = Optimizer(
+        mine, lambda batch, _: (mine(batch["x"]).square().sum(), ()), 0.5, 1e-5, False
+    )
+    adam = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    for _ in range(20):
+        optimizer.step({"x": x}, 0.01, {})
+        adam.zero_grad()
+        theirs(x).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        adam.step()
+    torch.testing.assert_close(mine.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*late_rewards")
+@pytest.mark.parametrize("seed", range(3))
+def test_ppo_learns_from_each_closed_step_once(seed):
+    envs, (kept, keep) = Schedules(seed, nested=True, masks="info"), keeper()
+    trainer = et.Trainer(
+        envs, et.PPO(**QUICK | {"rollout_steps": 1 + 3 * seed}), num_envs=2, learner=[keep]
+    )
+    for steps in (2, 50, 64):
+        metrics = trainer.train(steps)
+    assert sorted(key for batch in kept for key in keys_of(batch)) == sorted(envs.ledger())
+    assert (metrics["env_steps"], metrics["agent_steps"]) == (116, len(envs.ledger()))
+
+
+def test_ppo_joins_an_agents_steps_across_the_short_rounds_of_another_algorithm():
+    kept, keep = keeper()
+    algorithms = {"a": et.DQN(train_every=1), "b": et.PPO(rollout_steps=12)}
+    et.Trainer(Slow, algorithms, num_envs=2, learner={"b": [keep]}).train(24)
+    assert [batch["t"].tolist() for batch in kept] == [list(range(6)) * 4]
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "steps", "least"),
+    [
+        ("CartPole-v1", et.PPO(), 16_000, 150),
+        ("CartPole-v1", et.DQN(prioritized=True, epsilon=[(0, 1), (3000, 0.05)]), 8000, 100),
+    ],
+)
+def test_learning_cartpole(env, algorithm, steps, least):
+    trainer = et.Trainer(env, algorithm)
+    trainer.train(steps)
+    assert trainer.evaluate(10)["return"] >= least
+
+
+def test_sac_learns_nested_bounded_actions():
+    actions = spaces.Dict(a=spaces.Box(10, 20, (1,)), b=spaces.Tuple([spaces.Box(-1, 1, ())]))
+
+    def env():
+        return Toy(
+            actions=actions,
+            length=1,
+            observe=counting,
+            pay=lambda _, x: -abs(x["a"][0] - 18) - 5 * abs(x["b"][0] + 0.5),
+        )
+
+    trainer = et.Trainer(env, et.SAC(batch_size=64, lr=3e-3, learning_starts=100, hidden=(32, 32)))
+    assert trainer.evaluate(1)["return"] < -5
+    trainer.train(1000)
+    assert trainer.evaluate(1)["return"] > -1
+
+
+@pytest.mark.parametrize(
+    "algorithm", [et.PPO(**QUICK, lstm=4), et.DQN(learning_starts=20), et.SAC(learning_starts=90)]
+)
+def test_one_seed_gives_one_result(algorithm):
+    def result(seed):
+        trainer = et.Trainer(
+            "Pendulum-v1" if isinstance(algorithm, et.SAC) else "CartPole-v1", algorithm, seed=seed
+        )
+        trainer.train(128)
+        return weights_of(trainer)
+
+    assert result(7) == result(7) != result(8)
+
+
+def test_schedules_run_on_environment_steps():
+    trainer = et.Trainer(Toy, et.PPO(**QUICK, lr=[(0, 1e-3), (256, 0)]))
+    assert trainer.train(128)["policies"]["policy"]["lr"] == pytest.approx(5e-4)
+    before = network_of(trainer).actor.tensors()[0].clone()
+    trainer.train(128)
+    assert torch.equal(network_of(trainer).actor.tensors()[0], before)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: et.PPO(entrpy=0.1), "Did you mean 'entropy'"),
+        (lambda: et.PPO(gamma=2), "gamma=2"),
+        (lambda: et.PPO(epochs=True), "epochs=True"),
+        (lambda: et.DQN(lr=[(5, 1), (2, 0)]), "rising order"),
+        (lambda: et.SAC(lr=float("nan")), "lr=nan"),
+        (lambda: et.Trainer(Toy, et.PPO(), num_env=2), "Did you mean 'num_envs'"),
+        (lambda: et.Trainer(Toy, et.PPO), "such as et.PPO()"),
+        (lambda: et.Trainer(Toy, et.PPO(), device="gpu"), "device is"),
+        (lambda: et.Trainer("Pendulum-v1", et.DQN()), "DQN needs one Discrete action"),
+        (lambda: et.Trainer("CartPole-v1", et.SAC()), "SAC needs bounded Box"),
+        (lambda: et.Trainer("CartPole-v1", et.DQN(buffer_size=10**13)), "GB|TB"),
+        (lambda: et.Trainer(Toy, et.PPO(**QUICK, lr=1e38)).train(999), "diverged"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    with pytest.raises(et.UsageError, match=message):
+        make()
+
+
+def test_settings_are_frozen():
+    with pytest.raises(ValueError, match="frozen"):
+        et.PPO().lr = 1
