@@ -60,6 +60,10 @@ class Graphs:
 def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    if any(
+        getattr(each, "track_running_stats", False) for each in optimizer.weights.network.modules()
+    ):
+        raise UsageError("a compiled update cannot move the running statistics of a layer")
     kept = len(optimizer.tensors)
 
     def update(*inputs: Tensor) -> tuple[Tensor, ...]:
@@ -80,6 +84,8 @@ def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: lis
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         traced = make_fx(update)(*examples)
     traced.graph.eliminate_dead_code()
+    for node in traced.graph.nodes:
+        node.meta.clear()  # Inductor makes its own stand-ins for the tensors
     traced.recompile()
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(_library(traced, examples)), 1)
     return lambda leaves: runner.run(optimizer.tensors + leaves)

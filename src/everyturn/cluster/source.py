@@ -13,6 +13,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from everyturn.algorithms.ppo import PPO
 from everyturn.cluster.session import connected, ray
 from everyturn.cluster.worker import Worker
 from everyturn.errors import UsageError
@@ -41,13 +42,13 @@ class _Seat:
 
 
 class ClusterSource(Source):
-    least_ticks = 32
-
     def __init__(
         self, factory: Callable[[], Any], roster: Roster, seed: np.random.SeedSequence, envs: int
     ) -> None:
         """`envs` is the number of environments in each worker."""
         self._roster, self._settings = roster, (settings := roster.settings)
+        if not any(isinstance(each, PPO) for each in roster.algorithms.values()):
+            self.least_ticks = 32  # a round trip costs more than a few steps
         self._plan = _plan(factory, roster)
         self._envs, self.size = envs, envs * settings.workers
         self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]

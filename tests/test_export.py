@@ -1,0 +1,127 @@
+"""onnxruntime chooses as the loaded policy does, over whole episodes."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+
+import everyturn as et
+from everyturn.spaces.layout import Layout
+from tests.test_spaces_and_models import NESTED
+from tests.toys import QUICK, Toy, fix_outputs, loaded, network_of
+
+OBS = spaces.Dict(
+    camera=spaces.Box(0, 255, (16, 16, 3), np.uint8),
+    rest=spaces.Tuple(
+        [spaces.Discrete(3, start=1), spaces.Box(90, 110, (2,)), spaces.Box(0, 50, (1,), np.int32)]
+    ),
+    action_mask=spaces.Dict(move=spaces.MultiBinary(5)),
+    words=spaces.Text(4),
+)
+
+
+def nested():
+    def observe(t):
+        return env.observation_space.sample() | {
+            "action_mask": {"move": np.int8([t % 2, 1 - t % 2, 1, t < 3, t >= 3])}
+        }
+
+    env = Toy(OBS, NESTED, 8, observe)
+    return env
+
+
+def boxed():
+    return Toy(actions=spaces.Box(10, 20, (2,)), length=8)
+
+
+def masked():
+    return Toy(length=8, info=lambda t: {"action_mask": np.int8([t % 2, 1, t % 3 > 0])})
+
+
+def squared(batch):
+    return batch | {"obs": np.clip(batch["obs"] ** 2, 0, 2)}
+
+
+def ports(root, space, value):
+    layout = Layout(space)
+    pairs = zip(layout.leaves, layout.split(value), strict=True)
+    return {
+        ".".join([root, *map(str, leaf.path)]): np.array([part] * 3, leaf.dtype)
+        for leaf, part in pairs
+        if leaf.numeric
+    }
+
+
+HISTORY = {"frames": et.View(shift=[-1, 0]), "last": et.View("actions", shift=-1)}
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "settings"),
+    [
+        (nested, et.PPO(**QUICK, normalize_obs=True, lr=0.03), {"drop_obs": "words"}),
+        (masked, et.PPO(**QUICK, lstm=4, lr=0.1), {}),
+        (masked, et.DQN(learning_starts=0), {"env_to_module": [et.FlattenObservations(), squared]}),
+        (boxed, et.SAC(learning_starts=20, lr=0.01, normalize_obs=True), {"views": HISTORY}),
+    ],
+)
+def test_the_graph_acts_as_the_policy(env, algorithm, settings, tmp_path):
+    trainer = et.Trainer(env, algorithm, num_envs=2, **settings)
+    trainer.train(64)
+    policy = loaded(trainer, tmp_path, env_to_module=settings.get("env_to_module"))
+    policy.export(tmp_path / "policy.onnx")
+    session, game, chosen = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), env(), set()
+    wanted = {port.name: port for port in session.get_inputs()}
+    assert not any(
+        b"/everyturn/" in line for line in (tmp_path / "policy.onnx").read_bytes().split()
+    )
+    for seed in range(3):
+        (obs, info), over = game.reset(seed=seed), False
+        policy.reset()
+        feed = {name: np.zeros((3, *port.shape[1:]), np.float32) for name, port in wanted.items()}
+        while not over:
+            feed |= ports("obs", policy.observation_space, obs)
+            if "action_mask" in wanted:
+                feed["action_mask"] = np.array([info["action_mask"]] * 3, bool)
+            if "frames" in wanted:
+                feed["frames"] = np.stack([feed["frames"][:, 1], feed["obs"]], axis=1)
+            found = dict(
+                zip(
+                    [port.name for port in session.get_outputs()],
+                    session.run(None, feed),
+                    strict=True,
+                )
+            )
+            feed |= {
+                port: found[name]
+                for port, name in (("state_in", "state_out"), ("last", "sampled_action"))
+                if port in wanted
+            }
+            action = policy.act(obs, info=info)
+            for name, expected in ports("action", policy.action_space, action).items():
+                assert (found[name].dtype, found[name]) == (
+                    expected.dtype,
+                    pytest.approx(expected, abs=1e-4),
+                )
+            chosen.add(str(action))
+            obs, _, over, _, info = game.step(action)
+    assert len(chosen) > 1
+
+
+def test_the_command_rescales_inside_the_graph(cli):
+    trainer = et.Trainer(boxed, et.PPO())
+    fix_outputs(network_of(trainer).actor, [0.0, 3.0])
+    trainer.save("run")
+    assert "output  action  float32  [N, 2]" in cli("export", "run")
+    session = onnxruntime.InferenceSession("run/policy.onnx")
+    assert session.run(None, {"obs": np.ones((1, 1), np.float32)})[0].tolist() == [[15, 20]]
+
+
+def test_a_connector_that_looks_at_values_is_refused(tmp_path):
+    def branching(batch):
+        return batch if batch["obs"].max() > 0 else batch | {"obs": -batch["obs"]}
+
+    policy = loaded(
+        et.Trainer(Toy, et.PPO(), env_to_module=[branching]), tmp_path, env_to_module=[branching]
+    )
+    with pytest.raises(et.UsageError, match="cannot be exported"):
+        policy.export(tmp_path / "policy.onnx")

@@ -1,0 +1,313 @@
+"""Several policies, leagues, central critics and evaluation."""
+
+import hashlib
+from collections import Counter, defaultdict
+
+import numpy as np
+import pyspiel
+import pytest
+from gymnasium import spaces
+from open_spiel.python.algorithms import exploitability
+from open_spiel.python.policy import TabularPolicy
+
+import everyturn as et
+from everyturn.sampling.rollout import Outcome
+from everyturn.training.evaluation import wilson
+from tests.toys import QUICK, fix_outputs, keeper, loaded, network_of, weights_of
+
+TAG, GAME = "pettingzoo:mpe/simple_tag-v3", "openspiel:tic_tac_toe"
+
+
+class Latecomer:
+    """Agent q first observes at step 50. It has p's spaces."""
+
+    possible_agents = ("p", "q")
+    observation_spaces = dict.fromkeys("pq", spaces.Discrete(100))  # noqa: RUF012
+    action_spaces = dict.fromkeys("pq", spaces.Discrete(2))  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {"p": 0}, {}
+
+    def step(self, actions):
+        self.t += 1
+        obs = dict.fromkeys("pq" if self.t >= 50 else "p", self.t)
+        return obs, actions, {"__all__": self.t == 60}, {}, {}
+
+
+@pytest.mark.parametrize("other", [et.PPO(**QUICK), et.DQN(learning_starts=0)])
+def test_a_policy_with_no_rows_is_left_untouched(other):
+    trainer = et.Trainer(
+        Latecomer, {"P": et.PPO(**QUICK), "Q": other}, assign=str.upper, num_envs=1
+    )
+    before = {name: weights_of(trainer, name) for name in "PQ"}
+    policies = trainer.train(20)["policies"]
+    assert (
+        policies["P"]["agent_steps"],
+        policies["Q"]["agent_steps"],
+        policies["Q"]["updates"],
+    ) == (20, 0, 0)
+    assert [weights_of(trainer, name) == before[name] for name in "PQ"] == [False, True]
+    assert not trainer._learners["Q"].optimizer.tensors[1].any()
+    assert trainer.train(40)["policies"]["Q"]["agent_steps"] == 10
+    assert weights_of(trainer, "Q") != before["Q"]
+
+
+def test_unequal_spaces_get_policies_of_their_own(tmp_path):
+    trainer = et.Trainer(TAG, et.PPO(**QUICK, normalize_obs=True), num_envs=1)
+    policies = trainer.train(25)["policies"]
+    assert {name: each["agent_steps"] for name, each in policies.items()} == {
+        "adversary": 75,
+        "agent": 25,
+    }
+    assert loaded(trainer, tmp_path, name="agent").observation_space.shape == (14,)
+    assert et.Trainer.load(tmp_path).evaluate(2) == trainer.evaluate(2)
+    with pytest.raises(et.UsageError, match="name="):
+        et.load_policy(tmp_path)
+
+
+def test_frozen_policies_play_and_are_stored_with_the_run(tmp_path):
+    first = et.Trainer(TAG, et.PPO(**QUICK))
+    first.save(tmp_path / "first")
+    asked = Counter()
+
+    def still(agent, obs):
+        asked[agent] += 1
+        return 0
+
+    players = {"prey": et.DQN(), "old": tmp_path / "first", "still": still, "any": "random"}
+    assign = {"agent_*": "prey", "adversary_*": "old", "adversary_1": "still", "adversary_2": "any"}
+    trainer = et.Trainer(TAG, players, assign=assign, views={"prey": {"last": et.View(shift=-1)}})
+    metrics = trainer.train(25)
+    assert asked == {"adversary_1": 25}
+    assert metrics["return"] == metrics["policies"]["prey"]["return"]
+    assert metrics["policies"]["old"]["agent_steps"] == 25
+    trainer.save(tmp_path / "second")
+    (tmp_path / "first" / "checkpoint.json").unlink()
+    with pytest.raises(et.UsageError, match="still"):
+        et.Trainer.load(tmp_path / "second")
+    assert et.Trainer.load(tmp_path / "second", algorithm={"still": still}).evaluate(
+        1
+    ) == trainer.evaluate(1)
+
+
+@pytest.mark.parametrize(
+    ("assign", "message"),
+    [
+        ({"adversary_*": "a"}, r"'agent_0' has no policy.*\['a', 'b'\]"),
+        ({"*": "a"}, "Agent 'agent_0'.*policy 'a'"),
+        ({"*": "aa"}, "unknown policy 'aa'. Did you mean 'a'"),
+        (lambda agent: None, "agent 'adversary_0'.*unknown policy None"),
+    ],
+)
+def test_a_bad_assignment_names_agent_and_policy(assign, message):
+    with pytest.raises(et.UsageError, match=message):
+        et.Trainer(TAG, {"a": et.PPO(), "b": et.PPO()}, assign=assign)
+
+
+def test_a_pattern_that_matches_nobody_is_reported():
+    with pytest.warns(UserWarning, match="'playr_0' of policy 'b' matches none.*player_0"):
+        et.Trainer(GAME, {"a": et.PPO(), "b": et.PPO()}, assign={"playr_0": "b", "*": "a"})
+
+
+def snapshot_hashes(pool):
+    pool.draw(np.random.default_rng())
+    states = {step: each["policy"]["weights"] for step, each in pool.snapshots.items()}
+    return {
+        step: hashlib.sha256(b"".join(map(bytes, each.values()))).digest()
+        for step, each in states.items()
+    }
+
+
+def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
+    trainer = et.Trainer(
+        GAME, et.PPO(**QUICK), num_envs=2, league=et.League(size=9, snapshot_every=32)
+    )
+    pool, early = trainer._team.pool, {}
+    for _ in range(3):
+        steps = trainer.train(32)["env_steps"]
+        early[steps] = hashlib.sha256(weights_of(trainer)).digest()
+    trainer.train(5 * 32)
+    assert {step: snapshot_hashes(pool)[step] for step in early} == early
+    assert len(set(snapshot_hashes(pool).values())) == 9
+    for step, actors in pool._actors.items():
+        live = b"".join(
+            each.numpy().tobytes() for each in actors["policy"].network.state_dict().values()
+        )
+        assert hashlib.sha256(live).digest() == snapshot_hashes(pool)[step]
+    league = trainer.train(64)["league"]
+    assert [each["step"] for each in league["snapshots"]] == list(range(64, 321, 32))
+    trainer.save(tmp_path)
+    again = et.Trainer.load(tmp_path)
+    assert (again.train(0)["league"], snapshot_hashes(again._team.pool)) == (
+        league,
+        snapshot_hashes(pool),
+    )
+
+
+def test_the_learner_takes_each_seat_in_turn_and_learns_from_its_own_steps_alone():
+    kept, keep = keeper()
+    trainer = et.Trainer(
+        GAME, et.PPO(**QUICK), num_envs=2, league={"snapshot_every": 64, "size": 99}, learner=[keep]
+    )
+    metrics, seats = trainer.train(640), defaultdict(set)
+    for eps_id, agent in zip(kept.column("eps_id"), kept.column("agent_id"), strict=True):
+        seats[tuple(map(int, eps_id.split("-")[1:]))].add(agent)
+    assert seats == {(env, count): {f"player_{(env + count) % 2}"} for env, count in seats}
+    games = sum(
+        each[key] for each in metrics["league"]["snapshots"] for key in ("wins", "draws", "losses")
+    )
+    assert games == metrics["episodes"]
+    assert metrics["policies"]["policy"]["agent_steps"] == len(kept.column("t"))
+
+
+def test_hard_opponents_are_drawn_more_often_and_ratings_follow_results():
+    trainer = et.Trainer(
+        GAME, et.PPO(**QUICK), league={"opponents": "hardest", "snapshot_every": 1}
+    )
+    pool, policies, rng = trainer._team.pool, trainer._team.policies, np.random.default_rng(0)
+    pool.keep_up(policies, 1)
+
+    def game(step, score):
+        return Outcome(
+            "", 0, 5, True, {"x": score, "o": -score}, {"x": "policy", "o": f"policy@{step}"}
+        )
+
+    pool.score([game(0, 1)], policies)
+    assert pool.rating == 1002
+    pool.score([game(0, 1), game(1, -1)] * 100, policies)
+    assert Counter(pool.draw(rng)["policy"].name for _ in range(500))["policy@1"] > 450
+
+
+class Relay:
+    """a waits while b acts, and c leaves after one step. Each observes the time."""
+
+    possible_agents = ("a", "b", "c")
+    observation_spaces = dict.fromkeys("abc", spaces.Box(0, 9, (1,)))  # noqa: RUF012
+    action_spaces = dict.fromkeys("abc", spaces.Discrete(2))  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 1
+        return {"a": [1], "c": [1]}, {}
+
+    def step(self, actions):
+        self.t += 1
+        return {"ab"[self.t in (2, 3)]: [self.t]}, {}, {"c": True}, {"__all__": self.t == 5}, {}
+
+
+class RelayWithState(Relay):
+    def state(self):
+        return [10 * self.t, 0]
+
+
+@pytest.mark.parametrize("env", [Relay, RelayWithState])
+def test_the_central_critic_reads_the_state_of_each_moment(env, tmp_path):
+    kept, keep = keeper()
+    trainer = et.Trainer(env, et.PPO(**QUICK, central_critic=True), num_envs=1, learner=[keep])
+    trainer.train(4)
+    (batch,) = kept
+    moments = list(zip(batch["agent_id"], batch["obs"][:, 0], strict=True))
+    assert moments == [("a", 1), ("a", 4), ("c", 1), ("b", 2), ("b", 3)]
+    if env is RelayWithState:
+        assert batch["global_state"][:, 0].tolist() == [10, 40, 10, 20, 30]
+        assert batch["new_global_state"][:2, 0].tolist() == [40, 50]
+    else:
+        # For a, b and c: whether it is in the episode, and its latest observation.
+        assert batch["global_state"].tolist() == [
+            [1, 1, 0, 0, 1, 1],
+            [1, 4, 1, 3, 0, 0],
+            [1, 1, 0, 0, 1, 1],
+            [1, 1, 1, 2, 0, 0],
+            [1, 1, 1, 3, 0, 0],
+        ]
+    assert loaded(trainer, tmp_path).act([3], "a") in (0, 1)
+
+
+class Higher:
+    """Both name a number at once, and the higher wins."""
+
+    possible_agents = ("left", "right")
+    observation_spaces = dict.fromkeys(possible_agents, spaces.Discrete(1))  # noqa: RUF012
+    action_spaces = dict.fromkeys(possible_agents, spaces.Discrete(3))  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        return {"left": 0, "right": 0}, {}
+
+    def step(self, actions):
+        result = float(np.sign(actions["left"] - actions["right"]))
+        return {}, {"left": result, "right": -result}, {"__all__": True}, {}, {}
+
+
+def always(number):
+    trainer = et.Trainer(Higher, et.PPO())
+    fix_outputs(network_of(trainer).actor, [50.0 * (i == number) for i in range(3)])
+    return trainer
+
+
+def test_evaluation_takes_every_seat_in_turn():
+    report = always(1).evaluate(10, opponent=lambda agent, obs: 0 if agent == "left" else 2)
+    assert (report["win_rate"], report["draw_rate"], report["loss_rate"], report["return"]) == (
+        0.5,
+        0,
+        0.5,
+        0,
+    )
+    assert report["returns"] == {"left": -1, "right": 1}
+    assert (report["seats"]["right"]["win_rate"], report["seats"]["left"]["episodes"]) == (1, 5)
+    assert report["win_rate_interval"] == pytest.approx([0.2366, 0.7634], abs=1e-4)
+    assert wilson(0, 20) == pytest.approx([0, 0.1611], abs=1e-4)
+    report = always(2).evaluate(600, "random")
+    assert report["win_rate_interval"][0] < 2 / 3 < report["win_rate_interval"][1]
+
+
+def test_evaluation_changes_nothing_about_training():
+    def result(episodes):
+        trainer = et.Trainer(GAME, et.PPO(**QUICK, normalize_obs=True))
+        for _ in range(2):
+            trainer.train(128)
+            assert trainer.evaluate(episodes, "random")["episodes"] == episodes
+        return weights_of(trainer)
+
+    assert result(1) == result(7)
+
+
+def test_a_round_robin_ranks_runs(tmp_path):
+    for number in range(3):
+        always(number).save(tmp_path / str(number))
+    result = et.round_robin({str(n): tmp_path / str(n) for n in range(3)}, 4, env=Higher)
+    assert list(result["scores"].items()) == [("2", 1), ("1", 0.5), ("0", 0)]
+    with pytest.raises(et.UsageError, match=r"Agent 'player_\d'.*not trained.*policy 'policy'"):
+        et.Trainer(GAME, et.PPO()).evaluate(2, tmp_path / "0")
+
+
+def test_mcts_beats_an_untrained_policy():
+    trainer = et.Trainer(GAME, et.PPO())
+    report = trainer.evaluate(20, "mcts:200", explore=True)
+    assert report["win_rate"] == 0 < 0.6 < report["loss_rate"]
+    with pytest.raises(et.UsageError, match="nothing hidden"):
+        et.Trainer("openspiel:kuhn_poker", et.PPO()).evaluate(2, "mcts")
+
+
+@pytest.mark.parametrize(("name", "uniform"), [("kuhn_poker", 0.4583), ("leduc_poker", 2.3736)])
+def test_exploitability_is_openspiels(name, uniform, tmp_path):
+    trainer = et.Trainer(f"openspiel:{name}", et.PPO())
+    fix_outputs(network_of(trainer).actor, 0.0)
+    assert trainer.evaluate(1, exploitability=True)["exploitability"] == pytest.approx(
+        uniform, abs=1e-4
+    )
+    trainer.train(2048)
+    policy, table = loaded(trainer, tmp_path), TabularPolicy(game := pyspiel.load_game(name))
+    for row, state in zip(table.action_probability_array, table.states, strict=True):
+        row[:] = policy.probabilities(
+            {
+                "observation": state.information_state_tensor(),
+                "action_mask": state.legal_actions_mask(),
+            }
+        )
+    found = trainer.evaluate(1, exploitability=True)["exploitability"]
+    assert found == pytest.approx(exploitability.exploitability(game, table), abs=1e-6)
+
+
+def test_dqn_plays_itself_with_legal_moves_only():
+    algorithm = et.DQN(learning_starts=50, batch_size=16)
+    assert et.Trainer(GAME, algorithm, league=True).train(300)["policies"]["policy"]["updates"] > 50
