@@ -1,5 +1,7 @@
 """Environments that the benchmarks need and no package has."""
 
+import time
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -10,3 +12,52 @@ def blind_cartpole():
     env = gymnasium.make("CartPole-v1")
     space = spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
     return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], space)
+
+
+class Crowd:
+    """Agents whose steps cost next to nothing, so that what is timed is the library."""
+
+    def __init__(self, config=None, *, agents=32, length=128, turns=False, fresh_ids=False):
+        super().__init__()
+        self.count, self.length, self.turns, self.fresh_ids = agents, length, turns, fresh_ids
+        self.names, self.episodes = [f"a{i}" for i in range(agents)], 0
+        self.agents = self.possible_agents = [] if fresh_ids else self.names
+        self.spaces = spaces.Box(-1, 1, (8,)), spaces.Discrete(4)
+        self.observation_spaces, self.action_spaces = (
+            dict.fromkeys(self.agents, each) for each in self.spaces
+        )
+        self.view = np.zeros(8, np.float32)
+
+    def get_observation_space(self, agent):
+        return self.spaces[0]
+
+    def get_action_space(self, agent):
+        return self.spaces[1]
+
+    def observe(self):
+        one = self.turns and self.clock < self.length
+        return dict.fromkeys(
+            [self.names[self.clock % self.count]] if one else self.names, self.view
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.clock, self.episodes = 0, self.episodes + 1
+        if self.fresh_ids:
+            self.names = [f"{id(self)}-{self.episodes}-{i}" for i in range(self.count)]
+        return self.observe(), {}
+
+    def step(self, actions):
+        self.clock += 1
+        ends = {"__all__": self.clock == self.length}
+        return self.observe(), dict.fromkeys(actions, 1.0), ends, {"__all__": False}, {}
+
+
+class Waiting(gymnasium.Wrapper):
+    """CartPole behind a simulator that takes 5 ms to answer."""
+
+    def __init__(self, config=None):
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def step(self, action):
+        time.sleep(0.005)
+        return super().step(action)

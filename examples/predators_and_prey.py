@@ -5,7 +5,7 @@ import everyturn as et
 
 def main(steps=100_000):
     trainer = et.Trainer(
-        "pettingzoo:mpe/simple_tag-v3",
+        "pettingzoo:mpe/simple_tag-v4",
         {"hunter": et.PPO(entropy=0.01), "prey": et.DQN(train_every=16)},
         assign={"adversary_*": "hunter", "agent_*": "prey"},
     )

@@ -45,7 +45,7 @@ def test_train_evaluate_resume(cli):
 
 
 CONFIG = """# Jäger und Beute
-env = "pettingzoo:mpe/simple_tag-v3"
+env = "pettingzoo:mpe/simple_tag-v4"
 steps = 32
 gamma = 0.9
 entropy = 0.5

@@ -225,14 +225,12 @@ class TestOnOneNode:
 
     def test_repeated_failure_stops_with_the_traceback_after_a_checkpoint(self, tmp_path):
         settings = {"workers": 1, "num_envs": 1, "max_restarts": 1, "out": tmp_path / "run"}
-        trainer = et.Trainer(
-            lambda: Faulty(tmp_path, "raise", every=True), et.PPO(**QUICK), **settings
-        )
+        trainer = et.Trainer(lambda: Faulty(tmp_path, "raise", every=True), et.PPO(), **settings)
         trainer.train(16)
         with pytest.raises(
             et.UsageError, match=r"(?s)2 times in a row.*the_simulator_broke.*no licence"
         ):
-            trainer.train(23)
+            trainer.train(99)
         assert et.Trainer.load(tmp_path / "run", env=Toy).train(0)["restarts"] == 1
 
     def test_what_a_cluster_cannot_give_is_named(self, tmp_path, monkeypatch):
@@ -279,7 +277,7 @@ def test_training_goes_on_when_a_node_is_removed():
 def test_a_local_ray_is_started_and_no_process_outlives_the_trainer(python):
     code = """
 import ray, psutil, everyturn as et  # Ray brings psutil
-with et.Trainer("pettingzoo:mpe/simple_tag-v3", et.PPO(rollout_steps=4), workers=1) as trainer:
+with et.Trainer("pettingzoo:mpe/simple_tag-v4", et.PPO(rollout_steps=4), workers=1) as trainer:
     assert trainer.train(64)["policies"]["agent"]["agent_steps"] == 64
     print(*(child.pid for child in psutil.Process().children(recursive=True)))
 assert not ray.is_initialized()

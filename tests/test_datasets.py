@@ -49,7 +49,7 @@ def contents(episodes):
             each.is_terminated,
             each.is_truncated,
             each.get_return(),
-            each.custom_data,
+            str(each.custom_data),
             [fields(one) for one in members_of(each)],
         )
         for each in episodes
@@ -96,7 +96,7 @@ def test_random_spaces_come_back_in_their_dtypes(seed, tmp_path):
 @pytest.fixture
 def tag(tmp_path):
     return et.record(
-        "pettingzoo:mpe/simple_tag-v3", tmp_path / "tag", 3, env_args={"max_cycles": 4}
+        "pettingzoo:mpe/simple_tag-v4", tmp_path / "tag", 3, env_args={"max_cycles": 4}
     )
 
 
@@ -219,9 +219,7 @@ def test_bc_clones_with_masks_nested_actions_and_views_and_ppo_goes_on_from_it(t
         assert [each["push"][0] for each in found] == pytest.approx([18, 12, 12, 18], abs=0.5)
     with pytest.raises(et.UsageError, match="hidden"):
         et.Trainer(env, et.PPO(**QUICK), views=views, start_from=tmp_path / "clone")
-    with pytest.raises(
-        et.UsageError, match=r"data has observations Discrete\(2\).*agent 'agent' has"
-    ):
+    with pytest.raises(et.UsageError, match=r"data has observations Discrete\(2\).*'agent' has"):
         et.Trainer("CartPole-v1", et.BC(), dataset=tmp_path / "data")
 
 

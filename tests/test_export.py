@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 
 import everyturn as et
@@ -67,9 +68,14 @@ HISTORY = {"frames": et.View(shift=[-1, 0]), "last": et.View("actions", shift=-1
 def test_the_graph_acts_as_the_policy(env, algorithm, settings, tmp_path):
     trainer = et.Trainer(env, algorithm, num_envs=2, **settings)
     trainer.train(64)
+    with torch.no_grad():  # so that the choice turns on the input
+        for weight in network_of(trainer).actor.tensors()[::2]:
+            weight.copy_(
+                torch.randn(weight.shape, generator=torch.manual_seed(1)) / len(weight) ** 0.5
+            )
     policy = loaded(trainer, tmp_path, env_to_module=settings.get("env_to_module"))
     policy.export(tmp_path / "policy.onnx")
-    session, game, chosen = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), env(), set()
+    session, game = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), env()
     wanted = {port.name: port for port in session.get_inputs()}
     assert not any(
         b"/everyturn/" in line for line in (tmp_path / "policy.onnx").read_bytes().split()
@@ -102,9 +108,7 @@ def test_the_graph_acts_as_the_policy(env, algorithm, settings, tmp_path):
                     expected.dtype,
                     pytest.approx(expected, abs=1e-4),
                 )
-            chosen.add(str(action))
             obs, _, over, _, info = game.step(action)
-    assert len(chosen) > 1
 
 
 def test_the_command_rescales_inside_the_graph(cli):

@@ -15,7 +15,7 @@ from everyturn.sampling.rollout import Outcome
 from everyturn.training.evaluation import wilson
 from tests.toys import QUICK, fix_outputs, keeper, loaded, network_of, weights_of
 
-TAG, GAME = "pettingzoo:mpe/simple_tag-v3", "openspiel:tic_tac_toe"
+TAG, GAME = "pettingzoo:mpe/simple_tag-v4", "openspiel:tic_tac_toe"
 
 
 class Latecomer:
@@ -111,7 +111,6 @@ def test_a_pattern_that_matches_nobody_is_reported():
 
 
 def snapshot_hashes(pool):
-    pool.draw(np.random.default_rng())
     states = {step: each["policy"]["weights"] for step, each in pool.snapshots.items()}
     return {
         step: hashlib.sha256(b"".join(map(bytes, each.values()))).digest()
@@ -130,7 +129,7 @@ def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
     trainer.train(5 * 32)
     assert {step: snapshot_hashes(pool)[step] for step in early} == early
     assert len(set(snapshot_hashes(pool).values())) == 9
-    for step, actors in pool._actors.items():
+    for step, actors in list(pool._actors.items()):
         live = b"".join(
             each.numpy().tobytes() for each in actors["policy"].network.state_dict().values()
         )

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -102,8 +103,13 @@ def _library(traced: Any, examples: list[Tensor]) -> Path:
         from torch._inductor import aot_compile
 
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
+        with (
+            tempfile.TemporaryDirectory(dir=folder) as scratch,
+            torch.no_grad(),
+            warnings.catch_warnings(),
+        ):
             options = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
+            warnings.simplefilter("ignore")  # torch's own, about torch's own code
             Path(aot_compile(traced, tuple(examples), options=options)).replace(library)  # type: ignore[arg-type]
     return library
 

@@ -46,6 +46,7 @@ def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, An
         replaced = given.pop("algorithm", None) or {}
         algorithm = {**algorithm, **saved["policies"]["frozen"], **replaced}
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
+    stored["tensorboard"] &= bool(given.get("out"))
     stored |= {"env": _env_form(run["env"]), "algorithm": algorithm}
     settings = forms.with_code(stored, given)
     return settings.pop("env"), settings.pop("algorithm"), settings
@@ -101,12 +102,15 @@ def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:
     )
 
 
-def require_fit(roster: Roster, agents: Mapping[Agent, AgentSpaces], dataset: Any) -> None:
-    known = {policy.spaces.key for policy in roster.policies.values()}
-    if agents and not known & {spaces.key for spaces in agents.values()}:
+def require_fit(
+    recorded: Mapping[Agent, AgentSpaces], agents: Mapping[Agent, AgentSpaces], dataset: Any
+) -> None:
+    """Some agent of the dataset must have the spaces of one of `agents`."""
+    found = {spaces.key: spaces for spaces in recorded.values()}
+    if agents and not found.keys() & {spaces.key for spaces in agents.values()}:
         agent, spaces = next(iter(agents.items()))
-        found = "; ".join(str(policy.spaces) for policy in roster.policies.values())
-        raise UsageError(f"The dataset {dataset} has {found}, but agent {agent!r} has {spaces}.")
+        has = "; ".join(map(str, found.values())) or "no steps"
+        raise UsageError(f"The dataset {dataset} has {has}, but {agent!r} has {spaces}.")
 
 
 def start_from(roster: Roster, folder: Path) -> None:

@@ -100,13 +100,10 @@ class DatasetSource(Source):
     """Passes over a dataset without end, shuffled within and between its blocks."""
 
     def __init__(self, dataset: Any, roster: Roster, seed: np.random.SeedSequence) -> None:
-        self._dataset, self._roster = dataset, roster
+        self._dataset, self._roster, self.agents = dataset, roster, dataset._agents()
         self._rng = np.random.default_rng(seed)
         self._pending: list[tuple[Part, Array]] = []
         self._blocks: Iterator[list[Log]] = iter(())
-
-    def agents(self) -> dict[Agent, AgentSpaces]:
-        return self._dataset._agents()
 
     def once(self) -> Iterator[tuple[Part, Array]]:
         """The whole dataset, in order."""

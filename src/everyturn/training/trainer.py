@@ -55,7 +55,11 @@ class Trainer:
         """
         folder = Path(folder).expanduser()
         with ExitStack() as stack:
-            if settings.get("out") and runs.same_folder(settings["out"], folder):
+            if (
+                folder.is_dir()
+                and settings.get("out")
+                and runs.same_folder(settings["out"], folder)
+            ):
                 stack.enter_context(closing(RunFolder(folder)))  # lock it before reading
             saved = read_checkpoint(folder, "run", "policies", "training", "replay")
             with damage_reported(folder):
@@ -98,6 +102,8 @@ class Trainer:
                 self._learners.head_start(self._dataset_source)
             if roster.pool:
                 roster.pool.keep_up(roster.policies, self._metrics.env_steps)
+            if settings.eval_every and settings.eval_opponent:  # a mistake should show now
+                self.evaluate(1, settings.eval_opponent)
             if settings.out:
                 self._open_folder(settings.out, origin)
         except BaseException:
@@ -120,9 +126,11 @@ class Trainer:
         roster, settings = self._team, self._settings
         if self._cloning:
             if not roster.policies:
-                roster.declare(self._dataset_source().agents())
+                roster.declare(self._dataset_source().agents)
             if self._env is not None:
-                runs.require_fit(roster, probe(self._factory()).agents, settings.dataset)
+                runs.require_fit(
+                    self._dataset_source().agents, probe(self._factory()).agents, settings.dataset
+                )
             return
         if roster.central or settings.workers:
             look = probe(self._factory(), roster.central)
@@ -151,7 +159,10 @@ class Trainer:
     def _dataset_source(self) -> DatasetSource:
         from everyturn.datasets.parquet import read_dataset
 
-        return DatasetSource(read_dataset(self._settings.dataset or ""), self._team, self._seed())
+        source = DatasetSource(read_dataset(self._settings.dataset or ""), self._team, self._seed())
+        spaces = {name: policy.spaces for name, policy in self._team.policies.items()}
+        runs.require_fit(source.agents, spaces, self._settings.dataset)
+        return source
 
     def _start_sampling(self) -> Any:
         if self._cloning:

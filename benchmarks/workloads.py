@@ -1,0 +1,187 @@
+"""Each workload for each system, with equal arithmetic. `start` gives an endless iterator of the
+environment steps that each stretch of work took."""
+
+import functools
+import itertools
+
+import numpy as np
+
+from benchmarks.environments import Crowd
+
+ENVS, ROLLOUT, EPOCHS, MINIBATCH = 16, 128, 4, 512
+ZOO = {
+    "ppo-connect-four": ("aec", "classic/connect_four-v3"),
+    "ppo-spread": ("parallel", "mpe/simple_spread-v4"),
+}
+# The peers of each workload. Ratios are to the first.
+WORKLOADS = {
+    "ppo-cartpole": ["bare", "sb3", "rllib"],
+    "dqn-cartpole": ["bare", "sb3", "rllib"],
+    "sac-pendulum": ["bare", "sb3", "rllib"],
+    "ppo-connect-four": ["env", "rllib"],
+    "ppo-spread": ["env", "rllib"],
+    "ppo-crowd": ["rllib"],
+    "ppo-crowd-turns": ["rllib"],
+    "replay": ["cpprb", "rllib"],
+}
+
+
+def start(workload, system):
+    if workload == "replay":
+        from benchmarks import replay
+
+        return iter(replay.SYSTEMS["everyturn" if system == "eager" else system](), None)
+    if system == "bare":
+        from benchmarks import bare_loops
+
+        return getattr(bare_loops, workload[:3])()
+    if system in ("eager", "compiled"):
+        return everyturn(workload, system == "compiled")
+    return {"sb3": sb3, "rllib": rllib, "env": environment_alone}[system](workload)
+
+
+def gym_id(workload):
+    return "Pendulum-v1" if "pendulum" in workload else "CartPole-v1"
+
+
+def everyturn(workload, compiled, env=None, num_envs=ENVS):
+    import everyturn as et
+
+    if workload in ZOO:
+        env = f"pettingzoo:{ZOO[workload][1]}"
+    elif "crowd" in workload:
+        env = env or functools.partial(Crowd, turns="turns" in workload)
+    plain_dqn = {
+        "double": False,
+        "dueling": False,
+        "n_step": 1,
+        "epsilon": 0.05,
+        "hidden": (64, 64),
+    }
+    algorithm, num_envs, steps = {
+        "ppo": (
+            et.PPO(lr=3e-4, rollout_steps=ROLLOUT, epochs=EPOCHS, minibatch_size=MINIBATCH),
+            num_envs,
+            num_envs * ROLLOUT,
+        ),
+        "dqn": (et.DQN(batch_size=64, train_every=4, learning_starts=100, **plain_dqn), 1, 1000),
+        "sac": (
+            et.SAC(batch_size=256, train_every=1, learning_starts=100, hidden=(64, 64)),
+            1,
+            200,
+        ),
+    }[workload[:3]]
+    trainer = et.Trainer(env or gym_id(workload), algorithm, num_envs=num_envs, compile=compiled)
+    while trainer.train(steps):
+        yield steps
+
+
+def sb3(workload):
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+
+    kind, env = getattr(stable_baselines3, workload[:3].upper()), gym_id(workload)
+    if workload.startswith("ppo"):
+        model = kind(
+            "MlpPolicy",
+            make_vec_env(env, ENVS),
+            n_steps=ROLLOUT,
+            n_epochs=EPOCHS,
+            batch_size=MINIBATCH,
+        )
+    else:
+        size, every = (64, 4) if workload.startswith("dqn") else (256, 1)
+        options = {
+            "learning_starts": 100,
+            "policy_kwargs": {"net_arch": [64, 64]},
+            "buffer_size": 100_000,
+        }
+        model = kind("MlpPolicy", env, batch_size=size, train_freq=every, **options)
+    steps = {"ppo": ENVS * ROLLOUT, "dqn": 1000, "sac": 200}[workload[:3]]
+    while model.learn(steps, reset_num_timesteps=False):
+        yield steps
+
+
+def rllib_ppo(env, workers=0, envs=ENVS):
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    config = PPOConfig().environment(env, disable_env_checking=True)
+    config.env_runners(num_env_runners=workers, num_envs_per_env_runner=envs)
+    rows = max(workers, 1) * envs * ROLLOUT
+    config.training(train_batch_size_per_learner=rows, minibatch_size=MINIBATCH, num_epochs=EPOCHS)
+    return config.rl_module(model_config={"fcnet_hiddens": [64, 64], "vf_share_layers": False})
+
+
+def rllib(workload):
+    from ray.rllib.algorithms import dqn, sac
+    from ray.rllib.connectors.env_to_module import FlattenObservations
+    from ray.rllib.env import MultiAgentEnv, ParallelPettingZooEnv, PettingZooEnv
+    from ray.tune import register_env
+
+    if workload == "ppo-cartpole":
+        config = rllib_ppo("CartPole-v1")
+    elif workload.startswith("ppo"):
+
+        def make(_):
+            if workload not in ZOO:
+                return type("Crowd", (Crowd, MultiAgentEnv), {})(turns="turns" in workload)
+            return (PettingZooEnv if ZOO[workload][0] == "aec" else ParallelPettingZooEnv)(
+                zoo(workload)
+            )
+
+        register_env(workload, make)
+        config = rllib_ppo(workload).multi_agent(
+            policies={"all"}, policy_mapping_fn=lambda *_, **__: "all"
+        )
+        if workload == "ppo-connect-four":
+            config.env_runners(
+                env_to_module_connector=lambda *_, **__: FlattenObservations(multi_agent=True)
+            )
+    else:
+        is_dqn = workload.startswith("dqn")
+        config = (dqn.DQNConfig() if is_dqn else sac.SACConfig()).environment(gym_id(workload))
+        config.env_runners(num_env_runners=0, rollout_fragment_length=4 if is_dqn else 1)
+        config.training(
+            train_batch_size_per_learner=64 if is_dqn else 256,
+            num_steps_sampled_before_learning_starts=100,
+        )
+        if is_dqn:
+            uniform = {"type": "EpisodeReplayBuffer", "capacity": 100_000}
+            config.training(double_q=False, dueling=False, replay_buffer_config=uniform)
+        config.rl_module(model_config={"fcnet_hiddens": [64, 64]})
+        config.reporting(
+            min_sample_timesteps_per_iteration=200 if is_dqn else 110, min_time_s_per_iteration=0
+        )
+    return rllib_steps(config)
+
+
+def rllib_steps(config):
+    algorithm = config.build_algo()
+    totals = (
+        algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
+        for _ in itertools.count()
+    )
+    return (after - before for before, after in itertools.pairwise(itertools.chain([0], totals)))
+
+
+def zoo(workload):
+    import pettingzoo
+
+    return pettingzoo.make(*ZOO[workload])
+
+
+def environment_alone(workload):
+    """Random legal moves, with no learner."""
+    env, rng = zoo(workload), np.random.default_rng(0)
+    while True:
+        env.reset()
+        if ZOO[workload][0] == "parallel":
+            while env.agents:
+                env.step(dict(zip(env.agents, rng.integers(5, size=3).tolist(), strict=True)))
+                yield 1
+            continue
+        for _ in env.agent_iter():
+            obs, _, *ends, _ = env.last()
+            legal = obs["action_mask"].nonzero()[0]
+            env.step(None if any(ends) else int(legal[rng.integers(len(legal))]))
+            yield int(not any(ends))
