@@ -32,6 +32,7 @@ def contents(episodes):
 
     def fields(member):
         chain = {name: flat(column) for name, column in vars(member._chain).items()}
+        del chain["status"][0]  # that of "no row" means nothing
         return (
             chain,
             member.id_,

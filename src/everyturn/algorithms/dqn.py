@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import smooth_l1_loss
 
 from everyturn.algorithms.off_policy import OffPolicy, ReplayLearner
 from everyturn.algorithms.optimizer import Knobs
@@ -43,11 +42,12 @@ class DQNLearner(ReplayLearner):
     reports = ("loss", "q")
 
     def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]:
-        targets = self.targets(batch)
+        """The squared error. Huber's loss underrates rare ends, which lets the values diverge."""
         values = self.network.q(batch["inputs"]).gather(1, batch["picks"]).squeeze(1)
-        loss = smooth_l1_loss(values, targets, reduction="none").dot(batch["weights"])
+        errors = values - self.targets(batch)
+        loss = errors.square().dot(batch["weights"])
         with torch.no_grad():
-            return loss, (torch.stack([loss, values.dot(batch["weights"])]), values - targets)
+            return loss, (torch.stack([loss, values.dot(batch["weights"])]), errors)
 
     @torch.no_grad()
     def targets(self, batch: Batch) -> Tensor:
