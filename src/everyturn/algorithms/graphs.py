@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import optree
 import torch
 from platformdirs import user_cache_path
@@ -43,9 +44,9 @@ class Graphs:
         optimizer = self._optimizer
         leaves, structure = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
         key = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
-        leaves.append(torch.tensor(list(knobs.values()), device=optimizer.tensors[0].device))
+        leaves.append(torch.from_numpy(np.array(list(knobs.values()), np.float32)))
         if key not in self._graphs:
-            build = _capture if leaves[-1].is_cuda else _compile
+            build = _capture if leaves[0].is_cuda else _compile
             try:
                 self._graphs[key] = build(optimizer, structure, list(knobs), leaves)
             except Exception as error:
@@ -115,7 +116,9 @@ def _library(traced: Any, examples: list[Tensor]) -> Path:
 
 
 def _capture(optimizer: Optimizer, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
-    places = [each.clone() for each in leaves]  # a CUDA graph reads fixed addresses
+    places = [
+        each.to(leaves[0].device, copy=True) for each in leaves
+    ]  # a CUDA graph reads fixed addresses
     batch, knobs = structure.unflatten(places[:-1]), dict(zip(names, places[-1], strict=True))
     changed = [*optimizer.tensors, *optimizer.weights.network.buffers()]
     before = [each.clone() for each in changed]
@@ -132,7 +135,8 @@ def _capture(optimizer: Optimizer, structure: Any, names: list[str], leaves: lis
         torch._foreach_copy_(changed, before)
 
     def replay(leaves: list[Tensor]) -> list[Tensor]:
-        torch._foreach_copy_(places, leaves)
+        for place, leaf in zip(places, leaves, strict=True):
+            place.copy_(leaf)
         graph.replay()
         return [each.clone() for each in reports]
 

@@ -1,5 +1,6 @@
 """What all learners share: the way from rollouts to tensors, and from those to updates."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -63,15 +64,17 @@ class Learner(ABC):
 
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         """`rollouts` hold this policy's steps alone."""
-        self.env_steps, before = now.env_steps, self.optimizer.updates
+        self.env_steps = now.env_steps
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]
         self.policy.masked |= any(MASK in log.extras for log in logs)
         self.take(logs, now)
-        if self.optimizer.updates > before and not np.isfinite(
-            self.optimizer.weights.flat.sum().item()
-        ):
+        if self._recent:
+            self.require_finite(sum(self._recent[-1].tolist()))
+
+    def require_finite(self, total: float) -> None:
+        if not math.isfinite(total):
             raise UsageError(
-                f"Policy {self.policy.name!r} diverged by step {now.env_steps:,}: its weights are "
+                f"Policy {self.policy.name!r} diverged by step {now.env_steps:,}: its numbers are "
                 "no longer finite. Lower lr, set max_grad_norm or normalize_obs, and look for NaN "
                 "in your model and connectors."
             )
@@ -121,7 +124,7 @@ class Learner(ABC):
         return arrays
 
     def step(self, tensors: Batch) -> tuple[Tensor, ...]:
-        plain = self.network.encoder.weightless  # has no layer that cares, and switching is slow
+        plain = self.network.encoder.weightless  # no layer cares, and switching is slow
         if not plain:
             self.network.train()
         try:

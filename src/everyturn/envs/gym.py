@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from everyturn.envs.adapter import (
     RESET,
     STEP,
@@ -41,7 +43,7 @@ class GymAdapter(Adapter):
         if type(result) is not tuple or len(result) != 5:
             unpack(result, "step", STEP)
         obs, reward, terminated, truncated, info = result
-        obs = snapshot(obs)
+        obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
         info = self._info(info) if info or self._action_masks else {}
         return obs, reward, bool(terminated), bool(truncated), info
 

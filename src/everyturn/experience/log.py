@@ -50,12 +50,16 @@ class Log:
     def arrays(self) -> list[Array]:
         return [self.numbers, self.objects, *self.obs, *self.actions, *self.extras.values()]
 
-    def append(self, count: int) -> Array:
-        """Add `count` rows of zeros, and return them."""
+    def grow(self, count: int) -> slice:
+        """Add `count` rows of zeros."""
         start, self.size = self.size, self.size + count
         if self.size > len(self.numbers):
             self.resize(2 * self.size)
-        return np.arange(start, self.size)
+        return slice(start, self.size)
+
+    def append(self, count: int) -> Array:
+        """`grow`, with the new rows as an array."""
+        return np.arange(self.grow(count).start, self.size)
 
     def resize(self, capacity: int) -> None:
         def resized(column: Array, name: str = "") -> Array:
@@ -69,7 +73,7 @@ class Log:
         self.extras = {name: resized(column, name) for name, column in self.extras.items()}
         self._name_columns()
 
-    def write_extra(self, name: str, rows: Array, values: Array) -> None:
+    def write_extra(self, name: str, rows: Array | slice, values: Array) -> None:
         """Write to an extra column, which the first write creates."""
         if name not in self.extras:
             self.extras[name] = _blank(name, self.capacity, values)

@@ -54,11 +54,12 @@ def pay(steps: Steps, heads: Rows, rewards: Any, now: Any) -> Any:
     credited = steps.status[heads] == OPEN
     amounts = rewards * credited
     steps.rewards[heads] += amounts
-    delays = now - steps.tick[heads] - 1
-    for row, delay, amount in _where(delays * amounts != 0, heads, delays, amounts):
-        if not steps.delayed[row]:
-            steps.delayed[row] = []
-        steps.delayed[row].append((delay, amount))
+    ages = now - steps.tick[heads]
+    for row, age, amount in _where(ages > 1, heads, ages, amounts):
+        if amount and steps.delayed[row]:
+            steps.delayed[row].append((age - 1, amount))
+        elif amount:
+            steps.delayed[row] = [(age - 1, amount)]
     return credited
 
 

@@ -48,6 +48,7 @@ class ActionCode:
             else:
                 self.counts += leaf.counts.tolist()
         self.logits, self._widest = sum(self.counts), max(self.counts, default=0)
+        self._picks_are_actions = actions.space == spaces.Discrete(self.logits or 1)
         self._ragged = len(set(self.counts)) > 1
         # The place of each choice's values among the logits. Padding points one past them.
         counts, values = np.array(self.counts, int)[:, None], np.arange(self._widest)
@@ -55,6 +56,8 @@ class ActionCode:
 
     def columns(self, picks: Any, reals: Any) -> list[Array]:
         """One array [N, ...] per leaf."""
+        if self._picks_are_actions:
+            return [picks[:, 0]]
         return [
             (reals[:, place] if leaf.starts is None else picks[:, place] + leaf.starts)
             .reshape(-1, *leaf.shape)
@@ -64,6 +67,8 @@ class ActionCode:
 
     def matrices(self, actions: Tree) -> dict[str, Array]:
         """The inverse of `columns`, from a batch's actions: nested, or from FlattenActions."""
+        if self._picks_are_actions and actions.ndim == 1:
+            return {"picks": actions.astype(np.int64, copy=False)[:, None]}
         flat = isinstance(actions, np.ndarray) and actions.dtype == np.float32
         flat = flat and actions.shape[1:] == (self._flat.width,)
         columns = self._flat.decode(actions) if flat and self.counts else None
@@ -94,17 +99,21 @@ class ActionCode:
         return padded[:, self._grid]
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+def log_sum_exp(logits: Array) -> Array:
+    """[N, n] to [N]."""
+    if logits.size <= 256:  # one call, which is slow per entry
+        return np.logaddexp.reduce(logits, 1)
+    highest = logits.max(1)
+    return highest + np.log(np.exp(logits - highest[:, None]).sum(1))
 
 
 def draw_picks(logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
     """Picks [N, K] from logits [N, K, widest], and their log-probability [N]. Greedy without rng."""
-    logp = log_softmax(logits)
-    picks = (logp if rng is None else logp + rng.gumbel(size=logp.shape)).argmax(axis=2)
-    chosen = logp.reshape(picks.size, -1)[np.arange(picks.size), picks.ravel()]
-    return picks, chosen.reshape(picks.shape).sum(axis=1)
+    flat = logits.reshape(-1, logits.shape[2])
+    picks = (flat if rng is None else flat + rng.gumbel(size=flat.shape)).argmax(1)
+    logp = flat[np.arange(len(flat)), picks] - log_sum_exp(flat)
+    choices = logits.shape[1]
+    return picks.reshape(-1, choices), logp if choices == 1 else logp.reshape(-1, choices).sum(1)
 
 
 def draw_reals(mean: Array, log_std: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:

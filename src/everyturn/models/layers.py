@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from everyturn.spaces.layout import Array
 
+_ZERO = np.zeros((), np.float32)
+
 
 class MLP(nn.Module):
     """[N, sizes[0]] to [N, sizes[-1]]; with `copies`, that many networks, to [copies, N, ...].
@@ -30,7 +32,7 @@ class MLP(nn.Module):
             weight = torch.stack(weights) if copies else weights[0]
             self.register_parameter(f"weight{i}", nn.Parameter(weight))
             self.register_parameter(f"bias{i}", nn.Parameter(bias))
-        self._live: tuple[int, list[Array]] = 0, []
+        self._live: tuple[int, list[tuple[Array, Array]]] = 0, []
 
     def tensors(self) -> list[Any]:
         """Weight, bias, weight, bias, ..."""
@@ -48,15 +50,22 @@ class MLP(nn.Module):
 
     def in_numpy(self, x: Array) -> Array:
         """`forward` on views of the live weights. For a few rows it is several times quicker."""
-        tensors = self.tensors()
-        if self._live[0] != tensors[0].data_ptr():
-            self._live = tensors[0].data_ptr(), [each.detach().numpy() for each in tensors]
-        arrays = self._live[1]
-        for i in range(0, len(arrays) - 2, 2):
-            x = x.dot(arrays[i])
-            x += arrays[i + 1]
-            x = np.tanh(x, out=x) if self.tanh else np.maximum(x, 0, out=x)
-        return x.dot(arrays[-2]) + arrays[-1]
+        address = self._parameters["weight0"].data_ptr()  # type: ignore[union-attr]
+        if self._live[0] != address:
+            arrays = [each.detach().numpy() for each in self.tensors()]
+            # Broadcasting a row costs less than broadcasting a vector.
+            self._live = (
+                address,
+                [(arrays[i], arrays[i + 1][None]) for i in range(0, len(arrays), 2)],
+            )
+        *hidden, (last_weight, last_bias) = self._live[1]
+        for weight, bias in hidden:
+            x = x.dot(weight)
+            x += bias
+            x = np.tanh(x, x) if self.tanh else np.maximum(x, _ZERO, out=x)
+        x = x.dot(last_weight)
+        x += last_bias
+        return x
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_live": (0, [])}

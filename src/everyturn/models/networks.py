@@ -16,7 +16,7 @@ from everyturn.models.distributions import (
     ActionCode,
     draw_picks,
     draw_reals,
-    log_softmax,
+    log_sum_exp,
     normal_logp,
     squash,
 )
@@ -49,6 +49,8 @@ class Network(nn.Module):
         self.device = torch.device("cpu")
         self.epsilon = 0.0  # how often an exploring off-policy network acts at random
         self._in_numpy = self.encoder.weightless and not lstm
+        # Plain attributes, since looking up a submodule costs as much as a small layer.
+        self.__dict__.update(encoder=self.encoder, actor=self.actor)
 
     def place(self, device: torch.device) -> None:
         self.to(device)
@@ -130,7 +132,8 @@ class StochasticNetwork(Network):
         return picks, reals, logp
 
     def probabilities(self, outputs: Array, legal: Any) -> Array:
-        return np.exp(log_softmax(self.actions.by_choice(outputs, legal)[:, 0].astype(float)))
+        logits = self.actions.by_choice(outputs, legal)[:, 0].astype(float)
+        return np.exp(logits - log_sum_exp(logits)[:, None])
 
     def judge(self, features: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The log-probabilities [N] of the batch's actions, and the entropies [N]."""
@@ -213,11 +216,13 @@ class QNetwork(Network):
         best = picks = self.actions.by_choice(outputs[:, :count], legal).argmax(axis=2)
         if rng is None:
             return picks, None, np.zeros(len(picks))
-        explores = rng.random(best.shape) < self.epsilon
-        if np.count_nonzero(explores):
-            chance = self.actions.by_choice(rng.random((len(best), count)), legal)
-            picks = np.where(explores, chance.argmax(axis=2), best)
         share = self.epsilon / (count if legal is None else legal.sum(axis=1))
+        chances = rng.random(len(best))
+        if min(chances.tolist()) >= self.epsilon:
+            chances[:] = np.log(share + 1 - self.epsilon)
+            return picks, None, chances
+        drawn = self.actions.by_choice(rng.random((len(best), count)), legal).argmax(axis=2)
+        picks = np.where(chances[:, None] < self.epsilon, drawn, best)
         return picks, None, np.log(share + (1 - self.epsilon) * (picks == best)[:, 0])
 
     def probabilities(self, outputs: Array, legal: Any) -> Array:

@@ -42,13 +42,17 @@ class LaneDriver(Driver):
         track, due = self._track, self._due
         actions = track.act(due, self.rng) if len(due) else self.envs.spaces.actions.zeros(0)
         seen, paid, terminated, truncated = self.envs.step(due, actions)
-        done, now = terminated | truncated, self._now[due] + 1
-        rewards, checked = self._rewards(paid, now), self._check(seen, ~done, now)
-        track.pay(due, rewards, now)
-        track.observe(due, checked, now)
-        self._now[due] = now
-        self._returns[due] += rewards
+        done = terminated | truncated
         ended = due[done]
+        # An int or a slice indexes quicker than an array does.
+        lanes: Any = due if len(due) < self.size else 0 if self.size == 1 else slice(None)
+        slots, now = lanes if type(lanes) is int else due, self._now[lanes] + 1
+        rewards = self._rewards(paid, now)
+        checked = self._check(seen, ~done if len(ended) else True, now)
+        track.pay(slots, rewards, now)
+        track.observe(slots, checked, now)
+        self._now[lanes] = now
+        self._returns[lanes] += rewards
         if len(ended):
             self._finish(ended, terminated[done])
         beginning = self.envs.restart(ended)
@@ -58,7 +62,9 @@ class LaneDriver(Driver):
             self._due = track.heads[: self.size].nonzero()[0]  # some lanes await a dummy step
         return len(due)
 
-    def _rewards(self, paid: Any, now: Array) -> Array:
+    def _rewards(self, paid: Any, now: Any) -> Any:
+        if not now.ndim:
+            return np.float64(checked_reward(paid[0], SINGLE_AGENT, now))
         try:
             rewards = np.array(paid, np.float64)
             if rewards.shape == now.shape and abs(rewards.dot(rewards)) < 1e76:
@@ -72,7 +78,7 @@ class LaneDriver(Driver):
         try:
             return self._track.check(seen.obs, seen.infos, must_act, seen.batched)
         except BadValueError as error:
-            raise broken(SINGLE_AGENT, now[error.index], error) from None
+            raise broken(SINGLE_AGENT, now.ravel()[error.index], error) from None
 
     def _begin(self, lanes: Array, seen: Seen) -> None:
         now = np.zeros(len(lanes), np.int64)

@@ -30,7 +30,8 @@ def broken(agent: Agent, step: int, problem: object) -> EnvError:
 class Track:
     """Each agent of a running episode has a slot here. The methods take arrays of slots.
 
-    `now` is the tick of each slot's episode.
+    `now` is the tick of each slot's episode. `pay` and `observe` also take one slot as an int,
+    with scalars for the rest, which is several times quicker than arrays of one.
     """
 
     def __init__(self, actor: Actor, views: Mapping[str, View] | None, keep_infos: bool) -> None:
@@ -88,20 +89,21 @@ class Track:
             extras[INFOS] = objects(infos)
         return Checked(columns, extras)
 
-    def pay(self, slots: Array, rewards: Array, now: Array) -> Array:
+    def pay(self, slots: Any, rewards: Any, now: Any) -> Any:
         """Returns which rewards found an open step."""
         return rules.pay(self.log, self.heads[slots], rewards, now)
 
-    def observe(self, slots: Array, checked: Checked, now: Array) -> None:
-        log = self.log
-        rows = log.append(len(slots))
-        new, blanks = slice(log.size - len(slots), log.size), slots + 1
-        log.numbers[new] = self._blank.numbers.take(blanks, axis=0)
-        log.objects[new] = self._blank.objects.take(blanks, axis=0)
+    def observe(self, slots: Any, checked: Checked, now: Any) -> None:
+        log, blank, one = self.log, self._blank, type(slots) is int
+        new = log.grow(1 if one else len(slots))
+        rows = new.start if one else np.arange(new.start, new.stop)
+        blanks = slots + 1
+        log.numbers[new] = blank.numbers[blanks] if one else blank.numbers.take(blanks, axis=0)
+        log.objects[new] = blank.objects[blanks] if one else blank.objects.take(blanks, axis=0)
         for column, values in zip(log.obs, checked.obs, strict=True):
             column[new] = values
         for name, values in checked.extras.items():
-            log.write_extra(name, rows, values)
+            log.write_extra(name, new, values)
         rules.observe(log, self.heads[slots], rows, now)
         self.heads[slots] = rows
 

@@ -27,7 +27,7 @@ class LeafCode:
 
     def encode(self, column: Array) -> Array:
         """[N, *shape] to float32 [N, width]."""
-        flat = column.reshape(len(column), self.size)
+        flat = column if column.ndim == 2 else column.reshape(len(column), self.size)
         if self.one_hot:
             flat = flat[:, self.entries] == self.values
         return flat.astype(np.float32, copy=False)

@@ -113,6 +113,11 @@ class Learners(dict[str, Learner]):
         if wanted and not learner.optimizer.graph:
             learner.optimizer.graph = Graphs(learner.optimizer, bool(self._roster.settings.compile))
 
+    def require_finite(self) -> None:
+        """Weights that have diverged must not replace a checkpoint."""
+        for learner in self.values():
+            learner.require_finite(learner.optimizer.weights.flat.sum().item())
+
     def metrics(self) -> dict[str, dict[str, Any]]:
         return {name: learner.metrics() for name, learner in self.items()}
 

@@ -343,6 +343,7 @@ class Trainer:
             "goal": self._goal,
             "best": self._best,
         }
+        self._learners.require_finite()
         sections = {"run": self._run(), "policies": self._team.record(), "training": training}
         return sections | {"replay": self._learners.buffers()} if buffers else sections
 
