@@ -43,7 +43,7 @@ class BCLearner(Learner):
     def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]:
         logp, entropy = self.network.judge(self.network.features(batch["inputs"]), batch)
         loss = -logp.dot(batch["weights"])
-        return loss, (torch.stack([loss, entropy.dot(batch["weights"])]),)
+        return loss, (torch.stack([loss, entropy().dot(batch["weights"])]),)
 
     def updates_in(self, env_steps: int) -> float:
         return env_steps / self.settings.batch_size

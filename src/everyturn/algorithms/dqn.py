@@ -7,7 +7,7 @@ from torch import Tensor
 
 from everyturn.algorithms.off_policy import OffPolicy, ReplayLearner
 from everyturn.algorithms.optimizer import Knobs
-from everyturn.algorithms.settings import Count, Positive, Schedule, value_at
+from everyturn.algorithms.settings import Count, Hidden, Positive, Schedule, value_at
 from everyturn.experience.batch import Batch
 from everyturn.models.distributions import ILLEGAL
 from everyturn.models.networks import Body, QNetwork
@@ -20,7 +20,9 @@ class DQN(OffPolicy):
     max_grad_norm: Positive | None = 10.0
     batch_size: Count = 128
     train_every: Count = 4
-    n_step: Count = 3
+    n_step: Count = 5
+    lr: Schedule = 5e-4
+    hidden: Hidden = (128, 128)
     epsilon: Schedule = ((0, 1.0), (10_000, 0.05))
     """How often to take a random legal action."""
     double: bool = True

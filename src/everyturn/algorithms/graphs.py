@@ -109,7 +109,8 @@ def _library(traced: Any, examples: list[Tensor]) -> Path:
             torch.no_grad(),
             warnings.catch_warnings(),
         ):
-            options = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
+            options: dict[str, Any] = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
+            options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
             warnings.simplefilter("ignore")  # torch's own, about torch's own code
             Path(aot_compile(traced, tuple(examples), options=options)).replace(library)  # type: ignore[arg-type]
     return library

@@ -133,7 +133,7 @@ class Learner(ABC):
         finally:
             if not plain:
                 self.network.eval()
-        self._recent.append(report[0])
+        self._recent += report[:1]
         return report
 
     def sweep(self, tensors: Batch, grid: Array, size: int) -> None:
@@ -142,16 +142,19 @@ class Learner(ABC):
         -1 in the grid is padding. A graph needs one shape, so it gets whole sequences of padding.
         """
         most = max(1, size // grid.shape[1])
-        for chosen in np.array_split(self.rng.permutation(len(grid)), -(-len(grid) // most)):
-            rows = grid[chosen].T
-            if self.optimizer.graph and len(chosen) < most:
-                rows = np.pad(rows, ((0, 0), (0, most - len(chosen))), constant_values=-1)
-            real = rows.ravel() >= 0
-            weights = (real / np.count_nonzero(real)).astype(np.float32)
-            index, weights = as_tensors((rows.clip(0).ravel(), weights), self.network.device)
+        order, count = self.rng.permutation(len(grid)), -(-len(grid) // most)
+        width = most if self.optimizer.graph else -(-len(grid) // count)
+        rows = np.full((width * count, grid.shape[1]), -1)
+        rows[: len(grid)] = grid[order]
+        # Dealt out like cards, so that sizes differ by one at most: [count, T * width].
+        rows = rows.reshape(width, count, -1).transpose(1, 2, 0).reshape(count, -1)
+        shares = ((rows >= 0) / (rows >= 0).sum(1, keepdims=True)).astype(np.float32)
+        for index, weights in zip(
+            *as_tensors((rows.clip(0), shares), self.network.device), strict=True
+        ):
             minibatch = rows_of(tensors, index)
             if STATE_IN in minibatch:
-                minibatch[STATE_IN] = minibatch[STATE_IN][: rows.shape[1]]
+                minibatch[STATE_IN] = minibatch[STATE_IN][:width]
             self.step(minibatch | {"weights": weights})
 
     def metrics(self) -> dict[str, Any]:

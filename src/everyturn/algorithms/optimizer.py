@@ -66,9 +66,9 @@ class Optimizer:
         weights, mean, square = tensors[:3]
         loss, report = self.loss(batch, knobs)
         slopes = torch.autograd.grad(loss, parts, materialize_grads=True)
-        slope = torch.cat([each.reshape(-1) for each in slopes])
+        slope = torch._utils._flatten_dense_tensors(slopes)
         if self._max_norm:
-            slope *= self._max_norm / slope.norm().clamp_min(self._max_norm)
+            slope *= slope.dot(slope).rsqrt_().mul_(self._max_norm).clamp_max_(1)
         slope += 1e-15  # or the moments of dead units decay to subnormal floats, which are slow
         mean.lerp_(slope, 0.1)
         square.lerp_(slope.square_(), 0.001)

@@ -78,22 +78,26 @@ class PPOLearner(Learner):
         super().__init__(*arguments)
         self._waiting: list[Log] = []  # rounds are shorter where another policy learns more often
         self._ticks = 0
+        self._last_epoch = True  # the metrics come from that one
 
     def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]:
         features = self.network.features(batch["inputs"], batch.get(STATE_IN))
-        logp, entropy = self.network.judge(features, batch)
+        logp, entropies = self.network.judge(features, batch)
         change, gains, weights = logp - batch[LOGP], batch["advantages"], batch["weights"]
         ratio = change.exp()
         clipped = ratio.clamp(1 - knobs["clip"], 1 + knobs["clip"])
-        policy_loss = -torch.minimum(ratio * gains, clipped * gains).dot(weights)
-        errors = self.network.value(features, batch.get(GLOBAL_STATE)) - batch["returns"]
-        value_loss, entropy = errors.square().dot(weights), entropy.dot(weights)
-        loss = policy_loss + self.settings.value_weight * value_loss
-        if self.settings.entropy:
-            loss = loss - knobs["entropy"] * entropy
+        gain = torch.minimum(ratio * gains, clipped * gains)
+        errors = (self.network.value(features, batch.get(GLOBAL_STATE)) - batch["returns"]).square()
+        objective = gain.sub(errors, alpha=self.settings.value_weight)
+        entropy = entropies() if self.settings.entropy else None
+        loss = -(objective if entropy is None else objective + knobs["entropy"] * entropy).dot(
+            weights
+        )
+        if not (self._last_epoch or self.optimizer.graph):
+            return loss, ()
         with torch.no_grad():
-            kl = (ratio - 1 - change).dot(weights)
-            return loss, (torch.stack([policy_loss, value_loss, entropy, kl]),)
+            rows = [-gain, errors, entropies() if entropy is None else entropy, ratio - 1 - change]
+            return loss, (torch.stack(rows) @ weights,)
 
     def knobs(self) -> dict[str, float]:
         schedules = {"clip": self.settings.clip, "entropy": self.settings.entropy}
@@ -122,7 +126,8 @@ class PPOLearner(Learner):
         goals = {"advantages": gains, "returns": (returns - mean) / deviation}
         tensors |= as_tensors(goals, self.network.device)
         grid = sequences(linked, self.settings.sequence_length if STATE_IN in tensors else 1)
-        for _ in range(self.settings.epochs):
+        for left in reversed(range(self.settings.epochs)):
+            self._last_epoch = not left
             self.sweep(tensors, grid, self.settings.minibatch_size)
 
     def targets(self, batch: Batch, tensors: Batch, linked: Array) -> tuple[Array, Array]:

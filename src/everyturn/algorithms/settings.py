@@ -43,6 +43,7 @@ Positive: TypeAlias = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)
 Share: TypeAlias = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
 Schedule: TypeAlias = Annotated[float | tuple[tuple[int, float], ...], BeforeValidator(_schedule)]
 OneOrMore = BeforeValidator(_as_list)
+Hidden: TypeAlias = Annotated[tuple[Size, ...], OneOrMore]
 
 
 def value_at(schedule: Schedule, env_steps: int) -> float:
@@ -85,7 +86,7 @@ class Algorithm(Settings):
     """Adam's learning rate."""
     gamma: Share = 0.99
     """The discount."""
-    hidden: Annotated[tuple[Size, ...], OneOrMore] = (64, 64)
+    hidden: Hidden = (64, 64)
     """The widths of the hidden layers."""
     activation: Literal["tanh", "relu"] = "relu"
     """What follows each hidden layer."""

@@ -23,6 +23,7 @@ from everyturn.spaces.flat import LeafCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
 
 _MOST_ONE_HOT = 1024
+_CPU = torch.device("cpu")
 
 
 def as_tensors(tree: Tree, device: torch.device) -> Tree:
@@ -33,8 +34,8 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
         return tuple(as_tensors(part, device) for part in tree)
     if tree.dtype.hasobject:
         return tree
-    tensor = torch.from_numpy(np.ascontiguousarray(tree))
-    return tensor if device.type == "cpu" else tensor.to(device)
+    tensor = torch.from_numpy(tree if tree.flags.carray else tree.copy())
+    return tensor if device == _CPU else tensor.to(device)
 
 
 class Encoder(nn.Module):

@@ -1,6 +1,6 @@
 """The networks: an encoder, an optional LSTM, and MLP heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,22 +135,26 @@ class StochasticNetwork(Network):
         logits = self.actions.by_choice(outputs, legal)[:, 0].astype(float)
         return np.exp(logits - log_sum_exp(logits)[:, None])
 
-    def judge(self, features: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The log-probabilities [N] of the batch's actions, and the entropies [N]."""
+    def judge(self, features: Tensor, batch: Batch) -> tuple[Tensor, Callable[[], Tensor]]:
+        """The log-probabilities [N] of the batch's actions, and a function for the entropies [N]."""
         code, outputs = self.actions, self.actor(features)
         logp: Any = None
         if code.logits:
             logits = outputs[:, : code.logits] if code.reals else outputs
             every = code.by_choice(logits, batch.get("legal")).log_softmax(2)
-            logp = every.gather(2, batch["picks"].unsqueeze(2)).sum((1, 2))
-            entropy = -(every.exp() * every).sum((1, 2))
+            logp = every.gather(2, batch["picks"].unsqueeze(2))
+            logp = logp.view(-1) if len(code.counts) == 1 else logp.sum((1, 2))
         if code.reals:
             noise = (batch["reals"] - outputs[:, code.logits :]) * (-self.log_std).exp()
             density = normal_logp(noise, self.log_std)
-            spread = (self.log_std + (0.5 + HALF_LOG_TAU)).sum().expand_as(density)
-            logp, entropy = (
-                (density, spread) if logp is None else (logp + density, entropy + spread)
-            )
+            logp = density if logp is None else logp + density
+
+        def entropy() -> Tensor:
+            parts = [-(every.exp() * every).sum((1, 2))] if code.logits else []
+            if code.reals:
+                parts.append((self.log_std + (0.5 + HALF_LOG_TAU)).sum().expand_as(logp))
+            return sum(parts[1:], parts[0])
+
         return logp, entropy
 
 
