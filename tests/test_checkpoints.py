@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 
 import everyturn as et
 from everyturn.algorithms.learner import Round
 from everyturn.training import checkpoints
-from tests.toys import QUICK, Toy, counting, fix_outputs, loaded, network_of, weights_of
+from tests.toys import QUICK, Toy, fix_outputs, loaded, network_of, weights_of
 
 SAMPLES = Path(__file__).parent / "samples"
 

@@ -4,7 +4,6 @@ import json
 import random
 from pathlib import Path
 
-import gymnasium
 import minari
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from everyturn.experience.episodes.logs import members_of
 from tests.episode_model import Episodes, plain
 from tests.random_spaces import random_space
 from tests.schedules import Schedules
-from tests.toys import QUICK, Toy, counting, loaded
+from tests.toys import QUICK, Toy, loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
 

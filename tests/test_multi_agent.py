@@ -22,8 +22,8 @@ class Latecomer:
     """Agent q first observes at step 50. It has p's spaces."""
 
     possible_agents = ("p", "q")
-    observation_spaces = dict.fromkeys("pq", spaces.Discrete(100))  # noqa: RUF012
-    action_spaces = dict.fromkeys("pq", spaces.Discrete(2))  # noqa: RUF012
+    observation_spaces = dict.fromkeys("pq", spaces.Discrete(100))
+    action_spaces = dict.fromkeys("pq", spaces.Discrete(2))
 
     def reset(self, *, seed=None, options=None):
         self.t = 0
@@ -182,8 +182,8 @@ class Relay:
     """a waits while b acts, and c leaves after one step. Each observes the time."""
 
     possible_agents = ("a", "b", "c")
-    observation_spaces = dict.fromkeys("abc", spaces.Box(0, 9, (1,)))  # noqa: RUF012
-    action_spaces = dict.fromkeys("abc", spaces.Discrete(2))  # noqa: RUF012
+    observation_spaces = dict.fromkeys("abc", spaces.Box(0, 9, (1,)))
+    action_spaces = dict.fromkeys("abc", spaces.Discrete(2))
 
     def reset(self, *, seed=None, options=None):
         self.t = 1
@@ -226,8 +226,8 @@ class Higher:
     """Both name a number at once, and the higher wins."""
 
     possible_agents = ("left", "right")
-    observation_spaces = dict.fromkeys(possible_agents, spaces.Discrete(1))  # noqa: RUF012
-    action_spaces = dict.fromkeys(possible_agents, spaces.Discrete(3))  # noqa: RUF012
+    observation_spaces = dict.fromkeys(possible_agents, spaces.Discrete(1))
+    action_spaces = dict.fromkeys(possible_agents, spaces.Discrete(3))
 
     def reset(self, *, seed=None, options=None):
         return {"left": 0, "right": 0}, {}

@@ -41,6 +41,6 @@ def _connect(address: str | None, cpus: float) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Environments that mostly wait gain from more workers than cores, and trainers may share it.
     room = max(os.cpu_count() or 1, 4 * int(cpus + 1))
-    os.environ.setdefault("RAY_enable_worker_prestart", "0")  # noqa: SIM112
-    os.environ.setdefault("RAY_prestart_worker_first_driver", "0")  # noqa: SIM112
+    os.environ.setdefault("RAY_enable_worker_prestart", "0")
+    os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
     ray.init(address="local", num_cpus=room, include_dashboard=False, logging_level=logging.WARNING)

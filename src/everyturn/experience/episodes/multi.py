@@ -80,7 +80,7 @@ class MultiAgentEpisode(Chunk):
             ]
             stopped = _flags(truncateds)
             self._end_agents(
-                {a: True for a in silent if not stopped.get(a)}, {a: True for a in silent}
+                {a: True for a in silent if not stopped.get(a)}, dict.fromkeys(silent, True)
             )
         self._end(_flags(terminateds), _flags(truncateds))
         self._strays = [each for each in self._strays if each[0] > self.env_t_started]

@@ -1,0 +1,95 @@
+"""Kills runs and workers at random moments: python -m benchmarks.faults [runs] [workers]"""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import everyturn as et
+
+
+def runs(kills=50):
+    """One DQN run that saves all the time, killed and resumed over and over."""
+    rng, mid_save = random.Random(0), 0
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "run")
+        command = ["train", "CartPole-v1", "--algo", "dqn", "--steps", "1e9", "--out", folder]
+        for pair in ("checkpoint_seconds=0.001", "report_every=16", "compile=false"):
+            command += ["--set", pair]
+        for kill in range(kills):
+            process = subprocess.Popen(
+                [sys.executable, "-m", "everyturn", *command], stdout=subprocess.PIPE
+            )
+            assert process.stdout.readline().startswith(b"steps"), "the run did not resume"
+            time.sleep(rng.uniform(0, 0.5))
+            while kill % 3 == 0 and not any("partial" in name for name in os.listdir(folder)):
+                pass  # every third kill waits for a save
+            process.kill()
+            process.wait()
+            names = os.listdir(folder)
+            mid_save += (
+                any("partial" in name for name in names)
+                or sum("safetensors" in name for name in names) > 3
+            )
+            command = ["resume", folder]
+        subprocess.run(
+            [sys.executable, "-m", "everyturn", *command, "--steps", "64"],
+            check=True,
+            capture_output=True,
+        )
+        steps = [
+            json.loads(line)["env_steps"]
+            for line in (folder / "metrics.jsonl").read_text().splitlines()
+        ]
+    assert steps == sorted(set(steps)), "the metrics have doubled rows"
+    print(
+        f"{kills} kills, {mid_save} of them during a save: all resumed, and {len(steps)} rows of metrics are whole."
+    )
+
+
+def workers(kills=20):
+    """CartPole's state shows whether an episode really ended."""
+    import ray
+
+    seen, false_ends, rng = Counter(), 0, random.Random(0)
+
+    def audit(batch):
+        nonlocal false_ends
+        seen.update(zip(batch["eps_id"], batch["t"].tolist(), strict=True))
+        fallen = (abs(batch["new_obs"][:, 0]) > 2.4) | (abs(batch["new_obs"][:, 2]) > 0.2094395)
+        false_ends += int((batch["terminateds"] & ~fallen).sum())
+        return batch
+
+    def die_within(_, seconds):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
+    warnings.filterwarnings("ignore", "Worker . is being replaced")
+    with et.Trainer(
+        "CartPole-v1", et.PPO(epochs=1), workers=2, num_envs=2, learner=[audit], max_restarts=9
+    ) as trainer:
+        metrics = trainer.train(512)
+        for kill in range(kills):
+            seat = trainer._source._seats[kill % 2]
+            while seat.call:  # still starting
+                trainer.train(512)
+            ray.get(seat.actor.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
+            while metrics["restarts"] <= kill:
+                metrics = trainer.train(512)
+    doubled = sum(count > 1 for count in seen.values())
+    print(
+        f"{metrics['restarts']} workers killed over {len(seen):,} steps: {doubled} doubled, {false_ends} falsely terminated."
+    )
+    assert (doubled, false_ends, len(seen)) == (0, 0, metrics["agent_steps"])
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["runs", "workers"]:
+        {"runs": runs, "workers": workers}[name]()
