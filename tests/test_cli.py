@@ -92,9 +92,9 @@ def test_a_config_with_several_policies(cli, encoding, newline):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.toml")))
 def test_each_shipped_config_trains(cli, name):
-    assert "Saved in runs/" in cli(
-        "train", "--config", name, "--steps", 32, "--set", "eval_episodes=2"
-    )
+    env = [] if "\nenv = " in (SHIPPED / f"{name}.toml").read_text() else ["CartPole-v1"]
+    output = cli("train", *env, "--config", name, "--steps", 32, "--set", "eval_episodes=2")
+    assert "Saved in runs/" in output
 
 
 @pytest.mark.parametrize(

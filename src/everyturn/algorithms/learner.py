@@ -74,7 +74,7 @@ class Learner(ABC):
     def require_finite(self, total: float) -> None:
         if not math.isfinite(total):
             raise UsageError(
-                f"Policy {self.policy.name!r} diverged by step {now.env_steps:,}: its numbers are "
+                f"Policy {self.policy.name!r} diverged by step {self.env_steps:,}: its numbers are "
                 "no longer finite. Lower lr, set max_grad_norm or normalize_obs, and look for NaN "
                 "in your model and connectors."
             )
