@@ -50,7 +50,8 @@ def runs(kills=50):
         ]
     assert steps == sorted(set(steps)), "the metrics have doubled rows"
     print(
-        f"{kills} kills, {mid_save} of them during a save: all resumed, and {len(steps)} rows of metrics are whole."
+        f"{kills} kills, {mid_save} of them during a save: all resumed, and {len(steps)} rows of "
+        "metrics are whole."
     )
 
 
@@ -85,7 +86,8 @@ def workers(kills=20):
                 metrics = trainer.train(512)
     doubled = sum(count > 1 for count in seen.values())
     print(
-        f"{metrics['restarts']} workers killed over {len(seen):,} steps: {doubled} doubled, {false_ends} falsely terminated."
+        f"{metrics['restarts']} workers killed over {len(seen):,} steps: {doubled} doubled, "
+        f"{false_ends} falsely terminated."
     )
     assert (doubled, false_ends, len(seen)) == (0, 0, metrics["agent_steps"])
 

@@ -51,7 +51,8 @@ TASKS = {
     # Comparisons, with no goal.
     "ppo-acrobot": Task("Acrobot-v1 --steps 100000", {"return": None}),
     "dqn-tic-tac-toe": Task(
-        "openspiel:tic_tac_toe --config dqn_control --set epsilon=0.3 --set n_step=1 --set normalize_obs=false",
+        "openspiel:tic_tac_toe --config dqn_control --set epsilon=0.3 --set n_step=1 --set "
+        "normalize_obs=false",
         {"win_rate": None, "loss_rate": None},
         VERSUS,
     ),
@@ -101,7 +102,8 @@ def line_of(out, name):
     for key, goal in TASKS[name].goals.items():
         scores, most = [report[key.lstrip("-")] for report in reports], key.startswith("-")
         parts.append(
-            f"{key.lstrip('-')} {median(scores):.4g} ({', '.join(f'{each:.4g}' for each in scores)})"
+            f"{key.lstrip('-')} {median(scores):.4g} "
+            f"({', '.join(f'{each:.4g}' for each in scores)})"
         )
         if goal is not None:
             met = median(scores) <= goal if most else median(scores) >= goal

@@ -40,7 +40,8 @@ def size():
     ]
     for name in list(shapes)[1:]:
         print(
-            f"10 x the {name}: {median(each['base'] / each[name] for each in rounds):.2f} x the cost per agent step"
+            f"10 x the {name}: {median(each['base'] / each[name] for each in rounds):.2f} x the "
+            "cost per agent step"
         )
 
 
@@ -56,7 +57,8 @@ def memory():
     warm = resident_mb()
     episodes = trainer.train(1_000_000)["episodes"]
     print(
-        f"1,000,000 steps, {episodes:,} episodes with new ids: {warm:.0f} MB grew by {resident_mb() / warm - 1:.1%}"
+        f"1,000,000 steps, {episodes:,} episodes with new ids: {warm:.0f} MB grew by "
+        f"{resident_mb() / warm - 1:.1%}"
     )
 
 
@@ -89,12 +91,14 @@ def workers():
             found = wall_rates(works)
             label = f"{name}, {getattr(env, '__name__', env)}"
             print(
-                f"{label}: {found[1]:,.0f}/s with 1 worker, {found[many]:,.0f}/s with {many} ({found[many] / found[1]:.2f} x)"
+                f"{label}: {found[1]:,.0f}/s with 1 worker, {found[many]:,.0f}/s with {many} "
+                f"({found[many] / found[1]:.2f} x)"
             )
             if system is ours and env is not Waiting:
                 rollout = envs * workloads.ROLLOUT
                 print(
-                    f"  the learner's CPU time per rollout of {rollout:,}: {1000 * rollout / rate(works[1], 2):.0f} ms"
+                    f"  the learner's CPU time per rollout of {rollout:,}: "
+                    f"{1000 * rollout / rate(works[1], 2):.0f} ms"
                 )
                 with et.Trainer(env, et.PPO(), workers=1, num_envs=envs) as trainer:
                     source = trainer._start_sampling()
@@ -103,10 +107,12 @@ def workers():
                     )
                     began, next_steps = time.perf_counter(), sum(next(moving) for _ in range(40))
                     print(
-                        f"  a worker's time for it: {1000 * (time.perf_counter() - began) * rollout / next_steps:.0f} ms"
+                        "  a worker's time for it: "
+                        f"{1000 * (time.perf_counter() - began) * rollout / next_steps:.0f} ms"
                     )
                     print(
-                        f"  the learner's CPU time to send weights and receive it: {1000 * rollout / rate(moving, 0.3):.1f} ms"
+                        "  the learner's CPU time to send weights and receive it: "
+                        f"{1000 * rollout / rate(moving, 0.3):.1f} ms"
                     )
             works.clear()
             gc.collect()
@@ -116,8 +122,10 @@ def workers():
 def datasets():
     """Reading in a new process, so that the peak is that of reading alone."""
     code = (
-        "import sys, time, everyturn as et; data = et.read_dataset(sys.argv[1]); began = time.process_time();"
-        "sum(map(len, data)); print(time.process_time() - began, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        "import sys, time, everyturn as et; data = et.read_dataset(sys.argv[1]); began = "
+        "time.process_time();"
+        "sum(map(len, data)); print(time.process_time() - began, "
+        "open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     with tempfile.TemporaryDirectory() as scratch:
         episodes, found = list(et.record("Pendulum-v1", Path(scratch, "seed"), 50)), []
@@ -128,7 +136,8 @@ def datasets():
             )
     (small, small_peak), (large, large_peak) = found
     print(
-        f"1,000,000 steps against 100,000: {large / small:.1f} x the time ({large:.1f} s), {large_peak / small_peak:.2f} x the peak memory"
+        f"1,000,000 steps against 100,000: {large / small:.1f} x the time ({large:.1f} s), "
+        f"{large_peak / small_peak:.2f} x the peak memory"
     )
 
 

@@ -46,7 +46,7 @@ def serve(pipe, workload, system):
 
 
 def measure(workload, systems, seconds):
-    """For each system: the seconds until its first stretch of work ended, its rates, its peak MB."""
+    """For each system: the seconds until its first stretch of work ended, rates and peak MB."""
     context, pipes, processes, startup = multiprocessing.get_context("spawn"), {}, [], {}
     for system in systems:
         pipes[system], theirs = context.Pipe()
@@ -86,7 +86,10 @@ def report(workload, peers, seconds):
 
 
 def import_seconds(module):
-    code = f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - began)"
+    code = (
+        f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - "
+        "began)"
+    )
     return median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(ROUNDS)
     )

@@ -1,4 +1,4 @@
-"""A state machine that works on an episode, and checks it against a naive model of the uncut run."""
+"""A state machine that changes an episode, and checks it against a naive model of the uncut run."""
 
 import pickle
 import random

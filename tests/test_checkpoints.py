@@ -144,7 +144,7 @@ def test_loading_never_imports_what_a_file_names(run, tmp_path, monkeypatch):
 
 
 def test_a_run_refuses_an_environment_with_other_spaces(run):
-    with pytest.raises(et.UsageError, match="Agent 'agent'.*policy 'policy'"):
+    with pytest.raises(et.UsageError, match=r"Agent 'agent'.*policy 'policy'"):
         et.Trainer.load(run, env="Acrobot-v1")
 
 

@@ -233,7 +233,7 @@ class TestOnOneNode:
         assert et.Trainer.load(tmp_path / "run", env=Toy).train(0)["restarts"] == 1
 
     def test_what_a_cluster_cannot_give_is_named(self, tmp_path, monkeypatch):
-        with pytest.raises(et.UsageError, match="room for 0 of 2 workers.*GPU"):
+        with pytest.raises(et.UsageError, match=r"room for 0 of 2 workers.*GPU"):
             et.Trainer(
                 Toy, et.PPO(), workers=2, worker_resources={"GPU": 1}, placement_timeout=1
             ).train(9)

@@ -131,7 +131,8 @@ def test_going_through_episodes_changes_nothing(env):
 
 def test_the_example_merges_repeated_actions():
     episode = et.SingleAgentEpisode(
-        observations=[0, 1, 2, 3, 4], actions=[1, 1, 1, 0], rewards=[1, 2, 4, 8], terminated=True, len_lookback_buffer=0,
+        observations=[0, 1, 2, 3, 4], actions=[1, 1, 1, 0], rewards=[1, 2, 4, 8],
+        terminated=True, len_lookback_buffer=0,
         extra_model_outputs={"action_logp": [-1, -2, -3, -4]},
     )  # fmt: skip
     batch = et.to_batch(merge_repeats([episode, episode[:0]], gamma=0.5))

@@ -115,7 +115,7 @@ def test_only_an_episodes_start_resets_the_recurrent_state():
 
 
 class Cue(Toy):
-    """The cue shows at the first step alone. At the last, the third or fourth, two actions are legal."""
+    """A cue shows at the first step. At the last, the third or fourth, two actions are legal."""
 
     def __init__(self):
         super().__init__(

@@ -14,7 +14,7 @@ QUICK = {"rollout_steps": 16, "epochs": 1, "hidden": (8,)}
 
 
 class Toy(gymnasium.Env):
-    """Observes `observe(t)` or samples of its space, pays `pay(obs, action)`, and checks actions."""
+    """Observes `observe(t)` or random samples, pays `pay(obs, action)`, and checks actions."""
 
     def __init__(
         self, obs=LINE, actions=None, length=5, observe=None, pay=None, info=None, end="terminated"

@@ -40,7 +40,7 @@ class OffPolicy(Algorithm):
 
 
 class ReplayLearner(Learner):
-    """Its loss also reads `new_inputs`, `rewards` and `discounts`, and reports errors [N] second."""
+    """Its loss also reads `new_inputs`, `rewards` and `discounts`, and also gives errors [N]."""
 
     has_target = True
 

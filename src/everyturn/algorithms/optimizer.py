@@ -13,7 +13,7 @@ from everyturn.experience.batch import Batch
 
 # The numbers that change from one update to the next: floats, or tensors inside a graph.
 Knobs: TypeAlias = Mapping[str, Any]
-# From a batch with `weights` [N] to the loss, and the tensors to report. Row weights sum to about 1.
+# From a batch with `weights` [N] to the loss, and the tensors to report. Weights sum to about 1.
 Loss: TypeAlias = Callable[[Batch, Knobs], tuple[Tensor, tuple[Tensor, ...]]]
 
 

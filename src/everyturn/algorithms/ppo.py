@@ -148,7 +148,7 @@ class PPOLearner(Learner):
 
     @torch.no_grad()
     def values(self, tensors: Batch, rows: int) -> Array:
-        """[N], in the units of rewards. It goes in pieces, to need no more memory than an update."""
+        """[N], in the units of rewards. In pieces, to need no more memory than an update."""
         network, found = self.network, []
         for index in torch.arange(rows, device=network.device).split(
             max(self.settings.minibatch_size, 8192 * network.encoder.weightless)

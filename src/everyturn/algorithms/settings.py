@@ -50,7 +50,8 @@ def value_at(schedule: Schedule, env_steps: int) -> float:
     """A schedule runs straight between its points, and is level before and after them."""
     if isinstance(schedule, float):
         return schedule
-    return float(np.interp(env_steps, *zip(*schedule, strict=True)))
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(env_steps, steps, values))
 
 
 class Settings(BaseModel):

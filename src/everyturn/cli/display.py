@@ -63,7 +63,10 @@ def progress(trainer: Any, steps: int) -> Iterator[Any]:
         now, done = time.monotonic(), metrics.env_steps - start
         if now - shown > (0.1 if live else _SECONDS_PER_LINE) or done >= steps:
             shown = now
-            text = f"steps {metrics.env_steps:,}/{start + steps:,}  {done / (now - began):,.0f} steps/s"
+            text = (
+                f"steps {metrics.env_steps:,}/{start + steps:,}  {done / (now - began):,.0f} "
+                "steps/s"
+            )
             text += f"  return {number(metrics.row({})['return'])}{evaluation}"
             bar.update(task, completed=done, description=text, refresh=True) if live else say(text)
 

@@ -149,7 +149,10 @@ def _run(folder: Path) -> Iterator[str]:
     with damage_reported(folder):
         metrics, run, defaults = Metrics(), saved["run"], forms.plain(RunSettings())
         metrics.set_state(saved["training"]["metrics"])
-        yield f"Run {folder}: {metrics.env_steps:,} steps, {metrics.episodes:,} episodes, return {number(metrics.row({})['return'])}"
+        yield (
+            f"Run {folder}: {metrics.env_steps:,} steps, {metrics.episodes:,} episodes, return "
+            f"{number(metrics.row({})['return'])}"
+        )
         yield f"Environment: {', '.join(forms.code_in(run['env'])) or run['env']}"
         changed = {
             key: each
@@ -159,7 +162,10 @@ def _run(folder: Path) -> Iterator[str]:
         yield f"Settings, where not the default:\n{shown(changed)}"
         for name, record in saved["policies"]["policies"].items():
             recipe, spaces = dict(record["recipe"]), spaces_in(record)
-            yield f"\nPolicy {name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n{shown(recipe['algorithm'])}"
+            yield (
+                "\nPolicy "
+                f"{name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n{shown(recipe['algorithm'])}"
+            )
             for place in ("env_to_module", "module_to_env", "learner"):
                 recipe[place] = [
                     _Named(each) if forms.code_in(each) else each for each in recipe[place]
@@ -196,29 +202,50 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
         for agent in driver.agents[:10_000]:
             groups[driver.spaces(agent)].append(agent)
         for spaces, agents in groups.items():
-            yield f"One policy for {_some(agents)}:\n{_spaces(spaces.obs.space, spaces.actions.space)}"
+            yield (
+                "One policy for "
+                f"{_some(agents)}:\n{_spaces(spaces.obs.space, spaces.actions.space)}"
+            )
         rollout = sampler.sample(_TRIAL_STEPS)
         for actor, (_, log, _) in zip(driver.tracks, rollout._parts, strict=True):
             if actor.spaces not in groups:
                 yield f"One policy for {_some(dict.fromkeys(log.agent_id[1 : log.size]))}:"
                 yield _spaces(actor.spaces.obs.space, actor.spaces.actions.space)
             if MASK in log.extras:
-                yield f"Action masks come in the {'observation' if actor.spaces.masks.in_obs else 'info'}."
+                yield (
+                    "Action masks come in the "
+                    f"{'observation' if actor.spaces.masks.in_obs else 'info'}."
+                )
             for leaf, column in zip(log.obs_layout.leaves, log.obs, strict=True):
                 name, seen = leaf_name("obs", leaf.path), column[1 : log.size]
                 if not leaf.numeric:
-                    yield f"The default model cannot read {name}: --set drop_obs={'.'.join(map(str, leaf.path))}"
+                    yield (
+                        f"The default model cannot read {name}: --set "
+                        f"drop_obs={'.'.join(map(str, leaf.path))}"
+                    )
                 elif (
                     leaf.counts is None
                     and ((seen < leaf.space.low) | (seen > leaf.space.high)).any()
                 ):
-                    yield f"Breach: {name} left its bounds, with values from {seen.min():g} to {seen.max():g}."
+                    yield (
+                        f"Breach: {name} left its bounds, with values from {seen.min():g} to "
+                        f"{seen.max():g}."
+                    )
     outcomes = rollout._outcomes
-    yield f"{rollout.env_steps:,} random steps gave {rollout.agent_steps:,} agent steps and {len(outcomes):,} whole episodes."
+    yield (
+        f"{rollout.env_steps:,} random steps gave {rollout.agent_steps:,} agent steps and "
+        f"{len(outcomes):,} whole episodes."
+    )
     if returns := [value for each in outcomes for value in each.returns.values()]:
-        yield f"Mean length {number(float(np.mean([each.ticks for each in outcomes])))}, mean return {number(float(np.mean(returns)))}."
+        yield (
+            f"Mean length {number(float(np.mean([each.ticks for each in outcomes])))}, mean return "
+            f"{number(float(np.mean(returns)))}."
+        )
     if rollout._strays:
-        yield f"{len(rollout._strays):,} rewards came before an agent's first action or after its end (see late_rewards)."
+        yield (
+            f"{len(rollout._strays):,} rewards came before an agent's first action or after its "
+            "end (see late_rewards)."
+        )
     yield "Nothing that stops training was found."
 
 

@@ -126,7 +126,8 @@ def resume(
         left = trainer._goal - trainer._metrics.env_steps
         if steps is None and left <= 0:
             say(
-                f"{folder} has taken its {trainer._metrics.env_steps:,} steps. For more, give --steps N."
+                f"{folder} has taken its {trainer._metrics.env_steps:,} steps. For more, give "
+                "--steps N."
             )
         else:
             _run(trainer, whole_number("steps", left if steps is None else steps), folder)
@@ -143,7 +144,8 @@ def _run(trainer: Any, steps: int, folder: Path) -> None:
     if "evaluation" in metrics:
         opponent = trainer._settings.eval_opponent
         say(
-            f"Evaluation{f' against {opponent}' if opponent else ''}:\n{report_text(metrics['evaluation'])}"
+            f"Evaluation{f' against {opponent}' if opponent else ''}:\n"
+            f"{report_text(metrics['evaluation'])}"
         )
     names = list(trainer._team.policies)
     name = f", name={names[0]!r}" if len(names) > 1 else ""

@@ -32,13 +32,13 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     for members in groups.values():
         curves = [_curve(folder, rows[folder], metric) for folder in members]
         steps = np.unique(np.concatenate([curve[0] for curve in curves]))
-        values = np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
+        values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in curves])
         lines += axes.plot(steps, np.nanmedian(values, 0), marker="o" if len(steps) < 5 else None)
         if len(members) > 1:
             low, high = np.nanmin(values, 0), np.nanmax(values, 0)
             axes.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
         names = [folder.resolve().name for folder in members]
-        stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]
+        stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]  # noqa: RUF071
         labels.append(printable(f"{stem} ({len(names)} runs)" if len(names) > 1 else members[0]))
     texts = [*axes.legend(lines, ["-"] * len(lines)).get_texts(), axes.set_ylabel("")]
     for text, label in zip(texts, [*labels, metric], strict=True):
@@ -59,6 +59,7 @@ def _curve(folder: Path, rows: list[dict[str, float]], metric: str) -> Array:
     points = [(row["env_steps"], row[metric]) for row in rows if metric in row]
     if not points:
         raise UsageError(
-            f"{folder} has no values of {metric!r}. {suggest(metric, {key for row in rows for key in row})}"
+            f"{folder} has no values of {metric!r}. "
+            f"{suggest(metric, {key for row in rows for key in row})}"
         )
     return np.array(points, float).T

@@ -88,7 +88,8 @@ class ClusterSource(Source):
             }
             raise UsageError(
                 f"After {patience:g} s, the Ray cluster had room for {len(placed)} of {len(seats)} "
-                f"workers, each needing { ({'CPU': 1.0} | self._settings.worker_resources) }. In all it has "
+                f"workers, each needing { ({'CPU': 1.0} | self._settings.worker_resources) }. In "
+                "all it has "
                 f"{has}. Lower workers or worker_resources, add nodes, or raise placement_timeout."
             )
 
@@ -138,7 +139,8 @@ class ClusterSource(Source):
                 if time.monotonic() > seat.deadline:
                     self._replace(
                         seat,
-                        f"it gave no answer in time (worker_timeout={self._settings.worker_timeout:g})",
+                        "it gave no answer in time "
+                        f"(worker_timeout={self._settings.worker_timeout:g})",
                     )
                 continue
             try:
@@ -168,7 +170,8 @@ class ClusterSource(Source):
         if seat.failures > self._settings.max_restarts:
             raise UsageError(
                 f"Worker {seat.number} failed {seat.failures} times in a row, so the run stops. "
-                f"The last time, {'' if cause.startswith('it ') else 'with this error:' + chr(10)}{cause}"
+                "The last time, "
+                f"{'' if cause.startswith('it ') else 'with this error:' + chr(10)}{cause}"
             )
         self._faults["restarts"] += 1
         warnings.warn(

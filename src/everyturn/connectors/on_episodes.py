@@ -27,11 +27,8 @@ class OnEpisodes:
 
     def __call__(self, chunks: list[Episode]) -> list[Episode]:
         result = self.fn(chunks)
-        listed = (
-            list(result)
-            if isinstance(result, Iterable) and not isinstance(result, Episode)
-            else [None]
-        )
+        several = isinstance(result, Iterable) and not isinstance(result, Episode)
+        listed: list[Any] = list(result) if several else [None]
         if not all(isinstance(each, Episode) for each in listed):
             raise UsageError(f"{self!r} must return a list of episodes, not {result!r:.80}.")
         return listed

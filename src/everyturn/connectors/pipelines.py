@@ -163,7 +163,7 @@ def _require_rows(batch: Batch, rows: int, connectors: Sequence[Any]) -> None:
 def _check_place(connector: Any, place: str) -> None:
     if isinstance(connector, type) or not callable(connector):
         raise UsageError(f"{place}= takes functions and callable objects, not {connector!r}.")
-    allowed = ("learner",) if name_of(connector) == "OnEpisodes" else LISTS
+    allowed: tuple[str, ...] = ("learner",) if name_of(connector) == "OnEpisodes" else LISTS
     allowed = connector.lists if isinstance(connector, Connector) else allowed
     if place not in allowed:
         raise UsageError(f"{name_of(connector)} belongs in {allowed[0]}=, not in {place}=.")

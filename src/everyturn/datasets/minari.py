@@ -90,11 +90,11 @@ def _episodes_of(data: Any) -> Iterator[SingleAgentEpisode]:
 
 def _info_at(infos: Mapping[str, Any], t: int, steps: int) -> dict[str, Any]:
     """Some datasets have no entry for the reset."""
-    info = {}
+    info: dict[str, Any] = {}
     for key, values in infos.items():
         if isinstance(values, Mapping):
             info[key] = _info_at(values, t, steps)
-        elif np.iterable(values) and len(values) - steps in ((0, 1) if t else (1,)):
+        elif bool(np.iterable(values)) and len(values) - steps in ((0, 1) if t else (1,)):
             value = values[t - steps - 1]
             info[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
     return info
@@ -123,6 +123,7 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
     obs, actions = _layouts_of(first)
 
     def buffers() -> Iterator[Any]:
+        episode: Any
         for episode in itertools.chain([first], stream):
             mine = episode.observation_space, episode.action_space
             if signature(*mine) != signature(obs.space, actions.space):
@@ -198,7 +199,7 @@ def _stacked(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The entries that are numbers of one shape, or text, at every step. Minari holds no others."""
     stacked: dict[str, Any] = {}
     for key in filter(_is_name, infos[0]):
-        values = [info.get(key) for info in infos]
+        values: list[Any] = [info.get(key) for info in infos]
         if all(isinstance(value, Mapping) for value in values):
             stacked[key] = _stacked(values)
         elif all(isinstance(value, str) for value in values):

@@ -63,7 +63,7 @@ def _storable(info: Any) -> Any:
 
 
 class TableWriter:
-    """Gathers episodes until `flush`. Numbers of episodes and of spaces go on from table to table."""
+    """Gathers episodes until `flush`. Episodes and spaces are numbered on across tables."""
 
     def __init__(self) -> None:
         self._groups: dict[str, int] = {}
@@ -240,7 +240,8 @@ def episodes_of(table: Any, metadata: Mapping[str, Any]) -> Iterator[Episode]:
         text = text or reader.flat["episode_notes"][start]
         if not text:
             raise UsageError(
-                f"the first step of episode {reader.flat['eps_id'][start]!r}, or its episode_notes, is missing"
+                f"the first step of episode {reader.flat['eps_id'][start]!r}, or its "
+                "episode_notes, is missing"
             )
         yield reader.episode(decode(json.loads(text)), start, stop)
 
@@ -277,7 +278,8 @@ class _Reader:
         found = list(zip(self.flat["agent"][start:stop], self.flat["t"][start:stop], strict=True))
         if found != expected:
             raise UsageError(
-                f"episode {notes['id']!r} has {len(found)} rows for its {len(expected)} steps: rows are missing or doubled"
+                f"episode {notes['id']!r} has {len(found)} rows for its {len(expected)} steps: "
+                "rows are missing or doubled"
             )
         members = []
         for note in agents:
@@ -313,7 +315,9 @@ class _Reader:
             rows[-1]["obs"] = self._values(obs, _suffixed("new_obs", group), stop - 1, stop)[0]
             if flat["terminateds"][stop - 1] or flat["truncateds"][stop - 1]:
                 rows[-1]["status"] = rules.TRUNCATED - flat["terminateds"][stop - 1]
-        odd = [from_json(text) if text else {} for text in flat["step_notes"][start:stop]]
+        odd: list[Any] = [
+            from_json(text) if text else {} for text in flat["step_notes"][start:stop]
+        ]
         rare = [
             _usual(tick, reward, each.get("delayed")) | each
             for tick, reward, each in zip(columns["tick"], columns["rewards"], odd, strict=True)

@@ -108,7 +108,7 @@ def log_sum_exp(logits: Array) -> Array:
 
 
 def draw_picks(logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-    """Picks [N, K] from logits [N, K, widest], and their log-probability [N]. Greedy without rng."""
+    """Picks [N, K] from logits [N, K, widest], and log-probabilities [N]. Greedy without rng."""
     flat = logits.reshape(-1, logits.shape[2])
     picks = (flat if rng is None else flat + rng.gumbel(size=flat.shape)).argmax(1)
     logp = flat[np.arange(len(flat)), picks] - log_sum_exp(flat)

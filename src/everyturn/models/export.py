@@ -1,4 +1,4 @@
-"""A policy's greedy choice as one ONNX graph, from raw observations to the environment's actions."""
+"""A policy's greedy choice as one ONNX graph, from raw observations to finished actions."""
 
 import contextlib
 import io
@@ -60,9 +60,8 @@ class _Greedy(nn.Module):
         }
         seen = {name: self._layouts[name].join(each) for name, each in leaves.items()}
         if self._mask_places is not None:
-            parts: Any = [
-                leaves["obs"][i].reshape(ROWS, -1) != 0 for i in policy.spaces.masks.in_obs
-            ]  # type: ignore[union-attr]
+            obs: Any = leaves["obs"]
+            parts = [obs[i].reshape(ROWS, -1) != 0 for i in policy.spaces.masks.in_obs]
             always = parts[0][:, :1] | True
             seen[MASK] = np.concatenate([*parts, always], axis=1)[:, self._mask_places]
         seen = policy.pipelines.for_model(seen | {"agent_id": objects([None] * ROWS)})
@@ -121,7 +120,8 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
             )
     except Exception as error:
         raise UsageError(
-            f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. Your own "
+            f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. "
+            "Your own "
             "connectors must be plain array arithmetic, and your model one that torch.onnx exports."
         ) from error
     for node in program.model.graph.all_nodes():

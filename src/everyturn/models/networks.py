@@ -136,7 +136,7 @@ class StochasticNetwork(Network):
         return np.exp(logits - log_sum_exp(logits)[:, None])
 
     def judge(self, features: Tensor, batch: Batch) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The log-probabilities [N] of the batch's actions, and a function for the entropies [N]."""
+        """The log-probabilities [N] of the batch's actions, and a function for entropies [N]."""
         code, outputs = self.actions, self.actor(features)
         logp: Any = None
         if code.logits:
@@ -162,7 +162,7 @@ class ActorCritic(StochasticNetwork):
     """The critic also reads a global state of `state_width` entries, if that is not 0.
 
     It predicts returns in units of their running deviation, so that no scale of rewards needs
-    settings of its own (van Hasselt et al. 2016, "Learning values across many orders of magnitude").
+    settings of its own (van Hasselt et al. 2016).
     """
 
     def __init__(self, body: Body, lstm: int, log_std: float, state_width: int) -> None:

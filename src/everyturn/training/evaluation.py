@@ -102,7 +102,7 @@ def _report(outcomes: Sequence[Outcome], seats: Sequence[Agent]) -> dict[str, An
         means.append(fmean([outcome.returns.get(agent, 0.0) for agent in own] or [0.0]))
     mean = fmean(means)
     margin = _Z * stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
-    report = {
+    report: dict[str, Any] = {
         "episodes": len(outcomes),
         "return": mean,
         "return_interval": None if margin is None else [mean - margin, mean + margin],

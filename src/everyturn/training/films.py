@@ -29,7 +29,9 @@ def film(
     seed: int,
 ) -> None:
     """With an opponent, the team has the first seat. It needs `render_mode="rgb_array"`."""
-    images, frames, made = require("PIL.Image", "plot"), [], []
+    images = require("PIL.Image", "plot")
+    frames: list[Any] = []
+    made: list[Any] = []
     factory = factory_of(env, {**args, "render_mode": "rgb_array"})
     own = team.seated(explore)
     others = own if opponent is None else lineup_of(player_of(opponent), "opponent", explore)

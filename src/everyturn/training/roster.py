@@ -158,7 +158,7 @@ class Roster(Team):
         if self._by_spaces is not None and self.policies:
             for agent, spaces in agents.items():  # a loaded run must fit the environment
                 Team.trained_for(self, agent, spaces)
-        firsts = {spaces.key: agent for agent, spaces in reversed(agents.items())}
+        firsts = {spaces.key: agent for agent, spaces in reversed([*agents.items()])}
         if self._by_spaces == {} and len(firsts) > 1:
             stems = {
                 key: str(agent).rstrip("0123456789").rstrip("_-") for key, agent in firsts.items()

@@ -91,7 +91,7 @@ def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> N
 
 
 def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:
-    """The environment that the dataset was recorded in, if making it imports no code of the user's."""
+    """The dataset's environment, if making it imports no code of the user's."""
     from everyturn.datasets.parquet import read_dataset
 
     dataset = read_dataset(settings.dataset or "")
@@ -103,7 +103,7 @@ def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:
 
 
 def require_fit(
-    recorded: Mapping[Agent, AgentSpaces], agents: Mapping[Agent, AgentSpaces], dataset: Any
+    recorded: Mapping[Agent, AgentSpaces], agents: Mapping[Any, AgentSpaces], dataset: Any
 ) -> None:
     """Some agent of the dataset must have the spaces of one of `agents`."""
     found = {spaces.key: spaces for spaces in recorded.values()}

@@ -39,7 +39,8 @@ def load_policy(
     policies = load_team(folder, name, model=model, algorithm=algorithm, **code).policies
     if len(policies) != 1:
         raise UsageError(f"{folder} has the policies {list(policies)}. Pick one with name=.")
-    return SavedPolicy(*policies.values(), seed)
+    (policy,) = policies.values()
+    return SavedPolicy(policy, seed)
 
 
 class SavedPolicy:

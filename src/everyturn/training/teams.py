@@ -77,7 +77,8 @@ class Team:
             if forms.code_in(player):
                 raise UsageError(
                     f"Policy {name!r} is your own code ({', '.join(forms.code_in(player))}), which "
-                    f"loading never imports. Pass it again: Trainer.load(DIR, algorithm={{{name!r}: ...}})."
+                    "loading never imports. Pass it again: Trainer.load(DIR, "
+                    f"algorithm={{{name!r}: ...}})."
                 )
             player = self.frozen[name] = Team.restored(player, {})
         return player
@@ -121,7 +122,8 @@ def player_of(source: Any) -> Any:
     player = getattr(source, "_team", source)
     if not (isinstance(player, Team) or (callable(player) and not isinstance(player, type))):
         raise UsageError(
-            f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run folder, '
+            f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
+            "folder, "
             "a loaded policy, or a function (agent_id, obs) -> action."
         )
     return player

@@ -168,13 +168,12 @@ class Trainer:
         if self._cloning:
             self._source = self._dataset_source()
         elif self._settings.workers:
-            kind = importlib.import_module(
-                "everyturn.cluster.source"
-            ).ClusterSource  # a later layer
+            # Imported by name, since the cluster is a later layer.
+            kind = importlib.import_module("everyturn.cluster.source").ClusterSource
             self._source = kind(self._factory(), self._team, self._seed(), self._worker_envs)
         else:
             self._source = LocalSource(self._factory(), self._team, self._seed())
-        return self._sampling.enter_context(closing(self._source))  # type: ignore[type-var]
+        return self._sampling.enter_context(closing(self._source))
 
     def _open_folder(self, out: Path, origin: Path | None) -> None:
         self._folder = folder = self._cleanup.enter_context(closing(RunFolder(out)))

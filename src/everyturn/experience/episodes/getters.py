@@ -45,7 +45,8 @@ def select(
     for index, place in zip(asked, positions, strict=True):
         if not (pad or -lookback <= place < length):
             raise IndexError(
-                f"{where()}: index {index} is outside its {length} items and {lookback} of lookback."
+                f"{where()}: index {index} is outside its {length} items and {lookback} of "
+                "lookback."
             )
     return Selection(positions, single)
 

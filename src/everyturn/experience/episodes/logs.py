@@ -115,7 +115,8 @@ def _log_of(spaces: AgentSpaces, members: Sequence[tuple[int, int, SingleAgentEp
             except BadValueError as error:
                 step = member._chain.t[1 + error.index]
                 raise UsageError(
-                    f"Agent {agent_of(member)!r} at timestep {step} of episode {member.id_!r}: {error}."
+                    f"Agent {agent_of(member)!r} at timestep {step} of episode {member.id_!r}: "
+                    f"{error}."
                 ) from None
     return log
 

@@ -94,7 +94,8 @@ class MultiAgentEpisode(Chunk):
 
     def __repr__(self) -> str:
         return (
-            f"MultiAgentEpisode(id_={self.id_!r}, len={len(self)}, agents={list(self.agent_episodes)}, "
+            f"MultiAgentEpisode(id_={self.id_!r}, len={len(self)}, "
+            f"agents={list(self.agent_episodes)}, "
             f"return={self.get_return():g}, done={self.is_done})"
         )
 
@@ -380,7 +381,7 @@ class MultiAgentEpisode(Chunk):
     def set_observations(
         self, *, new_data: ByAgent, at_indices: Any = None, neg_index_as_lookback: bool = False
     ) -> None:
-        """Overwrite items of closed steps, on each agent's own clock. The other setters work alike."""
+        """Overwrite items of closed steps, on each agent's own clock. Other setters are alike."""
         self._set("obs", None, new_data, at_indices, neg_index_as_lookback)
 
     def set_actions(self, *, new_data: ByAgent, **options: Any) -> None:
@@ -445,10 +446,14 @@ class MultiAgentEpisode(Chunk):
         for episode in self.agent_episodes.values():
             episode.validate()
 
+    def _set_numpy(self, on: bool) -> None:
+        self.is_numpy = on
+        for member in self.agent_episodes.values():
+            member.is_numpy = on
+
     def to_numpy(self) -> Self:
         """From now on, batches are arrays with time on axis 0."""
-        for episode in (self, *self.agent_episodes.values()):
-            episode.is_numpy = True
+        self._set_numpy(True)
         return self
 
     def print(self) -> None:
@@ -476,8 +481,7 @@ class MultiAgentEpisode(Chunk):
         successor = self.slice(
             Bounds(len(self), None), len_lookback_buffer=self._lookback(len_lookback_buffer)
         )
-        for episode in (successor, *successor.agent_episodes.values()):
-            episode.is_numpy = False
+        successor._set_numpy(False)
         successor._began = successor._latest = time.time()
         return successor
 

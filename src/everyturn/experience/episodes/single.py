@@ -272,7 +272,10 @@ class SingleAgentEpisode(Chunk):
         return self._chain.steps
 
     def __repr__(self) -> str:
-        return f"SingleAgentEpisode(id_={self.id_!r}, len={len(self)}, return={self.get_return():g}, done={self.is_done})"
+        return (
+            f"SingleAgentEpisode(id_={self.id_!r}, len={len(self)}, return={self.get_return():g}, "
+            f"done={self.is_done})"
+        )
 
     def _where(self) -> str:
         who = "The agent" if self.agent_id is None else f"Agent {self.agent_id!r}"
@@ -336,7 +339,8 @@ class SingleAgentEpisode(Chunk):
         same = known is None or keys is None or set(keys) == set(known)
         self._require(
             same,
-            f"the extra model outputs must be {list(known or ())} at every step, not {list(keys or ())}",
+            f"the extra model outputs must be {list(known or ())} at every step, not "
+            f"{list(keys or ())}",
         )
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
