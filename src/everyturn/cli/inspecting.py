@@ -12,7 +12,6 @@ import numpy as np
 from everyturn.cli.display import number, table
 from everyturn.envs.ids import factory_of
 from everyturn.errors import UsageError
-from everyturn.experience.episodes.chain import MISSING
 from everyturn.experience.episodes.logs import agent_of, members_of
 from everyturn.sampling.driver import Options
 from everyturn.sampling.runner import Sampler, lineup_of
@@ -122,7 +121,7 @@ def _timeline(episode: Any) -> str:
         rows.append([tick])
         for member in members:
             cell = events[tick][agent_of(member)] + ["observes"] * (
-                member._chain.at(tick, "obs") is not MISSING
+                bool(member._chain.between(tick, tick, "obs"))
             )
             if member.is_done and member._chain.ended == tick:
                 cell.append("terminated" if member.is_terminated else "truncated")
@@ -163,8 +162,8 @@ def _run(folder: Path) -> Iterator[str]:
         for name, record in saved["policies"]["policies"].items():
             recipe, spaces = dict(record["recipe"]), spaces_in(record)
             yield (
-                "\nPolicy "
-                f"{name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n{shown(recipe['algorithm'])}"
+                f"\nPolicy {name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n"
+                f"{shown(recipe['algorithm'])}"
             )
             for place in ("env_to_module", "module_to_env", "learner"):
                 recipe[place] = [

@@ -10,7 +10,10 @@ from everyturn.spaces.layout import snapshot
 MISSING: Any = object()
 OBSERVED = ("obs", "infos")  # the other columns of values come with an action
 
-# A new row. Beyond the log's columns, a slice needs to know when each thing happened.
+_PLAIN = {int, float, bool, str, type(None)}
+
+# A new row, with None in the mutable columns.
+# Beyond the log's columns, a slice needs to know when each thing happened.
 BLANK = {
     **dict.fromkeys(("status", "prev", "next", "t", "tick"), 0),
     **dict.fromkeys(("obs", "infos", "actions", "delayed"), None),
@@ -25,7 +28,14 @@ BLANK = {
 
 def copied(value: Any) -> Any:
     """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
-    return snapshot(value, lambda other: other)
+    kind = type(value)
+    if kind is dict:
+        return {key: copied(each) for key, each in value.items()} if value else {}
+    return value if kind in _PLAIN else snapshot(value, _shared)
+
+
+def _shared(value: Any) -> Any:
+    return value
 
 
 class Chain:
@@ -65,34 +75,37 @@ class Chain:
 
     @property
     def state(self) -> int:
-        return self.status[-1] if self.head else rules.SEEN
+        return self.status[-1] if len(self.status) > 1 else rules.SEEN
 
     @property
     def done(self) -> bool:
-        return self.state >= rules.TERMINATED
+        return self.status[-1] >= rules.TERMINATED  # which row 0 never is
 
     def observe(self, obs: Any, info: Any, now: int) -> None:
-        if self.head and self.state == rules.SEEN:
+        head = len(self.status) - 1
+        if head and self.status[head] == rules.SEEN:
             self.earlier[-1] += ((self.tick[-1], self.obs[-1], self.infos[-1]),)
             self.tick[-1] = now
         else:
-            rules.observe(self, self.head, self._append(now), now)
-        self.obs[-1], self.infos[-1] = copied(obs), copied({} if info is None else info)
+            rules.observe(self, head, self._append(now), now)
+        self.obs[-1], self.infos[-1] = copied(obs), {} if info is None else copied(info)
 
     def _append(self, now: int) -> int:
+        columns = self.__dict__
         for name, blank in BLANK.items():
-            getattr(self, name).append(blank)
+            columns[name].append(blank)
         self.born[-1] = now
-        return self.head
+        return len(self.born) - 1
 
     def act(self, action: Any, outputs: Mapping[str, Any], now: int) -> None:
-        self.actions[-1], self.outputs[-1] = copied(action), copied(dict(outputs))
+        self.actions[-1] = copied(action)
+        self.outputs[-1] = {key: copied(each) for key, each in outputs.items()}
         self.acted[-1], self.keys = now, self.keys or tuple(outputs)
-        rules.act(self, self.head)
+        rules.act(self, len(self.acted) - 1)
 
     def pay(self, reward: float, now: int) -> bool:
         """Returns whether the reward found an open step."""
-        if credited := rules.pay(self, self.head, reward, now):
+        if credited := rules.pay(self, len(self.paid) - 1, reward, now):
             self.paid[-1] += ((now, reward),)
         return credited
 
@@ -109,18 +122,23 @@ class Chain:
         value = getattr(self, column)[row]
         return value if key is None else value[key]
 
-    def at(self, tick: int, column: str, key: str | None = None) -> Any:
-        """What lies at a position of the environment's clock, or MISSING."""
-        row = bisect_left(self.tick, tick, 1)
-        if row > self.head:
-            return MISSING
-        if self.tick[row] != tick:
-            earlier = self.earlier[row] if column in OBSERVED else ()
-            return next(
-                (seen[1 + OBSERVED.index(column)] for seen in earlier if seen[0] == tick), MISSING
-            )
-        present = column in OBSERVED or row < self.head or self.state == rules.OPEN
-        return self.value(column, row, key) if present else MISSING
+    def between(self, first: int, last: int, column: str, key: str | None = None) -> dict[int, Any]:
+        """What lies at the ticks `first` to `last` of the environment's clock, by tick."""
+        start = bisect_left(self.tick, first, 1)
+        stop = bisect_right(self.tick, last, start)
+        observed = column in OBSERVED
+        if not observed and stop == len(self.tick) and self.status[-1] != rules.OPEN:
+            stop -= 1
+        values = getattr(self, column)[start:stop]
+        if key is not None:
+            values = [each[key] for each in values]
+        found = dict(zip(self.tick[start:stop], values))  # noqa: B905 (equal, and it costs time)
+        if observed:
+            for replaced in self.earlier[start : stop + 1]:
+                for tick, obs, info in replaced:
+                    if first <= tick <= last:
+                        found[tick] = obs if column == "obs" else info
+        return found
 
     def row_at(self, tick: int) -> int:
         """The head as it was after `tick`; 0 before the agent appeared."""
@@ -128,9 +146,11 @@ class Chain:
 
     def window(self, first: int, last: int, lookback: int) -> "Chain":
         """A copy with the rows `first` to `last`, and up to `lookback` before them."""
-        start, chain = max(first - lookback, 1), Chain()
-        for name in BLANK:
-            getattr(chain, name).extend(copied(getattr(self, name)[start : last + 1]))
+        start, chain = max(first - lookback, 1), Chain.__new__(Chain)
+        mine, theirs = self.__dict__, chain.__dict__
+        for name, blank in BLANK.items():
+            rows = mine[name][start : last + 1]
+            theirs[name] = [blank, *(map(copied, rows) if blank is None else rows)]
         chain.t[0], chain.ended, chain.keys = self.t[start - 1], self.ended, self.keys
         chain.begin_at(first - start + 1)
         return chain

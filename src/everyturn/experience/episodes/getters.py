@@ -12,43 +12,39 @@ from everyturn.spaces.flat import LeafCode
 from everyturn.spaces.layout import Layout, Space, Tree, objects
 
 
-class Selection(NamedTuple):
-    positions: Sequence[int]  # from index 0 of the chunk, so lookback is negative
-    single: bool  # an int was asked for, not a batch
-
-
 def select(
     indices: Any, length: int, lookback: int, from_start: bool, pad: bool, where: Callable[[], str]
-) -> Selection:
-    """The positions that `indices` mean. Negative ones count back from `length`, or from 0.
+) -> tuple[Sequence[int], bool]:
+    """The positions that `indices` mean, from index 0, and whether an int was asked for.
 
-    With `pad`, positions outside the data stay. Otherwise slices are clipped, and ints raise.
+    Negative indices count back from `length`, or from 0. With `pad`, positions outside the data
+    stay. Otherwise slices are clipped, and ints raise.
     """
-
-    def position(index: Any) -> int:
-        index = operator.index(index)
-        return index if index >= 0 or from_start else length + index
-
+    end = 0 if from_start else length
     if indices is None or isinstance(indices, slice):
         bounds = indices or slice(None)
-        start = 0 if bounds.start is None else position(bounds.start)
-        stop = length if bounds.stop is None else position(bounds.stop)
+        start = 0 if bounds.start is None else _position(bounds.start, end)
+        stop = length if bounds.stop is None else _position(bounds.stop, end)
         step = 1 if bounds.step is None else bounds.step
         if not pad and step > 0:
             start, stop = max(start, -lookback), min(stop, length)
         elif not pad:
             start, stop = min(start, length - 1), max(stop, -lookback - 1)
-        return Selection(range(start, stop, step), False)
-    single = not np.ndim(indices)
-    asked = [indices] if single else list(indices)
-    positions = list(map(position, asked))
-    for index, place in zip(asked, positions, strict=True):
+        return range(start, stop, step), False
+    single, positions = isinstance(indices, int) or not np.ndim(indices), []
+    for index in (indices,) if single else indices:
+        positions.append(place := _position(index, end))
         if not (pad or -lookback <= place < length):
             raise IndexError(
                 f"{where()}: index {index} is outside its {length} items and {lookback} of "
                 "lookback."
             )
-    return Selection(positions, single)
+    return positions, single
+
+
+def _position(index: Any, end: int) -> int:
+    index = operator.index(index)
+    return index if index >= 0 else end + index
 
 
 class Style(NamedTuple):

@@ -7,11 +7,15 @@ from typing import Any, Self, TypeAlias
 
 from everyturn.experience import rules
 from everyturn.experience.episodes.chain import MISSING, OBSERVED, Chain
+from everyturn.experience.episodes.chunk import Bounds, Chunk
+from everyturn.experience.episodes.column import Column
 from everyturn.experience.episodes.getters import select
-from everyturn.experience.episodes.single import Bounds, Chunk, Column, SingleAgentEpisode
+from everyturn.experience.episodes.single import SingleAgentEpisode
 
 ALL = "__all__"
 ByAgent: TypeAlias = Mapping[Any, Any]
+_STEP = ("observations", "actions", "rewards", "infos", "extra_model_outputs")
+_ENDED = "agent {!r} has ended, so it cannot act or observe. Give it a new id"
 
 
 class MultiAgentEpisode(Chunk):
@@ -148,7 +152,7 @@ class MultiAgentEpisode(Chunk):
 
     def add_env_reset(self, *, observations: ByAgent, infos: ByAgent | None = None) -> None:
         self._require(not (self.is_reset or self.is_done), "it was reset already")
-        self._require_dicts(observations=observations, infos=infos)
+        self._require_dicts(("observations", "infos"), observations, infos)
         self.agent_episodes |= {agent: self._member(agent) for agent in observations}
         self._observe(observations, infos or {})
         self.is_reset, self._began = True, time.time()
@@ -166,72 +170,59 @@ class MultiAgentEpisode(Chunk):
         extra_model_outputs: ByAgent | None = None,
     ) -> None:
         """One env step: the actions that were sent, with their outputs, and what came back."""
-        self._require_dicts(terminateds=terminateds, truncateds=truncateds)
+        self._require_dicts(("terminateds", "truncateds"), terminateds, truncateds)
         self._step(observations, actions, rewards, infos, extra_model_outputs)
-        self._end(terminateds or {}, truncateds or {})
+        if (terminateds and any(terminateds.values())) or (truncateds and any(truncateds.values())):
+            self._end(terminateds or {}, truncateds or {})
         self._latest = time.time()
 
-    def _require_dicts(self, **given: Any) -> None:
-        for name, value in given.items():
-            self._require(
-                value is None or isinstance(value, Mapping),
-                f"{name} must be a dict by agent, not {value!r:.60}",
-            )
+    def _require_dicts(self, names: Sequence[str], *given: Any) -> None:
+        for value in given:
+            if not (value is None or type(value) is dict or isinstance(value, Mapping)):
+                name = next(name for name, each in zip(names, given, strict=True) if each is value)
+                raise self._error(f"{name} must be a dict by agent, not {value!r:.60}")
 
     def _step(
         self, seen: ByAgent, actions: ByAgent, rewards: ByAgent, infos: Any, outputs: Any
     ) -> None:
         """Everything is checked before anything is written."""
-        self._require_dicts(
-            observations=seen,
-            actions=actions,
-            rewards=rewards,
-            infos=infos,
-            extra_model_outputs=outputs,
-        )
-        seen, actions, outputs, members = (
-            seen or {},
-            actions or {},
-            outputs or {},
-            self.agent_episodes,
-        )
-        agents = list(dict.fromkeys([*actions, *seen]))
-        self._require(
-            self.is_reset, f"add_env_reset must come before a step of the agents {agents}"
-        )
-        self._require(not self.is_done, f"it is done, and takes no step of the agents {agents}")
-        for agent in agents:
-            self._require(
-                agent not in members or not members[agent].is_done,
-                f"agent {agent!r} has ended, so it cannot act or observe. Give it a new id",
-            )
+        self._require_dicts(_STEP, seen, actions, rewards, infos, outputs)
+        seen, actions, outputs = seen or {}, actions or {}, outputs or {}
+        members, paid, joining = self.agent_episodes, [], {}
+        if not self.is_reset or self.is_terminated or self.is_truncated:
+            problem = "it is done, and takes no" if self.is_reset else "add_env_reset precedes a"
+            raise self._error(f"{problem} step of the agents {list({**actions, **seen})}")
         for agent in actions:
-            self._require(agent in members, f"agent {agent!r} acts, but has not observed")
-            self._require(
-                members[agent]._chain.state == rules.SEEN,
-                f"agent {agent!r} acts again before its next observation",
-            )
-            self._require(
-                isinstance(outputs.get(agent, {}), Mapping),
-                f"the outputs of agent {agent!r} must be a dict",
-            )
-            members[agent]._require_keys(outputs.get(agent, {}))
-        for agent in outputs.keys() - actions.keys():
-            self._require(not outputs[agent], f"agent {agent!r} has outputs, but no action")
-        paid = {
-            agent: self._reward(each, f"the reward of agent {agent!r}")
-            for agent, each in (rewards or {}).items()
-        }
-        joining = {agent: self._member(agent) for agent in seen if agent not in members}
+            self._require_action(agent, outputs.get(agent, {}))
+        for agent in outputs:
+            if agent not in actions and outputs[agent]:
+                raise self._error(f"agent {agent!r} has outputs, but no action")
+        for agent in rewards or ():
+            paid.append((agent, self._reward(rewards[agent], agent)))
+        for agent in seen:
+            if agent not in members:
+                joining[agent] = self._member(agent)
+            elif members[agent]._chain.done:
+                raise self._error(_ENDED.format(agent))
 
         self.env_t = now = self.env_t + 1
-        for agent, action in actions.items():
-            members[agent]._chain.act(action, outputs.get(agent, {}), now)
-        for agent, reward in paid.items():
+        for agent in actions:
+            members[agent]._chain.act(actions[agent], outputs.get(agent, {}), now)
+        for agent, reward in paid:
             if reward and not (agent in members and members[agent]._chain.pay(reward, now)):
                 self._strays.append((now, agent, reward))
         members |= joining
         self._observe(seen, infos or {})
+
+    def _require_action(self, agent: Any, outputs: Any) -> None:
+        if (member := self.agent_episodes.get(agent)) is None:
+            raise self._error(f"agent {agent!r} acts, but has not observed")
+        if member._chain.status[-1] != rules.SEEN:
+            again = "agent {!r} acts again before its next observation"
+            raise self._error((_ENDED if member.is_done else again).format(agent))
+        if not (type(outputs) is dict or isinstance(outputs, Mapping)):
+            raise self._error(f"the outputs of agent {agent!r} must be a dict")
+        member._require_keys(outputs)
 
     def _observe(self, observations: ByAgent, infos: ByAgent) -> None:
         for agent, obs in observations.items():
@@ -326,10 +317,12 @@ class MultiAgentEpisode(Chunk):
 
     def _chosen(self, agent_ids: Any) -> dict[Any, SingleAgentEpisode]:
         members = self.agent_episodes
+        if agent_ids is None:
+            return members
         many = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
         if many and isinstance(agent_ids, tuple) and agent_ids in members:
             many = False
-        wanted = set(agent_ids) if many else {agent_ids} - {None}
+        wanted = set(agent_ids) if many else {agent_ids}
         return {agent: each for agent, each in members.items() if agent in wanted or not wanted}
 
     def _get(
@@ -344,39 +337,43 @@ class MultiAgentEpisode(Chunk):
         one_hot_discrete: bool = False,
         return_list: bool = False,
     ) -> Any:
-        self._require(env_steps or not return_list, "return_list needs env_steps=True")
-        columns = {agent: Column(each, name, key) for agent, each in members.items()}
         padded, found = fill is not None, {}
         if not env_steps:
-            for agent, column in columns.items():
+            self._require(not return_list, "return_list needs env_steps=True")
+            for agent, member in members.items():
+                column = Column(member, name, key)
                 items, single = column.items(
                     indices, neg_index_as_lookback, padded, indices is not None
                 )
                 if items:
                     found[agent] = column.styled(items, single, fill, one_hot_discrete)
             return found
-        length = len(self) + (name in OBSERVED and self.is_reset)
 
         def where() -> str:
             return f"{self._where()}, {key or name} of the agents {list(members)}"
 
+        zero, reach = self.env_t_started, self._reach
+        length = self.env_t - zero + (name in OBSERVED and self.is_reset)
         places, single = select(
-            indices, length, self._reach, neg_index_as_lookback, padded or return_list, where
+            indices, length, reach, neg_index_as_lookback, padded or return_list, where
         )
-        rows: list[dict[Any, Any]] = [{} for _ in places]
-        for agent, column in columns.items():
-            chain = members[agent]._chain
-            items = [
-                chain.at(self.env_t_started + at, name, key) if at >= -self._reach else MISSING
-                for at in places
-            ]
+        rows: Any = [{} for _ in places] if return_list else found
+        if not places:
+            return rows
+        ticks = [zero + place for place in places]
+        first, last = max(min(ticks), zero - reach), max(ticks)
+        for agent, member in members.items():
+            held = member._chain.between(first, last, name, key)
+            if not (held or padded):
+                continue
+            styled = Column(member, name, key).styled
             if return_list:
-                for row, item in zip(rows, items, strict=True):
-                    if padded or item is not MISSING:
-                        row[agent] = column.styled([item], True, fill, one_hot_discrete)
-            elif items := [item for item in items if padded or item is not MISSING]:
-                found[agent] = column.styled(items, single, fill, one_hot_discrete)
-        return rows if return_list else found
+                for row, tick in zip(rows, ticks, strict=True):
+                    if padded or tick in held:
+                        row[agent] = styled([held.get(tick, MISSING)], True, fill, one_hot_discrete)
+            elif items := [held.get(tick, MISSING) for tick in ticks if padded or tick in held]:
+                found[agent] = styled(items, single, fill, one_hot_discrete)
+        return rows
 
     def set_observations(
         self, *, new_data: ByAgent, at_indices: Any = None, neg_index_as_lookback: bool = False
@@ -463,12 +460,9 @@ class MultiAgentEpisode(Chunk):
         margin = max([1, *(len(str(agent)) for agent in self.agent_episodes)]) + 2
         print(("ts".ljust(margin) + "".join(str(place).ljust(width) for place in places)).rstrip())
         for agent, chain in self._chains().items():
-            seen = (chain.at(self.env_t_started + place, "obs") is not MISSING for place in places)
-            print(
-                (
-                    str(agent).ljust(margin) + "".join((" x" * mark).ljust(width) for mark in seen)
-                ).rstrip()
-            )
+            seen = chain.between(self.env_t_started - self._reach, self.env_t, "obs")
+            marks = (" x" * (self.env_t_started + place in seen) for place in places)
+            print((str(agent).ljust(margin) + "".join(x.ljust(width) for x in marks)).rstrip())
 
     def cut(self, len_lookback_buffer: int = 0) -> Self:
         """A successor of length 0 that takes over the open steps.

@@ -1,213 +1,17 @@
 """The episode of one agent."""
 
-import copy
 import time
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from everyturn.experience import rules
-from everyturn.experience.episodes.chain import MISSING, OBSERVED, Chain, copied
-from everyturn.experience.episodes.getters import Style, select, unstack
+from everyturn.experience.episodes.chain import OBSERVED, Chain
+from everyturn.experience.episodes.chunk import Bounds, Chunk
+from everyturn.experience.episodes.column import Column
+from everyturn.experience.episodes.getters import unstack
 from everyturn.spaces.layout import Space
-
-Bounds = slice  # the classes have a method of that name
-
-
-class Chunk:
-    """What the two episode classes have in common."""
-
-    is_terminated: bool
-    is_truncated: bool
-
-    def __init__(self, id_: str | None) -> None:
-        self.id_ = uuid.uuid4().hex if id_ is None else id_
-        self.custom_data: dict[Any, Any] = {}
-        self.is_numpy = False
-        self._began = self._latest = time.time()
-
-    def __len__(self) -> int:
-        raise NotImplementedError
-
-    def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
-        raise NotImplementedError
-
-    def __iter__(self) -> Iterator[Any]:
-        raise TypeError("An episode is not iterable. Use its getters.")
-
-    def _where(self) -> str:
-        """Who and when, for errors."""
-        raise NotImplementedError
-
-    @property
-    def is_done(self) -> bool:
-        return self.is_terminated or self.is_truncated
-
-    def env_steps(self) -> int:
-        return len(self)
-
-    def get_duration_s(self) -> float:
-        """Seconds from the chunk's start to its latest step."""
-        return self._latest - self._began
-
-    def __getitem__(self, item: Bounds) -> Self:
-        if not isinstance(item, Bounds):
-            raise NotImplementedError(f"An episode takes slices, such as [1:3], not [{item!r}].")
-        return self.slice(item)
-
-    def get_state(self) -> dict[str, Any]:
-        """A picklable copy of everything, for `from_state`."""
-        return vars(self._clone())
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Self:
-        episode = cls.__new__(cls)
-        vars(episode).update(state)
-        return episode._clone()
-
-    def _clone(self) -> Self:
-        raise NotImplementedError
-
-    def _shell(self) -> Self:
-        """A copy that still shares the steps."""
-        other = copy.copy(self)
-        other.custom_data = copy.deepcopy(self.custom_data)
-        return other
-
-    def _require(self, condition: Any, problem: str) -> None:
-        if not condition:
-            raise ValueError(f"{self._where()}: {problem}.")
-
-    def _reward(self, value: Any, whose: str = "the reward") -> float:
-        array = np.asarray(value, object)
-        number = array.size == 1 and hasattr(array.item(), "__float__")
-        self._require(number, f"{whose} must be one number, not {value!r:.60}")
-        return float(array.item())
-
-    def _lookback(self, steps: Any) -> int:
-        self._require(
-            isinstance(steps, int | np.integer) and steps >= 0,
-            f"len_lookback_buffer must be a whole number from 0 up, not {steps!r}",
-        )
-        return int(steps)
-
-    def _require_successor(self, other: Any, mine: int, theirs: int) -> None:
-        self._require(other.id_ == self.id_, f"cannot append the other episode {other.id_!r}")
-        self._require(not self.is_done, "it is done, so nothing can be appended")
-        self._require(mine == theirs, f"cannot append a chunk that starts at timestep {theirs}")
-
-    def _absorb(self, other: "Chunk") -> None:
-        self.custom_data.update(copy.deepcopy(other.custom_data))
-        self._latest += other.get_duration_s()
-
-
-class Column:
-    """The observations, infos, actions, rewards or one output of an episode, as a sequence."""
-
-    def __init__(self, episode: "SingleAgentEpisode", name: str, key: str | None = None) -> None:
-        self._episode, self._name, self._key = episode, name, key
-
-    @property
-    def lookback(self) -> int:
-        return self._episode._chain.first - 1
-
-    def __len__(self) -> int:
-        chain = self._episode._chain
-        return chain.steps + (self._name in OBSERVED and chain.head > 0)
-
-    def __iter__(self) -> Iterator[Any]:
-        chain = self._episode._chain
-        return (chain.value(self._name, chain.first + i, self._key) for i in range(len(self)))
-
-    def __repr__(self) -> str:
-        return f"{self._key or self._name}({list(self)}, lookback={self.lookback})"
-
-    def get(
-        self,
-        indices: Any = None,
-        *,
-        neg_index_as_lookback: bool = False,
-        fill: Any = None,
-        one_hot_discrete: bool = False,
-    ) -> Any:
-        items, single = self.items(indices, neg_index_as_lookback, fill is not None)
-        return self.styled(items, single, fill, one_hot_discrete)
-
-    def items(
-        self, indices: Any, from_start: bool, pad: bool, open_step: bool = False
-    ) -> tuple[list[Any], bool]:
-        """The items, MISSING outside the data, and whether an int was asked for."""
-        chain, length, lookback = self._episode._chain, len(self), self.lookback
-        length += open_step and self._name not in OBSERVED and chain.state == rules.OPEN
-        places, single = select(indices, length, lookback, from_start, pad, self._where)
-        return [
-            chain.value(self._name, chain.first + place, self._key)
-            if -lookback <= place < length
-            else MISSING
-            for place in places
-        ], single
-
-    def styled(self, items: list[Any], single: bool, fill: Any, one_hot: bool) -> Any:
-        episode, chain = self._episode, self._episode._chain
-        space = {"obs": episode.observation_space, "actions": episode.action_space}.get(self._name)
-        episode._require(space is not None or not one_hot, "one_hot_discrete needs the space")
-
-        def example() -> Any:
-            stored = (
-                chain.head > 1
-                or chain.state == rules.OPEN
-                or (chain.head and self._name in OBSERVED)
-            )
-            return chain.value(self._name, 1, self._key) if stored else MISSING
-
-        return Style(space, fill, one_hot, episode.is_numpy and self._name != "infos").apply(
-            items, single, example
-        )
-
-    def set(
-        self, new_data: Any, *, at_indices: Any = None, neg_index_as_lookback: bool = False
-    ) -> None:
-        self.commit(self.plan(new_data, at_indices, neg_index_as_lookback))
-
-    def plan(self, new_data: Any, indices: Any, from_start: bool) -> list[tuple[int, Any]]:
-        """The checked rows and values that `set` would write."""
-        episode = self._episode
-        positions, single = select(
-            indices, len(self), self.lookback, from_start, False, self._where
-        )
-        listed = isinstance(new_data, list) or (
-            isinstance(new_data, tuple) and not episode.is_numpy
-        )
-        items = [new_data] if single else list(new_data) if listed else unstack(new_data)
-        if len(items) != len(positions):
-            raise IndexError(
-                f"{self._where()}: got {len(items)} items for {len(positions)} places."
-            )
-        convert = episode._reward if self._name == "rewards" else copied
-        return [
-            (episode._chain.first + place, convert(item))
-            for place, item in zip(positions, items, strict=True)
-        ]
-
-    def commit(self, plan: list[tuple[int, Any]]) -> None:
-        chain = self._episode._chain
-        for row, value in plan:
-            getattr(chain, self._name)[row] = (
-                value if self._key is None else chain.outputs[row] | {self._key: value}
-            )
-            if self._name == "rewards":
-                chain.delayed[row] = None  # the new reward has no parts to discount
-
-    def __getitem__(self, indices: Any) -> Any:
-        return self.get(indices)
-
-    def __setitem__(self, indices: Any, new_data: Any) -> None:
-        self.set(new_data, at_indices=indices)
-
-    def _where(self) -> str:
-        return f"{self._episode._where()}, {self._key or self._name}"
 
 
 class SingleAgentEpisode(Chunk):
@@ -336,12 +140,10 @@ class SingleAgentEpisode(Chunk):
 
     def _require_keys(self, keys: Any) -> None:
         known = self._chain.keys
-        same = known is None or keys is None or set(keys) == set(known)
-        self._require(
-            same,
-            f"the extra model outputs must be {list(known or ())} at every step, not "
-            f"{list(keys or ())}",
-        )
+        if not (known is None or keys is None or tuple(keys) == known or set(keys) == set(known)):
+            raise self._error(
+                f"the extra model outputs must be {list(known)} at every step, not {list(keys)}"
+            )
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
         self._require(not (self.is_reset or self.is_done), "it was reset already")
@@ -361,45 +163,43 @@ class SingleAgentEpisode(Chunk):
     ) -> None:
         """Store an action, with the reward and the observation that follow it."""
         chain, outputs = self._chain, extra_model_outputs or {}
-        self._require(chain.head, "add_env_reset must come before the first step")
-        self._require(not chain.done, "it is done, and takes no more steps")
-        self._require(chain.state == rules.SEEN, "it has an open step in its multi-agent episode")
+        if chain.status[-1] != rules.SEEN or not chain.head:
+            self._require(chain.head, "add_env_reset must come before the first step")
+            self._require(not chain.done, "it is done, and takes no more steps")
+            raise self._error("it has an open step in its multi-agent episode")
         self._require_keys(outputs)
         reward, now = self._reward(reward), chain.tick[-1] + 1
         chain.act(action, outputs, now)
         chain.pay(reward, now)
         chain.observe(observation, infos, now)
-        self._set_end(terminated, truncated)
+        if terminated or truncated:
+            chain.end(terminated, now)
         self._latest = time.time()
 
-    def get_observations(
-        self,
-        indices: Any = None,
-        *,
-        neg_index_as_lookback: bool = False,
-        fill: Any = None,
-        one_hot_discrete: bool = False,
-    ) -> Any:
+    def get_observations(self, indices: Any = None, **options: Any) -> Any:
         """One item for an int, and a batch for a list, a slice or None (the whole chunk).
 
-        Negative indices count from the end, or with `neg_index_as_lookback` back from index 0.
-        `fill` stands in for each position outside the data. The other getters work alike.
+        Negative indices count from the end, or with `neg_index_as_lookback=True` back from index 0.
+        `fill=` stands in for each position outside the data, and `one_hot_discrete=True` encodes
+        by the space. The other getters work alike.
         """
-        return self.observations.get(
-            indices,
-            neg_index_as_lookback=neg_index_as_lookback,
-            fill=fill,
-            one_hot_discrete=one_hot_discrete,
-        )
+        return self._get("obs", indices, options)
 
     def get_actions(self, indices: Any = None, **options: Any) -> Any:
-        return self.actions.get(indices, **options)
+        return self._get("actions", indices, options)
 
     def get_rewards(self, indices: Any = None, **options: Any) -> Any:
-        return self.rewards.get(indices, **options)
+        return self._get("rewards", indices, options)
 
     def get_infos(self, indices: Any = None, **options: Any) -> Any:
-        return self.infos.get(indices, **options)
+        return self._get("infos", indices, options)
+
+    def _get(self, name: str, indices: Any, options: dict[str, Any]) -> Any:
+        if type(indices) is int and indices == -1 and not (options or self.is_numpy):
+            values = getattr(self._chain, name)  # the latest item, which each step asks for
+            if len(values) > 2:
+                return values[-1 if name in OBSERVED else -2]
+        return Column(self, name).get(indices, **options)
 
     def get_extra_model_outputs(self, key: str, indices: Any = None, **options: Any) -> Any:
         return self._output(key).get(indices, **options)
