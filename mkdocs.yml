@@ -1,0 +1,27 @@
+site_name: everyturn
+theme: readthedocs
+markdown_extensions: [tables, fenced_code]
+nav:
+  - Getting started: index.md
+  - Guides:
+      - Command line and configs: command-line.md
+      - Environments: environments.md
+      - Spaces and models: spaces.md
+      - Views and memory: views.md
+      - Connectors: connectors.md
+      - Multi-agent training: multi-agent.md
+      - Rollouts and episodes: episodes.md
+      - Replay: replay.md
+      - Datasets and cloning: datasets.md
+      - Export: export.md
+      - Clusters and recovery: clusters.md
+      - Coming from RLlib: rllib.md
+  - Measurements:
+      - Speed: speed.md
+      - Learning scores: learning.md
+  - Reference:
+      - API: api.md
+      - Settings: settings.md
+      - Metrics: metrics.md
+      - Stored formats: formats.md
+  - Contributing: contributing.md

@@ -1,0 +1,63 @@
+"""Runs the manual's examples, page by page, with fewer steps and episodes.
+
+A block whose first line is a comment with a file's name is saved under that name.
+"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import everyturn as et
+from everyturn.cli.config import SHIPPED
+from everyturn.cli.main import app
+from everyturn.training.settings import RunSettings
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+BLOCK = re.compile(r"^```(python|toml|sh|text)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))] if BLOCK.search(page.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, cli, monkeypatch, capsys):
+    train = et.Trainer.train
+    monkeypatch.setattr(
+        et.Trainer,
+        "train",
+        lambda self, steps, callback=None: train(self, min(steps, 2048), callback),
+    )
+    sys.path.append(str(Path.cwd()))
+    names = {"__name__": "__main__"}
+    for language, code in BLOCK.findall(page.read_text()):
+        if file := re.match(r"# (\w+\.(?:py|toml))\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "sh":
+            for program, command, *arguments in (shlex.split(x, True) for x in code.splitlines()):
+                assert program == "everyturn"
+                few = ["--episodes", 2] if command in ("eval", "tournament") else []
+                cli(command, *arguments, *few)
+        elif language == "text":
+            assert code in capsys.readouterr().out
+        else:
+            exec(compile(code, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("kind", [RunSettings, et.PPO, et.DQN, et.SAC, et.BC, et.League])
+def test_each_setting_is_listed_with_its_default(kind):
+    lines = (DOCS / "settings.md").read_text().replace('"', "'").splitlines()
+    for name, field in kind.model_fields.items():
+        default = f"| `{field.get_default(call_default_factory=True)!r}` |"
+        assert any(line.startswith(f"| `{name}` |") and default in line for line in lines), name
+
+
+def test_each_name_command_and_config_is_listed():
+    api, commands = (DOCS / "api.md").read_text(), (DOCS / "command-line.md").read_text()
+    assert [name for name in et.__all__ if f"`{name}" not in api] == []
+    names = [each.name or each.callback.__name__ for each in app.registered_commands]
+    names += [path.stem for path in SHIPPED.glob("*.toml")]
+    assert [name for name in names if f"`{name}" not in commands] == []
