@@ -19,11 +19,16 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 BLOCK = re.compile(r"^```(python|toml|sh|text)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))] if BLOCK.search(page.read_text())
+    page
+    for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+    if BLOCK.search(page.read_text())
 ]
+RAY = {"clusters.md": pytest.mark.xdist_group("ray")}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=RAY.get(page.name, ())) for page in PAGES]
+)
 def test_the_examples_run(page, cli, monkeypatch, capsys):
     train = et.Trainer.train
     monkeypatch.setattr(

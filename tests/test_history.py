@@ -138,8 +138,7 @@ class Cue(Toy):
 
 
 def test_masks_and_memory_work_together():
-    trainer = et.Trainer(
-        Cue, et.PPO(lstm=16, sequence_length=8, lr=5e-3, rollout_steps=32, epochs=4)
-    )
+    lr = [[0, 5e-3], [5000, 0]]  # once it is solved, a high rate only follows noise
+    trainer = et.Trainer(Cue, et.PPO(lstm=16, sequence_length=8, lr=lr, rollout_steps=32, epochs=4))
     trainer.train(5000)
     assert trainer.evaluate(100)["return"] > 0.9

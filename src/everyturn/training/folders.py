@@ -61,9 +61,9 @@ class RunFolder:
 
     def add(self, row: Mapping[str, Any]) -> None:
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write(line_of(row))
+            file.write(line := line_of(row))
         if self._board:
-            for name, value in scalars(row).items():
+            for name, value in scalars(json.loads(line)).items():
                 self._board.add_scalar(name, value, row["env_steps"])
             self._board.flush()
 
