@@ -35,6 +35,7 @@ class Learner(ABC):
     """Improves one policy. A subclass gives the loss, and says which rows it sees."""
 
     reports: tuple[str, ...]  # the names of the entries of the loss's first report
+    reporting = True  # whether the next updates count in the metrics
     has_target = False
     adam_eps = 1e-8
 
@@ -133,7 +134,8 @@ class Learner(ABC):
         finally:
             if not plain:
                 self.network.eval()
-        self._recent += report[:1]
+        if self.reporting:
+            self._recent.append(report[0])
         return report
 
     def sweep(self, tensors: Batch, grid: Array, size: int) -> None:

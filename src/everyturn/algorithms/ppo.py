@@ -78,7 +78,6 @@ class PPOLearner(Learner):
         super().__init__(*arguments)
         self._waiting: list[Log] = []  # rounds are shorter where another policy learns more often
         self._ticks = 0
-        self._last_epoch = True  # the metrics come from that one
 
     def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]:
         features = self.network.features(batch["inputs"], batch.get(STATE_IN))
@@ -93,7 +92,7 @@ class PPOLearner(Learner):
         loss = -(objective if entropy is None else objective + knobs["entropy"] * entropy).dot(
             weights
         )
-        if not (self._last_epoch or self.optimizer.graph):
+        if not (self.reporting or self.optimizer.graph):
             return loss, ()
         with torch.no_grad():
             rows = [-gain, errors, entropies() if entropy is None else entropy, ratio - 1 - change]
@@ -127,7 +126,7 @@ class PPOLearner(Learner):
         tensors |= as_tensors(goals, self.network.device)
         grid = sequences(linked, self.settings.sequence_length if STATE_IN in tensors else 1)
         for left in reversed(range(self.settings.epochs)):
-            self._last_epoch = not left
+            self.reporting = not left
             self.sweep(tensors, grid, self.settings.minibatch_size)
 
     def targets(self, batch: Batch, tensors: Batch, linked: Array) -> tuple[Array, Array]:
