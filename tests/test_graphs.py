@@ -48,6 +48,7 @@ def test_a_graph_equals_the_eager_update(env, algorithm, device):
         network_of(graph).state_dict(), network_of(eager).state_dict(), atol=1e-4, rtol=1e-3
     )
     expected, found = (each.train(0)["policies"]["policy"] for each in (eager, graph))
+    assert found.pop("return") == expected.pop("return")
     assert found == pytest.approx(expected, abs=1e-3, rel=1e-3)
     assert len(graph._learners["policy"].optimizer.graph._graphs) == 1  # though the rows varied
     if device == "cpu":
