@@ -89,10 +89,8 @@ def report_of(out, name, seed):
         else:
             for side in ("four-league", "four-self-play"):
                 report_of(out, side, seed)
-            folder, evaluate = (
-                out / f"four-league-{seed}",
-                f"{evaluate} --opponent {out}/four-self-play-{seed}",
-            )
+            folder = out / f"four-league-{seed}"
+            evaluate = f"{evaluate} --opponent {out}/four-self-play-{seed}"
         result.write_text(everyturn(f"eval {folder} {evaluate} --seed {100 + seed} --json"))
     return json.loads(result.read_text())
 

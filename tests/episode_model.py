@@ -272,10 +272,8 @@ class Episodes(RuleBasedStateMachine):
         kept = member.actions.lookback
         assert kept == before - chunk.oldest[name]
         assert (member.t_started, member.t) == (before, len(closed))
-        closed, whole = (
-            closed[before - kept :],
-            {"indices": slice(-9, None), "neg_index_as_lookback": True},
-        )
+        closed = closed[before - kept :]
+        whole = {"indices": slice(-9, None), "neg_index_as_lookback": True}
         obs = [seen[step["at"]] for step in closed] + [seen[max(seen)]]
         assert listed(member.get_observations(**whole)) == obs
         assert listed(member.get_actions(**whole)) == [step["action"] for step in closed]

@@ -158,10 +158,8 @@ def test_text_passes_through_the_log_and_the_error_names_the_setting_that_drops_
 def test_acting_in_numpy_equals_the_torch_network():
     trainer = et.Trainer("CartPole-v1", et.PPO(**QUICK))
     trainer.train(256)
-    network, obs = (
-        network_of(trainer),
-        np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32),
-    )
+    network = network_of(trainer)
+    obs = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     assert network._in_numpy
     expected = network({"flat": torch.from_numpy(obs)})[0].detach().numpy()
     assert network.infer({"obs": obs})[0] == pytest.approx(expected, abs=1e-6)

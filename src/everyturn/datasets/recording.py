@@ -49,10 +49,8 @@ def play(
     factory: Callable[[], Any], lineup: Lineup, episodes: int, seed: int, late_rewards: bool = False
 ) -> Iterator[Episode]:
     """Whole episodes, in the order in which they end."""
-    episodes, seeds = (
-        whole_number("episodes", episodes, 1),
-        np.random.SeedSequence(whole_number("seed", seed)),
-    )
+    episodes = whole_number("episodes", episodes, 1)
+    seeds = np.random.SeedSequence(whole_number("seed", seed))
     noting = functools.cache(_Noting)
 
     def noted(agent: Any, spaces: Any) -> Actor:
@@ -100,9 +98,7 @@ class _Noting(Actor):
 def _as_sent(part: Part, spaces: Any) -> Part:
     log = copy.copy(part.log)
     blanks = enumerate(spaces.actions.zeros(log.size))
-    log.action_layout, log.actions = (
-        spaces.actions,
-        [log.extras.pop(f"sent {i}", blank) for i, blank in blanks],
-    )
+    log.action_layout = spaces.actions
+    log.actions = [log.extras.pop(f"sent {i}", blank) for i, blank in blanks]
     log.extras.pop(STATE_OUT, None)
     return part._replace(log=log)

@@ -116,10 +116,8 @@ class VectorLanes(Lanes):
         for sent, chosen in zip(self._actions, actions, strict=True):
             sent[lanes] = chosen  # a lane in its dummy step repeats an action, which is ignored
         obs, rewards, terminated, truncated, infos = self._step()
-        terminated, truncated = (
-            np.asarray(terminated, bool)[lanes],
-            np.asarray(truncated, bool)[lanes],
-        )
+        terminated = np.asarray(terminated, bool)[lanes]
+        truncated = np.asarray(truncated, bool)[lanes]
         self._keep(obs, infos)
         seen = self._seen(lanes)
         if self._mode is AutoresetMode.SAME_STEP and (terminated | truncated).any():

@@ -49,11 +49,9 @@ def read_batch(
     batch["terminateds"] = ends == rules.TERMINATED
     batch["truncateds"] = ends == rules.TRUNCATED
     batch["durations"] = log.tick[following] - log.tick[rows]
-    batch["t"], batch["eps_id"], batch["agent_id"] = (
-        log.t[rows],
-        log.eps_id[rows],
-        log.agent_id[rows],
-    )
+    batch["t"] = log.t[rows]
+    batch["eps_id"] = log.eps_id[rows]
+    batch["agent_id"] = log.agent_id[rows]
     for name, column in log.extras.items():
         if name not in OBSERVED:
             batch[name] = column.take(rows, axis=0)

@@ -86,10 +86,8 @@ class Sampler:
         state: bool = False,
         processes: int = 0,
     ) -> None:
-        num_envs, processes = (
-            whole_number("num_envs", num_envs, 1),
-            whole_number("processes", processes),
-        )
+        num_envs = whole_number("num_envs", num_envs, 1)
+        processes = whole_number("processes", processes)
         if num_envs > MOST_ENVS:
             raise UsageError(f"num_envs can be {MOST_ENVS:,} at most, not {num_envs:,}.")
         envs = make_envs(factory, num_envs, options.keep_infos, state, processes)

@@ -39,10 +39,8 @@ def evaluate(
     seed: int = 0,
     exploitability: bool = False,
 ) -> dict[str, Any]:
-    episodes, seeds = (
-        whole_number("episodes", episodes, 1),
-        seed_for(whole_number("seed", seed), "evaluate"),
-    )
+    episodes = whole_number("episodes", episodes, 1)
+    seeds = seed_for(whole_number("seed", seed), "evaluate")
     searching = isinstance(opponent, str) and opponent.partition(":")[0] == "mcts"
     rival = opponent if opponent is None or searching else player_of(opponent)
     explore = isinstance(rival, Team) if explore is None else explore

@@ -50,10 +50,8 @@ class SavedPolicy:
         self._team = Team({policy.name: policy}, {}, {})
         self._actor = policy.variant(policy.name, explore=False)
         self._rng = np.random.default_rng(seed)
-        self.observation_space, self.action_space = (
-            policy.spaces.obs.space,
-            policy.spaces.actions.space,
-        )
+        self.observation_space = policy.spaces.obs.space
+        self.action_space = policy.spaces.actions.space
         self.reset()
 
     def __repr__(self) -> str:

@@ -286,10 +286,8 @@ class Trainer:
         else:
             score = row["return"] if last or time.monotonic() > self._best_due else None
         if score is not None and score > self._best:
-            self._best, self._best_due = (
-                score,
-                time.monotonic() + self._settings.checkpoint_seconds / 10,
-            )
+            self._best = score
+            self._best_due = time.monotonic() + self._settings.checkpoint_seconds / 10
             write_checkpoint(self._folder.path / BEST, self._sections(buffers=False))
 
     _best_due = _checkpoint_due = 0.0

@@ -173,12 +173,10 @@ class Chain:
         paid, acted = self.paid[-1], self.outputs[-1] is not None and self.acted[-1] <= tick
         if acted and self.state == rules.OPEN and all(when <= tick for when, _ in paid):
             return
-        self.status[-1], self.rewards[-1], self.delayed[-1], self.paid[-1] = (
-            rules.SEEN,
-            0.0,
-            None,
-            (),
-        )
+        self.status[-1] = rules.SEEN
+        self.rewards[-1] = 0.0
+        self.delayed[-1] = None
+        self.paid[-1] = ()
         while self.tick[-1] > tick and self.earlier[-1]:
             self.tick[-1], self.obs[-1], self.infos[-1] = self.earlier[-1][-1]
             self.earlier[-1] = self.earlier[-1][:-1]

@@ -122,10 +122,8 @@ def _log_of(spaces: AgentSpaces, members: Sequence[tuple[int, int, SingleAgentEp
 
 
 def _write(log: Log, rows: Array, chain: Chain, spaces: AgentSpaces) -> None:
-    steps, infos = (
-        rows[:-1],
-        [each if isinstance(each, Mapping) else {} for each in chain.infos[1:]],
-    )
+    steps = rows[:-1]
+    infos = [each if isinstance(each, Mapping) else {} for each in chain.infos[1:]]
     for name in ("status", "t", "tick", "rewards"):
         getattr(log, name)[rows] = getattr(chain, name)[1:]
     for index in np.flatnonzero(~np.isfinite(log.rewards[rows])).tolist():

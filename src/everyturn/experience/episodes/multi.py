@@ -2,23 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 from everyturn.experience import rules
-from everyturn.experience.episodes.chain import MISSING, OBSERVED, Chain
-from everyturn.experience.episodes.chunk import Bounds, Chunk
-from everyturn.experience.episodes.column import Column
-from everyturn.experience.episodes.getters import select
+from everyturn.experience.episodes.by_agent import ByAgent, ChunkByAgent
+from everyturn.experience.episodes.chunk import Bounds
 from everyturn.experience.episodes.single import SingleAgentEpisode
 
 ALL = "__all__"
-ByAgent: TypeAlias = Mapping[Any, Any]
 _STEP = ("observations", "actions", "rewards", "infos", "extra_model_outputs")
 _ENDED = "agent {!r} has ended, so it cannot act or observe. Give it a new id"
 
 
-class MultiAgentEpisode(Chunk):
+class MultiAgentEpisode(ChunkByAgent):
     """Data are lists of `{agent: value}`, one per env step; `actions[i]` answers `observations[i]`.
 
     A step opens when an agent acts, collects its rewards, and closes at its next observation or its
@@ -49,16 +46,13 @@ class MultiAgentEpisode(Chunk):
         self.observation_space = {} if observation_space is None else observation_space
         self.action_space = {} if action_space is None else action_space
         self.agent_to_module_mapping_fn = agent_to_module_mapping_fn or _default_module
-        self.agent_episodes: dict[Any, SingleAgentEpisode] = {}
+        self.agent_episodes = {}
         self.is_terminated = self.is_truncated = self.is_reset = False
         self.env_t = self.env_t_started = env_t_started or 0
-        self._modules, self._episode_ids = (
-            dict(agent_module_ids or {}),
-            dict(agent_episode_ids or {}),
-        )
+        self._modules = dict(agent_module_ids or {})
+        self._episode_ids = dict(agent_episode_ids or {})
         self._first_t = dict(agent_t_started or {})
         self._strays: list[tuple[int, Any, float]] = []  # (tick, agent, reward) that no step got
-        self._reach = 0  # how far the environment's clock reaches back from index 0
 
         seen, steps = list(observations or ()), max(len(observations or ()) - 1, 0)
         notes = list(infos or [{}] * len(seen))
@@ -105,9 +99,6 @@ class MultiAgentEpisode(Chunk):
 
     def _where(self) -> str:
         return f"Episode {self.id_!r} at env timestep {self.env_t}"
-
-    def _chains(self) -> dict[Any, Chain]:
-        return {agent: episode._chain for agent, episode in self.agent_episodes.items()}
 
     @property
     def agent_ids(self) -> set[Any]:
@@ -248,166 +239,6 @@ class MultiAgentEpisode(Chunk):
                 dict.fromkeys(self.agent_episodes, True),
             )
 
-    def get_observations(
-        self,
-        indices: Any = None,
-        agent_ids: Any = None,
-        *,
-        env_steps: bool = True,
-        neg_index_as_lookback: bool = False,
-        fill: Any = None,
-        one_hot_discrete: bool = False,
-        return_list: bool = False,
-    ) -> Any:
-        """`{agent: item or batch}`, on the environment's clock or else on each agent's own.
-
-        `return_list` gives one dict per position instead. The other getters work alike: a step's
-        action, outputs and whole reward sit where its observation does.
-        """
-        return self._get(
-            "obs",
-            None,
-            indices,
-            self._chosen(agent_ids),
-            env_steps,
-            neg_index_as_lookback,
-            fill,
-            one_hot_discrete,
-            return_list,
-        )
-
-    def get_actions(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        return self._get("actions", None, indices, self._chosen(agent_ids), **options)
-
-    def get_rewards(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        return self._get("rewards", None, indices, self._chosen(agent_ids), **options)
-
-    def get_infos(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        return self._get("infos", None, indices, self._chosen(agent_ids), **options)
-
-    def get_extra_model_outputs(
-        self, key: str | None = None, indices: Any = None, agent_ids: Any = None, **options: Any
-    ) -> Any:
-        """With no `key`, each agent's value is a dict of all its outputs."""
-        chosen = self._chosen(agent_ids)
-        known = [chain.keys for chain in self._chains().values() if chain.keys is not None]
-        keys = dict.fromkeys(name for each in known for name in each)
-
-        def get(name: str) -> Any:
-            """An agent that has yet to act could have any key."""
-            having = {
-                a: each
-                for a, each in chosen.items()
-                if each._chain.keys is None or name in each._chain.keys
-            }
-            return self._get("outputs", name, indices, having, **options)
-
-        if key is not None:
-            if known and key not in keys:
-                raise KeyError(f"{self._where()}: there is no extra model output {key!r}.")
-            return get(key)
-        listed = options.get("return_list")
-        empty = self._get("outputs", None, indices, {}, **options)
-        merged = empty if listed else [empty]
-        for name in keys:
-            for target, found in zip(merged, get(name) if listed else [get(name)], strict=True):
-                for agent, value in found.items():
-                    target.setdefault(agent, {})[name] = value
-        return empty
-
-    def _chosen(self, agent_ids: Any) -> dict[Any, SingleAgentEpisode]:
-        members = self.agent_episodes
-        if agent_ids is None:
-            return members
-        many = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
-        if many and isinstance(agent_ids, tuple) and agent_ids in members:
-            many = False
-        wanted = set(agent_ids) if many else {agent_ids}
-        return {agent: each for agent, each in members.items() if agent in wanted or not wanted}
-
-    def _get(
-        self,
-        name: str,
-        key: str | None,
-        indices: Any,
-        members: Mapping[Any, SingleAgentEpisode],
-        env_steps: bool = True,
-        neg_index_as_lookback: bool = False,
-        fill: Any = None,
-        one_hot_discrete: bool = False,
-        return_list: bool = False,
-    ) -> Any:
-        padded, found = fill is not None, {}
-        if not env_steps:
-            self._require(not return_list, "return_list needs env_steps=True")
-            for agent, member in members.items():
-                column = Column(member, name, key)
-                items, single = column.items(
-                    indices, neg_index_as_lookback, padded, indices is not None
-                )
-                if items:
-                    found[agent] = column.styled(items, single, fill, one_hot_discrete)
-            return found
-
-        def where() -> str:
-            return f"{self._where()}, {key or name} of the agents {list(members)}"
-
-        zero, reach = self.env_t_started, self._reach
-        length = self.env_t - zero + (name in OBSERVED and self.is_reset)
-        places, single = select(
-            indices, length, reach, neg_index_as_lookback, padded or return_list, where
-        )
-        rows: Any = [{} for _ in places] if return_list else found
-        if not places:
-            return rows
-        ticks = [zero + place for place in places]
-        first, last = max(min(ticks), zero - reach), max(ticks)
-        for agent, member in members.items():
-            held = member._chain.between(first, last, name, key)
-            if not (held or padded):
-                continue
-            styled = Column(member, name, key).styled
-            if return_list:
-                for row, tick in zip(rows, ticks, strict=True):
-                    if padded or tick in held:
-                        row[agent] = styled([held.get(tick, MISSING)], True, fill, one_hot_discrete)
-            elif items := [held.get(tick, MISSING) for tick in ticks if padded or tick in held]:
-                found[agent] = styled(items, single, fill, one_hot_discrete)
-        return rows
-
-    def set_observations(
-        self, *, new_data: ByAgent, at_indices: Any = None, neg_index_as_lookback: bool = False
-    ) -> None:
-        """Overwrite items of closed steps, on each agent's own clock. Other setters are alike."""
-        self._set("obs", None, new_data, at_indices, neg_index_as_lookback)
-
-    def set_actions(self, *, new_data: ByAgent, **options: Any) -> None:
-        self._set("actions", None, new_data, **options)
-
-    def set_rewards(self, *, new_data: ByAgent, **options: Any) -> None:
-        self._set("rewards", None, new_data, **options)
-
-    def set_extra_model_outputs(self, *, key: str, new_data: ByAgent, **options: Any) -> None:
-        self._set("outputs", key, new_data, **options)
-
-    def _set(
-        self,
-        name: str,
-        key: str | None,
-        new_data: ByAgent,
-        at_indices: Any = None,
-        neg_index_as_lookback: bool = False,
-    ) -> None:
-        plans = []
-        for agent, data in new_data.items():
-            if agent not in self.agent_episodes:
-                raise KeyError(f"{self._where()}: there is no agent {agent!r}.")
-            member = self.agent_episodes[agent]
-            column = Column(member, name) if key is None else member._output(key)
-            plans.append((column, column.plan(data, at_indices, neg_index_as_lookback)))
-        for column, plan in plans:
-            column.commit(plan)
-
     def get_terminateds(self) -> dict[Any, bool]:
         return {agent: each.is_terminated for agent, each in self.agent_episodes.items()} | {
             ALL: self.is_terminated
@@ -506,11 +337,9 @@ class MultiAgentEpisode(Chunk):
 
     def _shell(self) -> Self:
         other = super()._shell()
-        other.agent_episodes, other._modules, other._strays = (
-            {},
-            dict(self._modules),
-            list(self._strays),
-        )
+        other.agent_episodes = {}
+        other._modules = dict(self._modules)
+        other._strays = list(self._strays)
         return other
 
     def _clone(self) -> Self:
