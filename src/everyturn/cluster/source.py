@@ -86,11 +86,11 @@ class ClusterSource(Source):
                 for name, n in ray.cluster_resources().items()
                 if not name.startswith("node:")
             }
+            needs = {"CPU": 1.0} | self._settings.worker_resources
             raise UsageError(
                 f"After {patience:g} s, the Ray cluster had room for {len(placed)} of {len(seats)} "
-                f"workers, each needing { ({'CPU': 1.0} | self._settings.worker_resources) }. In "
-                "all it has "
-                f"{has}. Lower workers or worker_resources, add nodes, or raise placement_timeout."
+                f"workers, each needing {needs}. In all it has {has}. Lower workers or "
+                "worker_resources, add nodes, or raise placement_timeout."
             )
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
@@ -168,10 +168,10 @@ class ClusterSource(Source):
         self._faults["lost_steps"] += seat.steps * (seat.call == "sample")
         seat.failures, seat.version = seat.failures + 1, 0
         if seat.failures > self._settings.max_restarts:
+            last = cause if cause.startswith("it ") else f"with this error:\n{cause}"
             raise UsageError(
                 f"Worker {seat.number} failed {seat.failures} times in a row, so the run stops. "
-                "The last time, "
-                f"{'' if cause.startswith('it ') else 'with this error:' + chr(10)}{cause}"
+                f"The last time, {last}"
             )
         self._faults["restarts"] += 1
         warnings.warn(

@@ -121,8 +121,8 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
     except Exception as error:
         raise UsageError(
             f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. "
-            "Your own "
-            "connectors must be plain array arithmetic, and your model one that torch.onnx exports."
+            "Your own connectors must be plain array arithmetic, and your model one that "
+            "torch.onnx exports."
         ) from error
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

@@ -123,8 +123,7 @@ def player_of(source: Any) -> Any:
     if not (isinstance(player, Team) or (callable(player) and not isinstance(player, type))):
         raise UsageError(
             f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
-            "folder, "
-            "a loaded policy, or a function (agent_id, obs) -> action."
+            "folder, a loaded policy, or a function (agent_id, obs) -> action."
         )
     return player
 
