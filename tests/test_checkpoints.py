@@ -222,3 +222,21 @@ def test_the_stored_sample_of_format_1_opens_whole():
 def test_the_stored_sample_of_a_league_opens_whole():
     metrics = et.Trainer.load(SAMPLES / "checkpoint-v1-league").train(8)
     assert [each["step"] for each in metrics["league"]["snapshots"]] == [0, 32, 64]
+
+
+def test_saving_over_another_run_leaves_no_best_of_that_one(tmp_path):
+    with et.Trainer("CartPole-v1", et.PPO(**QUICK), out=tmp_path) as trainer:
+        trainer.train(512)
+    et.Trainer.load(tmp_path).save(tmp_path)
+    assert (tmp_path / "best").exists()
+    et.Trainer("Acrobot-v1").save(tmp_path)
+    assert not (tmp_path / "best").exists()
+
+
+@pytest.mark.parametrize("algorithm", [et.PPO(**QUICK), {"policy": et.PPO(**QUICK)}])
+def test_loading_changes_only_the_settings_that_are_given(algorithm, tmp_path):
+    et.Trainer("Pendulum-v1", algorithm, env_args={"max_episode_steps": 7}).save(tmp_path)
+    metrics = et.Trainer.load(tmp_path, lr=0.25, env_args={"g": 5}).train(128)
+    assert (metrics["policies"]["policy"]["lr"], metrics["episode_length"]) == (0.25, 7)
+    with pytest.raises(et.UsageError, match=r"as in et\.PPO\(lr="):
+        et.Trainer("Pendulum-v1", lr=0.25)

@@ -140,3 +140,53 @@ def test_the_example_merges_repeated_actions():
         batch[name].tolist() for name in ("obs", "new_obs", "rewards", "durations", "terminateds")
     ]
     assert found == [[0, 3], [3, 4], [3, 8], [3, 1], [False, True]]
+
+
+def spans_of(connectors, n_step=3, **settings):
+    """A sample as DQN's loss gets it, from episodes of four steps that each pay 2."""
+    algorithm = et.DQN(n_step=n_step, gamma=0.5, learning_starts=99, batch_size=64, **settings)
+    trainer = et.Trainer(
+        lambda: Toy(length=4, observe=counting, pay=lambda *_: 2.0), algorithm, learner=connectors
+    )
+    trainer.train(10)
+    return trainer._learners["policy"].sample()
+
+
+def test_reward_connectors_see_each_step_of_an_n_step_sum():
+    spans = spans_of([et.ClipRewards(1)])
+    whole = spans["eps_id"] == spans["eps_id"][spans["t"] == 3][0]
+    found = zip(*(spans[name][whole] for name in ("t", "rewards", "discounts")), strict=True)
+    assert set(found) == {(0, 1.75, 0.125), (1, 1.75, 0), (2, 1.5, 0), (3, 1, 0)}
+
+
+def test_an_n_step_sum_ends_before_a_step_that_a_connector_drops():
+    def without_the_third(batch):
+        return {name: column[batch["t"] != 2] for name, column in batch.items()}
+
+    spans = spans_of([without_the_third])
+    found = zip(*(spans[name] for name in ("t", "rewards", "discounts", "durations")), strict=True)
+    assert set(found) == {(0, 3, 0.25, 2), (1, 2, 0.5, 1), (3, 2, 0, 1)}
+
+
+@pytest.mark.parametrize("n_step", [2, 5])
+@pytest.mark.parametrize("discount_by", ["own_step", "env_step"])
+def test_sums_made_after_the_connectors_equal_those_of_the_buffer(n_step, discount_by):
+    def sample(connectors):
+        algorithm = et.DQN(
+            n_step=n_step, gamma=0.9, discount_by=discount_by, prioritized=True, buffer_size=50
+        )
+        views = {"last": et.View("rewards", shift=-1)}
+        trainer = et.Trainer("openspiel:tic_tac_toe", algorithm, learner=connectors, views=views)
+        trainer.train(200)
+        return trainer._learners["policy"].sample()
+
+    direct, folded = sample([]), sample([lambda batch: batch])
+    for name in ("rewards", "discounts"):
+        np.testing.assert_allclose(folded.pop(name), direct.pop(name), rtol=1e-6)
+    np.testing.assert_equal({name: folded[name] for name in direct}, direct)
+
+
+def test_loading_with_other_connectors_names_the_list(tmp_path):
+    et.Trainer(Toy, env_to_module=[lambda batch: batch]).save(tmp_path)
+    with pytest.raises(et.UsageError, match=r"^The run has 1 connectors in env_to_module"):
+        et.load_policy(tmp_path, env_to_module=[])

@@ -120,12 +120,40 @@ def test_the_command_rescales_inside_the_graph(cli):
     assert session.run(None, {"obs": np.ones((1, 1), np.float32)})[0].tolist() == [[15, 20]]
 
 
-def test_a_connector_that_looks_at_values_is_refused(tmp_path):
-    def branching(batch):
-        return batch if batch["obs"].max() > 0 else batch | {"obs": -batch["obs"]}
+def exported(change, folder):
+    def mine(batch):
+        return batch | {"obs": change(batch["obs"], batch["agent_id"])}
 
-    policy = loaded(
-        et.Trainer(Toy, et.PPO(), env_to_module=[branching]), tmp_path, env_to_module=[branching]
-    )
-    with pytest.raises(et.UsageError, match="cannot be exported"):
-        policy.export(tmp_path / "policy.onnx")
+    trainer = et.Trainer("Pendulum-v1", et.PPO(), env_to_module=[mine])
+    policy = loaded(trainer, folder, env_to_module=[mine])
+    policy.export(folder / "policy.onnx")
+    return policy, onnxruntime.InferenceSession(folder / "policy.onnx")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda obs, _: obs if obs.max() > 0 else -obs, "needs the values.*connector mine"),
+        (lambda obs, ids: obs * (ids == "red")[:, None], "reads agent_id.*connector mine"),
+        (lambda obs, _: obs - np.median(obs, axis=1, keepdims=True), "np.median"),
+        (lambda obs, _: obs + np.ones((len(obs), 3), np.float32), "number of rows"),
+    ],
+)
+def test_a_connector_that_a_graph_cannot_follow_is_refused(change, message, tmp_path):
+    with pytest.raises(et.UsageError, match=f"cannot be exported.*{message}"):
+        exported(change, tmp_path)
+    assert not (tmp_path / "policy.onnx").exists()
+
+
+def test_writes_in_place_and_deviations_are_exported_as_numpy_has_them(tmp_path):
+    def change(obs, _):
+        result = obs.copy()
+        result[:, 2] /= 8
+        view = result[:, :1]
+        view *= 3
+        return np.round(result / obs.std(axis=1, keepdims=True), 1)
+
+    policy, session = exported(change, tmp_path)
+    obs = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
+    expected = [policy.act(each) for each in obs]
+    np.testing.assert_allclose(session.run(None, {"obs": obs})[0], expected, rtol=1e-3, atol=1e-7)

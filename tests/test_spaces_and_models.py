@@ -201,3 +201,15 @@ def test_replay_learners_take_views_connectors_and_models(algorithm, tmp_path):
 def test_what_cannot_work_fails_at_construction(options, settings, message):
     with pytest.raises(et.UsageError, match=message):
         et.Trainer(lambda: Toy(**options), et.PPO(), **settings)
+
+
+def test_a_joined_mask_needs_keys_that_were_declared_in_order():
+    def actions_of(keys, mask):
+        space = spaces.Dict([(key, spaces.Discrete({"a": 3, "z": 2}[key])) for key in keys])
+        runner = et.Runner(lambda: Toy(actions=space, info=lambda t: {"action_mask": mask}))
+        return {key: set(each) for key, each in runner.sample(20).batch()["actions"].items()}
+
+    assert actions_of("az", [0, 0, 1, 1, 0]) == {"a": {2}, "z": {0}}
+    assert actions_of("za", {"z": [1, 0], "a": [0, 0, 1]}) == {"a": {2}, "z": {0}}
+    with pytest.raises(et.UsageError, match="Give a dict of masks"):
+        actions_of("za", [1, 0, 0, 0, 1])

@@ -37,8 +37,7 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"{error.name} is not installed. It comes with everyturn[{extra}]: "
-            f'in the project\'s folder, run pip install ".[{extra}]"'
+            f'{error.name} is not installed. Run pip install "everyturn[{extra}]"'
         ) from error
 
 

@@ -12,6 +12,7 @@ from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, take_rows
 from everyturn.experience.log import Log
 from everyturn.experience.replay import ReplayBuffer
+from everyturn.experience.spans import fold
 from everyturn.models.encoders import as_tensors
 
 
@@ -84,13 +85,20 @@ class ReplayLearner(Learner):
                 self.replay()
         self.network.epsilon = self.epsilon()
 
+    def sample(self) -> Batch | None:
+        """A batch after the connectors. Those of the learner see each step, not sums of them."""
+        settings = self.settings
+        beta = min(value_at(settings.priority_beta, self.env_steps), 1.0)
+        wanted = settings.batch_size, settings.n_step, settings.gamma, beta, settings.discount_by
+        if settings.n_step == 1 or not self.policy.pipelines.on_batches:
+            return self.connect(self.buffer.sample(*wanted))
+        steps = self.connect(self.buffer._sample_steps(*wanted))
+        spans = steps and fold(steps, settings.n_step)
+        return spans if spans and len(spans["t"]) else None
+
     def replay(self) -> None:
         settings, size = self.settings, self.settings.batch_size
-        beta = min(value_at(settings.priority_beta, self.env_steps), 1.0)
-        sample = self.buffer.sample(
-            size, settings.n_step, settings.gamma, beta, settings.discount_by
-        )
-        if not (batch := self.connect(sample)):
+        if not (batch := self.sample()):
             return
         rows = len(batch["t"])
         arrays = self.arrays(batch)

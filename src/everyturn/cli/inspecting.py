@@ -240,6 +240,8 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
             f"Mean length {number(float(np.mean([each.ticks for each in outcomes])))}, mean return "
             f"{number(float(np.mean(returns)))}."
         )
+    if not any(log.rewards[: log.size].any() for log in rollout.logs):
+        yield "No step was paid any reward. If that is not by design, look at what step() pays."
     if rollout._strays:
         yield (
             f"{len(rollout._strays):,} rewards came before an agent's first action or after its "

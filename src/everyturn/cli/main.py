@@ -134,7 +134,10 @@ def resume(
 
 
 def _run(trainer: Any, steps: int, folder: Path) -> None:
-    quoted = shlex.quote(str(folder))
+    from everyturn.envs.ids import names_user_code
+
+    own_env = ["--env", trainer._env] if names_user_code(trainer._env or "") else []
+    quoted = shlex.join([str(folder), *own_env])
     try:
         with progress(trainer, steps) as callback:
             metrics = trainer.train(steps, callback)
@@ -223,13 +226,14 @@ def play(
     ] = False,
     seed: Annotated[int | None, Option(help="The seed of the game.")] = None,
     env: Env = None,
+    env_args: EnvArgs = None,
     code: Code = None,
 ) -> None:
     """Play a turn-based game against a run."""
     from everyturn.cli.playing import play_game
     from everyturn.training.runs import saved_env
 
-    play_game(_team(folder, code), *saved_env(folder, env), seat, explore, seed)
+    play_game(_team(folder, code), *saved_env(folder, env, _args(env_args)), seat, explore, seed)
 
 
 @app.command()

@@ -59,7 +59,8 @@ class _Person(Actor):
 
     def board(self, log: Log, rows: Array) -> str:
         """The game's own text if it has one, or else the observation."""
-        if getattr(self._adapter.env, "render_mode", "ansi") == "ansi":
+        game = getattr(self._adapter.env, "unwrapped", self._adapter.env)
+        if getattr(game, "render_mode", "ansi") == "ansi":
             try:
                 if isinstance(text := self._adapter.render(), str):
                     return text
@@ -110,6 +111,9 @@ def play_game(
         if seat not in seats:
             raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
         you, adapter = seats[seat], driver.envs.adapters[0]
+        game = getattr(adapter.env, "unwrapped", adapter.env)
+        if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
+            game.render_mode = "ansi"
         person = _Person(driver.spaces(you), adapter)
         reset = adapter.reset
 

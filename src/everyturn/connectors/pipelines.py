@@ -34,7 +34,7 @@ class Pipelines:
         self.env_to_module, self.module_to_env = list(env_to_module), list(module_to_env)
         self.learner = list(learner)
         self.on_episodes = [each for each in learner if name_of(each) == "OnEpisodes"]
-        self._on_batches = self.learner[len(self.on_episodes) :]
+        self.on_batches = self.learner[len(self.on_episodes) :]
         for place in LISTS:
             for each in getattr(self, place):
                 _check_place(each, place)
@@ -92,13 +92,18 @@ class Pipelines:
                 seen = {name: batch.pop(prefix + name) for name in names} | agents
                 seen = self.for_model(seen, update and not prefix)
                 batch |= {prefix + name: seen[name] for name in seen if name not in agents}
-        return _run(self._on_batches, batch, update)
+        return _run(self.on_batches, batch, update)
 
     def get_state(self) -> dict[str, list[Any]]:
         return {place: [_state_of(each) for each in getattr(self, place)] for place in LISTS}
 
     def set_state(self, state: Mapping[str, list[Any]]) -> None:
         for place, states in state.items():
+            if (count := len(getattr(self, place))) != len(states):
+                raise UsageError(
+                    f"The run has {len(states)} connectors in {place}, defaults included, and "
+                    f"there are {count} now. Pass the same ones as in training."
+                )
             for each, kept in zip(getattr(self, place), states, strict=True):
                 if kept is not None:
                     each.set_state(copy.deepcopy(kept))
@@ -145,7 +150,11 @@ def _run(connectors: Sequence[Any], batch: Batch, update: bool = False) -> Batch
 def _call(connector: Any, batch: Batch) -> Batch:
     if isinstance(connector, Connector):
         return connector(batch)
-    result = connector(dict(batch))
+    try:
+        result = connector(dict(batch))
+    except Exception as error:
+        error.add_note(f"This was in the connector {name_of(connector)}.")
+        raise
     if not isinstance(result, dict):
         raise UsageError(
             f"Connector {name_of(connector)} must return the batch, a dict, not {result!r:.60}."

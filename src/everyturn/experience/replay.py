@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from everyturn.errors import UsageError, suggest, whole_number
-from everyturn.experience import rules
-from everyturn.experience.batch import Batch, read_batch, steps_of
+from everyturn.experience.batch import Batch, steps_of, take_rows
 from everyturn.experience.log import INFOS, Log
 from everyturn.experience.priorities import Priorities
-from everyturn.experience.returns import step_rewards
 from everyturn.experience.ring import Ring, check_memory, check_room
+from everyturn.experience.spans import read_spans, steps_of_spans
 from everyturn.experience.views import View, Views, history_of, spaces_of_extras
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, Layout
@@ -84,6 +83,18 @@ class ReplayBuffer:
             raise UsageError(
                 f"Unknown discount_by={discount_by!r}. {suggest(discount_by, _CLOCKS)}"
             )
+        log, views, rows, drawn = self._draw(n, beta)
+        return read_spans(log, rows, views, n_step, gamma, discount_by == "env_step") | drawn
+
+    def _sample_steps(self, n: int, n_step: int, gamma: float, beta: float, clock: str) -> Batch:
+        """The steps of `n` spans, one per row, with the `places` that `spans.fold` reads."""
+        log, views, rows, drawn = self._draw(n, beta)
+        rows, places = steps_of_spans(log, rows, n_step)
+        steps = read_spans(log, rows, views, 1, gamma, clock == "env_step")
+        return steps | take_rows(drawn, places // (n_step + 1)) | {"places": places}
+
+    def _draw(self, n: int, beta: float) -> tuple[Log, Views, Array, Batch]:
+        """The rows [n] of some steps, and their `indexes` and `weights`."""
         ring = self._ring
         if ring is None or self._views is None or not ring.added:
             raise UsageError("The replay buffer is empty. Add closed steps before sampling.")
@@ -96,13 +107,10 @@ class ReplayBuffer:
         else:
             slots = self._priorities.find(fractions)
             weights = self._priorities.weights(slots, beta)
-        rows, by_tick = ring.rows[slots], discount_by == "env_step"
-        batch = _read_steps(ring.log, rows, self._views, n_step, gamma, by_tick)
         # An index counts all steps ever added, so that it cannot mean a step's replacement.
         oldest = ring.added - size
-        batch["indexes"] = (slots - oldest) % size + oldest if oldest else slots
-        batch["weights"] = weights
-        return batch
+        indexes = (slots - oldest) % size + oldest if oldest else slots
+        return ring.log, self._views, ring.rows[slots], {"indexes": indexes, "weights": weights}
 
     def update_priorities(self, indexes: ArrayLike, td_errors: ArrayLike) -> None:
         """Set the priorities of sampled steps. Steps that were replaced since are skipped."""
@@ -196,30 +204,6 @@ class ReplayBuffer:
                 f"The stored replay buffer is damaged, or was saved with other settings: {error}"
             ) from error
         self._ring, self._views, self._priorities, self._rng = ring, views, priorities, rng
-
-
-def _read_steps(
-    log: Log, rows: Array, views: Views, n_step: int, gamma: float, by_tick: bool
-) -> Batch:
-    """A batch whose rows [N] each span up to `n_step` closed steps."""
-    tick_discount = gamma if by_tick else None
-    following = log.next[rows]
-    spanned: Any = 1
-    later: Any = 0.0
-    for done in range(1, n_step):
-        goes_on = log.status[following] == rules.CLOSED
-        if not np.count_nonzero(goes_on):
-            break
-        factors = gamma ** (log.tick[following] - log.tick[rows] if by_tick else done)
-        later = later + np.where(goes_on, factors * step_rewards(log, following, tick_discount), 0)
-        following = np.where(goes_on, log.next[following], following)
-        spanned = spanned + goes_on
-    batch = read_batch(log, rows, views, following, tick_discount)
-    if n_step > 1:
-        batch["rewards"] += later
-    discounts = np.float32(gamma ** (batch["durations"] if by_tick else spanned))
-    batch["discounts"] = ~batch["terminateds"] * discounts
-    return batch
 
 
 def _logs_of(data: Any) -> list[Log]:

@@ -26,6 +26,15 @@ def _port(root: str, leaf: Leaf) -> str:
     return ".".join([root, *map(str, leaf.path)])
 
 
+class _Unknown:
+    """Stands in for an agent's id, and raises wherever a connector would look at it."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError("it reads agent_id, which a graph does not get")
+
+    __eq__ = __hash__ = __str__ = __bool__ = __getitem__ = _refuse
+
+
 class _Greedy(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -53,7 +62,7 @@ class _Greedy(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         policy, code = self._policy, self.network.actions
-        given = dict(zip(self.inputs, map(Traced, tensors), strict=True))
+        given = dict(zip(self.inputs, (Traced(each.clone()) for each in tensors), strict=True))
         leaves = {
             name: [given.get(_port(name, leaf)) for leaf in each.leaves]
             for name, each in self._layouts.items()
@@ -64,7 +73,7 @@ class _Greedy(nn.Module):
             parts = [obs[i].reshape(ROWS, -1) != 0 for i in policy.spaces.masks.in_obs]
             always = parts[0][:, :1] | True
             seen[MASK] = np.concatenate([*parts, always], axis=1)[:, self._mask_places]
-        seen = policy.pipelines.for_model(seen | {"agent_id": objects([None] * ROWS)})
+        seen = policy.pipelines.for_model(seen | {"agent_id": objects([_Unknown()] * ROWS)})
         inputs = tree_map(
             lambda leaf: getattr(leaf, "tensor", leaf), self.network.encoder.prepare(seen)
         )
@@ -118,9 +127,12 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
                 dynamic_shapes=(tuple({0: rows} for _ in examples),),
                 verbose=False,
             )
+        if any(isinstance(each.shape[0], int) for each in program.model.graph.inputs):
+            raise TypeError("a connector or the model fixes the number of rows, as len() does")
     except Exception as error:
+        where = "".join(f"{note} " for note in getattr(error, "__notes__", ()))
         raise UsageError(
-            f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. "
+            f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. {where}"
             "Your own connectors must be plain array arithmetic, and your model one that "
             "torch.onnx exports."
         ) from error

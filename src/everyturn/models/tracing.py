@@ -19,7 +19,10 @@ _RENAMED = {
     "expand_dims": "unsqueeze",
     "transpose": "permute",
 }
-_METHODS = ("clip", "sum", "mean", "max", "min", "argmax", "squeeze", "round")
+_METHODS = ("clip", "sum", "mean", "std", "var", "max", "min", "argmax", "squeeze", "round")
+# Other functions of the same name, such as median, differ between NumPy and torch.
+_FUNCTIONS = {*_METHODS, "where", "concatenate", "stack", "expand_dims", "transpose"}
+_FUNCTIONS |= {"zeros_like", "ones_like"}
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -52,6 +55,9 @@ class Traced(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> "Traced":
         return Traced(self.tensor[_bare(index)])
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tensor[_bare(index)] = _bare(value)
+
     def __getattr__(self, name: str) -> Any:
         if name not in _METHODS:
             raise AttributeError(f"arrays cannot be exported through .{name}")
@@ -62,10 +68,10 @@ class Traced(NDArrayOperatorsMixin):
         return Traced(self.tensor.reshape(self.tensor.shape[0] if first == ROWS else first, *rest))
 
     def astype(self, dtype: Any, copy: bool = True) -> "Traced":
-        return Traced(self.tensor.to(torch_dtype(dtype)))
+        return Traced(self.tensor.to(torch_dtype(dtype), copy=copy))
 
     def copy(self) -> "Traced":
-        return self
+        return Traced(self.tensor.clone())
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options.keys() - {"out"}:
@@ -80,17 +86,19 @@ class Traced(NDArrayOperatorsMixin):
             torch.as_tensor(_bare(each), dtype=torch_dtype(dtype))
             for each, dtype in zip(inputs, dtypes, strict=False)
         ]
-        return Traced(getattr(torch, _RENAMED.get(ufunc.__name__, ufunc.__name__))(*tensors))
+        result = getattr(torch, _RENAMED.get(ufunc.__name__, ufunc.__name__))(*tensors)
+        return Traced(options["out"][0].tensor.copy_(result) if options else result)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        if function in (np.ndim, np.shape):
-            return getattr(self, function.__name__)
-        options = {
-            key.replace("axis", "dim").replace("keepdims", "keepdim"): each
-            for key, each in options.items()
-        }
-        return Traced(
-            getattr(torch, _RENAMED.get(function.__name__, function.__name__))(
-                *_bare(arguments), **options
-            )
-        )
+        name = function.__name__
+        if name in ("ndim", "shape"):
+            return getattr(self, name)
+        if name not in _FUNCTIONS:
+            raise TypeError(f"arrays cannot be exported through np.{name}")
+        renamed = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction"}
+        options = {renamed.get(key, key): each for key, each in options.items()}
+        if name in ("std", "var"):
+            options.setdefault("correction", 0)
+        elif name == "round" and len(arguments) == 2:
+            *arguments, options["decimals"] = arguments
+        return Traced(getattr(torch, _RENAMED.get(name, name))(*_bare(arguments), **options))

@@ -1,9 +1,10 @@
 """Action masks in all their forms, as one flat row of booleans per observation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict
 
 from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, Tree, children
 
@@ -23,8 +24,19 @@ class Masks:
         self._choice_starts = np.cumsum([0, *(n for _, counts in leaves for n in counts)])[:-1]
         self._choice_paths = [path for path, counts in leaves for _ in counts]
         self._actions = actions.space
+        self._unsorted = list(self._unsorted_dicts(actions.space, ()))
         self.in_obs = obs.under((MASK,)) if self.width else []
         self._given = obs.at((MASK,)) if self.in_obs else obs
+
+    def _unsorted_dicts(self, space: Space | None, path: Path) -> Iterator[Path]:
+        """Where the choices of a Dict were declared in another order than a flat mask has them."""
+        parts = dict(children(space) or ())
+        if isinstance(space, Dict):
+            used = {each[len(path)] for each in self._widths if each[: len(path)] == path}
+            if [key for key in space if key in used] != [key for key in parts if key in used]:
+                yield path
+        for key, part in parts.items():
+            yield from self._unsorted_dicts(part, (*path, key))
 
     def read(self, obs: Sequence[Array], infos: Sequence[Mapping[str, Any]]) -> Array | None:
         """Masks [N, width] from N stacked observations or else their infos; None if there are none.
@@ -61,6 +73,9 @@ class Masks:
         """[rows, width] for the action at `path`. `mask` is one vector, or mirrors `space`."""
         parts = children(space) if _is_nested(mask) else None
         if parts is None:
+            if any(each[: len(path)] == path for each in self._unsorted):
+                problem = "is one vector, but the keys of the Dict action are not sorted, so its "
+                raise BadValueError(0, path, problem + "order is unclear. Give a dict of masks")
             return _booleans(mask, rows, width, path)
         given = dict(mask) if isinstance(mask, Mapping) else dict(enumerate(mask))
         for key in given.keys() - dict(parts).keys():

@@ -45,11 +45,33 @@ def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, An
     if not is_algorithm(algorithm) and forms.USER_CODE not in algorithm:
         replaced = given.pop("algorithm", None) or {}
         algorithm = {**algorithm, **saved["policies"]["frozen"], **replaced}
+    else:
+        algorithm = given.pop("algorithm", None) or algorithm
+    algorithm = _retuned(algorithm, given)
+    if isinstance(given.get("env_args"), Mapping) and _same_env(run, given.get("env")):
+        given["env_args"] = {**run["settings"]["env_args"], **given["env_args"]}
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
     stored["tensorboard"] &= bool(given.get("out"))
     stored |= {"env": _env_form(run["env"]), "algorithm": algorithm}
     settings = forms.with_code(stored, given)
     return settings.pop("env"), settings.pop("algorithm"), settings
+
+
+def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
+    """Move the settings of the stored algorithms, such as `lr`, out of `given` and into them."""
+    several = isinstance(algorithm, Mapping) and not is_algorithm(algorithm)
+    players, before = dict(algorithm) if several else {"": algorithm}, dict(given)
+    for name, form in players.items():
+        if isinstance(form, Mapping) and is_algorithm(form):
+            changes = {key: before[key] for key in form if key in before and key != "algo"}
+            players[name] = {**form, **changes}
+            for key in changes:
+                given.pop(key, None)
+    return players if several else players[""]
+
+
+def _same_env(run: Mapping[str, Any], env: Any) -> bool:
+    return env is None or env == run["env"] or bool(forms.code_in(_env_form(run["env"])))
 
 
 def saved_env(
@@ -59,10 +81,8 @@ def saved_env(
     run = read_checkpoint(folder, "run")
     with damage_reported(folder):
         stored = {"env": _env_form(run["run"]["env"])}
-        same = env is None or env == run["run"]["env"] or bool(forms.code_in(stored))
-        stored["env_args"] = (run["run"]["settings"]["env_args"] if same else {}) | dict(
-            env_args or {}
-        )
+        args = run["run"]["settings"]["env_args"] if _same_env(run["run"], env) else {}
+        stored["env_args"] = args | dict(env_args or {})
     settings = forms.with_code(stored, {"env": env})
     if settings["env"] is None:
         raise UsageError(f"The run in {folder} has no environment. Give one as env= (or --env).")
@@ -110,7 +130,10 @@ def require_fit(
     if agents and not found.keys() & {spaces.key for spaces in agents.values()}:
         agent, spaces = next(iter(agents.items()))
         has = "; ".join(map(str, found.values())) or "no steps"
-        raise UsageError(f"The dataset {dataset} has {has}, but {agent!r} has {spaces}.")
+        raise UsageError(
+            f"The dataset {dataset} has {has}, but {agent!r} has {spaces}. et.record stores the "
+            "actions that the environment got; a rollout has those that the model drew."
+        )
 
 
 def start_from(roster: Roster, folder: Path) -> None:

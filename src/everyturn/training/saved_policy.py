@@ -38,7 +38,9 @@ def load_policy(
     code = {"env_to_module": env_to_module, "module_to_env": module_to_env}
     policies = load_team(folder, name, model=model, algorithm=algorithm, **code).policies
     if len(policies) != 1:
-        raise UsageError(f"{folder} has the policies {list(policies)}. Pick one with name=.")
+        raise UsageError(
+            f"{folder} has the policies {list(policies)}. Pick one with name= (or --name)."
+        )
     (policy,) = policies.values()
     return SavedPolicy(policy, seed)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from everyturn.algorithms.settings import Count, Positive, Settings, Whole
+from everyturn.training.forms import ALGORITHMS
 from everyturn.training.league import League
 
 
@@ -92,6 +93,14 @@ class RunSettings(Settings, title="Trainer"):
     """Their opponent: "random", "mcts" or a run folder."""
     tensorboard: bool = False
     """Also write the metrics to `out` for TensorBoard."""
+
+    @classmethod
+    def _explain(cls, error: Any) -> str:
+        name = error["loc"][0]
+        owners = [kind.__name__ for kind in ALGORITHMS.values() if name in kind.model_fields]
+        if owners and error["type"] == "extra_forbidden":
+            return f"{name} is a setting of the algorithm, as in et.{owners[0]}({name}=...)."
+        return super()._explain(error)
 
 
 # These belong to one start of a run, and a checkpoint leaves them out.

@@ -48,7 +48,8 @@ class Trainer:
 
     @classmethod
     def load(cls, folder: FilePath, **settings: Any) -> Self:
-        """Go on from a checkpoint, with new episodes. `settings` replace the stored ones.
+        """Go on from a checkpoint, with new episodes. `settings` replace the stored ones,
+        those of the algorithms too.
 
         Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, and
         `algorithm={name: function}`. With `out=folder`, the run goes on in its folder.
@@ -84,7 +85,7 @@ class Trainer:
             env, settings = runs.env_of_dataset(settings)
         num_envs = settings.num_envs or max(each._num_envs() for each in algorithms)
         self._settings = roster.settings = settings.model_copy(update={"num_envs": num_envs})
-        self._env = env
+        self._env, self._origin = env, origin and origin.resolve()
         self._learners, self._metrics = Learners(roster), Metrics()
         self._goal, self._best, self._starts = 0, -math.inf, 0
         self._on_round: Callable[[Metrics], None] | None = None
@@ -325,6 +326,8 @@ class Trainer:
             return self._checkpoint()
         with closing(RunFolder(Path(folder).expanduser())) as target:
             target.save(self._sections(self._settings.save_buffer))
+            if not (self._origin and runs.same_folder(folder, self._origin)):
+                target.clear()
             return target.begin(self._run(), self._metrics.rows)
 
     def _run(self) -> dict[str, Any]:
