@@ -165,6 +165,7 @@ def rllib_steps(config):
 
 
 def zoo(workload):
+    import mpe2  # noqa: F401 (it registers its environments)
     import pettingzoo
 
     return pettingzoo.make(*ZOO[workload])
