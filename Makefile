@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 .PHONY: demo test lint docs learning speed
 
 demo: $(VENV)/.pettingzoo
-	$(BIN)/everyturn train --config connect_four --steps 300000
+	$(BIN)/everyturn train --config connect_four --steps 400000
 
 test: lint docs
 	$(BIN)/pytest -n 2 --dist loadgroup

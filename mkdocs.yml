@@ -24,4 +24,5 @@ nav:
       - Settings: settings.md
       - Metrics: metrics.md
       - Stored formats: formats.md
+  - Architecture: architecture.md
   - Contributing: contributing.md

@@ -151,7 +151,7 @@ def test_writes_in_place_and_deviations_are_exported_as_numpy_has_them(tmp_path)
         result[:, 2] /= 8
         view = result[:, :1]
         view *= 3
-        return np.round(result / obs.std(axis=1, keepdims=True), 1)
+        return np.round(result / (obs.std(axis=1, keepdims=True) + 0.5), 1)
 
     policy, session = exported(change, tmp_path)
     obs = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
