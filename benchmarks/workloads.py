@@ -108,7 +108,8 @@ def rllib_ppo(env, workers=0, envs=ENVS):
     config = PPOConfig().environment(env, disable_env_checking=True)
     config.env_runners(num_env_runners=workers, num_envs_per_env_runner=envs)
     rows = max(workers, 1) * envs * ROLLOUT
-    config.training(train_batch_size_per_learner=rows, minibatch_size=MINIBATCH, num_epochs=EPOCHS)
+    size = min(rows, MINIBATCH)
+    config.training(train_batch_size_per_learner=rows, minibatch_size=size, num_epochs=EPOCHS)
     return config.rl_module(model_config={"fcnet_hiddens": [64, 64], "vf_share_layers": False})
 
 

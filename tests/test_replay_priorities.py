@@ -20,7 +20,7 @@ def weights(buffer):
 
 
 @pytest.mark.parametrize("alpha", [0, 0.6, 1])
-@pytest.mark.parametrize(("steps", "capacity"), [(50, 20), (200, 1500), (200, 40_000)])
+@pytest.mark.parametrize(("steps", "capacity"), [(50, 20), (200, 5000), (2000, 200_000)])
 def test_frequencies_and_weights_follow_the_priorities(steps, capacity, alpha):
     buffer, _ = filled(steps, capacity, alpha)
     size, draws = len(buffer), 100_000
@@ -39,7 +39,7 @@ def test_frequencies_and_weights_follow_the_priorities(steps, capacity, alpha):
     np.testing.assert_allclose(batch["weights"], (expected / expected.max())[drawn], rtol=1e-4)
 
 
-@pytest.mark.parametrize("slots", [1, 33, 1025, 70_001])
+@pytest.mark.parametrize("slots", [1, 33, 4097, 140_001])
 def test_the_tree_finds_what_a_plain_running_sum_finds(slots):
     rng, tree, plain = np.random.default_rng(slots), Priorities(slots, 1), np.zeros(slots)
     for count in (1, 7, 300, 5000):

@@ -6,7 +6,10 @@ from everyturn.spaces.layout import Array
 
 # A NumPy call costs as much as a few hundred additions, so the tree is wide and shallow.
 _FANOUT = 32
-_WIDEST_TOP = 1024
+_WIDEST_TOP = 4096
+_ONES = np.ones(_FANOUT)
+_RUNNING_SUMS = np.triu(np.ones((_FANOUT, _FANOUT)))  # a product with it beats cumsum
+_SMALLEST_WEIGHT = float(np.finfo(np.float32).tiny)
 _SMALLEST_ERROR = 1e-6  # keeps every stored step within reach
 
 
@@ -40,11 +43,10 @@ class Priorities:
             nodes = nodes // _FANOUT
             if len(nodes) > len(self._sums[level]):
                 nodes = np.unique(nodes)
-            for tree, combine in ((self._sums, np.add), (self._minima, np.minimum)):
-                children = _children(tree[level - 1], nodes).ravel()
-                tree[level][nodes] = combine.reduceat(
-                    children, np.arange(0, len(children), _FANOUT)
-                )
+            self._sums[level][nodes] = _children(self._sums[level - 1], nodes).dot(_ONES)
+            minima = _children(self._minima[level - 1], nodes).ravel()
+            starts = np.arange(0, len(minima), _FANOUT)
+            self._minima[level][nodes] = np.minimum.reduceat(minima, starts)
 
     def find(self, fractions: Array) -> Array:
         """The slots that lie at `fractions` [N] of the total, each in [0, 1). None is empty."""
@@ -52,20 +54,21 @@ class Priorities:
         targets = _below(fractions * edges[-1], edges[-1])
         nodes = edges.searchsorted(targets, "right") - 1
         targets -= edges[nodes]
-        each = np.arange(len(nodes))
+        firsts = np.arange(0, len(nodes) * _FANOUT, _FANOUT)
         for sums in self._sums[-2::-1]:
-            edges = np.zeros((len(nodes), _FANOUT + 1))
-            _children(sums, nodes).cumsum(axis=1, out=edges[:, 1:])
-            targets = _below(targets, edges[:, -1])
-            child = (edges > targets[:, None]).argmax(axis=1) - 1
-            targets -= edges[each, child]
+            children = _children(sums, nodes)
+            ends = children.dot(_RUNNING_SUMS)
+            targets = _below(targets, ends[:, -1])
+            child = ((ends > targets[:, None]) & (children > 0)).argmax(axis=1)
             nodes = nodes * _FANOUT + child
+            if sums is not self.values:
+                targets += children.take(firsts + child) - ends.take(firsts + child)
         return nodes
 
     def weights(self, slots: Array, beta: float) -> Array:
         """Importance weights in (0, 1]. The least likely stored step weighs 1."""
         weights = (self._minima[-1].min() / self.values[slots]) ** beta
-        return np.maximum(weights, np.finfo(np.float32).tiny).astype(np.float32)
+        return np.maximum(weights, _SMALLEST_WEIGHT).astype(np.float32)
 
 
 def _children(level: Array, parents: Array) -> Array:
@@ -74,4 +77,4 @@ def _children(level: Array, parents: Array) -> Array:
 
 def _below(targets: Array, totals: Array) -> Array:
     """Rounding can lift a target to its total, where only empty slots remain."""
-    return np.minimum(targets, totals * (1 - 1e-15))
+    return np.minimum(targets, totals * (1 - 1e-13))
