@@ -127,11 +127,13 @@ class ReplayBuffer:
         if not np.isfinite(errors).all():
             raise UsageError("td_errors holds NaN or infinity. No priority was changed.")
         added = 0 if self._ring is None else self._ring.added
-        if steps.dtype.kind not in "iu" or steps.min() < 0 or steps.max() >= added:
+        if steps.dtype.kind not in "iu" or (lowest := steps.min()) < 0 or steps.max() >= added:
             raise UsageError('indexes must come from the "indexes" of a sample of this buffer.')
         if self._priorities is not None:
-            stored = steps >= added - self._capacity
-            self._priorities.update(steps[stored].astype(np.int64) % self._capacity, errors[stored])
+            if lowest < added - self._capacity:
+                stored = steps >= added - self._capacity
+                steps, errors = steps[stored], errors[stored]
+            self._priorities.update(steps.astype(np.int64, copy=False) % self._capacity, errors)
 
     def _reserve(self, obs: Layout, actions: Layout) -> None:
         """Fix the spaces of an empty buffer now, or raise if its capacity cannot fit in memory."""
