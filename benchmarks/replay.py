@@ -1,6 +1,6 @@
 """The replay buffer's speed beside cpprb's and RLlib's, its memory, and its cost as it grows.
 
-    .venv-peers/bin/python benchmarks/replay.py
+    .venv-peers/bin/python -m benchmarks.replay
 
 Peers that are not installed are left out. Each function in `SYSTEMS` sets a workload up and
 returns a function that does some of it and says how many rows that were.
