@@ -21,6 +21,7 @@ import gymnasium as gym
 import numpy as np
 
 import everyturn as et
+from benchmarks.speed import rate
 
 CAPACITY, EPISODE, BATCH = 100_000, 200, 256
 N_STEP, GAMMA, ALPHA, BETA = 3, 0.99, 0.6, 0.4
@@ -93,13 +94,9 @@ SYSTEMS = {"everyturn": with_everyturn, "cpprb": with_cpprb, "rllib": with_rllib
 PACKAGES = {"everyturn": "everyturn", "cpprb": "cpprb", "rllib": "ray"}
 
 
-def rate(work, seconds):
-    """Units of work per CPU-second, after a warm-up."""
+def warm_rate(work, seconds):
     work()
-    done, start = 0, time.process_time()
-    while (spent := time.process_time() - start) < seconds:
-        done += work()
-    return done / spent
+    return rate(iter(work, None), seconds)
 
 
 class Screen(gym.Env):
@@ -159,7 +156,7 @@ def main():
             works[name] = SYSTEMS[name]()
         except ImportError as error:  # Ray without RLlib's extra
             print(f"{name} is left out: {error}")
-    rounds = [{name: rate(work, seconds) for name, work in works.items()} for _ in range(3)]
+    rounds = [{name: warm_rate(work, seconds) for name, work in works.items()} for _ in range(3)]
 
     print("Prioritized 3-step sample of 256, then an update. Median of 3 interleaved rounds.")
     print(f"{'system':30}{'rows per CPU-second':>22}{'everyturn / this':>20}")

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from everyturn.cli.display import number, table
+from everyturn.connectors.observations import dotted
+from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.ids import factory_of
 from everyturn.errors import UsageError
 from everyturn.experience.episodes.logs import agent_of, members_of
@@ -165,7 +167,7 @@ def _run(folder: Path) -> Iterator[str]:
                 f"\nPolicy {name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n"
                 f"{shown(recipe['algorithm'])}"
             )
-            for place in ("env_to_module", "module_to_env", "learner"):
+            for place in LISTS:
                 recipe[place] = [
                     _Named(each) if forms.code_in(each) else each for each in recipe[place]
                 ]
@@ -219,8 +221,7 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
                 name, seen = leaf_name("obs", leaf.path), column[1 : log.size]
                 if not leaf.numeric:
                     yield (
-                        f"The default model cannot read {name}: --set "
-                        f"drop_obs={'.'.join(map(str, leaf.path))}"
+                        f"The default model cannot read {name}: --set drop_obs={dotted(leaf.path)}"
                     )
                 elif (
                     leaf.counts is None

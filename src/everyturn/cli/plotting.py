@@ -26,8 +26,8 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
         groups[json.dumps(run, skipkeys=True)].append(folder)
     rows = {folder: [scalars(row) for row in read_metrics(folder)] for folder in folders}
     if metric is None:  # in self-play the training return says little
-        shared = set.intersection(*({key for row in each for key in row} for each in rows.values()))
-        metric = next((key for key in ("evaluation/win_rate",) if key in shared), "return")
+        key = "evaluation/win_rate"
+        metric = key if all(any(key in row for row in each) for each in rows.values()) else "return"
     axes, lines, labels = figure.subplots(), [], []
     for members in groups.values():
         curves = [_curve(folder, rows[folder], metric) for folder in members]

@@ -4,7 +4,6 @@ What is no step, such as an agent that only observed, is JSON in the column `epi
 episode's first row. The manual's page on formats lists the columns.
 """
 
-import json
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.datasets.columns import decode, encode, from_arrow, from_json, pa, to_arrow, to_json
+from everyturn.datasets.columns import encode, from_arrow, from_json, pa, to_arrow, to_json
 from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.experience.episodes.chain import BLANK, Chain
@@ -243,7 +242,7 @@ def episodes_of(table: Any, metadata: Mapping[str, Any]) -> Iterator[Episode]:
                 f"the first step of episode {reader.flat['eps_id'][start]!r}, or its "
                 "episode_notes, is missing"
             )
-        yield reader.episode(decode(json.loads(text)), start, stop)
+        yield reader.episode(from_json(text), start, stop)
 
 
 class _Reader:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from everyturn.errors import EnvError, UsageError
-from everyturn.spaces.layout import Space, Tree, snapshot
+from everyturn.spaces.layout import Space, Tree, copied, snapshot
 from everyturn.spaces.masks import MASK
 
 Agent: TypeAlias = Hashable
@@ -74,16 +74,12 @@ class Adapter(ABC):
 
 
 def copy_info(info: Info | None, keep: bool) -> dict[str, Any]:
-    """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
+    """A copy of all of it with `keep`, and otherwise of its mask alone."""
     if not info:
         return {}
     if keep:
-        return snapshot(dict(info), _same)
+        return copied(dict(info))
     return {MASK: snapshot(info[MASK])} if MASK in info else {}
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def unpack(result: Any, call: str, names: Sequence[str]) -> Any:

@@ -18,6 +18,7 @@ Path: TypeAlias = tuple[Any, ...]
 Space: TypeAlias = spaces.Space[Any]
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_PLAIN = {int, float, bool, str, type(None)}  # quicker to test for than the next
 _IMMUTABLE = (int, float, str, bytes, np.generic, type(None))
 
 
@@ -55,6 +56,18 @@ def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> An
     if kind is tuple or kind is list:
         return kind([snapshot(item, copy_other) for item in value])
     return value if isinstance(value, _IMMUTABLE) else copy_other(value)
+
+
+def copied(value: Any) -> Any:
+    """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
+    kind = type(value)
+    if kind is dict:
+        return {key: copied(each) for key, each in value.items()} if value else {}
+    return value if kind in _PLAIN else snapshot(value, _shared)
+
+
+def _shared(value: Any) -> Any:
+    return value
 
 
 def objects(values: Sequence[Any]) -> Array:

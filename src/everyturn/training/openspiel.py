@@ -67,19 +67,17 @@ def exploitability(team: Team, driver: Driver) -> float:
         raise UsageError("Exploitability needs policies without views or memory.")
     players = [SavedPolicy(policy) for policy in trained]
     table: dict[str, list[tuple[int, float]]] = {}
-    for position in _decisions(game):
-        seat, key = position.current_player(), position.information_state_string()
-        if key not in table:
-            odds = players[seat].probabilities(
-                adapter.observe(position, seat), adapter.agents[seat]
-            )
-            table[key] = [(move, float(odds[move])) for move in position.legal_actions()]
+    for key, position in _decisions(game).items():
+        seat = position.current_player()
+        odds = players[seat].probabilities(adapter.observe(position, seat), adapter.agents[seat])
+        table[key] = [(move, float(odds[move])) for move in position.legal_actions()]
+
     import pyspiel
 
     return pyspiel.nash_conv(game, table) / game.num_players()
 
 
-def _decisions(game: Any) -> list[Any]:
+def _decisions(game: Any) -> dict[str, Any]:
     """One position for each information state. A game that is too large is refused first."""
     found, waiting, count = {}, [game.new_initial_state()], 0
     while waiting:
@@ -89,4 +87,4 @@ def _decisions(game: Any) -> list[Any]:
         waiting += [position.child(move) for move in position.legal_actions()]
         if (count := count + 1) > MOST_POSITIONS:
             raise UsageError(f"Exploitability is for games of up to {MOST_POSITIONS:,} positions.")
-    return list(found.values())
+    return found

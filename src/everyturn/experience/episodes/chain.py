@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from everyturn.experience import rules
-from everyturn.spaces.layout import snapshot
+from everyturn.spaces.layout import copied
 
 MISSING: Any = object()
 OBSERVED = ("obs", "infos")  # the other columns of values come with an action
 
-_PLAIN = {int, float, bool, str, type(None)}
 
 # A new row, with None in the mutable columns.
 # Beyond the log's columns, a slice needs to know when each thing happened.
@@ -24,18 +23,6 @@ BLANK = {
     "paid": (),  # (tick, reward) for each payment
     "earlier": (),  # (tick, obs, info) for each observation that `obs` replaced, unanswered
 }
-
-
-def copied(value: Any) -> Any:
-    """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
-    kind = type(value)
-    if kind is dict:
-        return {key: copied(each) for key, each in value.items()} if value else {}
-    return value if kind in _PLAIN else snapshot(value, _shared)
-
-
-def _shared(value: Any) -> Any:
-    return value
 
 
 class Chain:

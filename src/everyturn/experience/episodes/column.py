@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from everyturn.experience import rules
-from everyturn.experience.episodes.chain import MISSING, OBSERVED, copied
+from everyturn.experience.episodes.chain import MISSING, OBSERVED
 from everyturn.experience.episodes.getters import Style, select, unstack
+from everyturn.spaces.layout import copied
 
 if TYPE_CHECKING:
     from everyturn.experience.episodes.single import SingleAgentEpisode

@@ -68,6 +68,7 @@ class MultiAgentEpisode(ChunkByAgent):
         self.env_t -= self._reach
         last_seen = {agent: i for i, each in enumerate(seen) for agent in each}
         last_acted = {agent: i for i, each in enumerate(moves) for agent in each}
+        stopped = _flags(truncateds)
         for i, obs in enumerate(seen):
             if i:
                 self._step(obs, moves[i - 1], paid[i - 1], notes[i], outputs[i - 1])
@@ -76,11 +77,10 @@ class MultiAgentEpisode(ChunkByAgent):
             silent = [
                 agent for agent in obs if last_acted.get(agent, -1) < i == last_seen[agent] < steps
             ]
-            stopped = _flags(truncateds)
             self._end_agents(
                 {a: True for a in silent if not stopped.get(a)}, dict.fromkeys(silent, True)
             )
-        self._end(_flags(terminateds), _flags(truncateds))
+        self._end(_flags(terminateds), stopped)
         self._strays = [each for each in self._strays if each[0] > self.env_t_started]
         for agent, chain in self._chains().items():
             chain.begin_at(max(chain.row_at(self.env_t_started), 1))
