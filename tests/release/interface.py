@@ -1,0 +1,71 @@
+"""The public names, members, arguments, settings and flags, each as one line of text."""
+
+import inspect
+import json
+
+import typer
+
+import everyturn as et
+from everyturn.cli.main import app
+
+SETTINGS_OF_ONE_START = {"out": None, "overwrite": False, "ray_address": None}
+
+
+def arguments_of(name, function):
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            yield f"{name}({each.name})"
+            if each.kind is not each.KEYWORD_ONLY:
+                yield f"{name}({each.name} at {place})"
+            if each.default is not each.empty:
+                yield f"{name}({each.name}={each.default!r})"
+
+
+def examples(scratch):
+    """An object of each public kind, with the members that the manual lists; None is all."""
+    with et.Trainer("CartPole-v1") as trainer, et.Runner("CartPole-v1") as runner:
+        trainer.save(scratch / "run")
+        rollout = runner.sample(2)
+    return {
+        "Trainer": (trainer, "train evaluate save load pipelines close __enter__"),
+        "Runner": (runner, "sample close num_envs __enter__"),
+        "ReplayBuffer": (et.ReplayBuffer(), "add sample update_priorities __len__"),
+        "View": (et.View(), "column path shift fill"),
+        "SingleAgentEpisode": (et.SingleAgentEpisode(), None),
+        "MultiAgentEpisode": (et.MultiAgentEpisode(), None),
+        "rollout": (rollout, "batch episodes env_steps agent_steps"),
+        "policy": (
+            et.load_policy(scratch / "run"),
+            "reset act probabilities export observation_space action_space",
+        ),
+        "dataset": (
+            et.write_dataset(rollout, scratch / "data"),
+            "agent_steps spaces env_id __len__ __iter__",
+        ),
+    }
+
+
+def lines(scratch):
+    for name in et.__all__:
+        yield name
+        if name != "UsageError":
+            yield from arguments_of(name, getattr(et, name))
+    for kind, (example, listed) in examples(scratch).items():
+        for name in listed.split() if listed else (each for each in dir(example) if each[0] != "_"):
+            member = getattr(example, name)
+            yield f"{kind}.{name}"
+            if inspect.ismethod(member) and name[0] != "_":
+                yield from arguments_of(f"{kind}.{name}", member)
+    settings = json.loads((scratch / "run" / "settings.json").read_text())["settings"]
+    et.Trainer("CartPole-v1", **SETTINGS_OF_ONE_START).close()
+    for name, default in (settings | SETTINGS_OF_ONE_START).items():
+        yield f"Trainer({name}={default!r})"
+    program = typer.main.get_command(app)
+    for name, command in {"": program, **program.commands}.items():
+        yield (usage := f"everyturn {name}".strip())
+        for place, each in enumerate(command.params):
+            flags = [*each.opts, *each.secondary_opts]
+            for flag in flags if flags[0].startswith("-") else [f"argument {place}"]:
+                yield f"{usage} {flag}"
+                if not each.required and each.default is not None:
+                    yield f"{usage} {flag}={each.default}"
