@@ -243,8 +243,13 @@ class Episodes(RuleBasedStateMachine):
             }
         index = self.rng.randint(-9, 9)
         tick = start + index if index >= 0 else end + index
+        mine = [s["at"] for _, steps in agents.values() for s in steps if s["closes"] > start]
+        reached = tick >= min([start - lookback, *mine])
         latest = {
-            a: next((s["action"] for s in steps if s["at"] == tick in ticks), "pad")
+            a: next(
+                (s["action"] for s in steps[chunk.oldest[a] :] if s["at"] == tick and reached),
+                "pad",
+            )
             for a, (_, steps) in agents.items()
         }
         assert plain(episode.get_extra_model_outputs("v", index, fill="pad")) == latest

@@ -191,9 +191,55 @@ def test_lookback_counts_each_agents_own_steps_but_the_clock_only_env_steps():
         == e.agent_episodes["a"].get_actions(-1)
         == 1
     )
-    assert e.get_actions(S(-9, None)) == {"b": [4]}
+    assert e.get_actions(S(-9, None)) == {"a": [3], "b": [4]}  # a's step is open
     assert go(play(A1).cut(0), A2).get_actions(-1) == {"a": 2}
     assert go(play(S1).cut(1), S2).get_return(True) == 7
+
+
+@pytest.mark.parametrize("lookback", [0, 1])
+def test_the_env_clock_reaches_an_open_step_from_before_the_lookback(lookback):
+    wait = {"b": 5}, {"a": 2.0}, "b", {}
+    whole = play(S1, wait, wait)
+    for e in (whole.cut(lookback), whole.slice(S(3, None), len_lookback_buffer=lookback)):
+        assert (e.get_actions(-3), e.get_rewards(-3)) == ({"a": 1}, {"a": 5})
+        assert e.get_observations(-3, neg_index_as_lookback=True) == {"a": 10}
+        assert e.get_extra_model_outputs("v", S(-9, None), "a") == {"a": [0.1]}
+        assert (e.get_actions(), e.agent_episodes["b"].actions.lookback) == ({}, lookback)
+        for gone in (-2, [-3, -2], -4):  # b's older step was not kept
+            with pytest.raises(IndexError):
+                e.get_actions(gone)
+        assert go(e, S2).get_rewards(-4) == {"a": 7}
+
+
+def test_concat_refuses_a_chunk_whose_open_actions_differ():
+    other_action, no_action = ({"a": 9}, *S1[1:]), ({}, *S1[1:])
+    for mine, theirs in ((S1, other_action), (S1, no_action), (no_action, S1)):
+        for later in (play(theirs).cut(), go(play(theirs).cut(), S2)):
+            e = play(mine)
+            with pytest.raises(ValueError, match=r"'a' at timestep 0.*open actions"):
+                e.concat_episode(later)
+            assert everything(e) == everything(play(mine))
+
+
+def test_an_agents_own_flag_outranks_the_one_for_all():
+    flags = {"terminateds": {"__all__": True}, "truncateds": {"a": True, "b": True}}
+    built = MultiAgentEpisode(
+        observations=[{"a": 10, "b": 20}, {"a": 11, "b": 21}],
+        actions=[{"a": 1, "b": 2}], rewards=[{}], len_lookback_buffer=0, **flags,
+    )  # fmt: skip
+    for e in (built, play(({"a": 1, "b": 2}, {}, "ab", flags), first="ab")):
+        assert e.get_truncateds() == {"a": True, "b": True, "__all__": True}
+        assert not any(e.get_terminateds().values())
+    e = play(({"a": 1, "b": 2}, {}, "ab", flags | {"truncateds": {"a": True}}), first="ab")
+    assert e.get_terminateds() == {"a": False, "b": True, "__all__": True}
+
+
+def test_both_flags_terminate_an_agent_that_left_the_constructors_data_early():
+    e = MultiAgentEpisode(
+        observations=[{"a": 10, "b": 20}, {"a": 11}], actions=[{"a": 1}], rewards=[{}],
+        terminateds={"b": True}, truncateds={"b": True},
+    )  # fmt: skip
+    assert e.get_terminateds()["b"]
 
 
 def test_concat_gives_the_uncut_episode():

@@ -254,3 +254,27 @@ def test_misuse_names_agent_and_timestep_and_changes_nothing(done, misuse):
 def test_lists_of_unequal_length_are_refused():
     with pytest.raises(ValueError, match="number of rewards"):
         example(rewards=[1])
+
+
+def numbered(observations, lookback=1):
+    return SingleAgentEpisode(
+        observations=[{"x": np.array([each, 0])} for each in observations],
+        actions=[1, 2], rewards=[0.5, 1.5], len_lookback_buffer=lookback,
+    )  # fmt: skip
+
+
+def test_columns_compare_by_their_items_and_lookback():
+    e = numbered([1, 2, 3])
+    assert e.observations == numbered([1, 2, 3]).to_numpy().observations
+    for other in (numbered([1, 2, 4]), numbered([0, 2, 3]), numbered([1, 2, 3], 0)):
+        assert e.observations != other.observations
+    assert (e.actions == [2], e.actions == [1, 2], e.actions == 2) == (True, False, False)
+
+
+def test_setting_a_timestep_moves_the_chunk():
+    first, later = numbered([1, 2, 3], 0), numbered([3, 4, 5], 0)
+    later.id_, later.t_started = first.id_, 2
+    assert (later.t, later.get_data_dict()["t"]) == (4, [2, 3])
+    first.concat_episode(later)
+    first.t = 10
+    assert (first.t_started, len(first), first.cut().t_started) == (6, 4, 10)

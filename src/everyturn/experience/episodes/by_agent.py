@@ -17,10 +17,18 @@ class ChunkByAgent(Chunk):
     env_t: int
     env_t_started: int
     is_reset: bool
-    _reach: int  # how far the environment's clock reaches back from index 0
+    _reach: int  # how many env steps before index 0 every agent's data is complete
 
     def _chains(self) -> dict[Any, Chain]:
         return {agent: episode._chain for agent, episode in self.agent_episodes.items()}
+
+    def _carried(self) -> set[int]:
+        """Where each agent's first step opened. Getters reach it, however short the lookback."""
+        return {
+            chain.tick[chain.first] - self.env_t_started
+            for chain in self._chains().values()
+            if chain.head and chain.outputs[chain.first] is not None
+        }
 
     def get_observations(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
         """`{agent: item or batch}`, on the environment's clock, or each agent's own.
@@ -109,14 +117,17 @@ class ChunkByAgent(Chunk):
 
         zero, reach = self.env_t_started, self._reach
         length = self.env_t - zero + (name in OBSERVED and self.is_reset)
-        places, single = select(
-            indices, length, reach, neg_index_as_lookback, padded or return_list, where
-        )
+        carried, lenient = self._carried(), padded or return_list
+        oldest = min([-reach, *carried])
+        places, single = select(indices, length, -oldest, neg_index_as_lookback, lenient, where)
+        if not (lenient or isinstance(places, range)):
+            for place in {each for each in places if each < -reach} - carried:
+                raise IndexError(f"{where()}: {-place} steps back is past its {reach} of lookback.")
         rows: Any = [{} for _ in places] if return_list else found
         if not places:
             return rows
         ticks = [zero + place for place in places]
-        first, last = max(min(ticks), zero - reach), max(ticks)
+        first, last = max(min(ticks), zero + oldest), max(ticks)
         for agent, member in members.items():
             held = member._chain.between(first, last, name, key)
             if not (held or padded):

@@ -127,6 +127,11 @@ class Chain:
                         found[tick] = obs if column == "obs" else info
         return found
 
+    def action_by(self, row: int, tick: int) -> tuple[Any, ...]:
+        """The action of `row` if it was taken by `tick`, in a tuple that is otherwise empty."""
+        acted = row <= self.head and self.outputs[row] is not None and self.acted[row] <= tick
+        return (self.actions[row],) if acted else ()
+
     def row_at(self, tick: int) -> int:
         """The head as it was after `tick`; 0 before the agent appeared."""
         return bisect_right(self.born, tick, 1) - 1

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from everyturn.experience import rules
 from everyturn.experience.episodes.chain import MISSING, OBSERVED
-from everyturn.experience.episodes.getters import Style, select, unstack
+from everyturn.experience.episodes.getters import Style, same, select, unstack
 from everyturn.spaces.layout import copied
 
 if TYPE_CHECKING:
@@ -31,6 +31,15 @@ class Column:
     def __iter__(self) -> Iterator[Any]:
         chain = self._episode._chain
         return (chain.value(self._name, chain.first + i, self._key) for i in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        """Columns are equal if their items and lookback are. A list is compared with the items."""
+        if not isinstance(other, Column):
+            return same(list(self), other) if isinstance(other, list) else NotImplemented
+        mine, theirs = (
+            each.items(slice(-each.lookback, None), True, False)[0] for each in (self, other)
+        )
+        return self.lookback == other.lookback and same(mine, theirs)
 
     def __repr__(self) -> str:
         return f"{self._key or self._name}({list(self)}, lookback={self.lookback})"

@@ -127,6 +127,16 @@ def _mapped(function: Callable[[Any], Any], tree: Tree) -> Tree:
     )
 
 
+def same(one: Any, other: Any) -> bool:
+    """Whether two items hold the same values, however they are nested. NaN is the same as NaN."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(same, one, other))
+    one, other = np.asarray(one), np.asarray(other)
+    return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
+
+
 def stack(items: Sequence[Any]) -> Tree:
     """Items as arrays with time on axis 0, in their own structure. What does not fit is objects."""
     first = items[0]

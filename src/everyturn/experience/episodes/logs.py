@@ -155,6 +155,11 @@ def _write(log: Log, rows: Array, chain: Chain, spaces: AgentSpaces) -> None:
             )
 
 
+def values_of(layout: Layout, leaves: Sequence[Array], rows: int) -> list[Any]:
+    """The `rows` values in one array [rows, ...] per leaf. A space may have no leaf."""
+    return layout.unstack(leaves) if leaves else [layout.join([]) for _ in range(rows)]
+
+
 def chains_in(log: Log) -> Iterator[tuple[int, Chain]]:
     """Each agent's rows as a chain, with the log's row of the first one."""
     rows = log.in_order(np.arange(1, log.size))
@@ -166,8 +171,10 @@ def chains_in(log: Log) -> Iterator[tuple[int, Chain]]:
         name: getattr(log, name)[rows].tolist()
         for name in ("status", "t", "tick", "rewards", "delayed")
     }
-    columns["obs"] = log.obs_layout.unstack([column[rows] for column in log.obs])
-    columns["actions"] = log.action_layout.unstack([column[rows] for column in log.actions])
+    columns["obs"] = values_of(log.obs_layout, [each[rows] for each in log.obs], len(rows))
+    columns["actions"] = values_of(
+        log.action_layout, [each[rows] for each in log.actions], len(rows)
+    )
     infos = log.extras[INFOS][rows] if INFOS in log.extras else [None] * len(rows)
     columns["infos"] = [dict(info or {}) for info in infos]
     keys = tuple(name for name in log.extras if name not in OBSERVED)

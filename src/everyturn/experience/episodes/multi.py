@@ -8,6 +8,7 @@ from typing import Any, Self
 from everyturn.experience import rules
 from everyturn.experience.episodes.by_agent import ByAgent, ChunkByAgent
 from everyturn.experience.episodes.chunk import Bounds
+from everyturn.experience.episodes.getters import same
 from everyturn.experience.episodes.single import SingleAgentEpisode
 
 ALL = "__all__"
@@ -68,7 +69,7 @@ class MultiAgentEpisode(ChunkByAgent):
         self.env_t -= self._reach
         last_seen = {agent: i for i, each in enumerate(seen) for agent in each}
         last_acted = {agent: i for i, each in enumerate(moves) for agent in each}
-        stopped = _flags(truncateds)
+        ended, stopped = _flags(terminateds), _flags(truncateds)
         for i, obs in enumerate(seen):
             if i:
                 self._step(obs, moves[i - 1], paid[i - 1], notes[i], outputs[i - 1])
@@ -78,9 +79,10 @@ class MultiAgentEpisode(ChunkByAgent):
                 agent for agent in obs if last_acted.get(agent, -1) < i == last_seen[agent] < steps
             ]
             self._end_agents(
-                {a: True for a in silent if not stopped.get(a)}, dict.fromkeys(silent, True)
+                {a: True for a in silent if ended.get(a) or not stopped.get(a)},
+                dict.fromkeys(silent, True),
             )
-        self._end(_flags(terminateds), stopped)
+        self._end(ended, stopped)
         self._strays = [each for each in self._strays if each[0] > self.env_t_started]
         for agent, chain in self._chains().items():
             chain.begin_at(max(chain.row_at(self.env_t_started), 1))
@@ -230,14 +232,15 @@ class MultiAgentEpisode(ChunkByAgent):
         members = self.agent_episodes.values()
         everyone = bool(members) and all(each.is_done for each in members)
         if everyone or terminateds.get(ALL) or truncateds.get(ALL):
-            self.is_terminated = bool(terminateds.get(ALL)) or (
-                everyone and any(each.is_terminated for each in members)
-            )
-            self.is_truncated = not self.is_terminated
+            terminated = everyone or bool(terminateds.get(ALL))
             self._end_agents(
-                dict.fromkeys(self.agent_episodes, self.is_terminated),
+                dict.fromkeys(self.agent_episodes, terminated),
                 dict.fromkeys(self.agent_episodes, True),
             )
+            # The agents' own flags outrank the one for all.
+            only_truncated = bool(members) and all(each.is_truncated for each in members)
+            self.is_terminated = terminated and not only_truncated
+            self.is_truncated = not self.is_terminated
 
     def get_terminateds(self) -> dict[Any, bool]:
         return {agent: each.is_terminated for agent, each in self.agent_episodes.items()} | {
@@ -358,6 +361,13 @@ class MultiAgentEpisode(ChunkByAgent):
                     f"cannot append steps from timestep {theirs.t_started}",
                 )
                 mine._require_keys(theirs._chain.keys)
+                left = mine._chain.action_by(mine._chain.head, self.env_t)
+                carried = theirs._chain.action_by(theirs._chain.first, self.env_t)
+                if not same(left, carried):
+                    raise mine._error(
+                        f"its open actions are {list(left)!r:.60}, but the chunk to append starts "
+                        f"with {list(carried)!r:.60}"
+                    )
         for agent, theirs in other._clone().agent_episodes.items():
             if agent in self.agent_episodes:
                 self.agent_episodes[agent]._chain.extend(theirs._chain)

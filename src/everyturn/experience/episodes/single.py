@@ -90,10 +90,18 @@ class SingleAgentEpisode(Chunk):
         """The timestep of the latest observation."""
         return self.t_started + len(self)
 
+    @t.setter
+    def t(self, t: int) -> None:
+        self.t_started = t - len(self)
+
     @property
     def t_started(self) -> int:
-        """The timestep of index 0."""
+        """The timestep of index 0. Setting it or `t` moves both."""
         return self._chain.t[0] + self._chain.first
+
+    @t_started.setter
+    def t_started(self, t: int) -> None:
+        self._chain.renumber(t)
 
     @property
     def is_reset(self) -> bool:
