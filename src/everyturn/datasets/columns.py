@@ -21,12 +21,27 @@ def to_arrow(layout: Layout, columns: Sequence[Array], rows: int) -> Any:
         return pa.nulls(rows)
     if not layout.nested:
         return _leaf_to_arrow(layout.leaves[0], columns[0])
-    keys = list(dict.fromkeys(leaf.path[0] for leaf in layout.leaves))
+    names = _field_names(layout)
     fields = [
         to_arrow(layout.at((key,)), [columns[i] for i in layout.under((key,))], rows)
-        for key in keys
+        for key in names
     ]
-    return pa.StructArray.from_arrays(fields, [str(key) for key in keys])
+    return pa.StructArray.from_arrays(fields, list(names.values()))
+
+
+def _field_names(layout: Layout) -> dict[Any, str]:
+    keys = dict.fromkeys(leaf.path[0] for leaf in layout.leaves)
+    taken = {key for key in keys if isinstance(key, str)}
+    return {key: key if isinstance(key, str) else claim_name(key, taken) for key in keys}
+
+
+def claim_name(key: Any, taken: set[str]) -> str:
+    """`key` as text that is new in `taken`. Beside "1", the number is "1 (int)"."""
+    name = str(key)
+    while name in taken:
+        name += f" ({type(key).__name__})"
+    taken.add(name)
+    return name
 
 
 def _leaf_to_arrow(leaf: Leaf, column: Array) -> Any:
@@ -42,17 +57,18 @@ def _leaf_to_arrow(leaf: Leaf, column: Array) -> Any:
 
 def from_arrow(layout: Layout, column: Any, name: str) -> list[Array]:
     """The inverse of `to_arrow`, checked. It takes any numeric types that hold the same values."""
-    found = []
-    for leaf in layout.leaves:
-        part, where = column, leaf_name(name, leaf.path)
-        for key in map(str, leaf.path):
-            if not pa.types.is_struct(part.type) or part.type.get_field_index(key) < 0:
-                raise UsageError(f"the column {where} is missing")
-            part = part.flatten()[part.type.get_field_index(key)]
+    if not layout.nested:
         try:
-            found.append(_leaf_from_arrow(leaf, part))
+            return [_leaf_from_arrow(layout.leaves[0], column)]
         except BadValueError as error:
-            raise UsageError(f"the column {where} {error.problem}") from None
+            raise UsageError(f"the column {name} {error.problem}") from None
+    found = []
+    for key, field in _field_names(layout).items():
+        where = leaf_name(name, (key,))
+        if not pa.types.is_struct(column.type) or column.type.get_field_index(field) < 0:
+            raise UsageError(f"the column {where} is missing")
+        part = column.flatten()[column.type.get_field_index(field)]
+        found += from_arrow(layout.at((key,)), part, where)
     return found
 
 
@@ -77,7 +93,27 @@ def _leaf_from_arrow(leaf: Leaf, column: Any) -> Array:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(encode(value))
+    """JSON has no NaN or infinity, so these become arrays that hold them as text."""
+    data = encode(value)
+    try:
+        return json.dumps(data, allow_nan=False)
+    except ValueError:
+        return json.dumps(_spelled(data))
+
+
+def _spelled(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _spelled(item) for key, item in data.items()}
+    if isinstance(data, list) and data[:1] in (["array"], ["scalar"]):
+        kind, entries, *rest = data
+        return [kind, [str(each) if _not_finite(each) else each for each in entries], *rest]
+    if isinstance(data, list):
+        return list(map(_spelled, data))
+    return ["scalar", [str(data)], "<f8", []] if _not_finite(data) else data
+
+
+def _not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def from_json(text: str) -> Any:

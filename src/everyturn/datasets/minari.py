@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import os
 import shutil
 import warnings
@@ -16,7 +17,7 @@ import numpy as np
 from everyturn.datasets.parquet import Dataset, read_dataset, write_episodes
 from everyturn.errors import UsageError, require
 from everyturn.experience.episodes import SingleAgentEpisode
-from everyturn.experience.episodes.logs import episodes_in
+from everyturn.experience.episodes.logs import episodes_in, values_of
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Layout, children, leaf_name
 
@@ -35,7 +36,7 @@ def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
     if spec is not None and not spec.additional_wrappers:
         env_id, args = spec.id, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}
         args.pop("render_mode", None)
-    return write_episodes(_episodes_of(data), out, env_id, args)
+    return write_episodes(_episodes_of(data), out, env_id, args, keep_partial=False)
 
 
 def _load(source: str | os.PathLike[str]) -> Any:
@@ -63,21 +64,21 @@ def _load(source: str | os.PathLike[str]) -> Any:
 def _episodes_of(data: Any) -> Iterator[SingleAgentEpisode]:
     obs, actions = Layout(data.observation_space), Layout(data.action_space)
 
-    def rows(layout: Layout, tree: Any) -> list[Any]:
+    def rows(layout: Layout, tree: Any, count: int) -> list[Any]:
         pairs = zip(layout.leaves, layout.split(tree), strict=True)
-        return layout.unstack([leaf.column(part) for leaf, part in pairs])
+        return values_of(layout, [leaf.column(part) for leaf, part in pairs], count)
 
     try:
         for episode in data.iterate_episodes():
             terminated = bool(episode.terminations[-1:].any())
             yield SingleAgentEpisode(
                 f"{data.id}-{episode.id}",
-                observations=rows(obs, episode.observations),
+                observations=rows(obs, episode.observations, len(episode) + 1),
                 observation_space=obs.space,
                 infos=[
                     _info_at(episode.infos or {}, t, len(episode)) for t in range(len(episode) + 1)
                 ],
-                actions=rows(actions, episode.actions),
+                actions=rows(actions, episode.actions, len(episode)),
                 action_space=actions.space,
                 rewards=episode.rewards.tolist(),
                 terminated=terminated,
@@ -112,15 +113,16 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
         raise UsageError(
             f"{dataset_id!r} is not a Minari id, such as 'cartpole/expert-v0' or 'expert-v0'."
         ) from None
-    home = minari.storage.get_dataset_path(dataset_id)
-    if home.exists():
-        raise UsageError(f"The Minari dataset {dataset_id!r} exists, at {home}. Choose another id.")
     source = read_dataset(episodes) if isinstance(episodes, str | os.PathLike) else episodes
     stream = (episode for episode in episodes_in(source) if len(episode))
     first = next(stream, None)
     if first is None:
         raise UsageError("There are no steps to write, and Minari has no empty episodes.")
     obs, actions = _layouts_of(first)
+    spec = _spec_of(source) if isinstance(source, Dataset) else None
+    home = minari.storage.get_dataset_path(dataset_id)
+    if home.exists():  # checked last, since a failure below removes this folder
+        raise UsageError(f"The Minari dataset {dataset_id!r} exists, at {home}. Choose another id.")
 
     def buffers() -> Iterator[Any]:
         episode: Any
@@ -140,10 +142,12 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
                 action_space=actions.space,
                 jpeg_encoding=False,
             )
-        if isinstance(source, Dataset) and source.env_id in gymnasium.registry:
-            written.storage.update_metadata({"env_spec": _spec_of(source).to_json()})
-    except BaseException:
+        if spec:
+            written.storage.update_metadata({"env_spec": spec})
+    except BaseException as error:
         shutil.rmtree(home, ignore_errors=True)  # or it would block the id
+        if isinstance(error, OSError):
+            raise UsageError(f"Cannot write the Minari dataset {home}: {error}.") from error
         raise
     return minari.load_dataset(dataset_id)
 
@@ -212,7 +216,40 @@ def _stacked(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return stacked
 
 
-def _spec_of(dataset: Dataset) -> Any:
+def _spec_of(dataset: Dataset) -> str | None:
+    """The JSON from which Minari makes the dataset's environment again, if there can be any."""
+    if dataset.env_id not in gymnasium.registry:
+        return None
     spec, args = gymnasium.spec(dataset.env_id), dict(dataset.env_args)
     limit = args.pop("max_episode_steps", spec.max_episode_steps)
-    return dataclasses.replace(spec, max_episode_steps=limit, kwargs={**spec.kwargs, **args})
+    try:
+        plain = json.loads(json.dumps([limit, spec.kwargs | args], default=_listed))
+        return dataclasses.replace(
+            spec,
+            entry_point=_import_path(spec.entry_point),
+            vector_entry_point=None
+            if callable(spec.vector_entry_point)
+            else spec.vector_entry_point,
+            max_episode_steps=plain[0],
+            kwargs=plain[1],
+        ).to_json()
+    except TypeError as error:
+        warnings.warn(
+            f"The Minari dataset will not name its environment {spec.id!r}: {error}.", stacklevel=3
+        )
+        return None
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"JSON cannot hold the argument {value!r:.60}")
+    return value.tolist()
+
+
+def _import_path(entry_point: Any) -> Any:
+    if not callable(entry_point):
+        return entry_point
+    module, name = entry_point.__module__, getattr(entry_point, "__qualname__", "")
+    if not name.isidentifier():  # a lambda, a partial, or something defined in a function
+        raise TypeError(f"its entry point {entry_point!r:.60} cannot be imported by name")
+    return f"{module}:{name}"

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from everyturn import __version__
-from everyturn.datasets.columns import decode, encode, pa
+from everyturn.datasets.columns import decode, pa, to_json
+from everyturn.datasets.folder import DatasetFolder
+from everyturn.datasets.schema import widened
 from everyturn.datasets.tables import TableWriter, episodes_of, require_columns
 from everyturn.errors import UsageError, require
 from everyturn.experience.episodes.logs import (
@@ -21,7 +23,7 @@ from everyturn.experience.episodes.logs import (
     to_logs,
 )
 from everyturn.experience.log import Log
-from everyturn.files import FilePath, replacing
+from everyturn.files import FilePath
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space
 
@@ -30,51 +32,80 @@ pq: Any = require("pyarrow.parquet", "datasets")
 FORMAT_VERSION = 1
 # A file ends with the episode that passes either. Reading needs the memory of one file.
 ROWS_PER_FILE, BYTES_PER_FILE = 32_768, 32 * 2**20
+# Parquet spends a dozen bytes on each entry of an array while it codes it, so it gets few at once.
+_ENTRIES_AT_ONCE = 2**19
 _KEY, _PANDAS = b"everyturn", b"PANDAS_ATTRS"  # pandas hands the second on to the files it writes
 
 
 def write_dataset(episodes: Any, out: FilePath) -> "Dataset":
-    """Write episodes, rollouts, or any iterable of them, to the new folder `out`."""
-    return write_episodes(episodes_in(episodes), out, None, {})
+    """Write episodes, rollouts, or any iterable of them, to the new folder `out`.
+
+    A failure leaves nothing, unless `episodes` is an iterator, which cannot give them again.
+    """
+    once = isinstance(episodes, Iterator)
+    return write_episodes(episodes_in(episodes), out, None, {}, keep_partial=once)
 
 
 def write_episodes(
-    episodes: Iterable[Episode], out: FilePath, env_id: str | None, env_args: Mapping[str, Any]
+    episodes: Iterable[Episode],
+    out: FilePath,
+    env_id: str | None,
+    env_args: Mapping[str, Any],
+    *,
+    keep_partial: bool,
 ) -> "Dataset":
-    """If it is interrupted, the episodes so far are kept."""
-    folder, writer, files = Path(out).expanduser(), TableWriter(), 0
-    if any(folder.glob("*.parquet")):
-        raise UsageError(f"{folder} already holds a dataset. Choose another folder.")
+    """With `keep_partial`, a failure or an interrupt leaves the episodes so far as a dataset."""
+    folder, writer = DatasetFolder(Path(out).expanduser(), keep_partial), TableWriter()
+    written: list[tuple[Any, Any]] = []  # the schema and the metadata of each part
     about = {
         "format_version": FORMAT_VERSION,
         "everyturn": __version__,
         "env_id": env_id,
-        "env_args": encode(dict(env_args)),
+        "env_args": json.loads(to_json(dict(env_args))),
     }
 
-    def flush() -> None:
-        nonlocal files
-        table, metadata = writer.flush()
+    def write(number: int, table: Any, metadata: dict[str, Any]) -> None:
         text = json.dumps(about | metadata)
         table = table.replace_schema_metadata(
             {_KEY: text, _PANDAS: json.dumps({"everyturn": text})}
         )
-        folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / f"part-{files:06}.parquet") as path:
-            pq.write_table(table, path, compression="zstd", write_page_checksum=True)
-        files += 1
+        rows = _rows_at_once(len(table), table.nbytes)  # an entry takes about a byte or more
+        with folder.writing(number) as path:
+            pq.write_table(table, path, rows, compression="zstd", write_page_checksum=True)
 
-    try:
-        for episode in episodes:
-            writer.add(episode)
-            if max(writer.rows, writer.episodes) >= ROWS_PER_FILE or writer.bytes >= BYTES_PER_FILE:
-                flush()
-    finally:
-        if writer.episodes:
+    def flush() -> None:
+        table, metadata = writer.flush()
+        write(len(folder.parts), table, metadata)
+        written.append((table.schema, metadata))
+
+    def finish() -> None:
+        """Tools take a folder's schema from its first file, so earlier parts get later columns."""
+        if writer.episodes or not written:
             flush()
-    if not files:
-        flush()
-    return Dataset(folder)
+        last_schema, last = written[-1]
+        for number, (schema, own) in enumerate(written):
+            if schema != last_schema:
+                table = _table_of(folder.parts[number])
+                table = widened(table, own["outputs"], last_schema, last["outputs"])
+                write(number, table, last | {"stepless": own["stepless"]})
+
+    with folder:
+        try:
+            for episode in episodes:
+                writer.add(episode)
+                rows = max(writer.rows, writer.episodes)
+                if rows >= ROWS_PER_FILE or writer.bytes >= BYTES_PER_FILE:
+                    flush()
+        except BaseException:
+            if keep_partial and (writer.episodes or written):
+                finish()
+            raise
+        finish()
+    return Dataset(folder.path)
+
+
+def _rows_at_once(rows: int, entries: int) -> int:
+    return max(rows * _ENTRIES_AT_ONCE // max(entries, _ENTRIES_AT_ONCE), 1)
 
 
 def read_dataset(path: FilePath) -> "Dataset":
@@ -143,9 +174,18 @@ class Dataset:
 
 def _read(file: Path) -> Iterator[Episode]:
     with _blamed(file):
-        with pq.ParquetFile(file, page_checksum_verification=True) as source:
-            table = source.read(use_threads=False)
+        table = _table_of(file)
         yield from episodes_of(table, _metadata(table.schema))
+
+
+def _table_of(file: Path) -> Any:
+    streamed = {"buffer_size": 2**20, "pre_buffer": False}
+    with pq.ParquetFile(file, page_checksum_verification=True, **streamed) as source:
+        groups = map(source.metadata.row_group, range(source.num_row_groups))
+        entries = sum(each.column(i).num_values for each in groups for i in range(each.num_columns))
+        rows = _rows_at_once(source.metadata.num_rows, entries)
+        batches = source.iter_batches(rows, use_threads=False)
+        return pa.Table.from_batches(batches, source.schema_arrow)
 
 
 def _metadata(schema: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -12,7 +12,7 @@ from everyturn.datasets.parquet import Dataset, write_episodes
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.errors import whole_number
 from everyturn.experience.episodes.logs import Episode
-from everyturn.experience.log import STATE_OUT, Log
+from everyturn.experience.log import LOGP, STATE_OUT, Log
 from everyturn.files import FilePath
 from everyturn.sampling.actors import Actor, Choice, Lineup
 from everyturn.sampling.driver import Options
@@ -41,13 +41,14 @@ def record(
         policy.seated(explore) if hasattr(policy, "seated") else lineup_of(policy, explore=explore)
     )
     played = play(factory_of(env, env_args), lineup, episodes, seed, late_rewards)
-    named = isinstance(env, str)
-    return write_episodes(played, out, env if named else None, env_args or {} if named else {})  # type: ignore[arg-type]
+    env_id, args = (env, env_args or {}) if isinstance(env, str) else (None, {})
+    with closing(played):
+        return write_episodes(played, out, env_id, args, keep_partial=True)
 
 
 def play(
     factory: Callable[[], Any], lineup: Lineup, episodes: int, seed: int, late_rewards: bool = False
-) -> Iterator[Episode]:
+) -> Generator[Episode, None, None]:
     """Whole episodes, in the order in which they end."""
     episodes = whole_number("episodes", episodes, 1)
     seeds = np.random.SeedSequence(whole_number("seed", seed))
@@ -64,9 +65,7 @@ def play(
         while left:
             rollout = sampler.sample(128)
             require_an_end(rollout)
-            rollout._parts = list(
-                map(_as_sent, rollout._parts, (actor.spaces for actor in sampler.driver.tracks))
-            )
+            rollout._parts = list(map(_as_sent, rollout._parts, sampler.driver.tracks))
             numbers = {each.eps_id: each.number for each in rollout._outcomes}
             for chunk in rollout.episodes():
                 if (episode := running.setdefault(chunk.id_, chunk)) is not chunk:
@@ -87,6 +86,7 @@ class _Noting(Actor):
         super().__init__(actor.name, actor.spaces)
         self._actor, self.sampled, self.outputs = actor, actor.sampled, actor.outputs
         self.history, self.views = actor.history, actor.views
+        self.greedy = not getattr(actor, "explore", True)
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         sampled, sent, extras = self._actor.act(log, rows, rng)
@@ -95,10 +95,12 @@ class _Noting(Actor):
         )
 
 
-def _as_sent(part: Part, spaces: Any) -> Part:
-    log = copy.copy(part.log)
+def _as_sent(part: Part, actor: Any) -> Part:
+    log, spaces = copy.copy(part.log), actor.spaces
     blanks = enumerate(spaces.actions.zeros(log.size))
     log.action_layout = spaces.actions
     log.actions = [log.extras.pop(f"sent {i}", blank) for i, blank in blanks]
     log.extras.pop(STATE_OUT, None)
+    if actor.greedy and LOGP in log.extras:  # its actions were certain
+        log.extras[LOGP] = np.zeros_like(log.extras[LOGP])
     return part._replace(log=log)

@@ -11,17 +11,32 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.datasets.columns import encode, from_arrow, from_json, pa, to_arrow, to_json
+from everyturn.datasets.columns import (
+    claim_name,
+    encode,
+    from_arrow,
+    from_json,
+    pa,
+    to_arrow,
+    to_json,
+)
+from everyturn.datasets.schema import common_space, output_column, output_space, spread
 from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.experience.episodes.chain import BLANK, Chain
-from everyturn.experience.episodes.getters import stack
-from everyturn.experience.episodes.logs import Episode, agent_of, members_of, payments, spaces_of
+from everyturn.experience.episodes.logs import (
+    Episode,
+    agent_of,
+    members_of,
+    payments,
+    spaces_of,
+    values_of,
+)
 from everyturn.experience.episodes.multi import MultiAgentEpisode
 from everyturn.experience.episodes.single import SingleAgentEpisode
 from everyturn.experience.views import box_of
 from everyturn.spaces.codec import decode_space, encode_space, signature
-from everyturn.spaces.layout import BadValueError, Layout, objects
+from everyturn.spaces.layout import BadValueError, Layout
 
 _NUMBERS = {
     "episode": np.int64,
@@ -62,24 +77,31 @@ def _storable(info: Any) -> Any:
 
 
 class TableWriter:
-    """Gathers episodes until `flush`. Episodes and spaces are numbered on across tables."""
+    """Gathers episodes until `flush`. Each table has the columns of all earlier ones."""
 
     def __init__(self) -> None:
         self._groups: dict[str, int] = {}
         self._spaces: list[tuple[Layout, Layout]] = []
+        self._output_spaces: dict[str, Any] = {}  # a Box, or None for JSON
+        self._outputs: dict[str, dict[int, Any]] = {}
+        self._agent_names: dict[Any, str] = {}
+        self._taken_names: set[str] = set()
         self._number = 0
         self._clear()
 
     def _clear(self) -> None:
         self._flat: dict[str, list[Any]] = {name: [] for name in (*_NUMBERS, *_TEXTS)}
         self._nested: dict[int, list[tuple[range, list[Any]]]] = defaultdict(list)
-        self._outputs: dict[str, dict[int, Any]] = defaultdict(dict)
+        self._outputs = defaultdict(dict, {key: {} for key in self._outputs})
         self._stepless: list[tuple[int, str]] = []
         self.episodes = self.rows = self.bytes = 0
 
     def add(self, episode: Episode) -> None:
         """Raises before it changes anything."""
         parts = [self._checked(member) for member in members_of(episode)]
+        keys = {key for member in members_of(episode) for key in member._chain.keys or ()}
+        for key in keys.union(self._outputs).intersection(_fixed_columns(len(self._spaces))):
+            raise UsageError(f"The extra model output {key!r} has the name of a dataset's column.")
         notes: dict[str, Any] = {"custom_data": episode.custom_data, "id": episode.id_}
         if isinstance(episode, MultiAgentEpisode):
             notes["clock"] = episode.env_t_started, episode.env_t, episode._reach, episode.is_reset
@@ -92,7 +114,7 @@ class TableWriter:
         ):
             chain, rows = member._chain, range(self.rows, self.rows + len(member))
             same = {"episode": self._number, "agent": rank, "eps_id": str(episode.id_)}
-            same |= {"agent_id": str(agent_of(member)), "episode_notes": None}
+            same |= {"agent_id": self._name_of(agent_of(member)), "episode_notes": None}
             for name, column in self._flat.items():
                 column += [same[name]] * len(rows) if name in same else flat[name]
             self._nested[note["spaces"]].append((rows, nested))
@@ -108,6 +130,11 @@ class TableWriter:
         else:
             self._stepless.append((self._number, text))
         self._number, self.episodes = self._number + 1, self.episodes + 1
+
+    def _name_of(self, agent: Any) -> str:
+        if agent not in self._agent_names:
+            self._agent_names[agent] = claim_name(agent, self._taken_names)
+        return self._agent_names[agent]
 
     def _checked(
         self, member: SingleAgentEpisode
@@ -127,8 +154,6 @@ class TableWriter:
             ]
         except BadValueError as error:
             raise UsageError(f"{member._where()} does not fit its spaces: {error}.") from None
-        for key in set(chain.keys or ()) & {*_NUMBERS, *_TEXTS, *_NESTED}:
-            raise UsageError(f"The extra model output {key!r} has the name of a dataset's column.")
         flat: dict[str, Any] = {
             name: getattr(chain, name)[chain.first : -1] for name in ("t", "tick", "rewards")
         }
@@ -167,37 +192,24 @@ class TableWriter:
                     np.concatenate(parts)
                     for parts in zip(layout.zeros(0), *(each[i] for _, each in pieces), strict=True)
                 ]
-                columns[_suffixed(name, group)] = self._spread(
-                    to_arrow(layout, leaves, len(rows)), rows
+                columns[_suffixed(name, group)] = spread(
+                    to_arrow(layout, leaves, len(rows)), rows, self.rows
                 )
         columns |= {
             name: pa.array(np.array(self._flat[name], dtype)) for name, dtype in _NUMBERS.items()
         }
-        outputs = {}
+        known = self._output_spaces
         for key, values in self._outputs.items():
-            column = stack(list(values.values()) or [0.0])
-            numeric = (
-                isinstance(column, np.ndarray)
-                and column.dtype.kind in "biuf"
-                and np.isfinite(column).all()
-            )
-            layout = Layout(box_of(column.shape[1:], column.dtype) if numeric else None)
-            leaves = [column[: len(values)] if numeric else objects(list(values.values()))]
-            columns[key] = self._spread(to_arrow(layout, leaves, len(values)), list(values))
-            outputs[key] = encode_space(layout.space)
+            if values:
+                space = output_space(list(values.values()))
+                known[key] = common_space(space, known.get(key, space))
+            columns[key] = output_column(known.get(key), values, self.rows)
         columns |= {name: pa.array(self._flat[name], pa.large_string()) for name in _TEXTS[2:]}
         spaces = [[encode_space(layout.space) for layout in pair] for pair in self._spaces]
+        outputs = {key: encode_space(known.get(key)) for key in self._outputs}
         metadata = {"spaces": spaces, "outputs": outputs, "stepless": self._stepless}
         self._clear()
         return pa.table(columns), metadata
-
-    def _spread(self, column: Any, rows: Sequence[int]) -> Any:
-        """`column` at the table's `rows`, and null elsewhere."""
-        if len(rows) == self.rows:
-            return column
-        places = np.full(self.rows, -1)
-        places[list(rows)] = np.arange(len(rows))
-        return column.take(pa.array(places, mask=places < 0))
 
 
 def _empty(info: Any) -> bool:
@@ -214,19 +226,23 @@ def _row(chain: Chain, row: int) -> dict[str, Any]:
     return values | {"infos": _storable(values["infos"])}
 
 
+def _fixed_columns(groups: int) -> list[str]:
+    nested = [_suffixed(name, group) for group in range(groups) for name in _NESTED]
+    return [*nested, *_NUMBERS, *_TEXTS]
+
+
 def require_columns(names: Sequence[str], metadata: Mapping[str, Any]) -> None:
-    nested = [
-        _suffixed(name, group) for group in range(len(metadata["spaces"])) for name in _NESTED
-    ]
-    if missing := [
-        each for each in (*nested, *_NUMBERS, *_TEXTS, *metadata["outputs"]) if each not in names
-    ]:
+    needed = (*_fixed_columns(len(metadata["spaces"])), *metadata["outputs"])
+    if missing := [each for each in needed if each not in names]:
         raise UsageError(f"it lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}")
 
 
 def episodes_of(table: Any, metadata: Mapping[str, Any]) -> Iterator[Episode]:
     """The inverse of a `TableWriter`. The rows and columns may be in any order."""
-    table = table.sort_by([(name, "ascending") for name in ("episode", "agent", "t")])
+    keys = [(name, "ascending") for name in ("episode", "agent", "t")]
+    places = table.select([name for name, _ in keys])
+    if not places.equals(places.sort_by(keys)):  # sorting copies the observations
+        table = table.sort_by(keys)
     reader = _Reader(table, metadata)
     numbers = np.array(reader.flat["episode"], np.int64)
     starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
@@ -261,11 +277,12 @@ class _Reader:
             )[0].tolist()
 
     def _leaves(self, layout: Layout, name: str, start: int, stop: int) -> list[Any]:
-        return from_arrow(layout, self._table[name][start:stop].combine_chunks(), name)
+        """New, writable arrays."""
+        pieces = [from_arrow(layout, each, name) for each in self._table[name][start:stop].chunks]
+        return [np.concatenate(parts) for parts in zip(layout.zeros(0), *pieces, strict=True)]
 
     def _values(self, layout: Layout, name: str, start: int, stop: int) -> list[Any]:
-        leaves = [np.array(leaf) for leaf in self._leaves(layout, name, start, stop)]  # writable
-        return layout.unstack(leaves) if leaves else [layout.join([]) for _ in range(start, stop)]
+        return values_of(layout, self._leaves(layout, name, start, stop), stop - start)
 
     def episode(self, notes: Mapping[str, Any], start: int, stop: int) -> Episode:
         agents = notes["agents"].values()
@@ -307,7 +324,7 @@ class _Reader:
         if steps:
             columns["obs"] = self._values(obs, _suffixed("obs", group), start, stop)
             columns["actions"] = self._values(actions, _suffixed("actions", group), start, stop)
-            values = [self._leaves(self._outputs[key], key, start, stop)[0].copy() for key in keys]
+            values = [self._leaves(self._outputs[key], key, start, stop)[0] for key in keys]
             columns["outputs"] = [
                 dict(zip(keys, (each[i] for each in values), strict=True)) for i in range(steps)
             ]
