@@ -110,10 +110,11 @@ def dqn():
     def act(obs, rng):
         return int(values_of(obs).argmax() if rng.random() > 0.05 else rng.integers(2))
 
-    for obs, new_obs, action, reward, discount in replayed(
-        gymnasium.make("CartPole-v1"), act, 64, 4
-    ):
+    batches = replayed(gymnasium.make("CartPole-v1"), act, 64, 4)
+    for update, (obs, new_obs, action, reward, discount) in enumerate(batches):
         with torch.no_grad():
+            if update % 100 == 0:
+                torch._foreach_copy_(target, online)
             goal = reward + discount * forward(target, new_obs, torch.relu_).amax(1, keepdim=True)
         adam.minimise(
             functional.smooth_l1_loss(

@@ -17,16 +17,18 @@ def blind_cartpole():
 class Crowd:
     """Agents whose steps cost next to nothing, so that what is timed is the library."""
 
-    def __init__(self, config=None, *, agents=32, length=128, turns=False, fresh_ids=False):
+    def __init__(
+        self, config=None, *, agents=32, length=128, floats=8, turns=False, fresh_ids=False
+    ):
         super().__init__()
         self.count, self.length, self.turns, self.fresh_ids = agents, length, turns, fresh_ids
         self.names, self.episodes = [f"a{i}" for i in range(agents)], 0
         self.agents = self.possible_agents = [] if fresh_ids else self.names
-        self.spaces = spaces.Box(-1, 1, (8,)), spaces.Discrete(4)
+        self.spaces = spaces.Box(-1, 1, (floats,)), spaces.Discrete(4)
         self.observation_spaces, self.action_spaces = (
             dict.fromkeys(self.agents, each) for each in self.spaces
         )
-        self.view = np.zeros(8, np.float32)
+        self.view = np.zeros(floats, np.float32)
 
     def get_observation_space(self, agent):
         return self.spaces[0]

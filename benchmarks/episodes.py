@@ -13,9 +13,11 @@ from statistics import median
 import numpy as np
 
 import everyturn as et
+from benchmarks.ray_guard import guard_ray
 
 OBS = np.zeros(8, np.float32)
 SCHEDULES, ROUNDS = 1000, 5
+LOOKBACK = 1  # RLlib's runner cuts with `episode_lookback_horizon`, which is 1 by default
 
 
 def schedule(seed):
@@ -50,7 +52,7 @@ def chunks_of(kind, seed, cut_share):
     for *values, ends in steps:
         chunks[-1].add_env_step(*values, terminateds=ends)
         if not ends["__all__"] and rng.random() < cut_share:
-            chunks.append(chunks[-1].cut())
+            chunks.append(chunks[-1].cut(len_lookback_buffer=LOOKBACK))
     return chunks
 
 
@@ -159,6 +161,7 @@ def main():
             run_schedule(seed)
         print(f"{count:,} schedules agree with the naive model.")
         return
+    guard_ray()
     from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
     from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 

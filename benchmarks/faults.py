@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import everyturn as et
+from benchmarks.ray_guard import guard_ray
 
 
 def runs(kills=50):
@@ -93,5 +94,6 @@ def workers(kills=20):
 
 
 if __name__ == "__main__":
+    guard_ray()
     for name in sys.argv[1:] or ["runs", "workers"]:
         {"runs": runs, "workers": workers}[name]()

@@ -2,26 +2,27 @@
 
     .venv-peers/bin/python -m benchmarks.replay
 
-Peers that are not installed are left out. Each function in `SYSTEMS` sets a workload up and
-returns a function that does some of it and says how many rows that were.
+Peers that are not installed are left out. Each function in `SYSTEMS` fills a buffer, and returns a
+function for each workload, which does some of it and says how many rows that were.
 """
 
 import argparse
 import gc
+import itertools
 import os
 import statistics
 import time
 import tracemalloc
-from importlib import metadata, util
+from importlib import metadata
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # RLlib's buffer needs no running Ray
 
 import gymnasium as gym
 import numpy as np
 
 import everyturn as et
-from benchmarks.speed import rate
+from benchmarks.ray_guard import guard_ray
+from benchmarks.speed import ROUNDS, rate
 
 CAPACITY, EPISODE, BATCH = 100_000, 200, 256
 N_STEP, GAMMA, ALPHA, BETA = 3, 0.99, 0.6, 0.4
@@ -31,24 +32,35 @@ ACTIONS, REWARDS = _rng.random((EPISODE, 6), np.float32), _rng.random(EPISODE, n
 ERRORS = _rng.random(BATCH) + 0.01
 
 
-def episodes(kind, steps):
-    """Both libraries' episode classes take the same arguments."""
-    for _ in range(steps // EPISODE):
+def episodes(kind, capacity=CAPACITY):
+    """An endless supply, built beforehand. One comes again only after it has left the buffer."""
+
+    def episode():
         data = {"observations": list(OBS), "actions": list(ACTIONS), "rewards": list(REWARDS)}
-        yield kind(**data, terminated=True, len_lookback_buffer=0).to_numpy()
+        return kind(**data, terminated=True, len_lookback_buffer=0).to_numpy()
+
+    return itertools.cycle([episode() for _ in range(capacity // EPISODE + 10)])
+
+
+def filled(add, sample, capacity=CAPACITY):
+    """The two workloads, on a full buffer. Each new episode replaces old steps."""
+    for _ in range(capacity // EPISODE):
+        add()
+    return {"replay": lambda: sample() or BATCH, "replay-add": lambda: add() or EPISODE}
 
 
 def with_everyturn(capacity=CAPACITY):
     buffer = et.ReplayBuffer(capacity, alpha=ALPHA)
-    for episode in episodes(et.SingleAgentEpisode, capacity):
-        buffer.add(episode)
+    supply = episodes(et.SingleAgentEpisode, capacity)
 
-    def work():
+    def add():
+        buffer.add(next(supply))
+
+    def sample():
         batch = buffer.sample(BATCH, n_step=N_STEP, gamma=GAMMA, beta=BETA)
         buffer.update_priorities(batch["indexes"], ERRORS)
-        return BATCH
 
-    return work
+    return filled(add, sample, capacity)
 
 
 def with_cpprb():
@@ -62,16 +74,17 @@ def with_cpprb():
         Nstep={"size": N_STEP, "gamma": GAMMA, "rew": "rew", "next": "next_obs"},
     )
     done = np.append(np.zeros(EPISODE - 1), 1)
-    for _ in range(CAPACITY // EPISODE):
-        buffer.add(obs=OBS[:-1], next_obs=OBS[1:], act=ACTIONS, rew=REWARDS, done=done)
+
+    def add():
+        rewards, ends = REWARDS.copy(), done.copy()  # cpprb adds its n steps up in place
+        buffer.add(obs=OBS[:-1], next_obs=OBS[1:], act=ACTIONS, rew=rewards, done=ends)
         buffer.on_episode_end()
 
-    def work():
+    def sample():
         batch = buffer.sample(BATCH, beta=BETA)
         buffer.update_priorities(batch["indexes"], ERRORS)
-        return BATCH
 
-    return work
+    return filled(add, sample)
 
 
 def with_rllib():
@@ -79,19 +92,24 @@ def with_rllib():
     from ray.rllib.utils.replay_buffers import PrioritizedEpisodeReplayBuffer
 
     buffer = PrioritizedEpisodeReplayBuffer(capacity=CAPACITY, alpha=ALPHA)
-    for episode in episodes(SingleAgentEpisode, CAPACITY):
-        buffer.add(episode)
+    supply = episodes(SingleAgentEpisode)
 
-    def work():
+    def add():
+        buffer.add(next(supply))
+
+    def sample():
         buffer.sample(num_items=BATCH, n_step=N_STEP, gamma=GAMMA, beta=BETA)
         buffer.update_priorities(ERRORS)
-        return BATCH
 
-    return work
+    return filled(add, sample)
 
 
 SYSTEMS = {"everyturn": with_everyturn, "cpprb": with_cpprb, "rllib": with_rllib}
-PACKAGES = {"everyturn": "everyturn", "cpprb": "cpprb", "rllib": "ray"}
+TITLES = {
+    "replay": "A prioritized 3-step sample of 256, then an update of priorities",
+    "replay-add": "Adding an episode of 200 steps to a full buffer",
+}
+PACKAGES = {"cpprb": "cpprb", "rllib": "ray"}
 
 
 def warm_rate(work, seconds):
@@ -148,27 +166,32 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=2, help="CPU time per system and round")
     seconds = parser.parse_args().seconds
+    guard_ray()
 
-    installed = [name for name in SYSTEMS if util.find_spec(PACKAGES[name])]
-    works = {"everyturn, 10x the capacity": with_everyturn(10 * CAPACITY)}
-    for name in installed:
+    systems = {}
+    for name, fill in reversed(SYSTEMS.items()):
         try:
-            works[name] = SYSTEMS[name]()
-        except ImportError as error:  # Ray without RLlib's extra
+            systems[name] = fill()
+        except ImportError as error:
             print(f"{name} is left out: {error}")
-    rounds = [{name: warm_rate(work, seconds) for name, work in works.items()} for _ in range(3)]
-
-    print("Prioritized 3-step sample of 256, then an update. Median of 3 interleaved rounds.")
-    print(f"{'system':30}{'rows per CPU-second':>22}{'everyturn / this':>20}")
-    for name in works:
-        label = name if "everyturn" in name else f"{name} {metadata.version(PACKAGES[name])}"
-        speed = statistics.median(each[name] for each in rounds)
-        ratio = statistics.median(each["everyturn"] / each[name] for each in rounds)
-        print(f"{label:30}{speed:22,.0f}{ratio:20.2f}")
+    systems["everyturn, 10x the capacity"] = with_everyturn(10 * CAPACITY)
+    for workload, title in TITLES.items():
+        rounds = [
+            {name: warm_rate(works[workload], seconds) for name, works in systems.items()}
+            for _ in range(ROUNDS)
+        ]
+        print(f"{title}. Median of {ROUNDS} interleaved rounds.")
+        print(f"{'system':30}{'rows per CPU-second':>22}{'everyturn / this':>20}")
+        for name in systems:
+            label = name if "everyturn" in name else f"{name} {metadata.version(PACKAGES[name])}"
+            speed = statistics.median(each[name] for each in rounds)
+            ratio = statistics.median(each["everyturn"] / each[name] for each in rounds)
+            print(f"{label:30}{speed:22,.0f}{ratio:20.3f}")
+        print()
 
     raw, held, peak = frame_memory()
     print(
-        f"\n10,000 frames of 84x84, stacked four deep: {raw / 1e6:.1f} MB raw, "
+        f"10,000 frames of 84x84, stacked four deep: {raw / 1e6:.1f} MB raw, "
         f"{held / 1e6:.1f} MB held ({held / raw:.2f}x), {peak / raw:.2f}x at the peak"
     )
     adding, sampling = small_calls()

@@ -1,21 +1,27 @@
-"""How costs grow: python -m benchmarks.scaling [size] [memory] [workers] [datasets]
+"""How costs grow: python -m benchmarks.scaling [size] [memory] [critic] [workers] [datasets]
 
 `workers` compares with RLlib, so it needs the peers' environment.
 """
 
 import functools
 import gc
+import multiprocessing
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import everyturn as et
 from benchmarks import workloads
 from benchmarks.environments import Crowd, Waiting
+from benchmarks.ray_guard import guard_ray
 from benchmarks.speed import ROUNDS, rate
+
+MEMORY_CAP_GB = 4
 
 
 def size():
@@ -45,9 +51,10 @@ def size():
         )
 
 
-def resident_mb():
+def resident_mb(field="VmRSS"):
+    """The memory in use, or with "VmHWM" its peak."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
 def memory():
@@ -60,6 +67,35 @@ def memory():
         f"1,000,000 steps, {episodes:,} episodes with new ids: {warm:.0f} MB grew by "
         f"{resident_mb() / warm - 1:.1%}"
     )
+
+
+def critic_peak_mb(agents, central):
+    """The peak over one round of PPO, 8 environments of 128 steps. None if it passes the cap."""
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP_GB * 2**30,) * 2)
+    env = functools.partial(Crowd, agents=agents, floats=20)
+    algorithm = et.PPO(rollout_steps=128, epochs=1, central_critic=central)
+    try:
+        et.Trainer(env, algorithm, num_envs=8, compile=False, threads=1).train(8 * 128)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's
+            return None
+        raise
+    return resident_mb("VmHWM")
+
+
+def critic():
+    """What a central critic adds to the peak memory. Each run has a new process."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for agents in (100, 1000):
+            peaks = plain, central = list(pool.map(critic_peak_mb, [agents] * 2, [False, True]))
+            shown = [f"{peak:,.0f} MB" if peak else f"over {MEMORY_CAP_GB} GB" for peak in peaks]
+            print(
+                f"{agents:,} agents of 20 floats: {shown[0]} without a central critic, "
+                f"{shown[1]} with one" + (f" ({central / plain:.2f} x)" if all(peaks) else ""),
+                flush=True,
+            )
 
 
 def wall_rates(works, seconds=4):
@@ -76,7 +112,7 @@ def workers():
     import ray
 
     def ours(env, count, envs):
-        algorithm = et.PPO(epochs=workloads.EPOCHS, minibatch_size=workloads.MINIBATCH)
+        algorithm = workloads.everyturn_ppo()
         with et.Trainer(env, algorithm, workers=count, num_envs=envs, compile=False) as trainer:
             while trainer.train(steps := count * envs * workloads.ROLLOUT):
                 yield steps
@@ -86,7 +122,7 @@ def workers():
 
     for env, envs, many in ((Waiting, 1, 4), ("CartPole-v1", workloads.ENVS, 2)):
         for name, system in (("everyturn", ours), ("RLlib", theirs)):
-            ray.init(address="local", num_cpus=8, include_dashboard=False, log_to_driver=False)
+            workloads.start_ray(cpus=8)
             works = {count: system(env, count, envs) for count in (1, many)}
             found = wall_rates(works)
             label = f"{name}, {getattr(env, '__name__', env)}"
@@ -94,26 +130,6 @@ def workers():
                 f"{label}: {found[1]:,.0f}/s with 1 worker, {found[many]:,.0f}/s with {many} "
                 f"({found[many] / found[1]:.2f} x)"
             )
-            if system is ours and env is not Waiting:
-                rollout = envs * workloads.ROLLOUT
-                print(
-                    f"  the learner's CPU time per rollout of {rollout:,}: "
-                    f"{1000 * rollout / rate(works[1], 2):.0f} ms"
-                )
-                with et.Trainer(env, et.PPO(), workers=1, num_envs=envs) as trainer:
-                    source = trainer._start_sampling()
-                    moving = (
-                        source.sample(workloads.ROLLOUT, rollout)[0].env_steps for _ in iter(int, 1)
-                    )
-                    began, next_steps = time.perf_counter(), sum(next(moving) for _ in range(40))
-                    print(
-                        "  a worker's time for it: "
-                        f"{1000 * (time.perf_counter() - began) * rollout / next_steps:.0f} ms"
-                    )
-                    print(
-                        "  the learner's CPU time to send weights and receive it: "
-                        f"{1000 * rollout / rate(moving, 0.3):.1f} ms"
-                    )
             works.clear()
             gc.collect()
             ray.shutdown()
@@ -142,6 +158,7 @@ def datasets():
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (size, memory, workers, datasets)}
+    guard_ray()
+    parts = {each.__name__: each for each in (size, memory, critic, workers, datasets)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,4 +1,4 @@
-"""Times everyturn beside its peers: python -m benchmarks.speed [WORKLOAD...]
+"""Times everyturn beside its peers or another revision: python -m benchmarks.speed [WORKLOAD...]
 
 Each system has a process of its own, with one thread. They take turns, so that a drift in the
 machine's speed hits all alike. A rate is environment steps per CPU-second, sampling and learning.
@@ -15,74 +15,145 @@ import tempfile
 import time
 import warnings
 from importlib import metadata
+from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[name] = "1"
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
+from benchmarks.ray_guard import guard_ray  # noqa: E402
 from benchmarks.workloads import WORKLOADS, start  # noqa: E402
 
-ROUNDS = 3
+ROOT = Path(__file__).parents[1]
+ROUNDS, TURN_SECONDS, WARM_UP_SECONDS = 3, 0.2, 0.5
+PACKAGES = ("torch", "numpy", "gymnasium", "pettingzoo", "ray", "stable-baselines3", "cpprb")
 
 
-def rate(work, seconds, clock=time.process_time):
+class System(NamedTuple):
+    kind: str  # "eager", "compiled" or a peer
+    source: Path = ROOT / "src"  # the folder that everyturn is imported from
+
+
+def timed(work, seconds, clock=time.process_time):
+    """Works for at least `seconds`. Returns the amount done and the time spent."""
     done, began = 0, clock()
     while (spent := clock() - began) < seconds:
         done += next(work)
+    return done, spent
+
+
+def rate(work, seconds, clock=time.process_time):
+    done, spent = timed(work, seconds, clock)
     return done / spent
 
 
-def serve(pipe, workload, system):
+def serve(pipe, workload, system, cache):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    began, work = time.perf_counter(), start(workload, system)
+    sys.path.insert(0, str(system.source))
+    os.environ["EVERYTURN_CACHE"] = str(cache / "-".join(system.source.parts[-2:]))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "torch")
+    began, work = time.perf_counter(), start(workload, system.kind)
     next(work)
-    pipe.send(time.perf_counter() - began)
-    rate(work, 0.01 if system == "rllib" else 0.5)
+    startup = time.perf_counter() - began
+    if system.kind != "rllib":  # whose first iteration alone takes longer
+        timed(work, WARM_UP_SECONDS)
+    pipe.send(startup)
     while seconds := pipe.recv():
-        pipe.send(rate(work, seconds))
+        pipe.send(timed(work, seconds))
     pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 
-def measure(workload, systems, seconds):
-    """For each system: the seconds until its first stretch of work ended, rates and peak MB."""
+def ask(pipe, request):
+    pipe.send(request)
+    return pipe.recv()
+
+
+def one_round(pipes, seconds):
+    """Each system's rate. The one that has had the least time takes the next short turn."""
+    done, spent = dict.fromkeys(pipes, 0), dict.fromkeys(pipes, 0.0)
+    while spent[name := min(spent, key=spent.get)] < seconds:
+        amount, took = ask(pipes[name], min(seconds, TURN_SECONDS))
+        done[name] += amount
+        spent[name] += took
+    return {name: done[name] / spent[name] for name in pipes}
+
+
+def measure(workload, systems, seconds, cache):
+    """By name: the seconds until the first stretch of work ended, each round's rate, peak MB."""
     context, pipes, processes, startup = multiprocessing.get_context("spawn"), {}, [], {}
-    for system in systems:
-        pipes[system], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(theirs, workload, system)))
-        processes[-1].start()
-        theirs.close()
-        startup[system] = pipes[system].recv()
+    try:
+        for name, system in systems.items():
+            pipes[name], theirs = context.Pipe()
+            processes.append(context.Process(target=serve, args=(theirs, workload, system, cache)))
+            processes[-1].start()
+            theirs.close()
+            startup[name] = pipes[name].recv()
+        rounds = [one_round(pipes, seconds) for _ in range(ROUNDS)]
+        return startup, rounds, {name: ask(pipe, None) for name, pipe in pipes.items()}
+    except EOFError:
+        sys.exit(f"A system failed on {workload}. Its error is above.")
+    finally:
+        for pipe in pipes.values():
+            pipe.close()
+        for process in processes:
+            process.join()
 
-    def ask(request):
-        return {system: pipe.send(request) or pipe.recv() for system, pipe in pipes.items()}
 
-    rounds, memory = [ask(seconds) for _ in range(ROUNDS)], ask(None)
-    for process in processes:
-        process.join()
-    return startup, rounds, memory
-
-
-def report(workload, peers, seconds):
-    """Prints the rows of one workload, and returns each system's ratio to the first peer."""
-    own = ["eager"] if workload == "replay" else ["eager", "compiled"]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["EVERYTURN_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        startup, rounds, memory = measure(workload, own + peers, seconds)
-        cached = measure(workload, own[1:], 0.01)[0]
-    found = {}
-    for system in own + peers:
-        ratios = [each[system] / each[peers[0]] for each in rounds]
-        found[system] = median(ratios)
-        again = f", {cached[system]:.0f} s cached" if system in cached else ""
+def report(workload, systems, seconds, cache):
+    """Prints the rows of one workload, and returns each system's ratio to the first."""
+    startup, rounds, memory = measure(workload, systems, seconds, cache)
+    base, found = next(iter(systems)), {}
+    for name in systems:
+        ratios = [each[name] / each[base] for each in rounds]
+        found[name] = median(ratios)
         print(
-            f"{workload:18}{system:10}{median(each[system] for each in rounds):10,.1f}/s"
-            f"{found[system]:8.2f} x {peers[0]} ({min(ratios):.2f} to {max(ratios):.2f})"
-            f"{memory[system]:7.0f} MB  start {startup[system]:.0f} s{again}",
+            f"{workload:18}{name:18}{median(each[name] for each in rounds):12,.1f}/s"
+            f"{found[name]:8.2f} x {base} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{memory[name]:7.0f} MB  start {startup[name]:.0f} s",
             flush=True,
         )
     return found
+
+
+def modes(workload, compiled=True):
+    return ["eager", "compiled"] if compiled and not workload.startswith("replay") else ["eager"]
+
+
+def against_peers(options, cache):
+    results = {}
+    for workload in options.workloads:
+        kinds = WORKLOADS[workload][: 1 if options.quick else None] + modes(workload)
+        systems = {kind: System(kind) for kind in kinds}
+        results[workload] = report(workload, systems, options.seconds, cache)
+        if len(results) == 1 and "compiled" in systems:  # only this one began with an empty cache
+            startup = measure(workload, {"again": System("compiled")}, 0.01, cache)[0]["again"]
+            print(f"{workload:18}compiled, start {startup:.0f} s once cached")
+    mine, theirs = import_seconds("everyturn"), import_seconds("stable_baselines3")
+    print(f"import everyturn: {mine * 1000:.0f} ms, {mine / theirs:.3f} x stable_baselines3's")
+    if options.chart:
+        chart(results, options.chart)
+
+
+def against_revision(options, cache):
+    source = extract(options.against, cache / "revision")
+    for workload in options.workloads:
+        for mode in modes(workload, options.compiled):
+            systems = {options.against: System(mode, source), mode: System(mode)}
+            report(workload, systems, options.seconds, cache)
+
+
+def extract(revision, folder):
+    """Writes a git revision's `src` into `folder`, and returns its path."""
+    archive = subprocess.run(
+        ["git", "-C", ROOT, "archive", "--end-of-options", revision, "src"], stdout=subprocess.PIPE
+    )
+    if archive.returncode:
+        sys.exit(f"git cannot read the revision {revision!r}.")
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"
 
 
 def import_seconds(module):
@@ -106,12 +177,15 @@ def chart(results, path):
         "rllib": "RLlib",
         "env": "environment alone",
     }
-    results = {name: each for name, each in results.items() if name != "replay"}
+    results = {name: each for name, each in results.items() if not name.startswith("replay")}
     figure = Figure(figsize=(7.5, 6), layout="constrained")
     axes = figure.subplots()
     for colour, (system, label) in enumerate(names.items()):
         rows = [
-            (i + 0.17 * list(each).index(system), each[system] / each["rllib"])
+            (
+                i + 0.17 * [kind for kind in names if kind in each].index(system),
+                each[system] / each["rllib"],
+            )
             for i, each in enumerate(results.values())
             if system in each
         ]
@@ -130,29 +204,24 @@ def chart(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=4, help="CPU time per system and round")
-    parser.add_argument("--quick", action="store_true", help="only the first peer of each workload")
-    parser.add_argument("--chart", metavar="FILE", help="also draw the ratios to RLlib")
+    parser.add_argument("--seconds", type=float, default=2, help="CPU time per system and round")
+    parser.add_argument("--compiled", action="store_true", help="with --against: also compiled")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--against", metavar="REVISION", help="time this git revision, and no peer")
+    mode.add_argument("--quick", action="store_true", help="only the first peer of each workload")
+    mode.add_argument("--chart", metavar="FILE", help="also draw the ratios to RLlib")
     options = parser.parse_args()
-    packages = (
-        "everyturn",
-        "torch",
-        "numpy",
-        "gymnasium",
-        "pettingzoo",
-        "ray",
-        "stable-baselines3",
-        "cpprb",
-    )
-    print(", ".join(f"{each} {metadata.version(each)}" for each in packages))
-    results = {
-        name: report(name, WORKLOADS[name][: 1 if options.quick else None], options.seconds)
-        for name in options.workloads or WORKLOADS
-    }
-    mine, theirs = import_seconds("everyturn"), import_seconds("stable_baselines3")
-    print(f"import everyturn: {mine * 1000:.0f} ms, {mine / theirs:.3f} x stable_baselines3's")
-    if options.chart:
-        chart(results, options.chart)
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    options.workloads = options.workloads or list(WORKLOADS)
+    found = (each for name in PACKAGES for each in metadata.distributions(name=name))
+    print(", ".join(f"{each.name} {each.version}" for each in found), flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        if options.against:
+            against_revision(options, Path(cache))
+        else:
+            guard_ray()
+            against_peers(options, Path(cache))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.environments import Crowd
 
 ENVS, ROLLOUT, EPOCHS, MINIBATCH = 16, 128, 4, 512
+TARGET_EVERY = 400  # environment steps between two copies of DQN's target network
 ZOO = {
     "ppo-connect-four": ("aec", "classic/connect_four-v3"),
     "ppo-spread": ("parallel", "mpe/simple_spread-v4"),
@@ -23,14 +24,15 @@ WORKLOADS = {
     "ppo-crowd": ["rllib"],
     "ppo-crowd-turns": ["rllib"],
     "replay": ["cpprb", "rllib"],
+    "replay-add": ["cpprb", "rllib"],
 }
 
 
 def start(workload, system):
-    if workload == "replay":
+    if workload.startswith("replay"):
         from benchmarks import replay
 
-        return iter(replay.SYSTEMS["everyturn" if system == "eager" else system](), None)
+        return iter(replay.SYSTEMS["everyturn" if system == "eager" else system]()[workload], None)
     if system == "bare":
         from benchmarks import bare_loops
 
@@ -42,6 +44,12 @@ def start(workload, system):
 
 def gym_id(workload):
     return "Pendulum-v1" if "pendulum" in workload else "CartPole-v1"
+
+
+def everyturn_ppo():
+    import everyturn as et
+
+    return et.PPO(lr=3e-4, rollout_steps=ROLLOUT, epochs=EPOCHS, minibatch_size=MINIBATCH)
 
 
 def everyturn(workload, compiled, env=None, num_envs=ENVS):
@@ -56,14 +64,11 @@ def everyturn(workload, compiled, env=None, num_envs=ENVS):
         "dueling": False,
         "n_step": 1,
         "epsilon": 0.05,
+        "target_every": TARGET_EVERY // 4,
         "hidden": (64, 64),
     }
     algorithm, num_envs, steps = {
-        "ppo": (
-            et.PPO(lr=3e-4, rollout_steps=ROLLOUT, epochs=EPOCHS, minibatch_size=MINIBATCH),
-            num_envs,
-            num_envs * ROLLOUT,
-        ),
+        "ppo": (everyturn_ppo(), num_envs, num_envs * ROLLOUT),
         "dqn": (et.DQN(batch_size=64, train_every=4, learning_starts=100, **plain_dqn), 1, 1000),
         "sac": (
             et.SAC(batch_size=256, train_every=1, learning_starts=100, hidden=(64, 64)),
@@ -96,10 +101,19 @@ def sb3(workload):
             "policy_kwargs": {"net_arch": [64, 64]},
             "buffer_size": 100_000,
         }
+        if workload.startswith("dqn"):
+            options |= {"exploration_initial_eps": 0.05, "target_update_interval": TARGET_EVERY}
         model = kind("MlpPolicy", env, batch_size=size, train_freq=every, **options)
     steps = {"ppo": ENVS * ROLLOUT, "dqn": 1000, "sac": 200}[workload[:3]]
     while model.learn(steps, reset_num_timesteps=False):
         yield steps
+
+
+def start_ray(cpus=1):
+    """A Ray of its own. The benchmark has called `guard_ray`."""
+    import ray
+
+    ray.init(address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
 
 
 def rllib_ppo(env, workers=0, envs=ENVS):
@@ -110,15 +124,20 @@ def rllib_ppo(env, workers=0, envs=ENVS):
     rows = max(workers, 1) * envs * ROLLOUT
     size = min(rows, MINIBATCH)
     config.training(train_batch_size_per_learner=rows, minibatch_size=size, num_epochs=EPOCHS)
+    config.training(lr=3e-4, lambda_=0.95, clip_param=0.2, grad_clip=0.5, use_kl_loss=False)
     return config.rl_module(model_config={"fcnet_hiddens": [64, 64], "vf_share_layers": False})
 
 
 def rllib(workload):
     from ray.rllib.algorithms import dqn, sac
     from ray.rllib.connectors.env_to_module import FlattenObservations
+    from ray.rllib.core.rl_module import RLModuleSpec
     from ray.rllib.env import MultiAgentEnv, ParallelPettingZooEnv, PettingZooEnv
     from ray.tune import register_env
 
+    from benchmarks.rllib_critic import PlainCriticCatalog
+
+    start_ray()
     if workload == "ppo-cartpole":
         config = rllib_ppo("CartPole-v1")
     elif workload.startswith("ppo"):
@@ -145,11 +164,14 @@ def rllib(workload):
         config.training(
             train_batch_size_per_learner=64 if is_dqn else 256,
             num_steps_sampled_before_learning_starts=100,
+            replay_buffer_config={"type": "EpisodeReplayBuffer", "capacity": 100_000},  # uniform
         )
         if is_dqn:
-            uniform = {"type": "EpisodeReplayBuffer", "capacity": 100_000}
-            config.training(double_q=False, dueling=False, replay_buffer_config=uniform)
-        config.rl_module(model_config={"fcnet_hiddens": [64, 64]})
+            config.training(double_q=False, dueling=False, epsilon=0.05)
+            config.training(target_network_update_freq=TARGET_EVERY)
+        else:
+            config.rl_module(rl_module_spec=RLModuleSpec(catalog_class=PlainCriticCatalog))
+        config.rl_module(model_config={"fcnet_hiddens": [64, 64], "fcnet_activation": "relu"})
         config.reporting(
             min_sample_timesteps_per_iteration=200 if is_dqn else 110, min_time_s_per_iteration=0
         )

@@ -5,29 +5,16 @@ import warnings
 
 import pytest
 
-# Ray reads these when it is imported.
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or workers starve on a busy machine)
-os.environ.pop("RAY_ADDRESS", None)
+from benchmarks.ray_guard import guard_ray
+
+HOME = guard_ray()
+os.environ["EVERYTURN_CACHE"] = str(HOME / "compiled")
+os.environ["MINARI_DATASETS_PATH"] = str(HOME / "minari")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 
 ROOT = os.path.dirname(os.path.dirname(__file__))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [ROOT, os.environ.get("PYTHONPATH")]))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def scratch_home(tmp_path_factory):
-    """With this file in HOME, Ray does not ask cloud metadata addresses where it runs."""
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
-        patch.setenv("EVERYTURN_CACHE", str(home / "compiled"))
-        patch.setenv("MINARI_DATASETS_PATH", str(home / "minari"))
-        yield
 
 
 @pytest.fixture
