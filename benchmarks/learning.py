@@ -1,20 +1,25 @@
 """Learning scores over three seeds: python -m benchmarks.learning [TASK...]
 
 Each run is one `everyturn train` command. Its score is that of the final policy, in new episodes.
-Runs stay in --out, and a finished one is not repeated.
+Runs stay under --out, in a folder named after the code that made them, so a finished one is
+repeated only when that code has changed. The exit status is 1 if a median misses its goal.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata, util
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).parent]
 BLIND = "benchmarks.environments:blind_cartpole"
 VERSUS, POKER = "--episodes 1000 --opponent random", "--episodes 1 --exploitability"
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
@@ -65,6 +70,16 @@ TASKS = {
 }
 
 
+def fingerprint():
+    """A digest of what decides a score: everyturn, its configs, the tasks and the packages."""
+    packages = sorted(f"{each.name} {each.version}" for each in metadata.distributions())
+    digest = hashlib.sha256(repr([sys.version, packages]).encode())
+    for folder in SOURCES:
+        for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.toml")]):
+            digest.update(bytes(path.relative_to(folder)) + path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
 def everyturn(line):
     command = [sys.executable, "-m", "everyturn", *shlex.split(line)]
     done = subprocess.run(
@@ -76,27 +91,31 @@ def everyturn(line):
 
 
 def report_of(out, name, seed):
-    task, folder, result = TASKS[name], out / f"{name}-{seed}", out / f"{name}-{seed}.json"
+    def folder(stem):
+        return shlex.quote(str(out / f"{stem}-{seed}"))
+
+    task, run, result = TASKS[name], folder(name), out / f"{name}-{seed}.json"
     if not result.exists():
-        evaluate, data = task.evaluate, out / f"expert-{seed}"
-        if name == "bc-cartpole" and not data.exists():
+        evaluate = task.evaluate
+        if name == "bc-cartpole":
             report_of(out, "ppo-cartpole", seed)
-            everyturn(f"record {out}/ppo-cartpole-{seed} --episodes 50 --out {data}")
+            shutil.rmtree(out / f"expert-{seed}", ignore_errors=True)  # it may be half written
+            everyturn(f"record {folder('ppo-cartpole')} --episodes 50 --out {folder('expert')}")
         if task.train:
-            everyturn(
-                f"train {task.train.format(data=data)} --seed {seed} --out {folder} --overwrite"
-            )
+            train = task.train.format(data=folder("expert"))
+            everyturn(f"train {train} --seed {seed} --out {run} --overwrite")
         else:
             for side in ("four-league", "four-self-play"):
                 report_of(out, side, seed)
-            folder = out / f"four-league-{seed}"
-            evaluate = f"{evaluate} --opponent {out}/four-self-play-{seed}"
-        result.write_text(everyturn(f"eval {folder} {evaluate} --seed {100 + seed} --json"))
+            run = folder("four-league")
+            evaluate = f"{evaluate} --opponent {folder('four-self-play')}"
+        result.write_text(everyturn(f"eval {run} {evaluate} --seed {100 + seed} --json"))
     return json.loads(result.read_text())
 
 
-def line_of(out, name):
-    reports, parts = [report_of(out, name, seed) for seed in range(3)], []
+def judge(out, name):
+    """A task's line of scores, and whether it met all its goals."""
+    reports, parts, all_met = [report_of(out, name, seed) for seed in range(3)], [], True
     for key, goal in TASKS[name].goals.items():
         scores, most = [report[key.lstrip("-")] for report in reports], key.startswith("-")
         parts.append(
@@ -106,21 +125,31 @@ def line_of(out, name):
         if goal is not None:
             met = median(scores) <= goal if most else median(scores) >= goal
             parts[-1] += f", goal {goal} {'met' if met else 'MISSED'}"
-    return f"{name:26}{'; '.join(parts)}"
+            all_met &= met
+    return f"{name:26}{'; '.join(parts)}", all_met
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=2, help="tasks at once")
-    options = parser.parse_args()
-    names = options.tasks or list(TASKS)
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.tasks if name not in TASKS]:
+        parser.error(f"there is no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
+    names, out, missed = options.tasks or list(TASKS), options.out / fingerprint(), []
+    out.mkdir(parents=True, exist_ok=True)
+    print(f"The runs are in {out}.", flush=True)
     dependent = [name for name in names if name in ("bc-cartpole", "league-against-self-play")]
     with ThreadPoolExecutor(options.jobs) as pool:
         for group in ([name for name in names if name not in dependent], dependent):
-            for line in pool.map(lambda name: line_of(options.out, name), group):
+            verdicts = pool.map(lambda name: judge(out, name), group)
+            for name, (line, met) in zip(group, verdicts, strict=True):
                 print(line, flush=True)
+                if not met:
+                    missed.append(name)
+    if missed:
+        sys.exit(f"These tasks missed a goal: {', '.join(missed)}.")
 
 
 if __name__ == "__main__":
