@@ -1,5 +1,6 @@
 """Frozen, validated settings, and those that every algorithm has."""
 
+import warnings
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -28,8 +29,21 @@ def _schedule(value: Any) -> Any:
         if not points.ndim:
             return float(points)
         if points.shape[1:] == (2,) and all(a < b for a, b in pairwise(points[:, 0])):
+            _require_steps([step for step, _ in value])
             return tuple((int(step), each) for step, each in points.tolist())
     raise ValueError("it should be a number from 0 up, or [env_step, number] pairs in rising order")
+
+
+def _require_steps(steps: list[Any]) -> None:
+    """Other libraries place a schedule's points at fractions of the run."""
+    problem = (
+        "a schedule's points lie at environment steps, not at fractions of the run, as in "
+        "[[0, 1e-3], [100_000, 0]]"
+    )
+    if len(steps) > 1 and any(0 < float(each) <= 1 for each in steps if type(each) is not int):
+        raise ValueError(problem)
+    if steps == [0, 1]:  # it may be meant, and a stored run may have it
+        warnings.warn(f"This schedule ends after one step: {problem}.", stacklevel=2)
 
 
 def _as_list(value: Any) -> Any:
@@ -39,11 +53,12 @@ def _as_list(value: Any) -> Any:
 Whole: TypeAlias = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Count: TypeAlias = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Size: TypeAlias = Annotated[Count, Field(le=65_536)]
+BatchSize: TypeAlias = Annotated[Count, Field(le=10_000_000)]
 Positive: TypeAlias = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 Share: TypeAlias = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
 Schedule: TypeAlias = Annotated[float | tuple[tuple[int, float], ...], BeforeValidator(_schedule)]
 OneOrMore = BeforeValidator(_as_list)
-Hidden: TypeAlias = Annotated[tuple[Size, ...], OneOrMore]
+Hidden: TypeAlias = Annotated[tuple[Size, ...], Field(max_length=1000), OneOrMore]
 
 
 def value_at(schedule: Schedule, env_steps: int) -> float:
