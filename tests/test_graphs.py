@@ -8,7 +8,7 @@ import torch
 
 import everyturn as et
 from everyturn.algorithms import graphs
-from tests.toys import network_of
+from tests.toys import QUICK, network_of
 
 needs_compiler = pytest.mark.skipif(not graphs.has_compiler(), reason="no C++ compiler")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -59,6 +59,30 @@ def test_a_graph_equals_the_eager_update(env, algorithm, device):
         assert {
             path: path.stat().st_mtime_ns for path in Path(os.environ["EVERYTURN_CACHE"]).iterdir()
         } == built
+
+
+@needs_compiler
+def test_a_damaged_library_is_built_again(python, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVERYTURN_CACHE", str(tmp_path))
+    et.Trainer("CartPole-v1", et.PPO(hidden=()), compile=True).train(72)
+    (library,) = tmp_path.iterdir()
+    start = library.read_bytes()[:20_000]
+    library.unlink()  # this process may still map it
+    library.write_bytes(start)
+    code = (
+        "print(et.Trainer('CartPole-v1', et.PPO(hidden=()), compile=True).train(72)['env_steps'])"
+    )
+    assert python(f"import everyturn as et; {code}") == "72\n"
+    assert [path.stat().st_size > 20_000 for path in tmp_path.iterdir()] == [True]
+
+
+@needs_compiler
+def test_an_automatic_compile_that_fails_says_so_and_training_goes_on(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("EVERYTURN_CACHE", str(tmp_path / "file"))
+    trainer = et.Trainer("CartPole-v1", et.PPO(**QUICK), report_every=1)
+    with pytest.warns(UserWarning, match="could not be compiled.*File exists"):
+        assert trainer.train(10**9, lambda *_: True)["policies"]["policy"]["updates"] == 1
 
 
 @needs_gpu

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from everyturn.algorithms.off_policy import OffPolicy, ReplayLearner
 from everyturn.algorithms.optimizer import Knobs
-from everyturn.algorithms.settings import Count, Hidden, Positive, Schedule, value_at
+from everyturn.algorithms.settings import BatchSize, Count, Hidden, Positive, Schedule, value_at
 from everyturn.experience.batch import Batch
 from everyturn.models.distributions import ILLEGAL
 from everyturn.models.networks import Body, QNetwork
@@ -18,7 +18,7 @@ class DQN(OffPolicy):
     """Off-policy learning for one Discrete action."""
 
     max_grad_norm: Positive | None = 10.0
-    batch_size: Count = 128
+    batch_size: BatchSize = 128
     train_every: Count = 4
     n_step: Count = 5
     lr: Schedule = 5e-4
@@ -69,8 +69,8 @@ class DQNLearner(ReplayLearner):
         return arrays
 
     def step(self, tensors: Batch) -> tuple[Tensor, ...]:
-        if self.optimizer.target and not self.optimizer.updates % self.settings.target_every:
-            self.optimizer.target.network.load_state_dict(self.network.state_dict())
+        if not self.optimizer.updates % self.settings.target_every:
+            self.optimizer.copy_to_target()
         return super().step(tensors)
 
     def epsilon(self) -> float:

@@ -2,17 +2,19 @@
 
 import hashlib
 import os
+import platform
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import optree
 import torch
+from numpy._core._multiarray_umath import __cpu_features__
 from platformdirs import user_cache_path
 from torch import Tensor
 from torch.nn.utils.stateless import _reparametrize_module
@@ -54,27 +56,46 @@ class Graphs:
                     raise UsageError(
                         f"compile=True failed, so use compile=False. The cause: {error!s:.1000}"
                     ) from error
+                warnings.warn(
+                    "The update could not be compiled, so it runs eagerly, which is slower. "
+                    f"compile=False skips the attempt. The cause: {error!s:.1000}",
+                    stacklevel=2,
+                )
                 optimizer.graph = None
                 return optimizer.update(optimizer.tensors, optimizer.weights.parts, batch, knobs)
         return tuple(self._graphs[key](leaves))
 
 
+@contextmanager
+def _with_buffers(optimizer: Optimizer, buffers: list[Tensor]) -> Iterator[None]:
+    """Layers use `buffers` in the block. What they assign to a buffer is written into it."""
+    slots, before = optimizer.buffer_slots(), optimizer.buffers()
+    try:
+        for (owner, key), buffer in zip(slots, buffers, strict=True):
+            owner[key] = buffer
+        yield
+        for (owner, key), buffer in zip(slots, buffers, strict=True):
+            if owner[key] is not buffer:
+                buffer.copy_(owner[key].detach())
+    finally:
+        for (owner, key), buffer in zip(slots, before, strict=True):
+            owner[key] = buffer
+
+
 def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    if any(
-        getattr(each, "track_running_stats", False) for each in optimizer.weights.network.modules()
-    ):
-        raise UsageError("a compiled update cannot move the running statistics of a layer")
-    kept = len(optimizer.tensors)
+    own = len(optimizer.tensors)
+    kept = own + len(optimizer.buffers())
 
     def update(*inputs: Tensor) -> tuple[Tensor, ...]:
-        tensors, batch = list(inputs[:kept]), structure.unflatten(inputs[kept:-1])
+        tensors, batch = list(inputs[:own]), structure.unflatten(inputs[kept:-1])
         parts = [part.detach().requires_grad_() for part in optimizer.weights.split(tensors[0])]
         swaps = [(optimizer.weights, parts)]
         if optimizer.target:
             swaps.append((optimizer.target, optimizer.target.split(tensors[3])))
         with ExitStack() as stack:
+            stack.enter_context(_with_buffers(optimizer, list(inputs[own:kept])))
             for weights, views in swaps:
                 named = dict(zip(weights.names, views, strict=True))
                 stack.enter_context(_reparametrize_module(weights.network, named, tie_weights=True))
@@ -82,38 +103,59 @@ def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: lis
             return optimizer.update(tensors, parts, batch, knobs)
 
     # Tracing runs the update, so it gets copies. oneDNN's LSTM cannot be traced backward.
-    examples = [each.clone() for each in optimizer.tensors + leaves]
+    examples = [each.clone() for each in optimizer.tensors + optimizer.buffers() + leaves]
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        traced = make_fx(update)(*examples)
+        traced = make_fx(update, {torch.ops.aten.native_batch_norm.default: _batch_norm})(*examples)
     traced.graph.eliminate_dead_code()
     for node in traced.graph.nodes:
         node.meta.clear()  # Inductor makes its own stand-ins for the tensors
     traced.recompile()
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(_library(traced, examples)), 1)
-    return lambda leaves: runner.run(optimizer.tensors + leaves)
+    return lambda leaves: runner.run(optimizer.tensors + optimizer.buffers() + leaves)
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    """Batch norm through the operator which declares that it writes to the statistics."""
+    statistics = () if mean is None else (mean, variance)
+    return torch.ops.aten._native_batch_norm_legit(x, weight, bias, *statistics, *options)
 
 
 def _library(traced: Any, examples: list[Tensor]) -> Path:
-    """The shared library that computes `traced`, built on its first use on this machine."""
+    """The shared library that computes `traced`, built on its first use on this kind of machine.
+
+    Loading a damaged library kills the process, so a file's name ends with its checksum.
+    """
     constants = [each.numpy(force=True).tobytes() for each in traced.state_dict().values()]
-    machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    cpu = platform.machine(), __cpu_features__, torch.backends.cpu.get_cpu_capability()
+    machine = torch.__version__, cpu, platform.libc_ver(), torch.get_num_threads()
     facts = traced.code, [(each.shape, each.dtype) for each in examples], constants, machine
     folder = Path(os.environ.get("EVERYTURN_CACHE") or user_cache_path("everyturn"))
-    library = folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.so"
-    if not library.exists():
-        from torch._inductor import aot_compile
+    key = _digest(repr(facts).encode())
 
-        folder.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(dir=folder) as scratch,
-            torch.no_grad(),
-            warnings.catch_warnings(),
-        ):
-            options: dict[str, Any] = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
-            options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
-            warnings.simplefilter("ignore")  # torch's own, about torch's own code
-            Path(aot_compile(traced, tuple(examples), options=options)).replace(library)  # type: ignore[arg-type]
-    return library
+    def place_for(library: Path) -> Path:
+        return folder / f"{key}-{_digest(library.read_bytes())}.so"
+
+    for library in folder.glob(f"{key}-*.so"):
+        if library == place_for(library):
+            return library
+        library.unlink(missing_ok=True)
+    from torch._inductor import aot_compile
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as scratch,
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
+        options: dict[str, Any] = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
+        options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
+        warnings.simplefilter("ignore")  # torch's own, about torch's own code
+        built = Path(aot_compile(traced, tuple(examples), options=options))  # type: ignore[arg-type]
+        return built.replace(place_for(built))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def _capture(optimizer: Optimizer, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
@@ -121,15 +163,16 @@ def _capture(optimizer: Optimizer, structure: Any, names: list[str], leaves: lis
         each.to(leaves[0].device, copy=True) for each in leaves
     ]  # a CUDA graph reads fixed addresses
     batch, knobs = structure.unflatten(places[:-1]), dict(zip(names, places[-1], strict=True))
-    changed = [*optimizer.tensors, *optimizer.weights.network.buffers()]
+    buffers = optimizer.buffers()
+    changed = [*optimizer.tensors, *buffers]
     before = [each.clone() for each in changed]
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     try:
-        with torch.cuda.stream(stream):  # libraries allocate on their first calls
-            for _ in range(3):
+        with torch.cuda.stream(stream), _with_buffers(optimizer, buffers):
+            for _ in range(3):  # libraries allocate on their first calls
                 optimizer.update(optimizer.tensors, optimizer.weights.parts, batch, knobs)
-        with torch.cuda.graph(graph, stream=stream):
+        with torch.cuda.graph(graph, stream=stream), _with_buffers(optimizer, buffers):
             reports = optimizer.update(optimizer.tensors, optimizer.weights.parts, batch, knobs)
     finally:
         torch.cuda.synchronize()

@@ -26,6 +26,16 @@ class Weights:
         self.flat = torch.cat([part.detach().reshape(-1) for part in self.parts])
         for part, view in zip(self.parts, self.split(self.flat), strict=True):
             part.data = view
+        # Each buffer by its owner and key, since a layer may replace the tensor.
+        self.slots = [(each._buffers, key) for each in network.modules() for key in each._buffers]
+
+    def copy_buffers(self, source: "Weights") -> None:
+        for (mine, key), (theirs, _) in zip(self.slots, source.slots, strict=True):
+            old, new = mine[key], theirs[key]
+            if old is not None and new is not None and old.shape == new.shape:
+                old.copy_(new.detach())  # a CUDA graph reads fixed addresses
+            else:
+                mine[key] = None if new is None else new.detach().clone()
 
     def split(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split([part.numel() for part in self.parts])
@@ -33,7 +43,10 @@ class Weights:
 
 
 class Optimizer:
-    """With `target`, it also keeps a copy of the network that trails it by the knob `tau`."""
+    """With `target`, it also keeps a copy of the network that trails it by the knob `tau`.
+
+    Buffers, such as running statistics, are averages already, so the target takes them whole.
+    """
 
     def __init__(
         self, network: nn.Module, loss: Loss, max_norm: float | None, eps: float, target: bool
@@ -56,8 +69,25 @@ class Optimizer:
         bias = math.sqrt(1 - 0.999**self.updates)
         knobs = {**knobs, "rate": lr * bias / (1 - 0.9**self.updates), "eps": self._eps * bias}
         if self.graph:
-            return self.graph(batch, knobs)
-        return self.update(self.tensors, self.weights.parts, batch, knobs)
+            report = self.graph(batch, knobs)
+        else:
+            report = self.update(self.tensors, self.weights.parts, batch, knobs)
+        if self.target and knobs.get("tau"):
+            self.target.copy_buffers(self.weights)
+        return report
+
+    def copy_to_target(self) -> None:
+        if self.target:
+            self.target.network.load_state_dict(self.weights.network.state_dict())
+            self.target.copy_buffers(self.weights)  # a state dict lacks those not persistent
+
+    def buffers(self) -> list[Tensor]:
+        return [owner[key] for owner, key in self.buffer_slots()]
+
+    def buffer_slots(self) -> list[tuple[Any, str]]:
+        """Where the buffers of the network and of its target lie."""
+        slots = self.weights.slots + (self.target.slots if self.target else [])
+        return [(owner, key) for owner, key in slots if owner[key] is not None]
 
     def update(
         self, tensors: list[Tensor], parts: list[Any], batch: Batch, knobs: Knobs
