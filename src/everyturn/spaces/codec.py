@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from everyturn.errors import UsageError
-from everyturn.spaces.layout import Array, Space, children
+from everyturn.spaces.layout import Array, Space, children, require_shallow
 
 
 class Opaque(spaces.Space[Any]):
@@ -27,12 +27,18 @@ class Opaque(spaces.Space[Any]):
         return isinstance(other, Opaque) and other.name == self.name
 
 
-def encode_space(space: Space | None) -> Any:
+def encode_space(space: Space | None, contents: bool = True, depth: int = 0) -> Any:
+    """Without `contents`, a Graph, Sequence or OneOf is described by its kind alone."""
+    require_shallow(depth)
     if space is None:
         return None
+
+    def inner(part: Space | None) -> Any:
+        return encode_space(part, contents, depth + 1)
+
     if (parts := children(space)) is not None:
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
-        return {"type": kind, "parts": [[key, encode_space(part)] for key, part in parts]}
+        return {"type": kind, "parts": [[key, inner(part)] for key, part in parts]}
     if isinstance(space, spaces.Text):
         lengths = {"min_length": space.min_length, "max_length": space.max_length}
         return {"type": "Text", **lengths, "charset": "".join(sorted(space.character_set))}
@@ -48,10 +54,15 @@ def encode_space(space: Space | None) -> Any:
         return {"type": "MultiDiscrete", **common, **ranges}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", **common}
-    return {
-        "type": "Opaque",
-        "name": space.name if isinstance(space, Opaque) else type(space).__name__,
-    }
+    name = space.name if isinstance(space, Opaque) else type(space).__name__
+    opaque = {"type": "Opaque", "name": name}
+    if contents and type(space) is spaces.Graph:
+        return opaque | {"nodes": inner(space.node_space), "edges": inner(space.edge_space)}
+    if contents and type(space) is spaces.Sequence:
+        return opaque | {"item": inner(space.feature_space), "stack": space.stack}
+    if contents and type(space) is spaces.OneOf:
+        return opaque | {"options": list(map(inner, space.spaces))}
+    return opaque
 
 
 def decode_space(data: Any) -> Any:
@@ -80,14 +91,20 @@ def decode_space(data: Any) -> Any:
         case "MultiBinary":
             shape = data["shape"]
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case "Opaque" if "nodes" in data:
+            return spaces.Graph(decode_space(data["nodes"]), decode_space(data["edges"]))
+        case "Opaque" if "item" in data:
+            return spaces.Sequence(decode_space(data["item"]), stack=data["stack"])
+        case "Opaque" if "options" in data:
+            return spaces.OneOf(list(map(decode_space, data["options"])))
         case "Opaque":
             return Opaque(data["name"])
     raise UsageError(f"Unknown kind of space {data['type']!r}.")
 
 
 def signature(*group: Space | None) -> str:
-    """A key that is the same for equal spaces."""
-    return json.dumps([encode_space(space) for space in group])
+    """A key that is the same for equal spaces, and for stored ones that lack their contents."""
+    return json.dumps([encode_space(space, contents=False) for space in group])
 
 
 def _bound(values: Array, bounded: Array, infinity: str) -> Any:

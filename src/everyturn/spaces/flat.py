@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from everyturn.spaces.layout import Array, Layout, Leaf
+from everyturn.spaces.layout import Array, Layout, Leaf, leaf_name, require_few
 
 
 class LeafCode:
@@ -20,6 +20,7 @@ class LeafCode:
         self.width = self.size
         if self.one_hot:
             assert leaf.counts is not None and leaf.starts is not None
+            require_few(sum(leaf.counts.tolist()), leaf_name("The space", leaf.path))
             self.entries = np.repeat(np.arange(self.size), leaf.counts)
             self.firsts = np.cumsum(leaf.counts) - leaf.counts
             self.width = len(self.entries)
@@ -33,7 +34,7 @@ class LeafCode:
         return flat.astype(np.float32, copy=False)
 
     def decode(self, flat: Array) -> Array:
-        if self.one_hot:
+        if self.one_hot and self.size:
             flat = np.add.reduceat((flat > 0.5) * self.values, self.firsts, axis=1)
         return flat.reshape(len(flat), *self.leaf.shape).astype(self.leaf.dtype)
 

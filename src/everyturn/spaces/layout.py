@@ -1,6 +1,7 @@
 """A nested space as an ordered list of leaves, and values of it as one array per leaf."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -18,6 +19,8 @@ Path: TypeAlias = tuple[Any, ...]
 Space: TypeAlias = spaces.Space[Any]
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+DEEPEST = 64  # levels of Dict and Tuple
+MOST_VALUES = 10_000_000  # of discrete spaces, wherever each takes an entry of an array
 _PLAIN = {int, float, bool, str, type(None)}  # quicker to test for than the next
 _IMMUTABLE = (int, float, str, bytes, np.generic, type(None))
 
@@ -89,6 +92,20 @@ def children(space: Space | None) -> list[tuple[Any, Space]] | None:
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
+def require_shallow(depth: int) -> None:
+    if depth > DEEPEST:
+        raise UsageError(f"A space can be nested {DEEPEST} levels deep at most. Flatten it.")
+
+
+def require_few(values: int, owner: str) -> None:
+    """Refuse before an array with an entry for each of so many discrete values is made."""
+    if values > MOST_VALUES:
+        raise UsageError(
+            f"{owner} has {values:,} discrete values, and the limit is {MOST_VALUES:,}. Describe "
+            "it with a Box, or with a MultiDiscrete of a few smaller choices."
+        )
+
+
 @dataclass(frozen=True)
 class Leaf:
     """One column of a space. A leaf that is not numeric holds Python objects."""
@@ -108,6 +125,7 @@ class Leaf:
         if isinstance(space, spaces.Box):
             return Leaf(path, space, shape, dtype)
         if isinstance(space, spaces.MultiBinary):
+            require_few(math.prod(shape), leaf_name("The space", path))
             counts, starts = np.full(shape, 2), np.zeros(shape)
         else:
             counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
@@ -162,7 +180,7 @@ class Leaf:
         if column is not given and self.dtype.kind != "f" and (column != given).any():
             return None, f"holds a value that {self.dtype} cannot represent"
         if self.counts is not None:
-            offsets = column.reshape(len(column), -1) - self.starts
+            offsets = column.reshape(len(column), len(self.counts)) - self.starts
             if np.count_nonzero((offsets < 0) | (offsets >= self.counts)):
                 return None, f"is outside {self.space}: {values[0]!r:.60}"
         return column, ""
@@ -171,11 +189,12 @@ class Leaf:
 class Layout:
     """The leaves of a space in canonical order. Without a space, there is one leaf of objects."""
 
-    def __init__(self, space: Space | None) -> None:
+    def __init__(self, space: Space | None, depth: int = 0) -> None:
+        require_shallow(depth)
         self.space = space
         self._children = children(space)
         self.nested = self._children is not None
-        self._parts = [(key, Layout(part)) for key, part in self._children or ()]
+        self._parts = [(key, Layout(part, depth + 1)) for key, part in self._children or ()]
         self.leaves: list[Leaf] = list(_leaves(space, ()))
 
     def split(self, tree: Tree) -> list[Any]:
@@ -198,8 +217,13 @@ class Layout:
         """N values as one checked array [N, ...] per leaf."""
         return [leaf.column(_pick(values, leaf.path)) for leaf in self.leaves]
 
-    def unstack(self, columns: Sequence[Array]) -> list[Tree]:
-        """The inverse of `stack`. The values are views of `columns`."""
+    def unstack(self, columns: Sequence[Array], rows: int = 0) -> list[Tree]:
+        """The inverse of `stack`. The values are views of `columns`.
+
+        A space without leaves, such as `Dict({})`, has no column to count, so it needs `rows`.
+        """
+        if not self.leaves:
+            return [self.join([]) for _ in range(rows)]
         items = [leaf.values(column) for leaf, column in zip(self.leaves, columns, strict=True)]
         return [self.join(row) for row in zip(*items, strict=True)] if self.nested else items[0]
 
