@@ -12,17 +12,18 @@ def merge_repeats(chunks, gamma=GAMMA):
     for chunk in chunks:
         runs = [list(run) for _, run in groupby(range(len(chunk)), key=chunk.get_actions)]
         starts = [run[0] for run in runs]
+        outputs = {
+            key: chunk.get_extra_model_outputs(key, starts) for key in chunk.extra_model_outputs
+        }
         episode = et.SingleAgentEpisode(
             chunk.id_,
             observations=chunk.get_observations([*starts, -1]),
+            infos=chunk.get_infos([*starts, -1]),  # they hold the action masks
             actions=chunk.get_actions(starts),
             rewards=[sum(gamma**k * r for k, r in enumerate(chunk.rewards[run])) for run in runs],
             terminated=chunk.is_terminated,
             truncated=chunk.is_truncated,
-            extra_model_outputs={
-                "action_logp": chunk.get_extra_model_outputs("action_logp", starts),
-                "durations": [len(run) for run in runs],
-            },
+            extra_model_outputs=outputs | {"durations": [len(run) for run in runs]},
             t_started=chunk.t_started,
             len_lookback_buffer=0,
         )

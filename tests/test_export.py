@@ -1,14 +1,17 @@
 """onnxruntime chooses as the loaded policy does, over whole episodes."""
 
+import tracemalloc
+
 import numpy as np
 import onnxruntime
+import onnxscript  # noqa: F401 (imported before memory is traced)
 import pytest
 import torch
 from gymnasium import spaces
 
 import everyturn as et
 from everyturn.spaces.layout import Layout
-from tests.test_spaces_and_models import NESTED
+from tests.test_spaces_and_models import EMPTY, NESTED
 from tests.toys import QUICK, Toy, fix_outputs, loaded, network_of
 
 OBS = spaces.Dict(
@@ -157,3 +160,60 @@ def test_writes_in_place_and_deviations_are_exported_as_numpy_has_them(tmp_path)
     obs = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
     expected = [policy.act(each) for each in obs]
     np.testing.assert_allclose(session.run(None, {"obs": obs})[0], expected, rtol=1e-3, atol=1e-7)
+
+
+def session_of(trainer, folder):
+    policy = loaded(trainer, folder)
+    policy.export(folder / "policy.onnx")
+    return policy, onnxruntime.InferenceSession(folder / "policy.onnx")
+
+
+def test_leaves_and_views_whose_names_would_collide_get_ports_of_their_own(tmp_path):
+    line = spaces.Box(-9, 9, (1,))
+    obs = spaces.Dict({"a.b": line, "a": spaces.Dict(b=line), "c": line})
+    actions = spaces.Dict({"x.0": line, "x": spaces.Tuple([line]), "y": line})
+    views = {"action.y": et.View("rewards", shift=-1)}
+    trainer = et.Trainer(lambda: Toy(obs, actions), et.PPO(), views=views)
+    policy, session = session_of(trainer, tmp_path)
+    feed = {"obs['a.b']": [[1]], "obs['a']['b']": [[-2]], "obs.c": [[3]], "action.y_": [0]}
+    found = session.run(
+        ["action['x.0']", "action['x'][0]", "action.y"],
+        {name: np.float32(each) for name, each in feed.items()},
+    )
+    action = policy.act({"a.b": [1], "a": {"b": [-2]}, "c": [3]})
+    expected = [action["x.0"], action["x"][0], action["y"]]
+    np.testing.assert_allclose(np.ravel(found), np.ravel(expected), atol=1e-6)
+
+
+def test_a_wide_mask_is_exported_in_little_memory(tmp_path, monkeypatch):
+    width, peaks, export = 20_000, [], torch.onnx.export
+
+    def export_untraced(*arguments, **options):
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()  # it would slow torch's exporter tenfold
+        return export(*arguments, **options)
+
+    def env():
+        obs = spaces.Dict(action_mask=spaces.MultiBinary(width))
+        return Toy(obs, spaces.Discrete(width), observe=lambda t: {"action_mask": np.ones(width)})
+
+    policy = loaded(et.Trainer(env, et.PPO(hidden=1)), tmp_path)
+    monkeypatch.setattr(torch.onnx, "export", export_untraced)
+    tracemalloc.start()
+    policy.export(tmp_path / "policy.onnx")
+    assert peaks[0] < width * width / 10
+    only = [0, 1, 4095, 4096, width - 1]
+    masks = np.int8(np.arange(width) == np.array(only)[:, None])
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert session.run(None, {"obs.action_mask": masks})[0].tolist() == only
+
+
+def test_empty_parts_of_spaces_are_exported(tmp_path):
+    obs, actions = (
+        spaces.Dict(EMPTY | {"x": each}) for each in (spaces.Box(0, 1, (1,)), spaces.Discrete(3))
+    )
+    trainer = et.Trainer(lambda: Toy(obs, actions), et.PPO())
+    fix_outputs(network_of(trainer).actor, [0.0, 0.0, 1.0])
+    session = session_of(trainer, tmp_path)[1]
+    found = session.run(["action.x", "action.box"], ports("obs", obs, obs.sample()))
+    assert (found[0].tolist(), found[1].shape) == ([2, 2, 2], (3, 0))

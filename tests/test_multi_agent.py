@@ -1,11 +1,14 @@
 """Several policies, leagues, central critics and evaluation."""
 
+import functools
 import hashlib
+import tracemalloc
 from collections import Counter, defaultdict
 
 import numpy as np
 import pyspiel
 import pytest
+import torch
 from gymnasium import spaces
 from open_spiel.python.algorithms import exploitability
 from open_spiel.python.policy import TabularPolicy
@@ -13,7 +16,7 @@ from open_spiel.python.policy import TabularPolicy
 import everyturn as et
 from everyturn.sampling.rollout import Outcome
 from everyturn.training.evaluation import wilson
-from tests.toys import QUICK, fix_outputs, keeper, loaded, network_of, weights_of
+from tests.toys import QUICK, Crowd, fix_outputs, keeper, loaded, network_of, weights_of
 
 TAG, GAME = "pettingzoo:mpe/simple_tag-v4", "openspiel:tic_tac_toe"
 
@@ -310,3 +313,94 @@ def test_exploitability_is_openspiels(name, uniform, tmp_path):
 def test_dqn_plays_itself_with_legal_moves_only():
     algorithm = et.DQN(learning_starts=50, batch_size=16)
     assert et.Trainer(GAME, algorithm, league=True).train(300)["policies"]["policy"]["updates"] > 50
+
+
+class Wide(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 7)
+
+    def forward(self, batch):
+        return super().forward(batch["obs"])
+
+
+@pytest.mark.parametrize("assign", [str.upper, {"a": "A", "b": "B"}])
+def test_settings_by_policy_reach_their_own_policy(assign, tmp_path):
+    (first, keep_first), (second, keep_second) = keeper(), keeper()
+    code = {
+        "model": {"A": Wide},
+        "env_to_module": {"A": [keep_first], "B": [et.FlattenObservations(), keep_second]},
+    }
+    settings = {
+        "views": {"B": {"last": et.View("rewards", shift=-1)}},
+        "learner": {"A": "ClipRewards"},
+    }
+    trainer = et.Trainer(Crowd, et.PPO(**QUICK), assign=assign, **code, **settings)
+    trainer.train(16)
+    assert [set(each.column("agent_id")) for each in (first, second)] == [{"a"}, {"b"}]
+    assert ["last" in each[-1] for each in (first, second)] == [False, True]
+    assert ["ClipRewards" in str(trainer.pipelines[name]) for name in "AB"] == [True, False]
+    assert [network_of(trainer, name).encoder.width for name in "AB"] == [7, 2]
+    assert loaded(trainer, tmp_path, name="A", **code).act([0.5], "a") in (0, 1)
+    assert et.Trainer.load(tmp_path, env=Crowd, assign=assign, **code).train(8)["env_steps"] == 24
+
+
+@pytest.mark.parametrize("assign", [str.upper, {"a": "A", "b": "B"}, None])
+@pytest.mark.parametrize(
+    "setting", [{"model": {"C": Wide}}, {"learner": {"C": []}}, {"views": {"C": {"v": et.View()}}}]
+)
+def test_a_setting_for_a_policy_that_does_not_exist_is_refused(assign, setting):
+    with pytest.raises(et.UsageError, match="there is no policy 'C'"):
+        et.Trainer(Crowd, et.PPO(), assign=assign, **setting)
+
+
+def test_a_league_plays_beside_a_frozen_seat_if_that_leaves_it_two():
+    def trainer(agents):
+        players, assign = {"0": et.PPO(**QUICK), "still": lambda *_: 0}, {"a": "still", "*": "0"}
+        league = et.League(self_play=0.5)
+        return et.Trainer(lambda: Crowd(agents), players, assign=assign, league=league, num_envs=1)
+
+    metrics = trainer("abc").train(160)
+    (snapshot,) = metrics["league"]["snapshots"]
+    games = sum(snapshot[result] for result in ("wins", "draws", "losses"))
+    assert 0 < games < 40  # in the others the learner has both seats
+    assert metrics["policies"]["0"]["agent_steps"] == 4 * (games + 2 * (40 - games))
+    with pytest.raises(et.UsageError, match=r"frozen policies play \['a'\]"):
+        trainer("ab")
+
+
+class Stateful(Crowd):
+    def state(self):
+        return np.float32([1000 + self.t])
+
+
+def test_the_global_state_is_normalised_and_its_statistics_are_saved(tmp_path):
+    kept, keep = keeper()
+    algorithm = et.PPO(**QUICK, central_critic=True, normalize_obs=True)
+    trainer = et.Trainer(Stateful, algorithm, learner=[keep])
+    trainer.train(128)
+    deviation = np.std([0, 1, 2, 3])
+    for column, ahead in (("global_state", 0), ("new_global_state", 1)):
+        expected = (kept[0]["t"] + ahead - 1.5) / deviation
+        np.testing.assert_allclose(kept[0][column][:, 0], expected, atol=1e-4)
+    assert loaded(trainer, tmp_path).act([0.5]) in (0, 1)
+    et.Trainer.load(tmp_path, env=Stateful, learner=[keep]).train(8)  # its steps all have t = 0
+    assert kept[1]["global_state"][0, 0] < -1
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="each row holds the global state")
+def test_a_central_critic_does_not_copy_the_state_for_each_agent():
+    agents, floats, ticks = 100, 20, 16
+
+    def peak(central):
+        algorithm = et.PPO(rollout_steps=ticks, epochs=1, hidden=4, central_critic=central)
+        env = functools.partial(Crowd, range(agents), spaces.Box(0, 1, (floats,)), length=8)
+        trainer = et.Trainer(env, algorithm, num_envs=1)
+        tracemalloc.start()
+        try:
+            trainer.train(ticks)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    one_copy_per_row = ticks * agents * (4 * agents * floats)
+    assert peak(True) - peak(False) < one_copy_per_row / 4

@@ -213,3 +213,50 @@ def test_a_joined_mask_needs_keys_that_were_declared_in_order():
     assert actions_of("za", {"z": [1, 0], "a": [0, 0, 1]}) == {"a": {2}, "z": {0}}
     with pytest.raises(et.UsageError, match="Give a dict of masks"):
         actions_of("za", [1, 0, 0, 0, 1])
+
+
+EMPTY = {
+    "dict": spaces.Dict({}),
+    "tuple": spaces.Tuple(()),
+    "box": spaces.Box(0, 1, (0,)),
+    "choices": spaces.MultiDiscrete(np.zeros(0, int)),
+}
+UNIT = spaces.Box(-1, 1, (1,))
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(
+    ("algorithm", "action"),
+    [
+        (et.PPO(**QUICK, lstm=2, normalize_obs=True, central_critic=True), spaces.Discrete(2)),
+        (et.PPO(**QUICK), UNIT),
+        (et.DQN(learning_starts=4, batch_size=4), spaces.Discrete(2)),
+        (et.SAC(learning_starts=4, batch_size=4), UNIT),
+    ],
+)
+def test_empty_parts_of_spaces_are_trained_and_acted_on(algorithm, action, flatten, tmp_path):
+    obs, actions = spaces.Dict(EMPTY | {"x": UNIT}), spaces.Dict(EMPTY | {"x": action})
+    settings = {
+        "views": {"last": et.View("actions", shift=[-2, -1])},
+        "env_to_module": [et.FlattenObservations()] * flatten,
+        "learner": [et.FlattenActions()] * flatten,
+    }
+    trainer = et.Trainer(lambda: Toy(obs, actions), algorithm, num_envs=2, **settings)
+    assert trainer.train(16)["policies"]["policy"]["updates"] > 0
+    assert loaded(trainer, tmp_path).act(obs.sample()) in actions
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+def test_a_policy_can_have_nothing_to_choose(kind, tmp_path, request):
+    trainer = et.Trainer(lambda: Toy(actions=EMPTY[kind]), et.PPO(**QUICK, entropy=0.1))
+    policy = loaded(trainer, tmp_path)
+    assert policy.act([0.5]) in EMPTY[kind]
+    with pytest.raises(et.UsageError, match="nothing to export"):
+        policy.export(tmp_path / "policy.onnx")
+    with pytest.raises(et.UsageError, match="the action is empty"):
+        et.Trainer(lambda: Toy(actions=EMPTY[kind]), et.SAC())
+    if kind in ("dict", "tuple"):
+        reason = "sampling does not tell `unstack` its number of rows"
+        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+    found = trainer.train(16)["policies"]["policy"]
+    assert (found["updates"], found["entropy"], found["kl"]) == (1, 0, 0)

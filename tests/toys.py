@@ -50,6 +50,32 @@ class Toy(gymnasium.Env):
         )
 
 
+class Crowd:
+    """All agents act at once, and each is paid its action if that is a number."""
+
+    def __init__(self, agents="ab", obs=LINE, actions=None, length=4):
+        self.possible_agents, self.length = list(agents), length
+        self.obs = copy.deepcopy(obs)
+        self.observation_spaces = dict.fromkeys(agents, self.obs)
+        self.action_spaces = dict.fromkeys(
+            agents, spaces.Discrete(2) if actions is None else actions
+        )
+
+    def _see(self):
+        return {agent: self.obs.sample() for agent in self.possible_agents}
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.obs.seed(seed)
+        self.t = 0
+        return self._see(), {}
+
+    def step(self, actions):
+        self.t += 1
+        rewards = {agent: float(each) for agent, each in actions.items() if np.isscalar(each)}
+        return self._see(), rewards, {"__all__": self.t == self.length}, {}, {}
+
+
 def counting(t):
     return np.float32([t])
 
@@ -73,6 +99,10 @@ def keeper():
 
 def network_of(trainer, name="policy"):
     return trainer._team.policies[name].network
+
+
+def target_of(trainer, name="policy"):
+    return trainer._learners[name].optimizer.target.network
 
 
 def fix_outputs(head, outputs):

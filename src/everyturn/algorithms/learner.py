@@ -12,8 +12,10 @@ from torch import Tensor
 
 from everyturn.algorithms.optimizer import Knobs, Optimizer
 from everyturn.algorithms.settings import value_at
+from everyturn.connectors.on_episodes import rewritten
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, concat_batches, continues, read_batch, take_rows
+from everyturn.experience.episodes import to_logs
 from everyturn.experience.log import STATE_IN, Log
 from everyturn.models.encoders import as_tensors
 from everyturn.models.policy import Policy
@@ -63,6 +65,10 @@ class Learner(ABC):
     def knobs(self) -> dict[str, float]:
         return {}
 
+    def extra_columns(self) -> list[str]:
+        """The log's extra columns that it reads, besides the mask and those of views."""
+        return []
+
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         """`rollouts` hold this policy's steps alone."""
         self.env_steps = now.env_steps
@@ -83,11 +89,13 @@ class Learner(ABC):
     def _logs_of(self, rollout: Rollout) -> list[Log]:
         if not self.policy.pipelines.on_episodes:
             return rollout.logs
-        from everyturn.experience.episodes import to_logs
-
-        episodes = rollout.episodes()
-        for connector in self.policy.pipelines.on_episodes:
-            episodes = connector(episodes)
+        policy, episodes = self.policy, rollout.episodes()
+        needed = {*self.extra_columns(), *(view.column for view in policy.views.values())}
+        if not policy.spaces.masks.in_obs:
+            needed.add(MASK)
+        needed &= {name for log in rollout.logs for name in log.extras}
+        for connector in policy.pipelines.on_episodes:
+            episodes = rewritten(connector, episodes, sorted(needed), bool(policy.history))
         return to_logs(episodes, (self.policy.spaces.obs.space, self.policy.sampled.space))
 
     def new_batch(self, logs: Sequence[Log]) -> Batch | None:

@@ -102,6 +102,9 @@ class PPOLearner(Learner):
         schedules = {"clip": self.settings.clip, "entropy": self.settings.entropy}
         return {name: value_at(each, self.env_steps) for name, each in schedules.items()}
 
+    def extra_columns(self) -> list[str]:
+        return [LOGP, GLOBAL_STATE] if self.settings.central_critic else [LOGP]
+
     def updates_in(self, env_steps: int) -> float:
         return env_steps * self.settings.epochs / self.settings.minibatch_size
 

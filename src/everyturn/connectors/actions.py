@@ -88,4 +88,6 @@ class FlattenActions(Connector):
         self._code = FlatCode(self._layout)
 
     def __call__(self, batch: Batch) -> Batch:
+        if not self._layout.leaves:
+            return batch
         return batch | {"actions": self._code.encode(self._layout.split(batch["actions"]))}

@@ -1,5 +1,6 @@
 """Connectors that change what the model sees."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from everyturn.connectors.base import Connector, positive
 from everyturn.connectors.moments import Moments
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.batch import Batch
+from everyturn.experience.log import GLOBAL_STATE
 from everyturn.spaces.flat import FlatCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, leaf_name
 from everyturn.spaces.masks import MASK
@@ -46,9 +48,13 @@ class DropObservations(Connector):
     def setup(self, columns: Mapping[str, Space], action_space: Space) -> None:
         self._columns = list(columns)
         paths = [leaf.path for leaf in Layout(columns["obs"]).leaves]
-        known = {dotted(path[: end + 1]) for path in paths for end in range(len(path))}
+        parts = dict.fromkeys(path[: end + 1] for path in paths for end in range(len(path)))
+        known = set(map(dotted, parts))
         for key in set(self.keys) - known:
             raise UsageError(f"The observation has no part {key!r} to drop. {suggest(key, known)}")
+        for key in self.keys:
+            if (named := [leaf_name("obs", path) for path in parts if dotted(path) == key])[1:]:
+                warnings.warn(f"Dropping {key!r} hides {' and '.join(named)}.", stacklevel=2)
 
     def __call__(self, batch: Batch) -> Batch:
         return batch | {name: self._without(batch[name], ()) for name in self._columns}
@@ -76,12 +82,15 @@ class FlattenObservations(Connector):
         self._code = FlatCode(self._layout)
 
     def __call__(self, batch: Batch) -> Batch:
+        if not self._layout.leaves:
+            return batch
         return batch | {"obs": self._code.encode(self._layout.split(batch["obs"]))}
 
 
 class NormalizeObservations(Connector):
     """Give each entry of the Box leaves of `obs` and its views mean 0 and deviation 1.
 
+    A central critic's global state gets the same, from the first steps that have one.
     The result is float32, within ±`limit`. The statistics move only when the trainer takes in new
     steps: never while acting, in evaluation or in a loaded policy.
     """
@@ -104,31 +113,49 @@ class NormalizeObservations(Connector):
             }
             for name, layout in self._layouts.items()
         }
+        self._of_state: Moments | None = None
 
     def __call__(self, batch: Batch) -> Batch:
         batch = dict(batch)
         for name, layout in self._layouts.items():
             leaves = layout.split(batch[name])
             for i, moments in self._moments[name].items():
-                scaled = (leaves[i].astype(np.float32) - moments.centre) * moments.scale
-                leaves[i] = np.minimum(np.maximum(scaled, -self.limit), self.limit)
+                leaves[i] = self._scaled(leaves[i], moments)
             batch[name] = layout.join(leaves)
+        if self._of_state and self._knows_state(batch):
+            batch[GLOBAL_STATE] = self._scaled(batch[GLOBAL_STATE], self._of_state)
         return batch
+
+    def _knows_state(self, batch: Batch) -> bool:
+        """Statistics that came from another run may be those of a state of another width."""
+        known = self._of_state and self._of_state.mean.shape
+        return GLOBAL_STATE in batch and batch[GLOBAL_STATE].shape[1:] == known
+
+    def _scaled(self, values: Array, moments: Moments) -> Array:
+        scaled = (values.astype(np.float32) - moments.centre) * moments.scale
+        return np.minimum(np.maximum(scaled, -self.limit), self.limit)
 
     def update(self, batch: Batch) -> None:
         for name, layout in self._layouts.items():
             leaves: list[Array] = layout.split(batch[name])
             for i, moments in self._moments[name].items():
                 moments.update(leaves[i])
+        if GLOBAL_STATE in batch:
+            if not (self._of_state and self._knows_state(batch)):
+                self._of_state = Moments(batch[GLOBAL_STATE].shape[1:])
+            self._of_state.update(batch[GLOBAL_STATE])
 
     def _named(self) -> Iterator[tuple[str, Moments]]:
         for name, layout in self._layouts.items():
             for i, moments in self._moments[name].items():
                 yield leaf_name(name, layout.leaves[i].path), moments
+        if self._of_state:
+            yield GLOBAL_STATE, self._of_state
 
     def get_state(self) -> dict[str, Any]:
         return {name: moments.get_state() for name, moments in self._named()}
 
     def set_state(self, state: dict[str, Any]) -> None:
+        self._of_state = Moments(()) if GLOBAL_STATE in state else None
         for name, moments in self._named():
             moments.set_state(state[name])

@@ -1,11 +1,13 @@
 """The learner connector that works on episode objects."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from everyturn.connectors.base import name_of
 from everyturn.errors import UsageError
-from everyturn.experience.episodes.logs import Episode
+from everyturn.experience.episodes.logs import Episode, members_of
+from everyturn.experience.episodes.single import SingleAgentEpisode
+from everyturn.experience.log import OBSERVED
 
 
 class OnEpisodes:
@@ -23,12 +25,56 @@ class OnEpisodes:
         self.fn = fn
 
     def __repr__(self) -> str:
-        return f"OnEpisodes({name_of(self.fn)})"
+        return f"{type(self).__name__}({name_of(self.fn) if hasattr(self, 'fn') else ''})"
 
     def __call__(self, chunks: list[Episode]) -> list[Episode]:
-        result = self.fn(chunks)
-        several = isinstance(result, Iterable) and not isinstance(result, Episode)
-        listed: list[Any] = list(result) if several else [None]
-        if not all(isinstance(each, Episode) for each in listed):
-            raise UsageError(f"{self!r} must return a list of episodes, not {result!r:.80}.")
-        return listed
+        return _episodes(self.fn(chunks), self)
+
+
+def _episodes(result: Any, connector: OnEpisodes) -> list[Episode]:
+    several = isinstance(result, Iterable) and not isinstance(result, Episode)
+    listed: list[Any] = list(result) if several else [None]
+    if not all(isinstance(each, Episode) for each in listed):
+        raise UsageError(f"{connector!r} must return a list of episodes, not {result!r:.80}.")
+    return listed
+
+
+def rewritten(
+    connector: OnEpisodes, chunks: list[Episode], needed: Collection[str], history: bool
+) -> list[Episode]:
+    """The connector's result, which must keep the `needed` extra outputs and entries of infos.
+
+    With `history`, a chunk from the middle of an episode must not pass for its start.
+    """
+    before = _members(chunks)
+    started = {member.id_: member.t_started for member in before}
+    steps, had = sum(map(len, before)), {name: _rows_with(name, before) for name in needed}
+    chunks = _episodes(connector(chunks), connector)
+    after = _members(chunks)
+    kept = sum(map(len, after))
+    for name, rows in had.items():
+        # Only some steps may have a mask, and dropping steps may drop those.
+        if _rows_with(name, after) < (kept if rows == steps else rows * (kept == steps)):
+            where = "infos" if name in OBSERVED else "extra_model_outputs"
+            raise UsageError(
+                f"{connector!r} returned steps without {name!r}, which training needs. Pass the "
+                f"chunk's {where}= on to each episode that you build."
+            )
+    for member in after if history else ():
+        if started.get(member.id_) and not member.t_started:
+            raise UsageError(
+                f"{connector!r} returned a chunk from the middle of an episode without its "
+                "history, which the policy reads. Keep its t_started= and its lookback."
+            )
+    return chunks
+
+
+def _members(chunks: list[Episode]) -> list[SingleAgentEpisode]:
+    return [member for chunk in chunks for member in members_of(chunk) if len(member)]
+
+
+def _rows_with(name: str, members: list[SingleAgentEpisode]) -> int:
+    if name not in OBSERVED:
+        return sum(len(member) for member in members if name in member.extra_model_outputs)
+    infos = (info for member in members for info in member.get_infos(slice(0, len(member))))
+    return sum(isinstance(info, Mapping) and info.get(name) is not None for info in infos)

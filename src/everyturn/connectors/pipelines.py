@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from everyturn.connectors.base import Connector, name_of
+from everyturn.connectors.bypass import Bypass
+from everyturn.connectors.observations import DropObservations
+from everyturn.connectors.on_episodes import OnEpisodes
+from everyturn.connectors.probing import Probe, example_of, space_of_column
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, count_rows
 from everyturn.experience.log import GLOBAL_STATE, STATE_IN
-from everyturn.experience.views import box_of
-from everyturn.spaces.codec import Opaque
-from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, objects
+from everyturn.experience.views import View
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Space, Tree
 from everyturn.spaces.masks import MASK
 
 LISTS = ("env_to_module", "module_to_env", "learner")
@@ -33,7 +36,7 @@ class Pipelines:
     ) -> None:
         self.env_to_module, self.module_to_env = list(env_to_module), list(module_to_env)
         self.learner = list(learner)
-        self.on_episodes = [each for each in learner if name_of(each) == "OnEpisodes"]
+        self.on_episodes = [each for each in learner if isinstance(each, OnEpisodes)]
         self.on_batches = self.learner[len(self.on_episodes) :]
         for place in LISTS:
             for each in getattr(self, place):
@@ -41,35 +44,53 @@ class Pipelines:
         if self.learner[: len(self.on_episodes)] != self.on_episodes:
             raise UsageError("OnEpisodes runs before a batch exists: put it first in learner=.")
         self.has_statistics = any(hasattr(each, "update") for each in [*env_to_module, *learner])
+        self.stages: list[dict[str, Space]] = []  # the columns after each of `env_to_module`
+        self._bypass: Bypass | None = None  # watches the first training batch
 
     def __repr__(self) -> str:
         lines = (f"{place}: {' -> '.join(map(_shown, getattr(self, place)))}" for place in LISTS)
         return "\n".join(line + "(none)" * line.endswith(": ") for line in lines)
 
-    def setup(self, columns: Mapping[str, Space], action_space: Space) -> dict[str, Space]:
-        """Tell the connectors their spaces. Returns the spaces of the model's inputs."""
-        columns = dict(columns)
-        for each in self.env_to_module:
-            _setup(each, columns, action_space)
-            state = copy.deepcopy(_state_of(each))
-            result = _call(each, example_of(columns) | {"agent_id": objects(["agent"] * 2)})
-            if state is not None:
-                each.set_state(state)  # the example is no experience
-            columns = {
-                name: _space_of(column, columns.get(name))
-                for name, column in result.items()
-                if name not in ASIDE
-            }
+    def setup(
+        self,
+        columns: Mapping[str, Space],
+        spaces: AgentSpaces,
+        views: Mapping[str, View],
+        probe: Probe,
+        default_model: bool,
+    ) -> tuple[dict[str, Space], Batch]:
+        """Tell the connectors their spaces. Returns the model's inputs: spaces, and two rows."""
+        columns, actions = dict(columns), spaces.actions.space
+        batch = probe.batch(columns, spaces, views)
+        if len(probe.stages) != len(self.env_to_module) and batch is None:
+            raise _other_connectors("env_to_module", len(probe.stages), len(self.env_to_module))
+        # A stored run goes on as it was trained.
+        bypass, self._bypass = (Bypass(views, probe.new_run and default_model) for _ in range(2))
+        for i, each in enumerate(self.env_to_module):
+            _setup(each, columns, actions)
+            if batch is None:
+                columns = dict(probe.stages[i])
+            else:
+                batch = _tried(each, batch, spaces.masks.width, bypass)
+                columns = {
+                    name: space_of_column(column, columns.get(name))
+                    for name, column in batch.items()
+                    if name not in ASIDE
+                }
+            self.stages.append(columns)
+        if probe.new_run:
+            bypass.report()
         for each in self.module_to_env + self.learner:
-            _setup(each, columns, action_space)
-        return columns
+            _setup(each, columns, actions)
+        return columns, {name: batch[name] for name in columns} if batch else example_of(columns)
 
     def for_model(self, seen: Batch, update: bool = False) -> Batch:
         """What the model reads of what some agents have seen."""
         if not self.env_to_module:
             return seen
-        aside = {name: seen[name] for name in ASIDE if name in seen}
-        result = aside | _run(self.env_to_module, seen, update)
+        result = seen
+        for each in self.env_to_module:
+            result = _aside(result) | _run([each], result, update)
         _require_rows(result, len(seen["agent_id"]), self.env_to_module)
         return result
 
@@ -92,7 +113,11 @@ class Pipelines:
                 seen = {name: batch.pop(prefix + name) for name in names} | agents
                 seen = self.for_model(seen, update and not prefix)
                 batch |= {prefix + name: seen[name] for name in seen if name not in agents}
-        return _run(self.on_batches, batch, update)
+        bypass, self._bypass = self._bypass, None
+        batch = _run(self.on_batches, batch, update, bypass)
+        if bypass:
+            bypass.report()
+        return batch
 
     def get_state(self) -> dict[str, list[Any]]:
         return {place: [_state_of(each) for each in getattr(self, place)] for place in LISTS}
@@ -100,51 +125,55 @@ class Pipelines:
     def set_state(self, state: Mapping[str, list[Any]]) -> None:
         for place, states in state.items():
             if (count := len(getattr(self, place))) != len(states):
-                raise UsageError(
-                    f"The run has {len(states)} connectors in {place}, defaults included, and "
-                    f"there are {count} now. Pass the same ones as in training."
-                )
+                raise _other_connectors(place, len(states), count)
             for each, kept in zip(getattr(self, place), states, strict=True):
                 if kept is not None:
                     each.set_state(copy.deepcopy(kept))
 
 
-def example_of(columns: Mapping[str, Space]) -> Batch:
-    """Two rows that lie in the spaces."""
-    layouts = {name: Layout(space) for name, space in columns.items()}
-    return {name: each.join(list(map(_example, each.leaves))) for name, each in layouts.items()}
+def _other_connectors(place: str, stored: int, given: int) -> UsageError:
+    return UsageError(
+        f"The run has {stored} connectors in {place}, defaults included, and there are {given} "
+        "now. Pass the same ones as in training."
+    )
 
 
-def _example(leaf: Leaf) -> Array:
-    if not leaf.numeric:
-        value = "" if isinstance(leaf.space, Opaque) else copy.deepcopy(leaf.space).sample()
-        return objects([value] * 2)
-    box = leaf.space
-    value = np.clip(0, box.low, box.high) if leaf.starts is None else leaf.starts
-    return np.stack([np.reshape(value, leaf.shape)] * 2).astype(leaf.dtype)
-
-
-def _space_of(column: Tree, before: Any) -> Space:
-    """A leaf that kept its shape and dtype keeps its space. Any other is a Box."""
-    if isinstance(column, dict):
-        parts = before.spaces if isinstance(before, spaces.Dict) else {}
-        return spaces.Dict({key: _space_of(part, parts.get(key)) for key, part in column.items()})
-    if isinstance(column, tuple):
-        known = dict(enumerate(before.spaces if isinstance(before, spaces.Tuple) else ()))
-        return spaces.Tuple([_space_of(part, known.get(i)) for i, part in enumerate(column)])
-    column, leaf = np.asarray(column), Leaf.of((), before)
-    if before is not None and (leaf.shape, leaf.dtype) == (column.shape[1:], column.dtype):
-        return before
-    numeric = column.dtype.kind in "biuf"
-    return box_of(column.shape[1:], column.dtype) if numeric else Opaque("Python objects")
-
-
-def _run(connectors: Sequence[Any], batch: Batch, update: bool = False) -> Batch:
+def _run(
+    connectors: Sequence[Any], batch: Batch, update: bool = False, bypass: Bypass | None = None
+) -> Batch:
     for each in connectors:
         if update and hasattr(each, "update"):
             each.update(batch)
-        batch = _call(each, batch)
+        # The other shipped connectors hide nothing, or treat the views as they treat `obs`.
+        if bypass and (isinstance(each, DropObservations) or not _shipped(each)):
+            batch = bypass.watch(each, _call, batch)
+        else:
+            batch = _call(each, batch)
     return batch
+
+
+def _shipped(connector: Any) -> bool:
+    return type(connector).__module__.startswith("everyturn.")
+
+
+def _tried(connector: Any, batch: Batch, mask_width: int, bypass: Bypass) -> Batch:
+    """The connector's result for a trial batch, which leaves its state as it was."""
+    state = copy.deepcopy(_state_of(connector))
+    try:
+        result = _run([connector], batch, bypass=bypass)
+    except KeyError as error:
+        if error.args != (MASK,) or MASK in batch or not mask_width:
+            raise
+        # Spaces do not tell whether the infos will bring masks. This connector expects them.
+        batch[MASK] = np.ones((2, mask_width), bool)
+        result = _run([connector], batch, bypass=bypass)
+    if state is not None:
+        connector.set_state(state)
+    return _aside(batch) | result
+
+
+def _aside(batch: Batch) -> Batch:
+    return {name: batch[name] for name in ASIDE if name in batch}
 
 
 def _call(connector: Any, batch: Batch) -> Batch:
@@ -172,7 +201,7 @@ def _require_rows(batch: Batch, rows: int, connectors: Sequence[Any]) -> None:
 def _check_place(connector: Any, place: str) -> None:
     if isinstance(connector, type) or not callable(connector):
         raise UsageError(f"{place}= takes functions and callable objects, not {connector!r}.")
-    allowed: tuple[str, ...] = ("learner",) if name_of(connector) == "OnEpisodes" else LISTS
+    allowed: tuple[str, ...] = ("learner",) if isinstance(connector, OnEpisodes) else LISTS
     allowed = connector.lists if isinstance(connector, Connector) else allowed
     if place not in allowed:
         raise UsageError(f"{name_of(connector)} belongs in {allowed[0]}=, not in {place}=.")
@@ -180,7 +209,7 @@ def _check_place(connector: Any, place: str) -> None:
         raise UsageError(f"Connector {name_of(connector)} needs both get_state and set_state.")
 
 
-def _setup(connector: Any, columns: Mapping[str, Space], action_space: Space) -> None:
+def _setup(connector: Any, columns: Mapping[str, Space], action_space: Any) -> None:
     if hasattr(connector, "setup"):
         connector.setup(columns, action_space)
 

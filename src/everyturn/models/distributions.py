@@ -14,7 +14,7 @@ from torch import Tensor
 
 from everyturn.errors import UsageError
 from everyturn.spaces.flat import FlatCode
-from everyturn.spaces.layout import Array, Layout, Tree, leaf_name
+from everyturn.spaces.layout import Array, Layout, Tree, leaf_name, require_few
 
 ILLEGAL = -1e30  # finite, so that a probability of 0 times its logarithm is 0
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -30,6 +30,10 @@ class ActionCode:
                     f"{leaf_name('actions', leaf.path)} is {leaf.space}, which a policy cannot "
                     "choose. Actions nest Box, Discrete, MultiDiscrete and MultiBinary spaces."
                 )
+        sizes = [
+            n for leaf in actions.leaves if leaf.counts is not None for n in leaf.counts.tolist()
+        ]
+        require_few(len(sizes) * max(sizes, default=0), "The action space")
         self.env_layout = actions
         leaves = [
             spaces.Box(-np.inf, np.inf, leaf.shape) if leaf.counts is None else leaf.space
@@ -54,19 +58,23 @@ class ActionCode:
         counts, values = np.array(self.counts, int)[:, None], np.arange(self._widest)
         self._grid = np.where(values < counts, np.cumsum(counts, 0) - counts + values, self.logits)
 
-    def columns(self, picks: Any, reals: Any) -> list[Array]:
-        """One array [N, ...] per leaf."""
+    def columns(self, picks: Any, reals: Any, outputs: Any) -> list[Array]:
+        """One array [N, ...] per leaf. `outputs` [N, ...] gives empty leaves their rows."""
         if self._picks_are_actions:
             return [picks[:, 0]]
+        if picks is None or reals is None:
+            picks, reals = (outputs[:, :0] if each is None else each for each in (picks, reals))
         return [
             (reals[:, place] if leaf.starts is None else picks[:, place] + leaf.starts)
-            .reshape(-1, *leaf.shape)
+            .reshape(len(outputs), *leaf.shape)
             .astype(leaf.dtype, copy=False)
             for leaf, place in self._places
         ]
 
     def matrices(self, actions: Tree) -> dict[str, Array]:
         """The inverse of `columns`, from a batch's actions: nested, or from FlattenActions."""
+        if not (self.counts or self.reals):
+            return {}
         if self._picks_are_actions and actions.ndim == 1:
             return {"picks": actions.astype(np.int64, copy=False)[:, None]}
         flat = isinstance(actions, np.ndarray) and actions.dtype == np.float32
@@ -78,7 +86,7 @@ class ActionCode:
         for leaf, column in zip(
             self.layout.leaves, columns or self.layout.split(actions), strict=True
         ):
-            column = column.reshape(len(column), -1)
+            column = column.reshape(len(column), leaf.size)
             if leaf.starts is None:
                 parts.setdefault("reals", []).append(column.astype(np.float32, copy=False))
             else:

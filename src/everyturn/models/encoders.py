@@ -5,7 +5,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from everyturn.connectors.base import name_of
 from everyturn.connectors.observations import require_numeric
-from everyturn.connectors.pipelines import example_of
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
 from everyturn.experience.log import STATE_IN
@@ -67,7 +66,10 @@ class LeafEncoder(Encoder):
         self.width = sum(widths) + sum(code.width for _, _, code, _ in self._flat)
         self.weightless = not self._deep
         if not self.width:
-            raise UsageError("The observation has nothing left for the model to read.")
+            raise UsageError(
+                "The observation has nothing left for the model to read. "
+                "Give it at least one number, or drop less of it."
+            )
 
     def _add(self, name: str, leaf: Leaf) -> None:
         require_numeric(name, leaf, "The default model")
@@ -76,7 +78,7 @@ class LeafEncoder(Encoder):
         reach = float(np.abs([box.low, box.high], dtype=float).max(initial=1)) if box else 1.0
         if box is not None and (axis := _image_axis(leaf)) is not None:
             self.parts.append(CNN(leaf.shape, axis, 1 / reach if reach < 2**16 else 1.0))
-        elif leaf.counts is not None and leaf.counts.max() > _MOST_ONE_HOT:
+        elif leaf.counts is not None and leaf.counts.max(initial=0) > _MOST_ONE_HOT:
             assert leaf.starts is not None
             self.parts.append(Embeddings(leaf.counts, leaf.starts))
         else:
@@ -110,7 +112,9 @@ class CustomEncoder(Encoder):
     If it has a `state_size`, it also reads `batch["state_in"]` and returns `(features, state)`.
     """
 
-    def __init__(self, model: Any, columns: Mapping[str, Space], action_space: Space) -> None:
+    def __init__(
+        self, model: Any, columns: Mapping[str, Space], action_space: Space, example: Batch
+    ) -> None:
         super().__init__()
         name = name_of(model)
         if callable(model) and not isinstance(model, nn.Module):
@@ -119,9 +123,9 @@ class CustomEncoder(Encoder):
             raise UsageError(
                 f"model= is a torch.nn.Module, or a class or function that makes one, not {name}."
             )
+        self._in_eval = _parts_in_eval(model)
         self.model, self._columns = model.cpu().eval(), list(columns)
         self.state_size = int(getattr(model, "state_size", 0))
-        example = example_of(columns)
         if self.state_size:
             example[STATE_IN] = np.zeros((2, self.state_size), np.float32)
         with torch.no_grad():
@@ -139,6 +143,30 @@ class CustomEncoder(Encoder):
 
     def forward(self, inputs: Batch) -> Any:
         return self.model(inputs)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for part in self._in_eval:
+            part.training = False
+        return self
+
+
+def _parts_in_eval(model: nn.Module) -> list[nn.Module]:
+    """The parts that the user left in eval mode on purpose, which updates must leave so.
+
+    A model that is in eval mode as a whole, as a trainer leaves it, keeps only its frozen parts
+    there, and those that it had there when a trainer first got it.
+    """
+    if model.training:
+        names = [name for name, part in model.named_modules() if not part.training]
+        vars(model)["_names_in_eval"] = names
+    found: list[nn.Module] = []
+    for name, part in model.named_modules():
+        if {each.requires_grad for each in part.parameters()} == {False} and not part.training:
+            found += [each for each in part.modules() if not each.training]
+        elif name in vars(model).get("_names_in_eval", ()):
+            found.append(part)
+    return found
 
 
 def _required_arguments(function: Any) -> int:

@@ -4,6 +4,8 @@ import contextlib
 import io
 import logging
 import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,30 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from everyturn.connectors.observations import dotted
 from everyturn.errors import UsageError, require
 from everyturn.experience.log import STATE_IN, STATE_OUT
 from everyturn.files import replacing
 from everyturn.models.networks import SquashedNetwork
 from everyturn.models.policy import Policy
 from everyturn.models.tracing import ROWS, Traced, torch_dtype
-from everyturn.spaces.layout import Array, Layout, Leaf, objects, tree_map
+from everyturn.spaces.layout import Array, Layout, Leaf, leaf_name, objects, tree_map
 from everyturn.spaces.masks import MASK
 
 
-def _port(root: str, leaf: Leaf) -> str:
-    return ".".join([root, *map(str, leaf.path)])
+def _ports(columns: Mapping[str, Layout], taken: Collection[str] = ()) -> dict[str, Leaf]:
+    """A name of its own for each numeric leaf: its keys joined by dots, where that is unique."""
+    leaves = [
+        (root, leaf) for root, each in columns.items() for leaf in each.leaves if leaf.numeric
+    ]
+    names = [dotted((root, *leaf.path)) for root, leaf in leaves]
+    uses, ports = Counter(names), dict[str, Leaf]()
+    for name, (root, leaf) in zip(names, leaves, strict=True):
+        port = name if uses[name] == 1 else leaf_name(root, leaf.path)
+        while port in ports or port in taken:
+            port += "_"
+        ports[port] = leaf
+    return ports
 
 
 class _Unknown:
@@ -43,28 +57,24 @@ class _Greedy(nn.Module):
         if policy.masked and not masks.in_obs:
             columns[MASK] = spaces.Box(0, 1, (masks.width,), np.bool_)
         self._layouts = {name: Layout(space) for name, space in columns.items()}
-        self.inputs = {
-            _port(name, leaf): leaf
-            for name, each in self._layouts.items()
-            for leaf in each.leaves
-            if leaf.numeric
-        }
-        self.outputs = {_port("action", leaf): leaf for leaf in policy.spaces.actions.leaves}
+        outputs = {"action": policy.spaces.actions}
         # A view of actions holds them in the model's units, so the caller needs those too.
         self._sampled = bool(self.network.actions.reals) and any(
             view.column == "actions" for view in policy.views.values()
         )
         if self._sampled:
-            self.outputs |= {_port("sampled_action", leaf): leaf for leaf in policy.sampled.leaves}
+            outputs["sampled_action"] = policy.sampled
         if self.network.state_size:
-            self.outputs[STATE_OUT] = self.inputs[STATE_IN]
+            outputs[STATE_OUT] = self._layouts[STATE_IN]
+        self.outputs = _ports(outputs)
+        self.inputs = _ports(self._layouts, self.outputs)
         self._mask_places = _mask_places(policy) if masks.in_obs else None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         policy, code = self._policy, self.network.actions
-        given = dict(zip(self.inputs, (Traced(each.clone()) for each in tensors), strict=True))
+        given = (Traced(each.clone()) for each in tensors)
         leaves = {
-            name: [given.get(_port(name, leaf)) for leaf in each.leaves]
+            name: [next(given) if leaf.numeric else None for leaf in each.leaves]
             for name, each in self._layouts.items()
         }
         seen = {name: self._layouts[name].join(each) for name, each in leaves.items()}
@@ -85,7 +95,7 @@ class _Greedy(nn.Module):
         if code.reals:
             means = outputs[:, code.logits : code.logits + code.reals]
             reals = Traced(means.tanh() if isinstance(self.network, SquashedNetwork) else means)
-        sampled, layout = code.columns(picks, reals), policy.spaces.actions
+        sampled, layout = code.columns(picks, reals, Traced(outputs)), policy.spaces.actions
         sent = layout.split(policy.pipelines.for_env(seen, layout.join(sampled)))
         found: list[Any] = [
             each.astype(leaf.dtype) for each, leaf in zip(sent, layout.leaves, strict=True)
@@ -98,17 +108,25 @@ def _mask_places(policy: Policy) -> Array:
     """Which entry of the observation's masks, side by side, rules each choice. One past: none."""
     layout, masks = policy.spaces.obs, policy.spaces.masks
     sizes = [layout.leaves[i].size for i in masks.in_obs]
-    trials = ~np.eye(sum(sizes) + 1, sum(sizes), dtype=bool)  # each forbids one entry
+    # Trial b forbids the entries whose number, counted from 1, has bit b set. The trials that
+    # forbid a choice then spell the number of its entry.
+    bits = 1 << np.arange(sum(sizes).bit_length())[:, None]
+    trials = np.arange(1, sum(sizes) + 1) & bits == 0
     obs: list[Any] = [None] * len(layout.leaves)
     for i, part in zip(masks.in_obs, np.split(trials, np.cumsum(sizes)[:-1], axis=1), strict=True):
         obs[i] = part.reshape(len(trials), *layout.leaves[i].shape)
     legal: Any = masks.read(obs, [])
-    return np.where(legal.all(axis=0), sum(sizes), legal.argmin(axis=0))
+    numbers = (bits * ~legal).sum(axis=0)
+    return np.where(numbers, numbers - 1, sum(sizes))
 
 
 def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
     """Write the graph. Returns the direction, name, dtype and shape of its inputs and outputs."""
     require("onnxscript", "onnx")
+    if not (policy.network.actions.logits or policy.network.actions.reals):
+        raise UsageError(
+            f"Policy {policy.name!r} has an empty action, so there is nothing to export."
+        )
     graph = _Greedy(policy).eval()
     examples = tuple(
         torch.ones((ROWS, *leaf.shape), dtype=torch_dtype(leaf.dtype))

@@ -9,9 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from everyturn.errors import UsageError
 from everyturn.spaces.layout import Array
 
 _ZERO = np.zeros((), np.float32)
+MOST_WEIGHTS = 1_000_000_000
+
+
+def require_modest(weights: int, part: str, remedy: str) -> None:
+    """Refuse a part of a network before its memory is taken."""
+    if weights > MOST_WEIGHTS:
+        raise UsageError(
+            f"{part} would have {weights:,} weights, and the limit is {MOST_WEIGHTS:,}. {remedy}"
+        )
 
 
 class MLP(nn.Module):
@@ -22,6 +32,11 @@ class MLP(nn.Module):
 
     def __init__(self, sizes: Sequence[int], activation: str, gain: float, copies: int = 0) -> None:
         super().__init__()
+        require_modest(
+            (copies or 1) * sum(inputs * outputs for inputs, outputs in pairwise(sizes)),
+            f"A network with layers of the widths {list(sizes)!s:.80}",
+            "Choose a smaller hidden=, or smaller spaces.",
+        )
         self.tanh, self.copies = activation == "tanh", copies
         for i, (inputs, outputs) in enumerate(pairwise(sizes)):
             scale = gain if i == len(sizes) - 2 else math.sqrt(2)
@@ -106,8 +121,11 @@ class Embeddings(nn.Module):
 
     def __init__(self, counts: Array, starts: Array) -> None:
         super().__init__()
+        values = sum(counts.tolist())
+        remedy = "Drop that part with drop_obs=, or encode it with a connector or a model=."
+        require_modest(32 * values, f"An embedding of {values:,} discrete observations", remedy)
         self.width = 32 * len(counts)
-        self.table = nn.Embedding(int(counts.sum()) + 1, 32, padding_idx=0)
+        self.table = nn.Embedding(values + 1, 32, padding_idx=0)
         bounds = np.stack([starts, starts + counts, np.cumsum(counts) - counts - starts + 1])
         self.bounds: Tensor
         self.register_buffer("bounds", torch.as_tensor(bounds), persistent=False)

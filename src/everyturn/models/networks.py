@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,7 @@ from everyturn.models.distributions import (
     squash,
 )
 from everyturn.models.encoders import Encoder, as_tensors
-from everyturn.models.layers import MLP
+from everyturn.models.layers import MLP, require_modest
 from everyturn.spaces.layout import Array, leaf_name, tree_map
 
 
@@ -42,6 +43,8 @@ class Network(nn.Module):
         self.encoder, self.actions = body.encoder, body.actions
         if lstm and self.encoder.state_size:
             raise UsageError("The model has a state of its own, so it takes no lstm=.")
+        weights = 4 * lstm * (self.encoder.width + lstm)
+        require_modest(weights, f"An LSTM of width {lstm:,}", "Choose a smaller lstm=.")
         self.lstm = nn.LSTM(self.encoder.width, lstm) if lstm else None
         self.state_size = 2 * lstm + self.encoder.state_size
         self.width = self.encoder.width + lstm
@@ -68,9 +71,10 @@ class Network(nn.Module):
             first = tuple(part.contiguous() for part in state[None].chunk(2, dim=2))
             outputs, last = self.lstm(features.reshape(-1, count, self.encoder.width), first)
             return torch.cat([features, outputs.flatten(0, 1)], dim=1), torch.cat(last, dim=2)[0]
-        steps = tree_map(lambda leaf: leaf.reshape(-1, count, *leaf.shape[1:]), inputs)
+        length = len(optree.tree_leaves(inputs)[0]) // count  # type: ignore[arg-type]
+        steps = tree_map(lambda leaf: leaf.reshape(length, count, *leaf.shape[1:]), inputs)
         found = []
-        for t in range(len(_first_leaf(steps))):
+        for t in range(length):
             step = tree_map(lambda leaf, t=t: leaf[t], steps)
             features, state = self.encoder(step | {STATE_IN: state})
             found.append(features)
@@ -105,12 +109,6 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-def _first_leaf(tree: Any) -> Any:
-    while isinstance(tree, dict | tuple):
-        tree = next(iter(tree.values() if isinstance(tree, dict) else tree))
-    return tree
-
-
 class StochasticNetwork(Network):
     """A categorical distribution per discrete entry and a normal one per Box entry."""
 
@@ -129,7 +127,7 @@ class StochasticNetwork(Network):
             log_std = self.log_std.detach().cpu().numpy()
             reals, density = draw_reals(outputs[:, code.logits :], log_std, rng)
             logp = logp + density
-        return picks, reals, logp
+        return picks, reals, logp if outputs.size else np.zeros(len(outputs))
 
     def probabilities(self, outputs: Array, legal: Any) -> Array:
         logits = self.actions.by_choice(outputs, legal)[:, 0].astype(float)
@@ -138,7 +136,7 @@ class StochasticNetwork(Network):
     def judge(self, features: Tensor, batch: Batch) -> tuple[Tensor, Callable[[], Tensor]]:
         """The log-probabilities [N] of the batch's actions, and a function for entropies [N]."""
         code, outputs = self.actions, self.actor(features)
-        logp: Any = None
+        logp: Any = None if code.logits or code.reals else outputs.sum(1)  # no choice: zeros
         if code.logits:
             logits = outputs[:, : code.logits] if code.reals else outputs
             every = code.by_choice(logits, batch.get("legal")).log_softmax(2)
@@ -153,7 +151,7 @@ class StochasticNetwork(Network):
             parts = [-(every.exp() * every).sum((1, 2))] if code.logits else []
             if code.reals:
                 parts.append((self.log_std + (0.5 + HALF_LOG_TAU)).sum().expand_as(logp))
-            return sum(parts[1:], parts[0])
+            return sum(parts[1:], parts[0]) if parts else logp
 
         return logp, entropy
 
@@ -238,11 +236,13 @@ class SquashedNetwork(Network):
 
     def __init__(self, body: Body, temperature: float) -> None:
         for leaf in body.actions.env_layout.leaves:
-            if leaf.counts is not None or not bounded(leaf.space).all():
+            if leaf.size and (leaf.counts is not None or not bounded(leaf.space).all()):
                 raise UsageError(
                     f"SAC needs bounded Box actions, but {leaf_name('actions', leaf.path)} is "
                     f"{leaf.space}. PPO takes any action space, and DQN a Discrete one."
                 )
+        if not body.actions.reals:
+            raise UsageError("SAC needs bounded Box actions, but the action is empty. Use PPO.")
         super().__init__(body, 2 * body.actions.reals, 0.01)
         sizes = [self.width + body.actions.reals, *body.hidden, 1]
         self.critics = MLP(sizes, body.activation, 0.1, copies=2)

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces as gym_spaces
 
 from everyturn.connectors.pipelines import Pipelines
+from everyturn.connectors.probing import Probe
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, observed
 from everyturn.experience.log import LOGP, STATE_IN, STATE_OUT, Log
@@ -30,6 +31,7 @@ class Policy(Actor):
         make_network: Callable[[Encoder, ActionCode], Network],
         views: Mapping[str, View],
         pipelines: Pipelines,
+        probe: Probe,
         model: Any = None,
     ) -> None:
         super().__init__(name, spaces)
@@ -37,13 +39,14 @@ class Policy(Actor):
         self.sampled, self.pipelines = code.layout, pipelines
         self.explore = True
         self.masked = False  # whether it has learned from steps with masks
-        columns = {"obs": spaces.obs.space, **Views(views, spaces.obs, self.sampled).spaces()}
-        self.columns = pipelines.setup(columns, spaces.actions.space)  # type: ignore[arg-type]
+        columns: Any = {"obs": spaces.obs.space, **Views(views, spaces.obs, self.sampled).spaces()}
+        self.columns, example = pipelines.setup(columns, spaces, views, probe, model is None)
+        self.probe = probe._replace(stages=pipelines.stages)
         stacked = [v.path for v in views.values() if v.column == "obs" and 0 in v.shifts]
         encoder = (
             LeafEncoder(self.columns, stacked)
             if model is None
-            else CustomEncoder(model, self.columns, spaces.actions.space)  # type: ignore[arg-type]
+            else CustomEncoder(model, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
         )
         self.network = make_network(encoder, code).eval()
         self.views = dict(views)
@@ -71,7 +74,7 @@ class Policy(Actor):
         outputs, state = network.infer(seen)
         picks, reals, logp = network.choose(outputs, seen.get(MASK), rng if self.explore else None)
         extras = {LOGP: logp} if state is None else {LOGP: logp, STATE_OUT: state}
-        sampled = network.actions.columns(picks, reals)
+        sampled = network.actions.columns(picks, reals, outputs)
         return Choice(sampled, self.to_env(sampled, seen), extras)
 
     def to_env(self, sampled: list[Array], seen: Batch) -> list[Array]:

@@ -86,7 +86,7 @@ class Pool:
     def score(self, outcomes: Iterable[Outcome], learners: Mapping[str, Policy]) -> None:
         for outcome in outcomes:
             seats = [agent for agent, actor in outcome.actors.items() if actor in learners]
-            steps = {actor.rpartition("@")[2] for actor in outcome.actors.values()}
+            steps = {actor.rpartition("@")[2] for actor in outcome.actors.values() if "@" in actor}
             for step, standing in self.standings.items():
                 if seats and str(step) in steps:
                     result = result_of(outcome.returns, seats[0])

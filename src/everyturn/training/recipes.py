@@ -13,12 +13,15 @@ from everyturn.connectors.actions import ClipActions, RescaleActions
 from everyturn.connectors.base import name_of
 from everyturn.connectors.observations import DropObservations, NormalizeObservations
 from everyturn.connectors.pipelines import LISTS, Pipelines
+from everyturn.connectors.probing import Probe
 from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
+from everyturn.experience.log import SINGLE_AGENT
 from everyturn.models.networks import Body
 from everyturn.models.policy import Policy
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space, encode_space
+from everyturn.spaces.layout import space_of
 from everyturn.training import forms
 
 _Connectors = Annotated[Any, BeforeValidator(forms.connectors_of)]
@@ -71,6 +74,7 @@ class Trained(Policy):
         recipe: Recipe,
         state_width: int,
         own: Callable[[Any], Any],
+        probe: Probe,
         seed: int = 0,
     ) -> None:
         self.recipe, self.state_width = recipe, state_width
@@ -83,15 +87,24 @@ class Trained(Policy):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
             pipelines = recipe.pipelines(spaces, own)
-            super().__init__(name, spaces, network, recipe.views, pipelines, own(recipe.model))
+            super().__init__(
+                name, spaces, network, recipe.views, pipelines, probe, own(recipe.model)
+            )
 
     def record(self) -> dict[str, Any]:
-        return {
+        record: dict[str, Any] = {
             "recipe": forms.plain(self.recipe),
             "spaces": [encode_space(each.space) for each in (self.spaces.obs, self.spaces.actions)],
             "state_width": self.state_width,
             "state": self.get_state(),
         }
+        if forms.code_in(record["recipe"]["env_to_module"]):
+            agent = forms.plain(self.probe.agent)
+            record["probe"] = {
+                "agent": None if forms.code_in(agent) else agent,
+                "columns": [encode_space(space_of(each)) for each in self.pipelines.stages],
+            }
+        return record
 
     @classmethod
     def restored(
@@ -103,13 +116,19 @@ class Trained(Policy):
     ) -> "Trained":
         """For acting, so it needs none of the learner's connectors."""
         recipe = Recipe(**forms.with_code({**record["recipe"], "learner": []}, code))
-        policy = cls(name, spaces_in(record), recipe, record["state_width"], own)
+        policy = cls(name, spaces_in(record), recipe, record["state_width"], own, probe_in(record))
         policy.set_state(for_acting(record["state"]))
         return policy
 
 
 def spaces_in(record: Mapping[str, Any]) -> AgentSpaces:
     return AgentSpaces.shared(*map(decode_space, record["spaces"]))
+
+
+def probe_in(record: Mapping[str, Any]) -> Probe:
+    if not (stored := record.get("probe")):
+        return Probe(SINGLE_AGENT)
+    return Probe(stored["agent"], [decode_space(each).spaces for each in stored["columns"]])
 
 
 def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:

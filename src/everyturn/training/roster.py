@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from everyturn.algorithms.settings import Algorithm
+from everyturn.connectors.probing import Probe
 from everyturn.envs.adapter import Agent
 from everyturn.errors import UsageError, suggest
 from everyturn.sampling.actors import Actor, Lineup
@@ -18,12 +19,13 @@ from everyturn.sampling.runner import lineup_of
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.training import forms
 from everyturn.training.league import Pool
-from everyturn.training.recipes import Recipe, Trained, spaces_in
+from everyturn.training.recipes import Recipe, Trained, probe_in, spaces_in
 from everyturn.training.settings import RunSettings
-from everyturn.training.teams import Team, first_use, player_of, settings_for
+from everyturn.training.teams import Team, by_policy, first_use, player_of, settings_for
 
 SHARED = "policy"
 _MOST_POLICIES = 1000
+_BY_POLICY = [key for key in Recipe.model_fields if key != "algorithm"]
 
 
 def is_algorithm(form: Any) -> bool:
@@ -76,7 +78,7 @@ class Roster(Team):
         opponents = self.pool.draw(rng) if self.pool and self.pool.snapshots else None
         if not opponents:
             return self.actor
-        seats = [agent for agent in self.agents if self.assigned(agent) not in self.frozen]
+        seats = self._seats()
         seat = seats[sum(divmod(number, self.settings.num_envs or 1)) % len(seats)]
 
         def lineup(agent: Agent, spaces: AgentSpaces) -> Actor:
@@ -92,7 +94,7 @@ class Roster(Team):
         name = self._name(agent, spaces)
         if name in self.frozen:
             return self._frozen_lineups[name](agent, spaces)
-        policy = self.policies.get(name) or self.build(name, spaces)
+        policy = self.policies.get(name) or self.build(name, spaces, Probe(agent, new_run=True))
         if policy.spaces.key != spaces.key:
             raise UsageError(
                 f"Agent {agent!r} has {spaces}, but its policy {name!r} has {policy.spaces}. "
@@ -128,17 +130,15 @@ class Roster(Team):
             )
 
     def _recipe(self, name: str) -> Recipe:
-        shared = {
-            key: getattr(self.settings, key) for key in Recipe.model_fields if key != "algorithm"
-        }
-        mine = settings_for(name, {k: v for k, v in shared.items() if v is not None}, self._names)
+        shared = {key: getattr(self.settings, key) for key in _BY_POLICY}
+        mine = {k: v for k, v in settings_for(name, shared, self._names).items() if v is not None}
         return Recipe(algorithm=self.algorithms[name if self.named else SHARED], **mine)
 
-    def build(self, name: str, spaces: AgentSpaces) -> Trained:
+    def build(self, name: str, spaces: AgentSpaces, probe: Probe) -> Trained:
         if len(self.policies) >= _MOST_POLICIES:
             raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
         policy = Trained(
-            name, spaces, self._recipe(name), self.state_width, self._own, self.settings.seed
+            name, spaces, self._recipe(name), self.state_width, self._own, probe, self.settings.seed
         )
         policy.network.place(self._device)
         self.policies[name] = policy
@@ -148,7 +148,8 @@ class Roster(Team):
 
     def _thaw(self, name: str, state: Any) -> Trained:
         live = self.policies[name]
-        policy = Trained(name, live.spaces, live.recipe, self.state_width, copy.deepcopy)
+        probe = live.probe._replace(new_run=False)
+        policy = Trained(name, live.spaces, live.recipe, self.state_width, copy.deepcopy, probe)
         policy.set_state(state)
         return policy
 
@@ -179,16 +180,42 @@ class Roster(Team):
                     f"the environment's agents. {suggest(pattern, ids)}",
                     stacklevel=4,
                 )
-        if self.pool and sum(self.assigned(agent) not in self.frozen for agent in self.agents) < 2:
+        if self.policies and (self.agents or self._names):
+            self._require_policies_for_settings()
+        if self.pool:
+            self._require_seats()
+
+    def _require_policies_for_settings(self) -> None:
+        names = [*self._names, *self.policies]
+        for key in _BY_POLICY:
+            if by_policy(key, value := getattr(self.settings, key), names):
+                for name in (name for name in value if name not in names):
+                    raise UsageError(
+                        f"{key}= is a dict by policy, but there is no policy {name!r}. "
+                        f"{suggest(name, names)}"
+                    )
+
+    def _seats(self) -> list[Agent]:
+        """The agents that the learner and its snapshots play."""
+        return [agent for agent in self.agents if self.assigned(agent) not in self.frozen]
+
+    def _require_seats(self) -> None:
+        if len(self.agents) < 2:
             raise UsageError(
                 "A league needs an environment that declares two or more agents (possible_agents) "
                 f"for the learner to play. This one has {self.agents}."
+            )
+        if len(seats := self._seats()) < 2:
+            raise UsageError(
+                "A league needs one seat for the learner and another for its snapshots, but frozen "
+                f"policies play {[agent for agent in self.agents if agent not in seats]}. Leave "
+                "out league=, or assign one of those agents to a policy that learns."
             )
 
     def adopt(self, records: Mapping[str, Any]) -> None:
         """Take on the states of these records of policies, building any that are new."""
         for name, record in records.items():
             self.state_width = record["state_width"]
-            (self.policies.get(name) or self.build(name, spaces_in(record))).set_state(
-                record["state"]
-            )
+            if name not in self.policies:
+                self.build(name, spaces_in(record), probe_in(record))
+            self.policies[name].set_state(record["state"])

@@ -85,7 +85,7 @@ class SavedPolicy:
         self._now += 1
         if not self._now % 1024:
             self._track.cut()
-        return self._actor.spaces.actions.unstack(sent)[0]
+        return self._actor.spaces.actions.unstack(sent, 1)[0]
 
     def probabilities(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 
 from everyturn.envs.adapter import Agent
 from everyturn.errors import UsageError, suggest
+from everyturn.experience.views import View
 from everyturn.files import FilePath
 from everyturn.sampling.actors import Actor, Lineup
 from everyturn.sampling.runner import lineup_of
@@ -132,11 +133,25 @@ def settings_for(name: str, settings: Mapping[str, Any], names: list[str]) -> di
     """One policy's share of settings, any of which may be a dict by the `names` of policies."""
     found = {}
     for key, value in settings.items():
-        if not (isinstance(value, Mapping) and value and set(value) <= set(names)):
+        if not by_policy(key, value, names):
             found[key] = value
         elif name in value:
             found[key] = value[name]
     return found
+
+
+def by_policy(key: str, value: Any, names: list[str]) -> bool:
+    """Whether a setting is a dict by policy. Its shape tells, since not all names may be known."""
+    if not (isinstance(value, Mapping) and value):
+        return False
+    if set(value) <= set(names):
+        return True
+    if key == "views":  # the dict of one view's arguments holds no views and no dicts
+        inner = (
+            part for each in value.values() if isinstance(each, Mapping) for part in each.values()
+        )
+        return any(isinstance(part, View | Mapping) for part in inner)
+    return not value.keys() & {"connector", forms.USER_CODE} and key != "algorithm"
 
 
 def first_use() -> Callable[[Any], Any]:

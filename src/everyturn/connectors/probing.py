@@ -1,0 +1,77 @@
+"""A trial batch, from which a new policy learns what its connectors and its model give."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from everyturn.experience.batch import Batch
+from everyturn.experience.views import View, box_of
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.codec import Opaque
+from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, objects, tree_map
+from everyturn.spaces.masks import MASK
+
+
+class Probe(NamedTuple):
+    """What is known of a policy's inputs besides their spaces."""
+
+    agent: Any  # one that it plays; None where a stored run could not keep the id
+    stages: Sequence[Mapping[str, Space]] = ()  # a stored run's columns after each connector
+    new_run: bool = False
+
+    def batch(
+        self, columns: Mapping[str, Space], agent_spaces: AgentSpaces, views: Mapping[str, View]
+    ) -> Batch | None:
+        """Two rows that could occur. None if none can be made, and `stages` must do."""
+        leaves = Layout(columns["obs"]).leaves
+        if self.stages and (self.agent is None or any(isinstance(x.space, Opaque) for x in leaves)):
+            return None
+        batch = example_of(columns) | {"agent_id": objects([self.agent] * 2)}
+        for name, view in views.items():
+            if isinstance(view.shift, tuple):  # the space of Python objects has no axis for shifts
+                shape = 2, len(view.shift)
+                batch[name] = tree_map(
+                    lambda x, to=shape: np.resize(x, to) if x.ndim == 1 else x, batch[name]
+                )
+        if agent_spaces.masks.in_obs:
+            batch[MASK] = np.ones((2, agent_spaces.masks.width), bool)
+        return batch
+
+
+def example_of(columns: Mapping[str, Space]) -> Batch:
+    """Two rows that lie in the spaces, and differ where they can. Masks allow every action."""
+    layouts = {name: Layout(space) for name, space in columns.items()}
+    return {name: each.join(list(map(_example, each.leaves))) for name, each in layouts.items()}
+
+
+def _example(leaf: Leaf) -> Array:
+    if not leaf.numeric:
+        value = "" if isinstance(leaf.space, Opaque) else copy.deepcopy(leaf.space).sample()
+        return objects([value] * 2)
+    if leaf.starts is None or leaf.counts is None:
+        low, high = leaf.space.low, leaf.space.high
+        rows = [np.clip(0, low, high), np.clip(np.where(high > 0, 1, -1), low, high)]
+    else:
+        rows = [leaf.starts, leaf.starts + (leaf.counts > 1)]
+    rows = rows[1:] * 2 if MASK in leaf.path else rows
+    return np.stack([np.reshape(row, leaf.shape).astype(leaf.dtype) for row in rows])
+
+
+def space_of_column(column: Tree, before: Any) -> Space:
+    """A leaf that kept its shape and dtype keeps its space. Any other is a Box."""
+    if isinstance(column, dict):
+        parts = before.spaces if isinstance(before, spaces.Dict) else {}
+        return spaces.Dict(
+            {key: space_of_column(part, parts.get(key)) for key, part in column.items()}
+        )
+    if isinstance(column, tuple):
+        known = dict(enumerate(before.spaces if isinstance(before, spaces.Tuple) else ()))
+        return spaces.Tuple([space_of_column(part, known.get(i)) for i, part in enumerate(column)])
+    column, leaf = np.asarray(column), Leaf.of((), before)
+    if before is not None and (leaf.shape, leaf.dtype) == (column.shape[1:], column.dtype):
+        return before
+    numeric = column.dtype.kind in "biuf"
+    return box_of(column.shape[1:], column.dtype) if numeric else Opaque("Python objects")
