@@ -9,7 +9,7 @@ import everyturn as et
 from everyturn.algorithms.optimizer import Optimizer
 from everyturn.algorithms.ppo import PPOLearner, sequences
 from tests.schedules import Schedules, keys_of
-from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, network_of, weights_of
+from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, network_of, target_of, weights_of
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def ppo_returns(monkeypatch):
     )
 
     def run(env, steps, others=None, **settings):
-        algorithm = et.PPO(gamma=0.9, gae_lambda=1, **settings)
+        algorithm = et.PPO(**{"gamma": 0.9, "gae_lambda": 1} | settings)
         et.Trainer(env, {"a": algorithm, **(others or {})}, num_envs=1).train(steps)
         return found[-1][1].tolist()
 
@@ -44,6 +44,24 @@ def test_ppo_bootstraps_at_a_time_limit_and_at_a_cut(ppo_returns, end, length, e
         return Toy(length=length, observe=lambda t: np.float32([5 if t == 3 else 100]), end=end)
 
     assert ppo_returns(env, 3) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("end", "gae_lambda", "gains"),
+    [
+        ("truncated", 0, [2.7, 1.6, 4.2]),
+        ("truncated", 0.5, [2.7 + 0.45 * 3.49, 1.6 + 0.45 * 4.2, 4.2]),
+        ("terminated", 0.5, [2.7 + 0.45 * 0.25, 1.6 - 0.45 * 3, -3]),
+    ],
+)
+def test_advantages_fade_by_gamma_times_lambda(ppo_returns, end, gae_lambda, gains):
+    """The values are 1, 3, 4 and 8 and each step pays 1, so the TD errors are 2.7, 1.6 and 4.2."""
+
+    def env():
+        return Toy(length=3, observe=lambda t: counting([1, 3, 4, 8][t]), end=end)
+
+    expected = np.tile(np.add(gains, [1, 3, 4]), 2)  # nothing crosses between the two episodes
+    assert ppo_returns(env, 6, gae_lambda=gae_lambda) == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_empty_mask_on_the_final_observation_leaves_the_target_at_the_reward(ppo_returns):
@@ -112,20 +130,73 @@ def test_sequences_follow_each_agents_rows():
     assert sequences(linked, 3).tolist() == [[0, 1, 2], [3, -1, -1], [4, -1, -1], [5, 6, -1]]
 
 
-@pytest.mark.parametrize("double", [False, True])
-def test_dqns_target_is_over_legal_actions(double):
-    def env():
-        return Toy(info=lambda t: {"action_mask": np.int8([1, 0, 1])}, pay=lambda *_: 0.0)
+def second_dqn_update(online, target, mask=(1, 1, 1, 1), **settings):
+    """The loss and mean Q of one update on steps that took action 0, paid 1 and did not end."""
 
-    trainer = et.Trainer(env, et.DQN(gamma=0.9, n_step=1, double=double, dueling=False))
-    trainer.train(4)
-    learner = trainer._learners["policy"]
-    for network in (learner.network, learner.optimizer.target.network):
-        fix_outputs(network.actor, [1.0, 100.0, 2.0])
-    batch = torch.utils._pytree.tree_map(
-        torch.as_tensor, learner.arrays(learner.buffer.sample(9, gamma=0.9))
+    def env():
+        return Toy(
+            length=99,
+            info=lambda t: {"action_mask": np.int8(mask if t else [1, 0, 0, 0])},
+            actions=spaces.Discrete(4),
+        )
+
+    algorithm = et.DQN(gamma=0.5, n_step=1, learning_starts=1, train_every=1, lr=0, **settings)
+    trainer = et.Trainer(
+        env, algorithm, learner=[lambda b: {k: v[b["t"] == 0] for k, v in b.items()}]
     )
-    assert learner.targets(batch).tolist() == pytest.approx([1.8] * 9)
+    fix_outputs(network_of(trainer).actor, online)
+    trainer.train(1)  # this update copies to the target
+    fix_outputs(target_of(trainer).actor, target)
+    first = trainer.train(0)["policies"]["policy"]
+    both = trainer.train(1)["policies"]["policy"]
+    assert both["updates"] == 2
+    return 2 * both["loss"] - first["loss"], both["q"]
+
+
+@pytest.mark.parametrize(
+    ("double", "mask", "next_value"),
+    [
+        (True, (1, 1, 1, 1), 20),
+        (False, (1, 1, 1, 1), 80),
+        (True, (1, 0, 1, 1), 6),
+        (False, (0, 1, 1, 0), 20),
+    ],
+)
+def test_dqns_target_values_the_best_legal_action(double, mask, next_value):
+    online, target = [1.0, 9.0, 5.0, 2.0], [40.0, 20.0, 6.0, 80.0]
+    loss, _ = second_dqn_update(online, target, mask, double=double, dueling=False)
+    assert loss == pytest.approx((1 - (1 + 0.5 * next_value)) ** 2, rel=1e-4)
+
+
+def test_the_dueling_head_adds_centred_gains_to_the_value():
+    online, target = [1.0, 9.0, 4.0, 2.0, 10.0], [0.0, 6.0, 1.0, 1.0, 20.0]
+    loss, q = second_dqn_update(online, target)
+    assert q == pytest.approx(10 + 1 - 4)
+    assert loss == pytest.approx((7 - (1 + 0.5 * (20 + 6 - 2))) ** 2, rel=1e-4)
+
+
+def flat(network):
+    return torch.nn.utils.parameters_to_vector(network.parameters()).detach().clone()
+
+
+def test_dqns_target_is_a_copy_that_is_renewed_every_few_updates():
+    trainer = et.Trainer(Toy, et.DQN(learning_starts=1, train_every=1, target_every=3, hidden=4))
+    online, ages = [flat(network_of(trainer))], []
+    for _ in range(8):
+        trainer.train(1)
+        online.append(flat(network_of(trainer)))
+        ages += [i for i, each in enumerate(online) if each.equal(flat(target_of(trainer)))]
+    assert ages == [0, 0, 0, 3, 3, 3, 6, 6]
+
+
+def test_sacs_target_moves_by_tau_in_each_update():
+    algorithm = et.SAC(learning_starts=1, tau=0.25, lr=0.1, hidden=4, batch_size=4)
+    trainer = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), algorithm)
+    expected = flat(network_of(trainer))
+    for _ in range(3):
+        trainer.train(1)
+        expected = 0.75 * expected + 0.25 * flat(network_of(trainer))
+    torch.testing.assert_close(flat(target_of(trainer)), expected)
 
 
 def test_each_of_sacs_losses_reaches_only_its_own_weights():
@@ -231,6 +302,25 @@ def test_one_seed_gives_one_result(algorithm):
         return weights_of(trainer)
 
     assert result(7) == result(7) != result(8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (et.PPO, "lr"),
+        (et.PPO, "clip"),
+        (et.PPO, "entropy"),
+        (et.DQN, "epsilon"),
+        (et.SAC, "priority_beta"),
+    ],
+)
+def test_a_schedule_over_fractions_of_the_run_is_named_as_such(kind, name):
+    for steps in ([0, 1.0], [0, 0.5, 1], [0.1, 10_000]):
+        with pytest.raises(et.UsageError, match=f"{name}=.*not at fractions of the run"):
+            kind(**{name: [[step, 0.1] for step in steps]})
+    with pytest.warns(UserWarning, match="ends after one step"):
+        kind(**{name: [[0, 0.1], [1, 0]]})
+    assert getattr(kind(**{name: [[0.0, 1], [1e5, 0]]}), name) == ((0, 1), (100_000, 0))
 
 
 def test_schedules_run_on_environment_steps():
