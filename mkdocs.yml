@@ -23,6 +23,7 @@ nav:
       - API: api.md
       - Settings: settings.md
       - Metrics: metrics.md
+      - Limits: limits.md
       - Stored formats: formats.md
   - Architecture: architecture.md
   - Contributing: contributing.md
