@@ -53,7 +53,8 @@ def _example(leaf: Leaf) -> Array:
         return objects([value] * 2)
     if leaf.starts is None or leaf.counts is None:
         low, high = leaf.space.low, leaf.space.high
-        rows = [np.clip(0, low, high), np.clip(np.where(high > 0, 1, -1), low, high)]
+        step = 0.5 if leaf.dtype.kind == "f" and MASK not in leaf.path else 1
+        rows = [np.clip(0, low, high), np.clip(np.where(high > 0, step, -step), low, high)]
     else:
         rows = [leaf.starts, leaf.starts + (leaf.counts > 1)]
     rows = rows[1:] * 2 if MASK in leaf.path else rows
