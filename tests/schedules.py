@@ -40,11 +40,14 @@ class Schedule:
 
     Every observation is unique: it begins with the environment's `number` and a serial number.
     `masks` is None, "info" or "obs". `transcripts` holds the ticks of each episode so far.
+    With `mixed_flags`, agents also leave by their own flags on a tick that terminates "__all__".
     """
 
-    def __init__(self, seed=0, number=0, nested=False, masks=None, longest=25, crowd=5):
+    def __init__(
+        self, seed=0, number=0, nested=False, masks=None, longest=25, crowd=5, mixed_flags=False
+    ):
         self.seed, self.number, self.nested, self.masks = seed, number, nested, masks
-        self.longest, self.crowd = longest, crowd
+        self.longest, self.crowd, self.mixed_flags = longest, crowd, mixed_flags
         self.rng = np.random.default_rng([seed, number])
         self.transcripts = []
         self.serial = 0
@@ -87,11 +90,11 @@ class Schedule:
 
         leaving = [agent for agent in self.live if chance(0.08)]
         if over and chance(0.3):  # the episode ends because nobody is left
-            leaving = list(self.live)
+            leaving, terminateds["__all__"] = list(self.live), self.mixed_flags
         elif over and chance(0.5):
             truncateds["__all__"] = True
         elif over:
-            terminateds["__all__"], leaving = True, []
+            terminateds["__all__"], leaving = True, leaving if self.mixed_flags else []
         observers = [agent for agent in leaving if chance(0.5)]
         if chance(0.07) and not over:  # appears and ends at once
             observers.append(self._newcomer())
@@ -227,10 +230,8 @@ def steps_of(ticks, late_rewards=False, episode=None):
             holder = obs if isinstance(obs, dict) and "action_mask" in obs else tick.infos[agent]
             seen[agent] = now, obs, holder.get("action_mask")
         for agent in seen.keys() - ended:
-            terminated, truncated = (
-                bool(flags.get(agent) or flags.get("__all__"))
-                for flags in (tick.terminateds, tick.truncateds)
-            )
+            key = agent if tick.terminateds.get(agent) or tick.truncateds.get(agent) else "__all__"
+            terminated, truncated = bool(tick.terminateds.get(key)), bool(tick.truncateds.get(key))
             ends = terminated or truncated
             if ends:
                 ended.add(agent)

@@ -1,6 +1,9 @@
 """Each protocol gives the same steps, and a broken contract gets an error that names the cause."""
 
 import sys
+import warnings
+from functools import partial
+from itertools import product
 
 import gymnasium
 import numpy as np
@@ -8,22 +11,32 @@ import pettingzoo
 import pyspiel
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList
 
 import everyturn as et
 from tests.toys import Toy, counting
 
 
-@pytest.mark.parametrize("mode", [None, *AutoresetMode])
-def test_no_step_leads_into_the_next_episode(mode):
-    lengths = iter([2, 3])
+def vector_of(kind, one, mode):
+    """A bare SyncVectorEnv is taken apart, so only the other kinds reset themselves."""
+    if kind == "async":  # shared memory would let it be reset at once
+        return AsyncVectorEnv(one, autoreset_mode=mode, shared_memory=False, context="fork")
+    env = SyncVectorEnv(one, autoreset_mode=mode)
+    return {"sync": lambda env: env, "wrapped": VectorWrapper, "listed": DictInfoToList}[kind](env)
 
-    def one():
-        return Toy(length=next(lengths), observe=counting, end="truncated")
 
-    env = one if mode is None else lambda: SyncVectorEnv([one, one], autoreset_mode=mode)
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("plain", None), *product(["sync", "wrapped", "listed", "async"], AutoresetMode)],
+)
+def test_no_step_leads_into_the_next_episode(kind, mode):
+    makers = [partial(Toy, length=n, observe=counting, end="truncated") for n in (2, 3)]
+    env = partial(vector_of, kind, makers, mode) if mode else lambda: makers.pop(0)()
     runner = et.Runner(env, num_envs=1 if mode else 2)
     rollouts = [runner.sample(steps) for steps in (1, 4, 7)]
+    runner.close()
     batches = [rollout.batch() for rollout in rollouts]
     assert (
         sum(len(batch["t"]) for batch in batches) == sum(each.env_steps for each in rollouts) >= 24
@@ -36,6 +49,21 @@ def test_no_step_leads_into_the_next_episode(mode):
         )
         lengths_here = [2 + int(id_.split("-")[1]) for id_ in batch["eps_id"]]
         assert batch["truncateds"].tolist() == (batch["t"] + 1 == lengths_here).tolist()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_environment_may_give_its_infos_as_a_list(mode):
+    def info(t):
+        return {"action_mask": np.int8(np.arange(3) == t % 3), "t": t}
+
+    makers = [partial(Toy, length=n, info=info) for n in (2, 4)]
+    rollout = et.Runner(partial(vector_of, "listed", makers, mode)).sample(20)
+    batch = rollout.batch()
+    assert batch["actions"].tolist() == (batch["t"] % 3).tolist()
+    assert batch["new_action_mask"].argmax(1).tolist() == ((batch["t"] + 1) % 3).tolist()
+    for episode in rollout.episodes():
+        assert [each["t"] for each in episode.get_infos()] == list(range(len(episode) + 1))
+        assert all(each.keys() == {"action_mask", "t"} for each in episode.get_infos())
 
 
 def test_a_native_vector_environment_is_taken_as_it_is():
@@ -157,6 +185,24 @@ def test_a_broken_contract_names_agent_leaf_and_step_and_writes_nothing_of_it(op
 def test_an_unknown_environment_gets_the_nearest_names(env, message):
     with pytest.raises(et.UsageError, match=message):
         et.Runner(env)
+
+
+def test_a_module_before_an_id_must_be_the_one_that_registers_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(gymnasium.registry, "CartPole-v0", gymnasium.registry["CartPole-v0"])
+    (tmp_path / "short_poles.py").write_text(
+        "from gymnasium import register, spec\n"
+        "for id in 'ShortPole-v0', 'CartPole-v0':\n"
+        "    register(id, spec('CartPole-v1').entry_point, max_episode_steps=2)"
+    )
+    with warnings.catch_warnings(action="ignore"):  # about replacing an id
+        for name in ("ShortPole-v0", "CartPole-v0"):
+            batch = et.Runner(f"short_poles:{name}").sample(4).batch()
+            assert batch["t"].tolist() == [0, 1, 0, 1]
+    for name in ("CartPole-v1", "Acrobot"):
+        with pytest.raises(et.UsageError, match=f"'short_poles' neither .* write {name} alone"):
+            et.Runner(f"short_poles:{name}")
+    assert et.Runner("gymnasium:CartPole-v1").sample(1).env_steps == 1
 
 
 def test_the_data_layer_imports_neither_torch_nor_ray(python):

@@ -20,7 +20,7 @@ KINDS = [{}, {"nested": True}, {"masks": "info"}, {"nested": True, "masks": "obs
 @pytest.mark.parametrize("seed", range(24))
 def test_rollouts_hold_the_steps_of_the_ledger(seed, late_rewards):
     rng, kind = np.random.default_rng(seed), KINDS[seed % 4]
-    envs = Schedules(seed, **kind)
+    envs = Schedules(seed, mixed_flags=True, **kind)
     views = {name: et.View(**each) for name, each in view_arguments(**kind).items()}
     views = views if seed % 3 else None
     num_envs = int(rng.integers(1, 5))
@@ -46,9 +46,9 @@ def test_rollouts_hold_the_steps_of_the_ledger(seed, late_rewards):
 
 
 def test_the_schedules_reach_every_kind_of_step():
-    envs, kinds = Schedules(0), Counter()
+    envs, kinds = Schedules(0, mixed_flags=True), Counter()
     with pytest.warns(UserWarning, match="late_rewards=True"):
-        et.Runner(envs).sample(600)
+        et.Runner(envs).sample(900)
     late = envs.ledger(late_rewards=True)
     for key, step in envs.ledger().items():
         repeated = np.array_equal(step.obs, step.new_obs)
@@ -58,7 +58,9 @@ def test_the_schedules_reach_every_kind_of_step():
         kinds["joined late"] += step.t == 0 and step.tick > 0
         kinds["paid out of turn"] += any(k > 0 for k, _ in step.payments)
         kinds["paid after its end"] += key in late and late[key].payments != step.payments
-    assert len(kinds) == 8
+        last = envs.envs[0].transcripts[step.episode[1]][step.tick + step.duration]
+        kinds["truncated as all terminate"] += step.truncated and last.terminateds["__all__"]
+    assert len(kinds) == 9
     assert min(kinds.values()) >= 10
 
 

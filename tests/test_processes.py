@@ -147,6 +147,46 @@ def test_bad_numbers_of_processes_are_refused(env, processes, message):
         et.Runner(env, processes=processes)
 
 
+def test_workers_may_start_behind_a_launcher(tmp_path, monkeypatch):
+    launcher = tmp_path / "launcher"
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    # The step outlasts the three seconds that a worker without a parent has left.
+    with et.Runner(acting(lambda t: time.sleep(3.7)), processes=1) as runner:
+        (pid,) = runner.sample(1).batch()["obs"]
+    eventually(lambda: not running(pid))
+
+
+def test_ids_registered_in_a_script_reach_the_subprocesses(python):
+    code = """
+import threading, gymnasium as gym, everyturn as et
+from tests.toys import Toy
+
+class Short(Toy):
+    def __init__(self):
+        super().__init__(length=2)
+
+gym.register("Short-v0", "__main__:Short")
+gym.register("Acrobot-v1", Short)
+gym.register("Locked-v0", lambda lock=threading.Lock(): Toy())
+
+def make():
+    gym.make("Short-v0").close()
+    return gym.make("Acrobot-v1")
+
+with et.Runner(make, processes=1) as runner:
+    print(runner.sample(4).batch()["t"])
+try:
+    et.Runner("Locked-v0", processes=1)
+except et.UsageError as error:
+    print(error)
+"""
+    steps, refusal = python(code).splitlines()
+    assert steps == "[0 1 0 1]"
+    assert "Locked-v0 cannot be sent to another process" in refusal
+
+
 SCRIPT = """
 import os, pathlib, sys, time
 import gymnasium as gym

@@ -12,11 +12,11 @@ import numpy as np
 from everyturn.cli.display import number, table
 from everyturn.connectors.observations import dotted
 from everyturn.connectors.pipelines import LISTS
-from everyturn.envs.ids import factory_of
+from everyturn.envs.ids import UnknownEnvError, factory_of
 from everyturn.errors import UsageError
 from everyturn.experience.episodes.logs import agent_of, members_of
 from everyturn.sampling.driver import Options
-from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.sampling.runner import Runner, Sampler, lineup_of
 from everyturn.spaces.layout import Layout, leaf_name
 from everyturn.spaces.masks import MASK
 
@@ -26,10 +26,14 @@ _MOST_AGENTS, _MOST_TICKS, _TRIAL_STEPS = 12, 40, 1000
 def describe(target: str, episode: int, env_args: Mapping[str, Any]) -> Iterator[str]:
     path = Path(target)
     if (path / "checkpoint.json").exists():
-        return _run(path)
-    if path.exists() or ("/" in target and ":" not in target and not target.startswith("ALE/")):
-        return _dataset(path, episode)
-    return _environment(target, env_args)
+        yield from _run(path)
+    elif path.exists():
+        yield from _dataset(path, episode)
+    else:
+        try:
+            yield from _environment(target, env_args)
+        except UnknownEnvError as error:
+            raise UsageError(f"{error} There is no run or dataset at {target} either.") from None
 
 
 def _spaces(obs: Any, actions: Any) -> str:
@@ -248,7 +252,24 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
             f"{len(rollout._strays):,} rewards came before an agent's first action or after its "
             "end (see late_rewards)."
         )
+    if _trial(env_id, env_args) != _trial(env_id, env_args):
+        yield (
+            "The environment ignores its seed: the same seed and actions gave other steps, so runs "
+            "cannot be repeated. Draw all its randomness from a generator that reset(seed) seeds."
+        )
     yield "Nothing that stops training was found."
+
+
+def _trial(env_id: str, env_args: Mapping[str, Any]) -> list[bytes]:
+    """The observations and rewards of a short run with seed 0."""
+    with Runner(env_id, env_args=env_args, late_rewards=True) as runner:
+        logs = runner.sample(_TRIAL_STEPS // 5).logs
+    return [
+        column[1 : log.size].tobytes()
+        for log in logs
+        for column in (log.rewards, *log.obs)
+        if column.dtype != object
+    ]
 
 
 _KINDS = {

@@ -1,6 +1,6 @@
 """A person against a policy, in the terminal."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -60,12 +60,11 @@ class _Person(Actor):
     def board(self, log: Log, rows: Array) -> str:
         """The game's own text if it has one, or else the observation."""
         game = getattr(self._adapter.env, "unwrapped", self._adapter.env)
-        if getattr(game, "render_mode", "ansi") == "ansi":
-            try:
+        draws = hasattr(game, "render") or hasattr(self._adapter, "position")
+        if draws and getattr(game, "render_mode", "ansi") == "ansi":
+            with suppress(NotImplementedError):
                 if isinstance(text := self._adapter.render(), str):
                     return text
-            except (AttributeError, NotImplementedError):
-                pass
         leaves = zip(log.obs_layout.leaves, log.obs, strict=True)
         return "\n".join(
             _drawn(column[rows[0]]) for leaf, column in leaves if MASK not in leaf.path

@@ -1,23 +1,29 @@
 """What the runner asks of an environment, whatever its protocol."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from everyturn.errors import EnvError, UsageError
+import numpy as np
+
+from everyturn.envs.sharing import require_distinct
+from everyturn.errors import EnvError
 from everyturn.spaces.layout import Space, Tree, copied, snapshot
 from everyturn.spaces.masks import MASK
 
 Agent: TypeAlias = Hashable
 Info: TypeAlias = Mapping[str, Any]
 
+COMMON = "__common__"  # the key of an info that is for no agent in particular
+
 
 @dataclass(slots=True)
 class Tick:
     """What one reset or step gave, copied. Every dict is keyed by agent and may be sparse.
 
-    Those in `obs` that have not ended must act next.
+    Those in `obs` that have not ended must act next. One that ends may have an info and no `obs`.
     """
 
     obs: dict[Agent, Tree]
@@ -32,10 +38,10 @@ class Adapter(ABC):
     """Turns one environment into ticks. Without `keep_infos`, an info holds only its mask."""
 
     single_agent = False
-    holds_episode = True  # whether `env` does, so that two adapters cannot share it
 
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         self.env, self.keep_infos = env, keep_infos
+        self.now = 0  # steps since the reset, for messages
 
     @property
     def agents(self) -> list[Agent]:
@@ -54,9 +60,10 @@ class Adapter(ABC):
 
     def state(self) -> Any:
         """The environment's view of everything, or None if it has none."""
+        method = getattr(self.env, "state", None)
         try:
-            return self.env.state()
-        except (AttributeError, NotImplementedError, TypeError):
+            return method() if callable(method) else None
+        except NotImplementedError:  # any other error is a mistake for the user to see
             return None
 
     def render(self) -> Any:
@@ -70,7 +77,39 @@ class Adapter(ABC):
         if not infos:
             return {}
         keep = self.keep_infos
+        if keep and COMMON in infos:
+            common = {COMMON: copied(infos[COMMON])}
+            return {agent: copy_info(infos.get(agent), keep) | common for agent in agents}
         return {agent: copy_info(infos[agent], keep) for agent in agents if infos.get(agent)}
+
+    def ends(self, terminateds: Any, truncateds: Any) -> dict[Agent, bool]:
+        """For each key with a flag set, whether it is terminated rather than truncated."""
+        ended = {}
+        for name, flags in (("truncated", truncateds), ("terminated", terminateds)):
+            for agent, flag in by_agent(flags).items():
+                if flag is not False and checked_flag(flag, name, agent, self.now):
+                    ended[agent] = name == "terminated"
+        return ended
+
+
+def checked_flag(flag: Any, name: str, agent: Agent, step: int) -> bool:
+    """An end flag as a bool. `bool()` would take {"agent": False} or "False" for true."""
+    if flag is True or flag is False or type(flag) is np.bool_:
+        return bool(flag)
+    value = flag.item() if hasattr(flag, "item") and math.prod(flag.shape) == 1 else flag
+    if value is None or (isinstance(value, int | float) and value in (0, 1)):
+        return bool(value)
+    hint = " Flags by agent need an environment with possible_agents." * isinstance(flag, Mapping)
+    raise EnvError(
+        f"Agent {agent!r} at step {step} of its episode: {name} is {flag!r:.60}, not True or "
+        f"False.{hint}"
+    )
+
+
+def by_agent(values: Any) -> Mapping[Agent, Any]:
+    if type(values) is not dict and not isinstance(values, Mapping):
+        raise EnvError(f"A multi-agent environment returns dicts by agent, not {values!r:.100}.")
+    return values
 
 
 def copy_info(info: Info | None, keep: bool) -> dict[str, Any]:
@@ -102,8 +141,12 @@ class Pool:
         self.adapters = list(adapters)
         self.size, first = len(adapters), adapters[0]
         self.agents, self.single_agent = first.agents, first.single_agent
-        if first.holds_episode and len({id(adapter.env) for adapter in adapters}) < self.size:
-            raise UsageError("The env function must return a new environment each time.")
+        require_distinct(self.objects)
+
+    @property
+    def objects(self) -> list[Any]:
+        """The user's environments that live in this process."""
+        return [adapter.env for adapter in self.adapters]
 
     def call(self, method: str, arguments: Iterable[tuple[int, Any]]) -> list[Any]:
         """For each (environment, argument), the result of a method of that one's adapter."""

@@ -1,19 +1,46 @@
 """RLlib's multi-agent protocol of sparse dicts, recognised by its methods."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from everyturn.envs.adapter import RESET, STEP, Adapter, Agent, Tick, unpack
+from everyturn.envs.adapter import (
+    COMMON,
+    RESET,
+    STEP,
+    Adapter,
+    Agent,
+    Tick,
+    by_agent,
+    unpack,
+)
 from everyturn.errors import EnvError
 from everyturn.spaces.layout import Space, Tree, snapshot
 
 ALL = "__all__"
-_NOT_AGENTS = (ALL, "__common__")
+_NOT_AGENTS = (ALL, COMMON)
+
+
+def behind_make(env: Any) -> tuple[Any, float]:
+    """`env` without the wrappers of `gymnasium.make`, which know one agent, and their time limit.
+
+    Any other wrapper stays, since it may change the protocol.
+    """
+    limit = math.inf
+    while type(env) in (OrderEnforcing, PassiveEnvChecker, TimeLimit):
+        limit, env = min(limit, getattr(env, "_max_episode_steps", limit)), env.env
+    return env, limit
 
 
 class DictAdapter(Adapter):
+    def __init__(self, env: Any, keep_infos: bool = True) -> None:
+        inner, self._limit = behind_make(env)
+        super().__init__(inner, keep_infos)
+        self._playing: set[Agent] = set()
+
     @property
     def agents(self) -> list[Agent]:
         return super().agents or list(getattr(self.env, "observation_spaces", None) or ())
@@ -22,13 +49,14 @@ class DictAdapter(Adapter):
         return self._space("observation", agent), self._space("action", agent)
 
     def _space(self, kind: str, agent: Agent) -> Space:
+        env = self.env
         try:
-            if hasattr(self.env, f"get_{kind}_space"):
-                space = getattr(self.env, f"get_{kind}_space")(agent)
-            elif by_agent := getattr(self.env, f"{kind}_spaces", None):
-                space = by_agent[agent]
+            if hasattr(env, f"get_{kind}_space"):
+                space = getattr(env, f"get_{kind}_space")(agent)
+            elif each := getattr(env, f"{kind}_spaces", None):
+                space = each[agent]
             else:
-                space = getattr(self.env, f"{kind}_space", None)
+                space = getattr(env, f"{kind}_space", None)
                 if isinstance(space, Mapping):
                     space = dict(space).get(agent, space)
         except KeyError:
@@ -40,25 +68,23 @@ class DictAdapter(Adapter):
     def reset(self, seed: int | None) -> Tick:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", RESET)
         obs = _copied(obs)
+        self.now, self._playing = 0, set(obs)
         return Tick(obs, self.copy_infos(infos, obs), {}, {})
 
     def step(self, actions: dict[Agent, Tree]) -> Tick:
         obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
-        obs, rewards = _copied(obs), _copied(rewards)
-        terminated = bool(_by_agent(terminateds).get(ALL))
-        over = bool(_by_agent(truncateds).get(ALL)) or terminated
-        ended = {agent: terminated for agent, flag in truncateds.items() if flag}
-        ended.update({agent: True for agent, flag in terminateds.items() if flag})
-        ended.pop(ALL, None)
-        return Tick(obs, self.copy_infos(infos, obs), rewards, ended, over, terminated)
-
-
-def _by_agent(values: Any) -> Mapping[Agent, Any]:
-    if type(values) is not dict and not isinstance(values, Mapping):
-        raise EnvError(f"A multi-agent environment returns dicts by agent, not {values!r:.100}.")
-    return values
+        self.now += 1
+        obs = _copied(obs)
+        rewards = {agent: paid for agent, paid in _copied(rewards).items() if paid is not None}
+        ended = self.ends(terminateds, truncateds)
+        over, terminated = ALL in ended or self.now >= self._limit, ended.pop(ALL, False)
+        self._playing.update(obs)
+        leaving = self._playing if over else self._playing.intersection(ended)
+        infos = self.copy_infos(infos, [*obs, *leaving.difference(obs)])
+        self._playing -= leaving
+        return Tick(obs, infos, rewards, ended, over, terminated)
 
 
 def _copied(values: Any) -> dict[Agent, Any]:
-    items = _by_agent(values).items()
+    items = by_agent(values).items()
     return {agent: snapshot(value) for agent, value in items if agent not in _NOT_AGENTS}

@@ -12,6 +12,7 @@ from everyturn.envs.adapter import (
     Agent,
     Info,
     Tick,
+    checked_flag,
     copy_info,
     unpack,
 )
@@ -36,6 +37,7 @@ class GymAdapter(Adapter):
 
     def start(self, seed: int | None) -> tuple[Tree, Info]:
         obs, info = unpack(self.env.reset(seed=seed), "reset", RESET)
+        self.now = 0
         return snapshot(obs), self._info(info)
 
     def advance(self, action: Tree) -> tuple[Tree, Any, bool, bool, Info]:
@@ -45,7 +47,12 @@ class GymAdapter(Adapter):
         obs, reward, terminated, truncated, info = result
         obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
         info = self._info(info) if info or self._action_masks else {}
-        return obs, reward, bool(terminated), bool(truncated), info
+        self.now += 1
+        if terminated is not False:
+            terminated = checked_flag(terminated, "terminated", SINGLE_AGENT, self.now)
+        if truncated is not False:
+            truncated = checked_flag(truncated, "truncated", SINGLE_AGENT, self.now)
+        return obs, reward, terminated, truncated, info
 
     def reset(self, seed: int | None) -> Tick:
         obs, info = self.start(seed)

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -14,6 +16,11 @@ EnvSource: TypeAlias = str | Callable[..., Any]
 
 # Packages that an extra installs, and how their Gymnasium ids begin.
 _REGISTRARS = {"minigrid": ("MiniGrid-", "BabyAI-"), "popgym": ("popgym-",)}
+_REGISTERED_BY: dict[str, set[str]] = {}
+
+
+class UnknownEnvError(UsageError):
+    """An id that names no environment."""
 
 
 def factory_of(env: EnvSource, args: Mapping[str, Any] | None = None) -> Callable[[], Any]:
@@ -58,7 +65,7 @@ def _from_module(module: str, name: str) -> Callable[..., Any]:
     own: list[str] = []
     if module:
         try:
-            imported = importlib.import_module(module)
+            imported, registered = _imported(module)
         except (ModuleNotFoundError, TypeError) as error:
             hint = suggest(module, ["pettingzoo", "openspiel", *_REGISTRARS], listed=False)
             raise UsageError(
@@ -67,13 +74,42 @@ def _from_module(module: str, name: str) -> Callable[..., Any]:
         if callable(getattr(imported, name, None)):
             return getattr(imported, name)
         own = [key for key, value in vars(imported).items() if callable(value)]
-    known = list(gymnasium.registry)
-    if name not in known and not any(each.startswith(f"{name}-v") for each in known):
-        raise UsageError(
-            f"Unknown environment {name!r}. {suggest(name, known + own, listed=False)} An id is "
+        ids = _ids_called(name)
+        borrowed = ids and all(_comes_with_gymnasium(each) for each in ids)
+        if borrowed and registered.isdisjoint(ids) and module.partition(".")[0] != "gymnasium":
+            raise UnknownEnvError(
+                f"The module {module!r} neither has nor registers {name!r}. For Gymnasium's own "
+                f"environment, write {name} alone. For the module's, give a function that makes it."
+            )
+    if not _ids_called(name):
+        hint = suggest(name, [*gymnasium.registry, *own], listed=False)
+        raise UnknownEnvError(
+            f"Unknown environment {name!r}. {hint}{' ' * bool(hint)}An id is "
             "a Gymnasium id, pettingzoo:FAMILY/NAME, openspiel:NAME or module:name."
         )
-    return functools.partial(gymnasium.make, name)
+    # The runner checks the contract itself, and Gymnasium's checker refuses several agents.
+    return functools.partial(gymnasium.make, name, disable_env_checker=True)
+
+
+def _ids_called(name: str) -> list[str]:
+    """The registered ids that `name` stands for, with or without its version."""
+    return [each for each in gymnasium.registry if name in (each, each.rpartition("-v")[0])]
+
+
+def _imported(module: str) -> tuple[ModuleType, set[str]]:
+    """The module, and the ids that were seen to be registered by importing it."""
+    before = dict(gymnasium.registry)
+    imported = importlib.import_module(module)
+    ids = _REGISTERED_BY.setdefault(module, set())
+    ids.update(key for key, spec in gymnasium.registry.items() if spec is not before.get(key))
+    return imported, ids
+
+
+def _comes_with_gymnasium(env_id: str) -> bool:
+    """The registry does not say who added an id, and a user's id may use Gymnasium's classes."""
+    entry_point = str(gymnasium.registry[env_id].entry_point)
+    source = inspect.getsource(gymnasium.envs) if entry_point.startswith("gymnasium.") else ""
+    return f'"{env_id}"' in source
 
 
 def _pettingzoo(name: str) -> Callable[..., Any]:

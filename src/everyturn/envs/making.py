@@ -1,18 +1,17 @@
 """Recognise an environment's protocol, and make as many as a runner needs."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from everyturn.envs.adapter import Adapter, Pool
-from everyturn.envs.dicts import DictAdapter
+from everyturn.envs.dicts import DictAdapter, behind_make
 from everyturn.envs.gym import GymAdapter
 from everyturn.envs.openspiel import OpenSpielAdapter
 from everyturn.envs.pettingzoo import AECAdapter, ParallelAdapter
+from everyturn.envs.registrations import packed_registry, unpack_registry
 from everyturn.envs.state import WithState
 from everyturn.envs.vector import GymLanes, Lanes, VectorLanes
 from everyturn.errors import UsageError
@@ -30,7 +29,7 @@ def _protocol(env: Any) -> type[Adapter]:
         if callable(getattr(env, "observation_space", None)):
             return AECAdapter if hasattr(env, "last") else ParallelAdapter
         marks = ("get_observation_space", "observation_spaces", "possible_agents")
-        if any(hasattr(env, mark) for mark in marks):
+        if any(hasattr(behind_make(env)[0], mark) for mark in marks):
             return DictAdapter
         if hasattr(env, "observation_space") and hasattr(env, "action_space"):
             return GymAdapter
@@ -61,9 +60,8 @@ def make_envs(
     if processes:
         from everyturn.envs.processes import ProcessPool
 
-        spec = gymnasium.registry.get(getattr(getattr(first, "spec", None), "id", ""))
         adapters[0].close()
-        make = functools.partial(_adapt_elsewhere, factory, spec, keep_infos, state)
+        make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos, state)
         pool: Pool = ProcessPool(make, count, processes)
     else:
         pool = Pool(adapters)
@@ -71,10 +69,9 @@ def make_envs(
 
 
 def _adapt_elsewhere(
-    factory: Callable[[], Any], spec: Any, keep_infos: bool, state: bool
+    factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool, state: bool
 ) -> Adapter:
     """Runs in a subprocess, which has not seen the parent's `gymnasium.register`."""
-    if spec is not None:
-        gymnasium.registry.setdefault(spec.id, spec)
-        warnings.filterwarnings("ignore", ".*Overriding environment")  # an import may repeat it
+    unpack_registry(registry)
+    registry.clear()  # once is enough for all the environments of this process
     return adapt(factory(), keep_infos, state)

@@ -16,8 +16,10 @@ from everyturn.spaces.masks import MASK
 def load_game(name: str, **parameters: Any) -> Any:
     """`name` may carry parameters, as in "goofspiel(num_cards=4)"."""
     pyspiel = require("pyspiel", "openspiel")
-    known = pyspiel.registered_names()
     short_name = name.partition("(")[0]
+    if "python_" in name or short_name not in pyspiel.registered_names():
+        require("open_spiel.python.games", "openspiel")  # registers those written in Python
+    known = pyspiel.registered_names()
     if short_name not in known:
         raise UsageError(f"OpenSpiel has no game {short_name!r}. {suggest(short_name, known)}")
     try:
@@ -31,8 +33,6 @@ def load_game(name: str, **parameters: Any) -> Any:
 class OpenSpielAdapter(Adapter):
     """`env` is a game. Chance moves are resolved within a tick; `position` is the live state."""
 
-    holds_episode = False
-
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         super().__init__(env, keep_infos)
         kind = env.get_type()
@@ -45,7 +45,9 @@ class OpenSpielAdapter(Adapter):
         self._tensor = (
             "information_state" if kind.provides_information_state_tensor else "observation"
         )
-        self._adds_seat = not _shows_seat(str(env), self._tensor)
+        self._adds_seat = not _shows_seat(env, self._tensor)
+        self._parameters = _parameters_of(env)
+        self._seedable = self._parameters is not None and _reseeded(self._parameters, 0) is not None
         self._rng = np.random.default_rng()
         self.position: Any = None
 
@@ -73,6 +75,9 @@ class OpenSpielAdapter(Adapter):
     def reset(self, seed: int | None) -> Tick:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
+        if self._seedable:  # its generator can be seeded only by loading it again
+            parameters = _reseeded(self._parameters, int(self._rng.integers(2**30)))
+            self.env = require("pyspiel", "openspiel").load_game(parameters.pop("name"), parameters)
         self.position = self.env.new_initial_state()
         self._paid = [0.0] * len(self._players)
         return self._tick()
@@ -127,10 +132,44 @@ def _movers(position: Any) -> list[int]:
     return [seat for seat in range(position.num_players()) if position.legal_actions(seat)]
 
 
-@functools.lru_cache(maxsize=64)
-def _shows_seat(name: str, tensor: str) -> bool:
+def _parameters_of(game: Any) -> Any:
+    """The name and parameters that load `game` again; None if it was built from other data."""
+    kind, parameters = game.get_type(), game.get_parameters()
+    registered = kind.short_name in require("pyspiel", "openspiel").registered_names()
+    if registered and (kind.default_loadable or "game" in parameters):
+        return parameters | {"name": kind.short_name}
+    return None
+
+
+def _reseeded(parameters: dict[str, Any], seed: int) -> Any:
+    """`parameters` with `seed` mixed into the game's `rng_seed`; None if it has none."""
+    if isinstance(parameters.get("game"), dict):  # a transformation of another game
+        inner = _reseeded(parameters["game"], seed)
+        return inner and parameters | {"game": inner}
+    if parameters["name"] not in _games_with_generators():
+        return None
+    return parameters | {"rng_seed": (seed + parameters.get("rng_seed", 0)) % 2**30}
+
+
+@functools.cache
+def _games_with_generators() -> set[str]:
+    kinds = require("pyspiel", "openspiel").registered_games()
+    return {kind.short_name for kind in kinds if "rng_seed" in kind.parameter_specification}
+
+
+_SEAT_SHOWN: dict[str, bool] = {}  # by the name and parameters of a game
+
+
+def _shows_seat(game: Any, tensor: str) -> bool:
+    if _parameters_of(game) is None:
+        return _seats_differ(game, tensor)
+    if (name := str(game)) not in _SEAT_SHOWN:
+        _SEAT_SHOWN[name] = _seats_differ(game, tensor)
+    return _SEAT_SHOWN[name]
+
+
+def _seats_differ(game: Any, tensor: str) -> bool:
     """Whether the entries that never change for a player tell the players apart."""
-    game = load_game(name)
     seats = range(game.num_players())
     seen = np.array(
         [[getattr(at, f"{tensor}_tensor")(seat) for seat in seats] for at in _positions(game)]

@@ -7,6 +7,7 @@ Each worker is a fresh interpreter that reads requests from its standard input. 
 import contextlib
 import os
 import pickle
+import select
 import subprocess
 import sys
 import threading
@@ -43,6 +44,7 @@ class ProcessPool(Pool):
                 f"With processes=, the env function is copied to each subprocess, but {error}. "
                 "Create that object inside the function."
             ) from error
+        self.adapters = []  # they live in the subprocesses
         self.size, self._stride = count, min(processes, count)
         self._workers: dict[int, _Worker] = {}
         self._finalizer = weakref.finalize(self, _stop, self._workers.values())
@@ -143,7 +145,7 @@ def serve(parent: str) -> None:
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what an environment prints must stay out of the answers
-    threading.Thread(target=_die_with, args=[int(parent)], daemon=True).start()
+    threading.Thread(target=_die_with, args=[int(parent), requests.fileno()], daemon=True).start()
     pool = None
     with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError), answers:
         while True:
@@ -163,10 +165,22 @@ def serve(parent: str) -> None:
         pool.close()
 
 
-def _die_with(parent: int) -> None:
-    """Ends a worker that is stuck in an environment, where it cannot notice its closed pipes."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+def _die_with(parent: int, requests: int) -> None:
+    """Ends a worker that is stuck in an environment, where it cannot notice its closed pipes.
+
+    A launcher may stand between it and `parent`, as in a virtual environment on Windows.
+    """
+    if sys.platform == "win32":
+        import _winapi
+
+        handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
+        _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
+    else:
+        hangup, direct = select.poll(), os.getppid() == parent
+        hangup.register(requests, select.POLLHUP)
+        # A fork of the parent keeps the pipe open after the parent has died.
+        while not hangup.poll(0) and (os.getppid() == parent or not direct):
+            time.sleep(0.5)
     time.sleep(_GRACE)
     os._exit(1)
 

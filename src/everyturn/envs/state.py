@@ -12,6 +12,10 @@ from everyturn.spaces.flat import FlatCode
 from everyturn.spaces.layout import Array, BadValueError, Layout, Space, Tree
 
 
+class InfoWithState(dict[str, Any]):
+    """An info whose "global_state" is the critic's, and no key of the environment's own."""
+
+
 class WithState(Adapter):
     """Adds one float vector to the info of each observation.
 
@@ -22,7 +26,6 @@ class WithState(Adapter):
     def __init__(self, inner: Adapter) -> None:
         super().__init__(inner.env, inner.keep_infos)
         self.inner, self.single_agent = inner, inner.single_agent
-        self.holds_episode = inner.holds_episode
         self._places: dict[Agent, tuple[Layout, FlatCode, slice]] = {}
         self._laid_out = False
         self._latest = np.zeros(0, np.float32)
@@ -69,7 +72,7 @@ class WithState(Adapter):
             last = state = _vector(self.inner.state())
         for agent in tick.obs:
             seen = last if agent in tick.ended else state
-            tick.infos[agent] = {**tick.infos.get(agent, {}), GLOBAL_STATE: seen}
+            tick.infos[agent] = InfoWithState({**tick.infos.get(agent, {}), GLOBAL_STATE: seen})
         return tick
 
     def _note_observations(self, tick: Tick) -> None:

@@ -1,18 +1,22 @@
 """Single-agent environments side by side, in lanes, giving arrays rather than dicts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from everyturn.envs.adapter import RESET, STEP, Info, Pool, copy_info, unpack
-from everyturn.errors import UsageError
+from everyturn.envs.sharing import require_distinct
+from everyturn.errors import EnvError, UsageError
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, Tree, objects, snapshot
 from everyturn.spaces.masks import MASK
+
+_FINAL = ("final_obs", "final_info")
+_SeedOf: TypeAlias = Callable[[int], int | None]
 
 
 class Seen(NamedTuple):
@@ -26,6 +30,7 @@ class Seen(NamedTuple):
 class Lanes(ABC):
     size: int
     spaces: AgentSpaces
+    objects: list[Any]  # the user's environments that live in this process
 
     @abstractmethod
     def reset(self, seeds: Sequence[int | None]) -> Seen: ...
@@ -38,8 +43,11 @@ class Lanes(ABC):
         """
 
     @abstractmethod
-    def restart(self, ended: Array) -> tuple[Array, Seen] | None:
-        """Called after each step. Returns the lanes that begin an episode now, if any."""
+    def restart(self, ended: Array, seed_of: _SeedOf) -> tuple[Array, Seen] | None:
+        """Called after each step. Returns the lanes that begin an episode now, if any.
+
+        A vector environment restarts its lanes itself, with no seed.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -49,7 +57,7 @@ class GymLanes(Lanes):
     """Plain environments: a pool of `GymAdapter`s."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.size = pool, pool.size
+        self.pool, self.size, self.objects = pool, pool.size, pool.objects
         self.spaces = AgentSpaces(*pool.spaces(0, None))
 
     def reset(self, seeds: Sequence[int | None]) -> Seen:
@@ -65,8 +73,10 @@ class GymLanes(Lanes):
             np.array(truncated, bool),
         )
 
-    def restart(self, ended: Array) -> tuple[Array, Seen] | None:
-        return (ended, self._start(dict.fromkeys(ended.tolist()).items())) if len(ended) else None
+    def restart(self, ended: Array, seed_of: _SeedOf) -> tuple[Array, Seen] | None:
+        if not len(ended):
+            return None
+        return ended, self._start((lane, seed_of(lane)) for lane in ended.tolist())
 
     def close(self) -> None:
         self.pool.close()
@@ -81,6 +91,8 @@ class VectorLanes(Lanes):
 
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         self.env, self.size, self.keep_infos = env, env.num_envs, keep_infos
+        self.objects = [env]
+        require_distinct(self.objects)
         self.spaces = AgentSpaces(env.single_observation_space, env.single_action_space)
         # Before Gymnasium 1.4, vector environments of one class overwrite each other's metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
@@ -116,15 +128,15 @@ class VectorLanes(Lanes):
         for sent, chosen in zip(self._actions, actions, strict=True):
             sent[lanes] = chosen  # a lane in its dummy step repeats an action, which is ignored
         obs, rewards, terminated, truncated, infos = self._step()
-        terminated = np.asarray(terminated, bool)[lanes]
-        truncated = np.asarray(truncated, bool)[lanes]
+        terminated = self._checked_flags(terminated, "terminated")[lanes]
+        truncated = self._checked_flags(truncated, "truncated")[lanes]
         self._keep(obs, infos)
         seen = self._seen(lanes)
         if self._mode is AutoresetMode.SAME_STEP and (terminated | truncated).any():
             seen = self._with_endings(seen, (terminated | truncated).nonzero()[0])
         return seen, np.asarray(rewards)[lanes], terminated, truncated
 
-    def restart(self, ended: Array) -> tuple[Array, Seen] | None:
+    def restart(self, ended: Array, seed_of: _SeedOf) -> tuple[Array, Seen] | None:
         if self._mode is AutoresetMode.NEXT_STEP:
             ended, self._waiting = self._waiting, ended
         elif self._mode is AutoresetMode.DISABLED and len(ended):
@@ -139,6 +151,17 @@ class VectorLanes(Lanes):
         _, _, terminated, truncated, _ = unpack(result, "step", STEP)
         self._flags = terminated, truncated
         return result
+
+    def _checked_flags(self, given: Any, name: str) -> Array:
+        flags = np.asarray(given)
+        if flags.dtype != bool and flags.dtype.kind in "iuf" and np.isin(flags, (0, 1)).all():
+            flags = flags.astype(bool)
+        if flags.dtype != bool or flags.shape != (self.size,):
+            raise EnvError(
+                f"The vector environment's {name} is {given!r:.60}, not True or False for each of "
+                f"its {self.size} environments."
+            )
+        return flags
 
     def _use_up_dummy_steps(self) -> None:
         """Without shared memory, an AsyncVectorEnv would still take them after a reset."""
@@ -163,7 +186,11 @@ class VectorLanes(Lanes):
             infos = [{**info, MASK: snapshot(self._masks[lane])} for info, lane in pairs]
         return Seen(layout.join(obs), True, infos)
 
-    def _split(self, infos: Info, lanes: Array) -> list[Info]:
+    def _split(self, infos: Any, lanes: Array) -> list[Info]:
+        """`infos` is a dict of arrays, or a list of dicts as `DictInfoToList` gives."""
+        if isinstance(infos, list | tuple):
+            rows = ({k: v for k, v in infos[lane].items() if k not in _FINAL} for lane in lanes)
+            return [copy_info(row, self.keep_infos) for row in rows]
         wanted = (
             infos if self.keep_infos else {k: infos[k] for k in (MASK, "_" + MASK) if k in infos}
         )
@@ -173,9 +200,12 @@ class VectorLanes(Lanes):
         """In same-step mode `seen` already shows the next episode for the lanes that `ended`."""
         obs = self.spaces.obs.unstack(self.spaces.obs.split(seen.obs))
         infos = list(seen.infos) or [{}] * self.size
-        endings = self._split(self._infos.get("final_info", {}), ended) or [{}] * len(ended)
+        final: Any = self._infos
+        if isinstance(final, list | tuple):
+            final = {key: [each.get(key, {}) for each in final] for key in _FINAL}
+        endings = self._split(final.get("final_info", {}), ended) or [{}] * len(ended)
         for lane, info in zip(ended.tolist(), endings, strict=True):
-            obs[lane], infos[lane] = self._infos["final_obs"][lane], info
+            obs[lane], infos[lane] = final["final_obs"][lane], info
         return Seen(obs, False, infos)
 
 
@@ -191,7 +221,7 @@ def _row(infos: Info, lane: int) -> Info:
     for key, values in infos.items():
         marker = isinstance(key, str) and key.startswith("_") and key[1:] in infos
         marks = infos.get(f"_{key}")
-        if not marker and key not in ("final_obs", "final_info") and (marks is None or marks[lane]):
+        if not marker and key not in _FINAL and (marks is None or marks[lane]):
             if isinstance(values, Mapping):
                 row[key] = _row(values, lane)
             else:

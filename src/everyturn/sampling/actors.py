@@ -123,4 +123,10 @@ class FunctionActor(Actor):
                 f"The policy function gave agent {agents[error.index]!r} a bad action at step "
                 f"{log.tick[rows[error.index]]}: {error.about('action')}."
             ) from None
+        if MASK in log.extras:
+            for index in self.spaces.masks.forbidden(log.read(MASK, rows), columns).tolist():
+                raise UsageError(
+                    f"The policy function gave agent {agents[index]!r} an illegal action at step "
+                    f"{log.tick[rows[index]]}: its {MASK} forbids {actions[index]!r:.60}."
+                )
         return Choice(columns, columns, {})

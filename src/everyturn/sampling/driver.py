@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class Options:
     views: Mapping[str, View] | None = None
     late_rewards: bool = False
     keep_infos: bool = True
+    episode_seed: Callable[[int], int] | None = None  # seeds every reset, by the episode's number
 
 
 class Driver(ABC):
@@ -69,8 +70,15 @@ class Driver(ABC):
         return self.tracks[actor]
 
     def take_seed(self, env: int) -> int | None:
+        """The seed of the episode that `env` begins next."""
+        if self.options.episode_seed:
+            return self.options.episode_seed(self._begun[env] * self.size + env)
         seed, self._seeds[env] = self._seeds[env], None
         return seed
+
+    def skip_to(self, count: int) -> None:
+        """Number each environment's next episode as if it had begun `count` so far."""
+        self._begun = [count] * self.size
 
     def next_episode(self, env: int) -> tuple[str, int, int]:
         """The id, number and sort key of the episode that `env` begins."""

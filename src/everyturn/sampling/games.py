@@ -53,7 +53,7 @@ class _Entries:
 
     paid: list[tuple[_Member, float]] = field(default_factory=list)
     seen: list[tuple[_Member, Tree, Info]] = field(default_factory=list)
-    ended: list[tuple[_Member, bool]] = field(default_factory=list)
+    ended: list[tuple[_Member, bool, Info | None]] = field(default_factory=list)
 
 
 class GameDriver(Driver):
@@ -95,10 +95,11 @@ class GameDriver(Driver):
         return self.size
 
     def _reset(self, envs: list[int]) -> tuple[list[_Game], list[Tick]]:
+        seeds = {env: self.take_seed(env) for env in envs}
         for env in envs:
             eps_id, number, key = self.next_episode(env)
             self._games[env] = _Game(env, eps_id, number, key, self.cast(number, self.rng))
-        ticks = self.envs.reset({env: self.take_seed(env) for env in envs})
+        ticks = self.envs.reset(seeds)
         return [self._games[env] for env in envs], ticks
 
     def _settle(self, games: list[_Game], ticks: list[Tick]) -> None:
@@ -133,9 +134,9 @@ class GameDriver(Driver):
                 if due := [member for member in members if not member.ended]:
                     self._due[track] += due
             if held.ended:
-                members, terminated = zip(*held.ended, strict=True)
+                members, terminated, infos = zip(*held.ended, strict=True)
                 slots, now = _slots_and_clocks(members)
-                track.end(slots, np.array(terminated), now, hold=self.options.late_rewards)
+                track.end(slots, np.array(terminated), now, self.options.late_rewards, infos)
         self.strays += strays
         for game in games:
             if game.over:
@@ -167,12 +168,12 @@ class GameDriver(Driver):
                 raise broken(agent, game.now, "it must act again after its end. Give it a new id")
         for agent, terminated in ended.items():
             if (member := members.get(agent)) and not member.ended:
-                self._end(member, terminated, entries)
+                self._end(member, terminated, tick, entries)
         game.over = tick.over or (bool(members) and not game.live)
         if tick.over:
             for member in members.values():
                 if not member.ended:
-                    self._end(member, tick.terminated, entries)
+                    self._end(member, tick.terminated, tick, entries)
         return due
 
     def _join(self, game: _Game, agent: Agent) -> _Member:
@@ -185,11 +186,14 @@ class GameDriver(Driver):
         game.live += 1
         return member
 
-    def _end(self, member: _Member, terminated: bool, entries: dict[Track, _Entries]) -> None:
+    def _end(
+        self, member: _Member, terminated: bool, tick: Tick, entries: dict[Track, _Entries]
+    ) -> None:
         member.ended = True
         member.game.live -= 1
         member.game.terminated |= terminated
-        entries[member.track].ended.append((member, terminated))
+        info = None if member.agent in tick.obs else tick.infos.get(member.agent)
+        entries[member.track].ended.append((member, terminated, info))
 
     def _stray(self, member: _Member, reward: float, strays: list[Stray]) -> None:
         strays.append(Stray(member.game.eps_id, member.agent, member.game.now, reward))

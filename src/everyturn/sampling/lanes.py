@@ -55,7 +55,7 @@ class LaneDriver(Driver):
         self._returns[lanes] += rewards
         if len(ended):
             self._finish(ended, terminated[done])
-        beginning = self.envs.restart(ended)
+        beginning = self.envs.restart(ended, self.take_seed)
         if beginning:
             self._begin(*beginning)
         if (beginning or len(ended)) and not (beginning and beginning[0] is ended):

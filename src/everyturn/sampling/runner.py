@@ -7,6 +7,7 @@ import numpy as np
 
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.envs.making import make_envs
+from everyturn.envs.sharing import Lease
 from everyturn.envs.vector import Lanes
 from everyturn.errors import UsageError, whole_number
 from everyturn.experience.views import View, history_of
@@ -96,6 +97,7 @@ class Sampler:
             if isinstance(envs, Lanes)
             else GameDriver(envs, cast, seed, options)
         )
+        self._lease = Lease(envs.objects)
         self._running = False
         self._owed = 0  # negative where dummy steps have put a vector environment out of step
 
@@ -103,6 +105,7 @@ class Sampler:
         """Step without cutting. After an error, the next call starts new episodes."""
         driver, running, self._running = self.driver, self._running, False
         if not running:
+            self._lease.take()
             self._owed = 0
             driver.start()
         self._owed += steps * driver.size
@@ -116,8 +119,15 @@ class Sampler:
         self.advance(steps)
         return self.driver.cut()
 
+    def restart(self) -> None:
+        """Drop the running episodes: the next step starts new ones."""
+        self._running = False
+
     def close(self) -> None:
-        self.driver.close()
+        self.restart()
+        self._lease.release()
+        if not self._lease.contested():  # or else they are someone else's to close
+            self.driver.close()
 
 
 def require_an_end(rollout: Rollout) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from everyturn.envs.adapter import Agent, Info
+from everyturn.envs.state import InfoWithState
 from everyturn.errors import EnvError
 from everyturn.experience import rules
 from everyturn.experience.log import GLOBAL_STATE, INFOS, Log
@@ -83,7 +84,7 @@ class Track:
         masks = spaces.legal(columns, infos, must_act)
         if masks is not None:
             extras[MASK] = masks
-        if infos and GLOBAL_STATE in infos[0]:
+        if infos and type(infos[0]) is InfoWithState:
             extras[GLOBAL_STATE] = _states(infos, self.log.extras.get(GLOBAL_STATE))
         if self._keep_infos and any(infos):
             extras[INFOS] = objects(infos)
@@ -107,9 +108,20 @@ class Track:
         rules.observe(log, self.heads[slots], rows, now)
         self.heads[slots] = rows
 
-    def end(self, slots: Array, terminated: Array, now: Array, hold: bool = False) -> None:
-        """With `hold`, the last steps collect rewards until `release`."""
+    def end(
+        self, slots: Array, terminated: Array, now: Array, hold: bool = False, infos: Any = ()
+    ) -> None:
+        """With `hold`, the last steps collect rewards until `release`.
+
+        `infos` has, for each slot, the info that came with no final observation, or None.
+        """
         finals = rules.end(self.log, self.heads[slots], terminated, now, self.log.repeat)
+        for row, info in zip(finals, infos if self._keep_infos else (), strict=False):
+            if info:  # the repeated observation keeps its own mask and state
+                old = (self.log.extras[INFOS][row] if INFOS in self.log.extras else None) or {}
+                keys = (MASK, GLOBAL_STATE) if type(old) is InfoWithState else (MASK,)
+                kept = {key: old[key] for key in keys if key in old}
+                self.log.write_extra(INFOS, np.array([row]), objects([{**info, **kept}]))
         self.heads[slots] = rules.hold(self.log, finals) if hold else 0
 
     def release(self, slots: Array) -> None:

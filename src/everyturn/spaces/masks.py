@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, MultiBinary
 
 from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, Tree, children
 
@@ -23,7 +23,7 @@ class Masks:
         self.width = sum(self._widths.values())
         self._choice_starts = np.cumsum([0, *(n for _, counts in leaves for n in counts)])[:-1]
         self._choice_paths = [path for path, counts in leaves for _ in counts]
-        self._actions = actions.space
+        self._actions, self._leaves = actions.space, actions.leaves
         self._unsorted = list(self._unsorted_dicts(actions.space, ()))
         self.in_obs = obs.under((MASK,)) if self.width else []
         self._given = obs.at((MASK,)) if self.in_obs else obs
@@ -69,6 +69,16 @@ class Masks:
                 problem = "is empty: it allows no legal action"
                 raise BadValueError(int(row), self._choice_paths[choice], problem)
 
+    def forbidden(self, masks: Array, actions: Sequence[Array]) -> Array:
+        """The rows in which `masks` [N, width] forbid `actions`, one array [N, ...] per leaf."""
+        chosen = [
+            column.reshape(len(masks), -1).astype(int) - leaf.starts
+            for leaf, column in zip(self._leaves, actions, strict=True)
+            if leaf.starts is not None
+        ]
+        allowed = np.take_along_axis(masks, np.hstack(chosen) + self._choice_starts, axis=1)
+        return np.flatnonzero(~allowed.all(axis=1))
+
     def _flat(self, mask: Tree, rows: int, space: Space | None, path: Path, width: int) -> Array:
         """[rows, width] for the action at `path`. `mask` is one vector, or mirrors `space`."""
         parts = children(space) if _is_nested(mask) else None
@@ -76,7 +86,7 @@ class Masks:
             if any(each[: len(path)] == path for each in self._unsorted):
                 problem = "is one vector, but the keys of the Dict action are not sorted, so its "
                 raise BadValueError(0, path, problem + "order is unclear. Give a dict of masks")
-            return _booleans(mask, rows, width, path)
+            return _booleans(mask, rows, width, path, isinstance(space, MultiBinary))
         given = dict(mask) if isinstance(mask, Mapping) else dict(enumerate(mask))
         for key in given.keys() - dict(parts).keys():
             raise BadValueError(0, (*path, key), "matches no part of the action space")
@@ -99,10 +109,12 @@ def _is_nested(mask: Tree) -> bool:
     return isinstance(mask, Mapping)
 
 
-def _booleans(mask: Tree, rows: int, width: int, path: Path) -> Array:
+def _booleans(mask: Tree, rows: int, width: int, path: Path, bits: bool) -> Array:
     if not rows:
         return np.zeros((0, width), bool)
     flat = _side_by_side(mask, rows, path)
+    if bits and 2 * flat.shape[1] == width:
+        return _two_per_bit(flat, path)
     if flat.shape[1] != width:
         raise BadValueError(0, path, f"has {flat.shape[1]} entries, but the action needs {width}")
     if flat.dtype.kind not in "biu" and not (flat.dtype.kind == "f" and np.isfinite(flat).all()):
@@ -110,6 +122,16 @@ def _booleans(mask: Tree, rows: int, width: int, path: Path) -> Array:
         problem = "holds NaN, infinity or something that is not a number"
         raise BadValueError(int(np.argmin(finite)), path, problem)
     return flat.astype(bool)
+
+
+def _two_per_bit(flat: Array, path: Path) -> Array:
+    """[N, 2 * bits] from Gymnasium's mask [N, bits]: 0 and 1 force a bit, and 2 frees it."""
+    # Booleans could free no bit, so they must have been meant in another way.
+    valid = np.isin(flat, (0, 1, 2)).all(axis=1) if flat.dtype.kind in "iuf" else np.zeros(1, bool)
+    if not valid.all():
+        problem = "has one entry per bit, so each must be the number 0 (off), 1 (on) or 2 (free)"
+        raise BadValueError(int(np.argmin(valid)), path, problem)
+    return np.stack([flat != 1, flat != 0], axis=2).reshape(len(flat), -1)
 
 
 def _side_by_side(mask: Tree, rows: int, path: Path) -> Array:

@@ -18,7 +18,7 @@ MOST_POSITIONS = 1_000_000
 
 
 def _adapters(driver: Any, purpose: str) -> list[OpenSpielAdapter]:
-    adapters = getattr(driver.envs, "adapters", [None])
+    adapters = getattr(driver.envs, "adapters", None) or [None]
     if not isinstance(adapters[0], OpenSpielAdapter):
         raise UsageError(f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe.")
     if adapters[0].env.get_type().dynamics.name != "SEQUENTIAL":
@@ -27,13 +27,20 @@ def _adapters(driver: Any, purpose: str) -> list[OpenSpielAdapter]:
 
 
 class _Searcher(Actor):
-    def __init__(self, spaces: AgentSpaces, adapters: list[OpenSpielAdapter], bot: Any) -> None:
+    def __init__(
+        self, spaces: AgentSpaces, adapters: list[OpenSpielAdapter], simulations: int
+    ) -> None:
         super().__init__("opponent", spaces)
-        self._adapters, self._bot = adapters, bot
+        self._adapters, self._simulations = adapters, simulations
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        import pyspiel
+
+        game, seed = self._adapters[0].env, int(rng.integers(2**31))
+        evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
+        bot = pyspiel.MCTSBot(game, evaluator, 2.0, self._simulations, 1000, True, seed, False)
         envs = log.episode[rows] >> 32
-        moves = [np.array([self._bot.step(self._adapters[env].position) for env in envs])]
+        moves = [np.array([bot.step(self._adapters[env].position) for env in envs])]
         return Choice(moves, moves, {})
 
 
@@ -48,12 +55,7 @@ def searcher(name: str, driver: Driver) -> Lineup:
         raise UsageError(
             "The MCTS opponent needs a game with nothing hidden, which pays at its end."
         )
-    import pyspiel
-
-    seed = int(driver.rng.integers(2**31))
-    evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
-    bot = pyspiel.MCTSBot(game, evaluator, 2.0, int(simulations), 1000, True, seed, False)
-    return PerSpaces(lambda spaces: _Searcher(spaces, adapters, bot))
+    return PerSpaces(lambda spaces: _Searcher(spaces, adapters, int(simulations)))
 
 
 def exploitability(team: Team, driver: Driver) -> float:
