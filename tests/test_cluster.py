@@ -9,6 +9,7 @@ import uuid
 from collections import Counter
 from pathlib import Path
 
+import gymnasium
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -231,6 +232,22 @@ class TestOnOneNode:
         ):
             trainer.train(99)
         assert et.Trainer.load(tmp_path / "run", env=Toy).train(0)["restarts"] == 1
+
+    def test_an_env_function_may_make_an_id_that_was_registered_here(self, monkeypatch):
+        spec = gymnasium.envs.registration.EnvSpec("Here-v0", lambda: Toy(length=4))
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        settings = {"workers": 1, "ray_address": ray.get_runtime_context().gcs_address}
+        with et.Trainer(lambda: gymnasium.make("Here-v0"), et.PPO(**QUICK), **settings) as trainer:
+            assert trainer.train(128)["return"] == 4
+
+    def test_another_address_than_that_of_the_connected_ray_is_refused(self):
+        with pytest.raises(et.UsageError, match=r"'127.0.0.1:1', but .* connected to the Ray at"):
+            et.Trainer(Toy, et.PPO(), workers=1, ray_address="127.0.0.1:1").train(9)
+
+    @pytest.mark.parametrize("wanted", [{"GPU": 1.5}, {"GPU": 1e-9}, {"object_store_memory": 1}])
+    def test_resources_that_ray_cannot_reserve_are_refused(self, wanted):
+        with pytest.raises(et.UsageError, match="worker_resources"):
+            et.Trainer(Toy, et.PPO(), workers=1, worker_resources=wanted).train(9)
 
     def test_what_a_cluster_cannot_give_is_named(self, tmp_path, monkeypatch):
         with pytest.raises(et.UsageError, match=r"room for 0 of 2 workers.*GPU"):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,17 +12,25 @@ from everyturn.errors import UsageError, require
 ray: Any = require("ray", "ray")
 
 _users = 0  # of a connection that this module made
+_joined: str | None = None  # the address that it was made with
 
 
 @contextmanager
 def connected(address: str | None, cpus: float) -> Iterator[None]:
     """A Ray that the user initialised stays up. One begun here ends with its last user."""
-    global _users
+    global _users, _joined
+    if ray.is_initialized() and address and not _is_connected_to(address):
+        raise UsageError(
+            f"ray_address is {address!r}, but this process is connected to the Ray at "
+            f"{ray.get_runtime_context().gcs_address}. Leave ray_address out, or first close the "
+            "other trainers and call ray.shutdown()."
+        )
     if ray.is_initialized() and not _users:
         yield
         return
     if not ray.is_initialized():
-        _connect(address or os.environ.get("RAY_ADDRESS"), cpus)
+        _joined = address or os.environ.get("RAY_ADDRESS")
+        _connect(_joined, cpus)
     _users += 1
     try:
         yield
@@ -29,6 +38,24 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
         _users -= 1
         if not _users:
             ray.shutdown()
+
+
+def _is_connected_to(address: str) -> bool:
+    if _users and address == (_joined or "local"):
+        return True
+    if address == "auto":  # any cluster, but not the private Ray of another trainer
+        return bool(_joined or not _users)
+    if address.startswith("ray://"):  # Ray's client does not tell which address it was given
+        return not _users and ray.util.client.ray.is_connected()
+    host, _, port = address.rpartition(":")
+    own_host, _, own_port = ray.get_runtime_context().gcs_address.rpartition(":")
+    if port != own_port or host == own_host:
+        return port == own_port
+    try:
+        found = socket.gethostbyname(host)
+    except OSError:
+        return False
+    return own_host in (found, ray.util.get_node_ip_address() if found.startswith("127.") else "")
 
 
 def _connect(address: str | None, cpus: float) -> None:

@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
-import gymnasium
 import numpy as np
 
 from everyturn.algorithms.ppo import PPO
 from everyturn.cluster.session import connected, ray
 from everyturn.cluster.worker import Worker
+from everyturn.envs.registrations import packed_registry
 from everyturn.errors import UsageError
 from everyturn.sampling.rollout import Rollout
 from everyturn.training.recipes import spaces_in
 from everyturn.training.roster import SHARED, Roster
 from everyturn.training.sources import Source
 
+_RemoteWorker = ray.remote(Worker)
 _FOREVER = float("inf")
 _IMPORT_SECONDS = 120  # that a new worker gets at least, to load torch and make its environments
 
@@ -54,13 +55,9 @@ class ClusterSource(Source):
         self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
         self._version, self._snapshots = 0, dict[int, Any]()
         self._faults = Counter(restarts=0, lost_steps=0)
-        resources = {"CPU": 1.0} | settings.worker_resources
-        self._options = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
-        self._class = ray.remote(Worker).options(**self._options, resources=resources)
+        cpus = settings.workers * settings.worker_resources.get("CPU", 1)
         with ExitStack() as stack:
-            stack.enter_context(
-                connected(settings.ray_address, settings.workers * self._options["num_cpus"])
-            )
+            stack.enter_context(connected(settings.ray_address, cpus))
             stack.callback(self._dismiss)
             for seat in self._seats:
                 self._hire(seat)
@@ -70,7 +67,7 @@ class ClusterSource(Source):
             self._stack = stack.pop_all()
 
     def _hire(self, seat: _Seat) -> None:
-        seat.actor = self._class.remote()
+        seat.actor = _new_worker(self._settings.worker_resources)
         self._ask(seat, "ping", _FOREVER)
 
     def _ask(self, seat: _Seat, call: str, seconds: float, *arguments: Any) -> None:
@@ -195,13 +192,23 @@ class ClusterSource(Source):
         self._stack.close()
 
 
+def _new_worker(wanted: dict[str, float]) -> Any:
+    """A worker that reserves the `wanted` resources."""
+    others = dict(wanted)
+    named = {"num_cpus": others.pop("CPU", 1.0), "num_gpus": others.pop("GPU", 0)}
+    named |= {"memory": others.pop("memory")} if "memory" in others else {}
+    try:
+        return _RemoteWorker.options(**named, resources=others).remote()
+    except ValueError as error:
+        reason = "".join(map(str, error.args))
+        raise UsageError(f"Ray cannot reserve worker_resources={wanted}. {reason}") from None
+
+
 def _plan(factory: Any, roster: Roster) -> bytes:
     """What a worker is built from. An id that was registered here is registered there."""
-    ids = [each for each in getattr(factory, "args", ()) if isinstance(each, str)]
-    specs = {each: gymnasium.registry[each] for each in ids if each in gymnasium.registry}
     algorithm = roster.algorithms | roster.frozen if roster.named else roster.algorithms[SHARED]
     parts = {
-        "environment": (factory, specs),
+        "environment": factory,
         "model, connectors or policies": (algorithm, roster.settings),
     }
     for name, part in parts.items():
@@ -214,5 +221,5 @@ def _plan(factory: Any, roster: Roster) -> bytes:
                 '"module:name".'
             ) from error
     return cloudpickle.dumps(
-        (factory, specs, algorithm, roster.settings, roster.agents, roster.state_width)
+        (factory, packed_registry(), algorithm, roster.settings, roster.agents, roster.state_width)
     )

@@ -14,9 +14,9 @@ class Worker:
         pass
 
     def start(self, paths: list[str], plan: bytes, seed: Any) -> None:
-        import gymnasium
         import torch
 
+        from everyturn.envs.registrations import unpack_registry
         from everyturn.errors import UsageError
         from everyturn.training.roster import Roster
         from everyturn.training.sources import sampler_for
@@ -24,8 +24,8 @@ class Worker:
         sys.path += [path for path in paths if path not in sys.path]
         torch.set_num_threads(1)
         try:
-            factory, specs, algorithm, settings, agents, width = cloudpickle.loads(plan)
-            gymnasium.registry.update(specs)
+            factory, registry, algorithm, settings, agents, width = cloudpickle.loads(plan)
+            unpack_registry(registry)
             self._roster = roster = Roster(algorithm, settings)
             roster.agents, roster.state_width = agents, width
             self._sampler = sampler_for(factory, roster, seed)
