@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from itertools import combinations
@@ -13,23 +14,29 @@ import numpy as np
 
 from everyturn.envs.adapter import Agent
 from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.vector import VectorLanes
 from everyturn.errors import UsageError, whole_number
-from everyturn.sampling.actors import Actor, Lineup
+from everyturn.experience.log import Log
+from everyturn.sampling.actors import Actor, Choice, Lineup
 from everyturn.sampling.driver import Options
 from everyturn.sampling.rollout import Outcome
 from everyturn.sampling.runner import Sampler, lineup_of, require_an_end
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.training import openspiel
+from everyturn.spaces.layout import Array, tree_map
+from everyturn.training import forms, openspiel
+from everyturn.training.checkpoints import damage_reported, read_checkpoint
+from everyturn.training.generators import generators_restored
 from everyturn.training.league import result_of
 from everyturn.training.recipes import seed_for
 from everyturn.training.runs import saved_env
 from everyturn.training.sources import probe
-from everyturn.training.teams import TRAINED, Team, player_of
+from everyturn.training.teams import TRAINED, Team, load_team, player_of
 
 _RATES = ("loss_rate", "draw_rate", "win_rate")
 _Z = 1.96  # intervals hold 95%
 
 
+@generators_restored()
 def evaluate(
     team: Team,
     factory: Callable[[], Any],
@@ -46,11 +53,21 @@ def evaluate(
     explore = isinstance(rival, Team) if explore is None else explore
     own, seats = team.seated(explore), list[Agent]()
 
+    seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, driver.size))
+
     def cast(number: int, rng: np.random.Generator) -> Lineup:
-        return functools.partial(_versus, own, others, seats[number % len(seats)]) if seats else own
+        def lineup(agent: Agent, spaces: AgentSpaces) -> Actor:
+            opposes = seats and agent != seats[number % len(seats)]
+            actor = (others if opposes else own)(agent, spaces)
+            return seeded(actor) if getattr(actor, "explore", True) else actor
+
+        return lineup
+
+    def episode_seed(number: int) -> int:
+        return int(_below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
 
     # Late rewards change no return, and spare the warning about them.
-    options = Options(late_rewards=True, keep_infos=False)
+    options = Options(late_rewards=True, keep_infos=False, episode_seed=episode_seed)
     with closing(Sampler(factory, cast, math.isqrt(min(episodes, 256)), seeds, options)) as sampler:
         driver = sampler.driver
         if rival is not None:
@@ -70,17 +87,43 @@ def evaluate(
     return _report(outcomes, seats) | extra
 
 
-def _versus(own: Lineup, others: Lineup, seat: Agent, agent: Agent, spaces: AgentSpaces) -> Actor:
-    return (own if agent == seat else others)(agent, spaces)
+def _below(seeds: np.random.SeedSequence, *key: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seeds.entropy, spawn_key=(*seeds.spawn_key, *key))
+
+
+class _SeededByEpisode(Actor):
+    """Each draw depends on its episode, agent and step alone, not on the episodes beside it."""
+
+    def __init__(self, actor: Actor, seeds: np.random.SeedSequence, num_envs: int) -> None:
+        super().__init__(actor.name, actor.spaces)
+        self._actor, self._seeds, self._num_envs = actor, seeds, num_envs
+        self.sampled, self.outputs = actor.sampled, actor.outputs
+        self.history, self.views = actor.history, actor.views
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        choices = []
+        for row in rows.tolist():
+            env, count = divmod(int(log.episode[row]), 1 << 32)
+            key = count * self._num_envs + env, int(log.rank[row]), int(log.t[row])
+            own = np.random.default_rng(_below(self._seeds, *key))
+            choices.append(self._actor.act(log, np.array([row]), own))
+        return tree_map(lambda *parts: np.concatenate(parts), *choices)
 
 
 def _play(sampler: Sampler, episodes: int) -> list[Outcome]:
     """The episodes that begin first. Taking those that end first would favour short ones."""
+    driver: Any = sampler.driver
+    # A vector environment takes seeds only when all of it is reset, so it plays in waves.
+    wave = driver.size if isinstance(driver.envs, VectorLanes) else episodes
     found: dict[int, Outcome] = {}
-    while len(found) < episodes:
-        rollout = sampler.sample(8)
-        found |= {each.number: each for each in rollout._outcomes if each.number < episodes}
-        require_an_end(rollout)
+    for first in range(0, episodes, wave):
+        wanted = range(first, min(first + wave, episodes))
+        driver.skip_to(first // wave)
+        sampler.restart()
+        while len(found) < wanted.stop:
+            rollout = sampler.sample(8)
+            found |= {each.number: each for each in rollout._outcomes if each.number in wanted}
+            require_an_end(rollout)
     return [found[number] for number in range(episodes)]
 
 
@@ -133,27 +176,42 @@ def wilson(rate: float, count: int) -> list[float]:
     ]
 
 
+@generators_restored()
 def round_robin(
     runs: Sequence[Any] | Mapping[str, Any],
     episodes: int = 100,
     *,
     env: EnvSource | None = None,
     seed: int = 0,
+    env_args: Mapping[str, Any] | None = None,
+    model: Any = None,
+    env_to_module: Any = None,
+    module_to_env: Any = None,
+    algorithm: Any = None,
 ) -> dict[str, Any]:
-    """Play `episodes` between each two of `runs`: folders, or a dict of names and trained policies.
+    """Play `episodes` between each two of `runs`: folders or loaded policies, or a dict of them.
 
     `table[a][b]` is a's mean score against b, with 1 for a win and 0.5 for a draw. `scores` has
-    each one's mean of those, best first. The environment is by default that of the first run.
+    each one's mean of those, best first. The environment is by default that of the first folder.
+    `model`, the connectors and `algorithm` go to the folders that were trained with your own code.
     """
-    named = dict(runs) if isinstance(runs, Mapping) else {str(run): run for run in runs}
-    teams = {name: player_of(run) for name, run in named.items()}
-    if len(teams) < 2 or not all(isinstance(team, Team) for team in teams.values()):
+    named = dict(runs) if isinstance(runs, Mapping) else _named(runs)
+    code = {
+        "model": model,
+        "env_to_module": env_to_module,
+        "module_to_env": module_to_env,
+        "algorithm": algorithm,
+    }
+    teams = {name: _entrant(run, code) for name, run in named.items()}
+    if len(teams) < 2:
         raise UsageError("A round robin needs two or more different trained runs.")
-    first = next(iter(named.values()))
-    loaded = hasattr(first, "_team")
-    if loaded and env is None:
+    for name in (name for name, team in teams.items() if not isinstance(team, Team)):
+        raise UsageError(f"A round robin is between trained runs, and {name!r} is none.")
+    if folders := [run for run in named.values() if _is_folder(run)]:
+        env, env_args = saved_env(folders[0], env, env_args)
+    if env is None:
         raise UsageError("A round robin between loaded policies needs env=.")
-    factory = factory_of(env) if loaded and env else factory_of(*saved_env(first, env))
+    factory = factory_of(env, env_args)
     table: dict[str, dict[str, float]] = {name: {} for name in teams}
     for one, other in combinations(teams, 2):
         report = evaluate(teams[one], factory, episodes, teams[other], seed=seed)
@@ -165,3 +223,27 @@ def round_robin(
         "table": table,
         "scores": dict(sorted(scores.items(), key=lambda pair: -pair[1])),
     }
+
+
+def _is_folder(run: Any) -> bool:
+    return isinstance(run, str | os.PathLike) and run != "random"
+
+
+def _named(runs: Sequence[Any]) -> dict[str, Any]:
+    """Each run by how it prints. Loaded policies that print alike go by their place."""
+    alike = Counter(map(str, runs))
+    return {
+        str(run) if _is_folder(run) or alike[str(run)] == 1 else f"policy_{place}": run
+        for place, run in enumerate(runs)
+    }
+
+
+def _entrant(run: Any, code: Mapping[str, Any]) -> Any:
+    """A run gets only the code that it names, so that it can meet runs of the default model."""
+    if not _is_folder(run):
+        return player_of(run)
+    saved = read_checkpoint(run, "policies")
+    with damage_reported(run):
+        recipes = [record["recipe"] for record in saved["policies"]["policies"].values()]
+        needed = [key for key in code if any(forms.code_in(each.get(key)) for each in recipes)]
+    return load_team(run, **{key: code[key] for key in needed})

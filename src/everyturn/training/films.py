@@ -12,6 +12,7 @@ from everyturn.envs.making import adapt
 from everyturn.errors import UsageError, require
 from everyturn.sampling.driver import Options
 from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.training.generators import generators_restored
 from everyturn.training.recipes import seed_for
 from everyturn.training.teams import Team, player_of
 
@@ -19,6 +20,7 @@ MOST_FRAMES = 1000
 _LONGEST_SIDE = 480  # pixels
 
 
+@generators_restored()
 def film(
     team: Team,
     env: EnvSource,

@@ -15,6 +15,7 @@ from everyturn.sampling.rollout import Part, Rollout
 from everyturn.sampling.runner import Sampler, lineup_of
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
+from everyturn.training.generators import generators_restored
 from everyturn.training.roster import Roster
 
 _MOST_DECLARED = 10_000  # the others are met when they appear
@@ -74,6 +75,7 @@ class Probe(NamedTuple):
     size: int  # above 1 for a vector environment
 
 
+@generators_restored()
 def probe(factory: Callable[[], Any], state: bool = False) -> Probe:
     met: dict[Agent, AgentSpaces] = {}
     random = lineup_of(None)
