@@ -48,11 +48,14 @@ class Guessing:
 
     possible_agents = ("a", "b")
 
+    def __init__(self, moves):
+        self.moves = moves
+
     def get_observation_space(self, agent):
         return spaces.Discrete(1)
 
     def get_action_space(self, agent):
-        return spaces.Discrete(1000 if agent == "b" else 3)
+        return spaces.Discrete(1000 if agent == "b" else self.moves)
 
     def reset(self, *, seed=None, options=None):
         self.pick = None
@@ -65,12 +68,12 @@ class Guessing:
 
 
 def test_a_random_opponent_draws_alike_against_any_policy():
-    def report(seed):
+    def report(moves):
         players = {"a": et.PPO(**QUICK), "b": "random"}
-        trainer = et.Trainer(Guessing, players, seed=seed, num_envs=1)
+        trainer = et.Trainer(partial(Guessing, moves), players, num_envs=1)
         return trainer.evaluate(20, "random", seed=7, explore=True)
 
-    one, other = report(0), report(1)
+    one, other = report(2), report(5)
     assert one["return"] == other["return"]
     assert one["return_interval"][1] - one["return"] > 50  # the episodes differ
 
