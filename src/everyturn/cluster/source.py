@@ -18,7 +18,7 @@ from everyturn.cluster.worker import Worker
 from everyturn.envs.registrations import packed_registry
 from everyturn.errors import UsageError
 from everyturn.sampling.rollout import Rollout
-from everyturn.training.recipes import spaces_in
+from everyturn.training.recipes import probe_in, spaces_in
 from everyturn.training.roster import SHARED, Roster
 from everyturn.training.sources import Source
 
@@ -156,7 +156,7 @@ class ClusterSource(Source):
                 found.append((seat.number, result[0]))
                 for name, record in result[1].items():
                     if name not in self._roster.policies:
-                        self._roster.build(name, spaces_in(record))
+                        self._roster.build(name, spaces_in(record), probe_in(record))
         return found
 
     def _replace(self, seat: _Seat, cause: str) -> None:
