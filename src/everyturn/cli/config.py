@@ -1,18 +1,22 @@
 """Config files and `--set`, turned into the trainer's arguments."""
 
-import ast
 import pkgutil
+import re
 import tomllib
+import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from everyturn.cli import values
 from everyturn.errors import UsageError, suggest
 
 SHIPPED = Path(__file__).parents[1] / "configs"
-_LARGEST = 2**20  # bytes
+_LARGEST = 2**20  # characters
 _CODE = ("model", "env_to_module", "module_to_env", "learner", "assign")
+_NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
+    r"env|out|dataset|start_from|eval_opponent|assign\..+|policies\.[^.]+\.frozen"
+)
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -25,44 +29,67 @@ def read_config(name: str) -> dict[str, Any]:
         else shipped.get(name.removesuffix(".toml"), path)
     )
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
-        if len(data) > _LARGEST:
-            raise UsageError(f"The config {name} is larger than the limit of 1 MB.")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST + 1)
     except FileNotFoundError:
         hint = suggest(name, shipped).replace("Valid names", "Those that ship are")
         raise UsageError(f"There is no config {name}. {hint}") from None
     except UnicodeDecodeError:
         raise UsageError(f"The config {name} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"The config {name} is not valid TOML: {error}") from None
+    if len(text) > _LARGEST:
+        raise UsageError(f"The config {name} is larger than the limit of 1 MB.")
+    values.require_shallow(text, f"The config {name}")
+    try:
+        config = tomllib.loads(text)
+    except ValueError as error:
+        hint = values.toml_hint(text, error)
+        raise UsageError(f"The config {name} is not valid TOML: {error}.{hint}") from None
+    _check(config)
+    arguments = config.get("env_args")
+    for key, each in arguments.items() if isinstance(arguments, dict) else ():
+        if isinstance(each, str) and each.lower() == "false":
+            warnings.warn(
+                f"env_args.{key} is the text {each!r}, which Python counts as true. Write false "
+                "without quotes.",
+                stacklevel=2,
+            )
+    return config
 
 
 def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any]:
     """`config` under pairs KEY=VALUE. Dots in a key lead into tables."""
     merged = dict(config)
     for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not (equals and key.strip()):
-            raise UsageError(f"Write a setting as KEY=VALUE, such as lr=3e-4, not {pair!r}.")
-        *tables, last = key.strip().split(".")
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        *tables, last = keys = key.split(".")
+        if not (equals and all(keys)):
+            raise UsageError(f"Write a setting as KEY=VALUE, such as lr=3e-4, not {pair!r:.100}.")
         place = merged
         for table in tables:
             place[table] = dict(place[table]) if isinstance(place.get(table), dict) else {}
             place = place[table]
-        place[last] = _value(text.strip())
+        if _NAMES.fullmatch(key):
+            place[last] = values.name(key, text)
+        elif tables[:1] == ["env_args"]:
+            place[last] = values.env_argument(key, text)
+        else:
+            place[last] = values.setting(key, text)
+    _check(merged)
     return merged
 
 
-def _value(text: str) -> Any:
-    """As TOML or Python would read it, or else as text."""
-    with suppress(tomllib.TOMLDecodeError):
-        value = tomllib.loads(f"value = {text}")["value"]
-        return text if hasattr(value, "isoformat") else value  # a folder named by its date
-    with suppress(ValueError, SyntaxError):
-        return ast.literal_eval(text)
-    return text
+def _check(value: Any, keys: tuple[Any, ...] = ()) -> None:
+    """Refuse deep nesting, and names in which a backslash was read as an escape."""
+    if len(keys) > values.DEEPEST:
+        raise values.too_deep(f"The setting {keys[0]!r:.100}")
+    if isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            _check(part, (*keys, key))
+    elif isinstance(value, str) and keys[0] != "env_args" and re.search(r"[\x00-\x1f]", value):
+        raise UsageError(
+            f"{'.'.join(map(str, keys))} has a control character, such as a tab or a line break: "
+            f"{value!r:.100}. {values.BACKSLASHES}"
+        )
 
 
 def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
