@@ -40,11 +40,20 @@ def game_in_two_chunks():
     return game, rest
 
 
+def described(space):
+    """The text of a `Box` depends on the version of NumPy."""
+    if isinstance(space, spaces.Dict):
+        return {key: described(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return [described(part) for part in space]
+    return [space.low, space.high, str(space.dtype)] if hasattr(space, "low") else str(space)
+
+
 def held(folder):
     dataset, numbers = et.read_dataset(folder), {}
     return {
         "facts": [len(dataset), dataset.agent_steps, dataset.env_id],
-        "spaces": [[str(each) for each in pair] for pair in dataset.spaces],
+        "spaces": [[described(each) for each in pair] for pair in dataset.spaces],
         "chunks": [
             {
                 "id": chunk.id_,
