@@ -1,17 +1,21 @@
 # Each target installs what it needs into .venv. To use another environment: make test VENV=path
 VENV ?= .venv
 PEERS ?= .venv-peers
+LOWEST ?= .venv-lowest
 PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs learning speed
+.PHONY: demo test lowest lint docs learning speed
 
 demo: $(VENV)/.pettingzoo
 	$(BIN)/everyturn train --config connect_four --steps 400000
 
 test: lint docs
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,4 +42,12 @@ $(PEERS)/.installed: pyproject.toml
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
 	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 cpprb
+	touch $@
+
+# Each lower bound in pyproject.toml becomes an exact pin. The bounds are those for Python 3.11.
+$(LOWEST)/.installed: pyproject.toml
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	grep -oE '"[][a-z0-9-]+>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet $(TORCH)
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --editable ".[test]"
 	touch $@
