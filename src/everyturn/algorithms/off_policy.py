@@ -1,7 +1,7 @@
 """What DQN and SAC share: a replay buffer, and when to draw from it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from everyturn.algorithms.settings import Algorithm, Count, Schedule, Share, Who
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, take_rows
 from everyturn.experience.log import Log
-from everyturn.experience.replay import ReplayBuffer
+from everyturn.experience.replay import ReplayBuffer, refitted
 from everyturn.experience.spans import fold
 from everyturn.models.encoders import as_tensors
 
@@ -58,6 +58,8 @@ class ReplayLearner(Learner):
         self.buffer = ReplayBuffer(settings.buffer_size, alpha, seed, policy.views)
         self.buffer._reserve(policy.spaces.obs, policy.sampled)
         self._fresh = False  # whether steps came since the last update
+        self._refilled_at = 0  # the step until which a lost buffer warms up again
+        self.adding = False  # stays set if an interrupt leaves the buffer half written
         self.network.epsilon = self.epsilon()
 
     @abstractmethod
@@ -70,13 +72,35 @@ class ReplayLearner(Learner):
     def remember(self, logs: Sequence[Log]) -> None:
         if self.policy.pipelines.has_statistics:
             self.new_batch(logs)
+        self.adding = True
         for log in logs:
             self._fresh |= self.buffer._add_log(log)
+        self.adding = False
+
+    def restore_buffer(self, state: Mapping[str, Any] | None) -> None:
+        """Take on a stored buffer of any size, or warm up again where there is none."""
+        settings, policy = self.settings, self.policy
+        if state is not None:
+            self.buffer._ring = None  # frees the reserved memory
+            state = refitted(state, settings.buffer_size)
+            self.buffer._set_state(state, policy.spaces.obs, policy.sampled)
+        elif self.env_steps:
+            self._refilled_at = self.env_steps + max(settings.learning_starts, settings.batch_size)
+
+    def get_state(self) -> dict[str, Any]:
+        warming = {"refilled_at": self._refilled_at} if self._refilled_at > self.env_steps else {}
+        return super().get_state() | warming
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        self._refilled_at = state.get("refilled_at", 0)
 
     def take(self, logs: Sequence[Log], now: Round) -> None:
         settings = self.settings
         self.remember(logs)
-        start = max(now.env_steps - now.new_steps, settings.learning_starts - 1)
+        start = max(
+            now.env_steps - now.new_steps, settings.learning_starts - 1, self._refilled_at - 1
+        )
         due = now.env_steps // settings.train_every - start // settings.train_every
         # Agents that wait for their turn keep learning. Those that are away leave the policy be.
         if due > 0 and len(self.buffer) and (self._fresh or any(log.size > 1 for log in logs)):

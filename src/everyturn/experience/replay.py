@@ -208,6 +208,18 @@ class ReplayBuffer:
         self._ring, self._views, self._priorities, self._rng = ring, views, priorities, rng
 
 
+def refitted(state: Mapping[str, Any], capacity: int) -> dict[str, Any]:
+    """A buffer's state for another capacity, with the newest steps, and with priorities."""
+    ring = state.get("ring", {"added": 0, "rows": ()})
+    size = len(ring["rows"])
+    fitted = {"priorities": np.ones(size), "highest": 1.0, **state, "capacity": capacity}
+    if size and capacity != state["capacity"]:
+        slots = np.arange(ring["added"] - min(size, capacity), ring["added"]) % size
+        fitted["ring"] = {**ring, "added": len(slots), "rows": ring["rows"][slots]}
+        fitted["priorities"] = fitted["priorities"][slots]
+    return fitted
+
+
 def _logs_of(data: Any) -> list[Log]:
     if isinstance(data, list | tuple):
         return [log for each in data for log in _logs_of(each)]

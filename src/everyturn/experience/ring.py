@@ -131,7 +131,9 @@ class Ring:
             "tails": np.array(list(self._tails.values()), np.int64),
             "extras": list(log.extras),
             "columns": {
-                str(i): pack(column[:size]) if column.dtype.hasobject else column[:size]
+                str(i): pack(column[:size], ids=column is log.objects)
+                if column.dtype.hasobject
+                else column[:size]
                 for i, column in enumerate(log.arrays())
             },
         }
@@ -143,14 +145,18 @@ class Ring:
         columns = [unpack(each) if isinstance(each, dict) else each for each in stored]
         size = len(columns[0])
         if size > log.capacity:
-            log.resize(_with_spare(size))
+            layouts = log.obs_layout, log.action_layout
+            del self.log, log  # before the larger one is made
+            self.log = log = Log(*layouts, _with_spare(size))
             log.size = log.capacity
         for name, column in zip(state["extras"], columns[-len(state["extras"]) :], strict=True):
-            log.write_extra(name, np.arange(size), column)
+            log.write_extra(name, slice(0), column[:0])
         for mine, column in zip(log.arrays(), columns, strict=True):
             if (mine[:size].shape, mine.dtype) != (column.shape, column.dtype):
                 raise ValueError("its columns are not those of these spaces")
-            mine[:size] = column
+            step = 2**20 // self.row_bytes + 1  # a column may be read from its file as it is sliced
+            for start in range(0, size, step):
+                mine[:size][start : start + step] = column[start : start + step]
         self.added = int(state["added"])
         self.rows[: len(self)] = rows = state["rows"]
         links = np.concatenate([rows, state["tails"], log.prev, log.next])
