@@ -11,7 +11,6 @@ import torch
 
 import everyturn as et
 from everyturn.algorithms.learner import Round
-from everyturn.training import checkpoints
 from tests.toys import QUICK, Toy, fix_outputs, loaded, network_of, weights_of
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -148,16 +147,15 @@ def test_a_run_refuses_an_environment_with_other_spaces(run):
         et.Trainer.load(run, env="Acrobot-v1")
 
 
-@pytest.mark.parametrize("failing", ["save_file", "replacing"])
+@pytest.mark.parametrize("failing", ["training.checkpoints.save_file", "files.os.fsync"])
 def test_a_full_disk_leaves_the_last_checkpoint(run, failing, monkeypatch):
     def full(*arguments):
-        Path(run, "tensors.partial").write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     trainer, files = et.Trainer.load(run), sorted(run.iterdir())
     before = weights_of(trainer)
     trainer.train(16)
-    monkeypatch.setattr(checkpoints, failing, full)
+    monkeypatch.setattr(f"everyturn.{failing}", full)
     with pytest.raises(et.UsageError, match="No space left"):
         trainer.save(run)
     assert (weights_of(et.Trainer.load(run)), sorted(run.iterdir())) == (before, files)

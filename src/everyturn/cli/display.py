@@ -9,6 +9,8 @@ from typing import Any
 from rich.cells import cell_len
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from everyturn.training.json_text import labels
+
 _SECONDS_PER_LINE = 5
 
 
@@ -43,11 +45,11 @@ def report_text(report: Mapping[str, Any]) -> str:
             bounds = report.get(f"{key}_interval")
             interval = "(95%: {} to {})".format(*map(number, bounds)) if bounds else ""
             rows.append([key.replace("_", " "), number(report[key]), interval])
-    for agent, value in list(report["returns"].items())[:20] if len(report["returns"]) > 1 else ():
+    returns = report["returns"]
+    for agent, label in [*zip(returns, labels(returns), strict=True)][: 20 * (len(returns) > 1)]:
         seat = report.get("seats", {}).get(agent)
-        rows.append(
-            [f"return as {agent}", number(value), f"wins {seat['win_rate']:.3g}" if seat else ""]
-        )
+        wins = f"wins {seat['win_rate']:.3g}" if seat else ""
+        rows.append([f"return as {label}", number(returns[agent]), wins])
     return table(rows)
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import shlex
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from everyturn import __version__
 from everyturn.cli.config import read_config, trainer_arguments, with_imports, with_pairs
 from everyturn.cli.display import number, printable, progress, report_text, say, table
 from everyturn.errors import UsageError, whole_number
+from everyturn.training.json_text import json_text
 
 app = typer.Typer(
     help="Single- and multi-agent reinforcement learning that learns from every decision once.",
@@ -103,9 +104,12 @@ def train(
     algorithm, settings = trainer_arguments(chosen)
     if env is None and "dataset" not in settings:
         raise UsageError("Name an environment, as in: everyturn train CartPole-v1")
-    settings.setdefault("out", _new_folder(f"{env or 'dataset'}-{chosen.get('algo', 'ppo')}"))
-    with Trainer(env, algorithm, **settings) as trainer:
-        _run(trainer, count, Path(str(settings["out"])))
+    name = f"{env or 'dataset'}-{chosen.get('algo', 'ppo')}"
+    with (
+        contextlib.nullcontext(settings["out"]) if "out" in settings else _new_folder(name) as out,
+        Trainer(env, algorithm, **settings | {"out": out}) as trainer,
+    ):
+        _run(trainer, count, out)
 
 
 @app.command()
@@ -122,18 +126,23 @@ def resume(
     from everyturn.training.trainer import Trainer
 
     settings = with_imports(with_pairs({}, pairs or [])) | _given(env=env, workers=workers)
-    with Trainer.load(folder, **{"out": folder} | settings) as trainer:
-        left = trainer._goal - trainer._metrics.env_steps
-        if steps is None and left <= 0:
+    settings.setdefault("out", folder)
+    count = None if steps is None else whole_number("steps", steps)
+    with Trainer.load(folder, **settings) as trainer:
+        left = trainer._saver.goal - trainer._metrics.env_steps
+        if not count and (count == 0 or left <= 0):
             say(
-                f"{folder} has taken its {trainer._metrics.env_steps:,} steps. For more, give "
-                "--steps N."
+                f"{folder} has taken its {trainer._metrics.env_steps:,} steps, and stays as it is. "
+                "For more, give --steps N."
             )
+            if (out := trainer._settings.out) and out.resolve() != folder.expanduser().resolve():
+                trainer._saver.finish()
+                say(f"Saved in {settings['out']}.")
         else:
-            _run(trainer, whole_number("steps", left if steps is None else steps), folder)
+            _run(trainer, count or left, settings["out"])
 
 
-def _run(trainer: Any, steps: int, folder: Path) -> None:
+def _run(trainer: Any, steps: int, folder: object) -> None:
     from everyturn.envs.ids import names_user_code
 
     own_env = ["--env", trainer._env] if names_user_code(trainer._env or "") else []
@@ -141,15 +150,22 @@ def _run(trainer: Any, steps: int, folder: Path) -> None:
     try:
         with progress(trainer, steps) as callback:
             metrics = trainer.train(steps, callback)
-    except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped and saved. To go on: everyturn resume {quoted}")
+    except BaseException:
+        saver = trainer._saver
+        way_on = "" if saver.saved_steps is None else f" To go on: everyturn resume {quoted}"
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            say(f"Stopped. {saver.status()}{way_on}")
         raise
+    trainer._saver.finish()
     if "evaluation" in metrics:
         opponent = trainer._settings.eval_opponent
         say(
             f"Evaluation{f' against {opponent}' if opponent else ''}:\n"
             f"{report_text(metrics['evaluation'])}"
         )
+    if folder is None:
+        say(f"Took {metrics['env_steps']:,} steps. Nothing is saved, since out is None.")
+        return
     names = list(trainer._team.policies)
     name = f", name={names[0]!r}" if len(names) > 1 else ""
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
@@ -179,8 +195,10 @@ def evaluate(
 ) -> None:
     """Evaluate a run, from every seat if there is an opponent."""
     from everyturn.envs.ids import factory_of
-    from everyturn.training import evaluation, films, runs
+    from everyturn.training import evaluation, films, ownership, runs
 
+    if gif:
+        ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
         team, (source, args) = _team(folder, code), runs.saved_env(folder, env, _args(env_args))
         if gif:
@@ -188,7 +206,7 @@ def evaluate(
         report = evaluation.evaluate(
             team, factory_of(source, args), episodes, opponent, explore, seed, exploitability
         )
-    say(_json(report) if as_json else report_text(report))
+    say(json_text(report, indent=1) if as_json else report_text(report))
 
 
 @app.command()
@@ -214,7 +232,7 @@ def tournament(
         for place, (name, score) in enumerate(result["scores"].items(), 1)
     ]
     header = ["run", "score", *(f"vs {place + 1}" for place in range(len(names)))]
-    say(_json(result) if as_json else table([header, *rows]))
+    say(json_text(result, indent=1) if as_json else table([header, *rows]))
 
 
 @app.command()
@@ -284,10 +302,12 @@ def export(
     code: Code = None,
 ) -> None:
     """Write a run's greedy policy as one ONNX graph."""
+    from everyturn.training.ownership import EXPORT, exporting
     from everyturn.training.saved_policy import load_policy
 
-    out = out or folder / "policy.onnx"
-    ports = load_policy(folder, name, **_code(code)).export(out)
+    policy, out = load_policy(folder, name, **_code(code)), out or folder / EXPORT
+    with exporting(folder.expanduser(), out.expanduser()) as path:
+        ports = policy.export(path)
     say(f"Wrote {out}\n{table(ports)}")
 
 
@@ -325,21 +345,21 @@ def _team(folder: Path, code: list[str] | None) -> Any:
     return load_team(folder, **_code(code))
 
 
-def _json(report: Any) -> str:
-    def keyed(value: Any) -> Any:
-        return (
-            {str(key): keyed(each) for key, each in value.items()}
-            if isinstance(value, dict)
-            else value
-        )
-
-    return json.dumps(keyed(report), indent=1)
-
-
-def _new_folder(name: str) -> Path:
-    stem = re.sub(r"[^\w-]+", "_", re.split("[:/]", name)[-1])
-    folders = (Path("runs", f"{stem}-{count}") for count in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
+@contextlib.contextmanager
+def _new_folder(name: str) -> Iterator[Path]:
+    """Making the folder claims it, even against a run that starts at the same moment."""
+    stem, had_runs = re.sub(r"[^\w-]+", "_", re.split("[:/]", name)[-1]), Path("runs").exists()
+    for count in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", f"{stem}-{count}")).mkdir(parents=True)
+            break
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):  # they are empty only if the run was refused
+            folder.rmdir()
+            if not had_runs:
+                folder.parent.rmdir()
 
 
 def main() -> None:

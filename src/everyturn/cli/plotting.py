@@ -1,6 +1,5 @@
 """Learning curves."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,19 +10,23 @@ import numpy as np
 
 from everyturn.cli.display import printable
 from everyturn.errors import UsageError, require, suggest
+from everyturn.files import replacing
 from everyturn.spaces.layout import Array
 from everyturn.training.checkpoints import read_checkpoint
+from everyturn.training.json_text import json_text
 from everyturn.training.metrics import read_metrics, scalars
+from everyturn.training.ownership import require_free
 
 
 def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     """The median over seeds, with a band from the lowest to the highest. Returns the figure."""
+    require_free(out)
     figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4), layout="constrained")
     groups = defaultdict(list)
     for folder in folders:
         run = read_checkpoint(folder, "run")["run"]
         run["settings"]["seed"] = None
-        groups[json.dumps(run, skipkeys=True)].append(folder)
+        groups[json_text(run)].append(folder)
     rows = {folder: [scalars(row) for row in read_metrics(folder)] for folder in folders}
     if metric is None:  # in self-play the training return says little
         key = "evaluation/win_rate"
@@ -48,7 +51,8 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     axes.grid(alpha=0.3)
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        figure.savefig(out, dpi=120, format=out.suffix[1:] or "png")
+        with replacing(out) as scratch:
+            figure.savefig(scratch, dpi=120, format=out.suffix[1:] or "png")
     except ValueError as error:
         raise UsageError(f"Cannot write {out}: {error}") from None
     return figure

@@ -48,7 +48,7 @@ def plain(value: Any) -> Any:
         return plain(dataclasses.asdict(value))
     if type(value) in CONNECTORS.values():
         return {"connector": name_of(value), **plain(value.arguments())}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not code_in([plain(key) for key in value]):
         return {key: plain(part) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))

@@ -1,21 +1,26 @@
-"""Turning Ctrl-C and SIGTERM into exceptions at moments when the learner's state is whole."""
+"""Turning signals into exceptions at moments when the learner's state is whole."""
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 
 class Interrupts:
-    """While `held`, a signal waits for `check`. A second one does not wait."""
+    """Ctrl-C, SIGTERM and SIGHUP wait for a block that allows them. A second Ctrl-C does not."""
 
     def __init__(self, active: bool) -> None:
-        self.held = True
+        self._held = True
         self._active = active and threading.current_thread() is threading.main_thread()
         self._pending: int | None = None
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGINT, signal.SIGTERM) if self._active else ():
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # nohup has it ignored
+        for number in numbers if self._active else ():
             self._before[number] = signal.signal(number, self._handle)
         return self
 
@@ -23,14 +28,24 @@ class Interrupts:
         for number, handler in self._before.items():
             signal.signal(number, handler or signal.SIG_DFL)
         if failure is None:
-            self.check()
+            self._check()
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        """For code that leaves the learners alone, and may hang: environments and callbacks."""
+        self._held = False
+        try:
+            self._check()
+            yield
+        finally:
+            self._held = True
 
     def _handle(self, number: int, _: object) -> None:
         repeated, self._pending = self._pending == signal.SIGINT == number, number
-        if repeated or not self.held:
-            self.check()
+        if repeated or not self._held:
+            self._check()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         number, self._pending = self._pending, None
         if number is not None:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -15,9 +15,9 @@ from everyturn.errors import UsageError
 from everyturn.sampling.rollout import Rollout
 from everyturn.training.recipes import seed_for
 from everyturn.training.roster import Roster
-from everyturn.training.runs import start_from
 from everyturn.training.settings import RunSettings
 from everyturn.training.sources import DatasetSource, delivering
+from everyturn.training.stored_weights import StartingRun
 
 _UPDATES_WORTH_COMPILING = 40_000
 _SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than they give
@@ -46,14 +46,16 @@ def usable(settings: RunSettings, loading: bool) -> str:
 class Learners(dict[str, Learner]):
     """By the names of their policies."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, roster: Roster, start: StartingRun | None = None) -> None:
+        self._roster, self._start = roster, start
         self._planned = 0  # environment steps in this call of `train`
 
     def catch_up(self) -> None:
         """Give a learner to each policy that has appeared."""
         for name, policy in self._roster.policies.items():
             if name not in self:
+                if self._start:  # first, so that a target network is a copy of these weights
+                    self._start.copy_to(policy)
                 algorithm, seed = policy.recipe.algorithm, self._roster.settings.seed
                 self[name] = algorithm._learner()(
                     algorithm, policy, seed_for(seed, f"learn {name}")
@@ -69,12 +71,33 @@ class Learners(dict[str, Learner]):
         for name, learner in self.items():
             learner.learn([_share(rollout, name) for rollout in rollouts], now)
 
-    def head_start(self, open_dataset: Callable[[], DatasetSource]) -> None:
-        """Apply the settings `start_from` and `dataset` to a new run."""
-        settings = self._roster.settings
-        if settings.start_from:
-            start_from(self._roster, settings.start_from)
-        if settings.dataset and (buffered := self._buffered()):
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo the passes over a rollout that an error cuts short.
+
+        Learners with a buffer need no copy, since each of their updates stands alone.
+        """
+        before = [
+            (each, each.policy.get_state(), each.get_state())
+            for each in self.values()
+            if not isinstance(each, ReplayLearner)
+        ]
+        try:
+            yield
+        except BaseException:
+            for learner, policy, state in before:
+                if learner.optimizer.weights.flat.isfinite().all():  # else the run has diverged
+                    learner.policy.set_state(policy)
+                    learner.set_state(state)
+            raise
+
+    @property
+    def whole(self) -> bool:
+        return not any(each.adding for each in self._buffered().values())
+
+    def fill_buffers(self, open_dataset: Callable[[], DatasetSource]) -> None:
+        """Apply the setting `dataset` to a new run."""
+        if self._roster.settings.dataset and (buffered := self._buffered()):
             for part, rows in open_dataset().once():
                 if part.actor in buffered:
                     buffered[part.actor].remember([delivering(part.log, rows)])
@@ -136,8 +159,7 @@ class Learners(dict[str, Learner]):
             learner.set_state(states[name])
         for name, each in self._buffered().items():
             each.network.epsilon = each.epsilon()
-            if name in buffers:
-                each.buffer._set_state(buffers[name], each.policy.spaces.obs, each.policy.sampled)
+            each.restore_buffer(buffers.get(name))
 
 
 def _share(rollout: Rollout, name: str) -> Rollout:

@@ -1,18 +1,22 @@
 """The counts and recent returns of a run, and its rows of metrics."""
 
 import json
+import os
+import tempfile
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from everyturn.files import FilePath, replacing
+from everyturn.files import FilePath
 from everyturn.sampling.rollout import Rollout
+from everyturn.training.json_text import json_text
 
 METRICS = "metrics.jsonl"
 _WINDOW = 100  # episodes
-_MOST_ROWS = 2048  # in memory; a run folder has all
+_MOST_BYTES = 2**22  # of rows in memory; more move to a temporary file
 
 
 def _window() -> deque[float]:
@@ -28,7 +32,8 @@ class Metrics:
         self.env_steps = self.agent_steps = self.episodes = 0
         self.seconds = 0.0
         self.faults: Counter[str] = Counter()
-        self.rows: list[dict[str, Any]] = []
+        self._lines = tempfile.SpooledTemporaryFile(_MOST_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._lines.close)
         self._steps: Counter[str] = Counter()
         self._returns, self._lengths = _window(), _window()
         self._returns_of: dict[str, deque[float]] = defaultdict(_window)
@@ -74,11 +79,14 @@ class Metrics:
             },
         }
 
-    def keep(self, row: dict[str, Any]) -> None:
-        self.rows.append(json.loads(line_of(row)))
-        if len(self.rows) > _MOST_ROWS:  # thin out evenly by steps, so that the curve stays whole
-            spacing = 2 * self.env_steps / _MOST_ROWS
-            self.rows = list({each["env_steps"] // spacing: each for each in self.rows}.values())
+    def keep(self, row: Mapping[str, Any]) -> None:
+        self._lines.seek(0, os.SEEK_END)
+        self._lines.write(line_of(row))
+
+    def lines(self) -> Iterator[bytes]:
+        """Every row of the run so far."""
+        self._lines.seek(0)
+        yield from iter(self._lines.readline, b"")
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -99,9 +107,8 @@ class Metrics:
             self._returns_of[name].extend(values)
 
 
-def line_of(row: Mapping[str, Any]) -> str:
-    """A callback may have added arrays, tensors or anything else."""
-    return json.dumps(row, default=lambda each: getattr(each, "tolist", each.__repr__)()) + "\n"
+def line_of(row: Mapping[str, Any]) -> bytes:
+    return f"{json_text(row)}\n".encode()
 
 
 def read_metrics(folder: FilePath, until: float = float("inf")) -> Iterator[dict[str, Any]]:
@@ -116,11 +123,6 @@ def read_metrics(folder: FilePath, until: float = float("inf")) -> Iterator[dict
                         yield row
                 except (ValueError, LookupError, TypeError):
                     continue  # a kill tore it
-
-
-def write_metrics(folder: Path, rows: Any) -> None:
-    with replacing(folder / METRICS) as path, path.open("w", encoding="utf-8") as file:
-        file.writelines(map(line_of, rows))
 
 
 def scalars(row: Mapping[str, Any], prefix: str = "") -> dict[str, float]:

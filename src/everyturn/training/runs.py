@@ -4,32 +4,36 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from everyturn.algorithms.bc import BC
 from everyturn.algorithms.off_policy import OffPolicy
 from everyturn.algorithms.settings import Algorithm
 from everyturn.connectors.base import name_of
 from everyturn.envs.adapter import Agent
-from everyturn.envs.ids import names_user_code
+from everyturn.envs.ids import factory_of, names_user_code
 from everyturn.errors import UsageError
 from everyturn.files import FilePath
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.training import forms
-from everyturn.training.checkpoints import damage_reported, read_checkpoint
-from everyturn.training.recipes import spaces_in
+from everyturn.training.checkpoints import checkpoint_files, damage_reported, read_checkpoint
 from everyturn.training.roster import SHARED, Roster, is_algorithm
-from everyturn.training.settings import UNSTORED, RunSettings
-
-
-def same_folder(one: FilePath, other: FilePath) -> bool:
-    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
+from everyturn.training.settings import UNSTORED, RunSettings, names_a_run
+from everyturn.training.sources import probe
 
 
 def described(env: Any, roster: Roster, settings: RunSettings) -> dict[str, Any]:
     algorithm = roster.algorithms | dict.fromkeys(roster.frozen, "frozen")
+    stored = {name: each for name, each in settings if name not in UNSTORED}
+    if isinstance(settings.assign, dict):  # an id of the user's own class is matched by its text
+        stored["assign"] = {
+            str(agent) if forms.code_in(forms.plain(agent)) else agent: name
+            for agent, name in settings.assign.items()
+        }
     return {
         "env": forms.plain(env),
         "algorithm": forms.plain(algorithm if roster.named else algorithm[SHARED]),
-        "settings": forms.plain({name: each for name, each in settings if name not in UNSTORED}),
+        "settings": forms.plain(stored),
     }
 
 
@@ -38,7 +42,9 @@ def _env_form(env: Any) -> Any:
     return {forms.USER_CODE: env} if isinstance(env, str) and names_user_code(env) else env
 
 
-def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def resumed(
+    saved: Mapping[str, Any], given: Mapping[str, Any], folder: Path
+) -> tuple[Any, Any, dict[str, Any]]:
     """The environment, algorithm and settings of a checkpoint, under those `given` now."""
     run, given = saved["run"], dict(given)
     algorithm = run["algorithm"]
@@ -53,8 +59,34 @@ def resumed(saved: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, An
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
     stored["tensorboard"] &= bool(given.get("out"))
     stored |= {"env": _env_form(run["env"]), "algorithm": algorithm}
+    for name in (name for name, each in given.items() if each is None):
+        stored |= _turned_off(name)
     settings = forms.with_code(stored, given)
+    opponent = settings["eval_opponent"]
+    if settings["eval_every"] and names_a_run(opponent) and "eval_opponent" not in given:
+        settings["eval_opponent"] = _stored_opponent(opponent, folder)
     return settings.pop("env"), settings.pop("algorithm"), settings
+
+
+def _turned_off(name: str) -> dict[str, Any]:
+    """What None means for a setting. One that cannot be off, such as the seed, stays as stored."""
+    if name in ("env", "seed"):
+        return {}
+    if name not in RunSettings.model_fields:
+        return {name: None}  # to be refused
+    default = getattr(RunSettings(), name)
+    return {name: False} if default is True else {} if default else {name: default}
+
+
+def _stored_opponent(stored: str, folder: Path) -> Path:
+    """Version 0.1 stored the path as given, most often from a folder above the run."""
+    for base in (Path.cwd(), *folder.parents):
+        if checkpoint_files(path := base / Path(stored).expanduser()):
+            return path
+    raise UsageError(
+        f"The run's eval_opponent {stored} is not a saved run. Give its folder as eval_opponent=, "
+        "or turn evaluation off with eval_every=None."
+    )
 
 
 def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
@@ -111,15 +143,20 @@ def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> N
 
 
 def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:
-    """The dataset's environment, if making it imports no code of the user's."""
+    """The dataset's environment, if it can be made here without importing the user's code."""
     from everyturn.datasets.parquet import read_dataset
 
     dataset = read_dataset(settings.dataset or "")
     if not dataset.env_id or names_user_code(dataset.env_id):
         return None, settings
-    return dataset.env_id, settings.model_copy(
-        update={"env_args": dataset.env_args | settings.env_args}
-    )
+    args = dataset.env_args | settings.env_args
+    try:
+        probe(factory_of(dataset.env_id, args))
+    except (UsageError, ImportError, gymnasium.error.Error):
+        if settings.eval_every or settings.env_args:
+            raise
+        return None, settings  # BC needs none
+    return dataset.env_id, settings.model_copy(update={"env_args": args})
 
 
 def require_fit(
@@ -134,32 +171,3 @@ def require_fit(
             f"The dataset {dataset} has {has}, but {agent!r} has {spaces}. et.record stores the "
             "actions that the environment got; a rollout has those that the model drew."
         )
-
-
-def start_from(roster: Roster, folder: Path) -> None:
-    """Give each policy the weights and input statistics of its match in another run."""
-    saved = read_checkpoint(folder, "policies")
-    for name, policy in roster.policies.items():
-        with damage_reported(folder):
-            records = saved["policies"]["policies"]
-            fitting = {
-                key: each
-                for key, each in records.items()
-                if spaces_in(each).key == policy.spaces.key
-            }
-            record = fitting.get(name) or next(iter(fitting.values()), None)
-        if record is None:
-            raise UsageError(f"{folder} has no policy for the {policy.spaces} of policy {name!r}.")
-        theirs, mine = record["state"], policy.get_state()
-        recipes = record["recipe"], forms.plain(policy.recipe)
-        for key in ("views", "env_to_module", "drop_obs", "activation", "hidden", "normalize_obs"):
-            old, new = ((recipe | recipe["algorithm"]).get(key) for recipe in recipes)
-            if old != new and (old or new):
-                raise UsageError(
-                    f"start_from: {folder} has {key}={old}, but policy {name!r} has {new}."
-                )
-        mine["weights"] |= {
-            key: each for key, each in theirs["weights"].items() if key in mine["weights"]
-        }
-        mine["connectors"]["env_to_module"] = theirs["connectors"]["env_to_module"]
-        policy.set_state(mine)

@@ -1,5 +1,7 @@
 """The trainer's own settings."""
 
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from everyturn.algorithms.settings import Count, Positive, Settings, Whole
+from everyturn.errors import UsageError
 from everyturn.training.forms import ALGORITHMS
 from everyturn.training.league import League
 
@@ -17,7 +20,29 @@ def _league(value: Any) -> Any:
     return League(**value) if isinstance(value, dict) else value
 
 
-_Folder = Annotated[Path, BeforeValidator(lambda path: Path(str(path)).expanduser().absolute())]
+def path_of(given: object) -> Path:
+    """An absolute path, which means the same after a change of the working folder."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else str(given)
+    path = Path(text).expanduser().absolute()
+    if re.search(r"[\x00-\x1f\x7f]", text) and not path.exists():
+        raise UsageError(
+            f"The path {text!r} has a control character, which is what a backslash before a letter "
+            'such as t or n becomes in Python and TOML. Write it with slashes, as in "runs/new".'
+        )
+    return path
+
+
+def names_a_run(opponent: object) -> bool:
+    if isinstance(opponent, str):
+        return opponent not in ("", "random") and opponent.partition(":")[0] != "mcts"
+    return isinstance(opponent, os.PathLike)
+
+
+def _opponent(value: Any) -> Any:
+    return str(path_of(value)) if names_a_run(value) else value
+
+
+_Folder = Annotated[Path, BeforeValidator(path_of)]
 
 
 class RunSettings(Settings, title="Trainer"):
@@ -89,7 +114,7 @@ class RunSettings(Settings, title="Trainer"):
     """Environment steps between two evaluations during training."""
     eval_episodes: Count = 100
     """Episodes in each."""
-    eval_opponent: str | None = None
+    eval_opponent: Annotated[str | None, BeforeValidator(_opponent)] = None
     """Their opponent: "random", "mcts" or a run folder."""
     tensorboard: bool = False
     """Also write the metrics to `out` for TensorBoard."""

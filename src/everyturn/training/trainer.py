@@ -1,12 +1,10 @@
 """The trainer: samples, learns, reports and saves."""
 
 import importlib
-import math
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -18,14 +16,15 @@ from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.errors import UsageError, whole_number
 from everyturn.files import FilePath
 from everyturn.training import evaluation, runs
-from everyturn.training.checkpoints import damage_reported, read_checkpoint, write_checkpoint
-from everyturn.training.folders import BEST, RunFolder
+from everyturn.training.checkpoints import damage_reported
 from everyturn.training.interrupts import Interrupts
 from everyturn.training.learners import Learners, usable
-from everyturn.training.metrics import Metrics, read_metrics
+from everyturn.training.metrics import Metrics
 from everyturn.training.roster import Roster
-from everyturn.training.settings import RunSettings
+from everyturn.training.saving import Origin, Saver
+from everyturn.training.settings import RunSettings, path_of
 from everyturn.training.sources import DatasetSource, LocalSource, Source, declared, probe
+from everyturn.training.stored_weights import StartingRun, require_known_policies
 
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
 
@@ -49,24 +48,16 @@ class Trainer:
     @classmethod
     def load(cls, folder: FilePath, **settings: Any) -> Self:
         """Go on from a checkpoint, with new episodes. `settings` replace the stored ones,
-        those of the algorithms too.
+        those of the algorithms too, and None turns one off.
 
         Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, and
         `algorithm={name: function}`. With `out=folder`, the run goes on in its folder.
         """
-        folder = Path(folder).expanduser()
-        with ExitStack() as stack:
-            if (
-                folder.is_dir()
-                and settings.get("out")
-                and runs.same_folder(settings["out"], folder)
-            ):
-                stack.enter_context(closing(RunFolder(folder)))  # lock it before reading
-            saved = read_checkpoint(folder, "run", "policies", "training", "replay")
-            with damage_reported(folder):
-                env, algorithm, stored = runs.resumed(saved, settings)
+        with closing(Origin(path_of(folder), settings)) as origin:
+            with damage_reported(origin.path):
+                env, algorithm, stored = runs.resumed(origin.saved, settings, origin.path)
             trainer = cls.__new__(cls)
-            trainer._open(env, algorithm, RunSettings(**stored), saved, folder)
+            trainer._open(env, algorithm, RunSettings(**stored), origin)
         return trainer
 
     def _open(
@@ -74,54 +65,44 @@ class Trainer:
         env: EnvSource | None,
         algorithm: Any,
         settings: RunSettings,
-        saved: Mapping[str, Any] | None = None,
-        origin: Path | None = None,
+        origin: Origin | None = None,
     ) -> None:
-        self._team = roster = Roster(algorithm, settings, usable(settings, saved is not None))
+        self._team = roster = Roster(algorithm, settings, usable(settings, origin is not None))
         algorithms = roster.algorithms.values()
         self._cloning = any(isinstance(each, BC) for each in algorithms)
         runs.check(env, list(algorithms), settings)
-        if env is None and settings.dataset and not saved:
+        if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
         num_envs = settings.num_envs or max(each._num_envs() for each in algorithms)
         self._settings = roster.settings = settings.model_copy(update={"num_envs": num_envs})
-        self._env, self._origin = env, origin and origin.resolve()
-        self._learners, self._metrics = Learners(roster), Metrics()
-        self._goal, self._best, self._starts = 0, -math.inf, 0
+        start = StartingRun(settings.start_from) if settings.start_from and not origin else None
+        self._learners, self._metrics = Learners(roster, start), Metrics()
+        self._env, self._starts, self._ticks_owed = env, 0, 0
+        self._saver = Saver(env, roster, self._learners, self._metrics)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
-        self._folder: RunFolder | None = None
-        self._cleanup = ExitStack()
-        self._sampling = self._cleanup.enter_context(ExitStack())
-        weakref.finalize(self, self._cleanup.close)
+        self._sampling = ExitStack()
+        weakref.finalize(self, _release, self._sampling, self._saver)
         try:
-            if saved and origin:
-                self._restore(saved, origin)
+            if settings.eval_every:
+                self._factory()
+            if origin:
+                self._saver.restore(origin)
             self._meet_agents()
             self._learners.catch_up()
-            if not saved:
-                self._learners.head_start(self._dataset_source)
+            if origin:
+                require_known_policies(roster, origin.saved)
+            else:
+                self._learners.fill_buffers(self._dataset_source)
             if roster.pool:
                 roster.pool.keep_up(roster.policies, self._metrics.env_steps)
             if settings.eval_every and settings.eval_opponent:  # a mistake should show now
                 self.evaluate(1, settings.eval_opponent)
             if settings.out:
-                self._open_folder(settings.out, origin)
+                self._saver.open(settings.out, origin)
         except BaseException:
-            self.close()
+            _release(self._sampling, self._saver)
             raise
-
-    def _restore(self, saved: Mapping[str, Any], origin: Path) -> None:
-        with damage_reported(origin):
-            training = saved["training"]
-            self._team.adopt(saved["policies"]["policies"])
-            self._learners.set_state(training["learners"], saved.get("replay", {}))
-            self._metrics.set_state(training["metrics"])
-            self._goal, self._best = training["goal"], training["best"]
-            if self._team.pool and training["league"]:
-                self._team.pool.set_state(training["league"])
-        for row in read_metrics(origin, self._metrics.env_steps):
-            self._metrics.keep(row)
 
     def _meet_agents(self) -> None:
         roster, settings = self._team, self._settings
@@ -176,20 +157,6 @@ class Trainer:
             self._source = LocalSource(self._factory(), self._team, self._seed())
         return self._sampling.enter_context(closing(self._source))
 
-    def _open_folder(self, out: Path, origin: Path | None) -> None:
-        self._folder = folder = self._cleanup.enter_context(closing(RunFolder(out)))
-        if not (origin and runs.same_folder(out, origin)):
-            if folder.has_run and not self._settings.overwrite:
-                raise UsageError(
-                    f"{out} already holds a run. Resume it, choose another folder, or replace it "
-                    "with overwrite=True (--overwrite)."
-                )
-            folder.clear()
-        if self._settings.tensorboard:
-            folder.open_board(self._metrics.env_steps)
-        self._checkpoint()
-        folder.begin(self._run(), read_metrics(origin, self._metrics.env_steps) if origin else ())
-
     @property
     def pipelines(self) -> "Pipelines":
         """Print it to see every connector of every policy."""
@@ -201,72 +168,86 @@ class Trainer:
         `callback(trainer, metrics)` sees each row of metrics before it is written. It may add to
         the row, and stops training by returning True.
         """
-        metrics, settings = self._metrics, self._settings
-        self._goal = metrics.env_steps + whole_number("steps", steps)
+        metrics, settings, saver = self._metrics, self._settings, self._saver
+        saver.goal = metrics.env_steps + whole_number("steps", steps)
         row = self._row()
         if not steps:
             return row
-        self._checkpoint()  # records the goal
-        source = self._source or self._start_sampling()
         with (
-            Interrupts(bool(self._folder)) as interrupts,
+            self._closing_failed_source(),
+            Interrupts(bool(saver.folder)) as interrupts,
+            saver.training(),
             self._learners.tuned(steps, metrics.env_steps),
         ):
-            reported = evaluated = metrics.env_steps
-            stop = False
+            reported, every, stop = metrics.env_steps, settings.eval_every, False
             while not stop:
-                stop = self._round(source, interrupts)
-                if stop or metrics.env_steps - reported >= settings.report_every:
+                stop = self._round(interrupts)
+                saver.round_done()
+                if self._on_round:
+                    self._on_round(metrics)
+                evaluate = every and (stop or metrics.env_steps // every > reported // every)
+                if stop or evaluate or metrics.env_steps - reported >= settings.report_every:
                     reported, row = metrics.env_steps, self._row()
-                    every = settings.eval_every
-                    if every and (stop or reported // every > evaluated // every):
-                        evaluated = reported
-                        row["evaluation"] = self.evaluate(
-                            settings.eval_episodes, settings.eval_opponent
-                        )
-                    stop |= bool(callback and callback(self, row))
-                    self._write(row, stop)
-                if self._folder and time.monotonic() > self._checkpoint_due:
-                    self._checkpoint()
-            self._checkpoint()
+                    try:
+                        with interrupts.allowed():
+                            if evaluate:
+                                row["evaluation"] = self.evaluate(
+                                    settings.eval_episodes, settings.eval_opponent
+                                )
+                            stop |= bool(callback and callback(self, row))
+                    finally:
+                        saver.add_row(row, stop)
+                saver.checkpoint_if_due()
         return row
 
-    def _round(self, source: Source, interrupts: Interrupts) -> bool:
-        """Sample and learn once. Returns whether that reached the goal."""
-        metrics, roster, began = self._metrics, self._team, time.perf_counter()
-        usual = max(self._learners.ticks(source.size), source.least_ticks)
-        left = -((metrics.env_steps - self._goal) // source.size)
-        ticks = usual if 2 * left >= 3 * usual else left  # a short remainder joins the last round
+    @contextmanager
+    def _closing_failed_source(self) -> Iterator[None]:
+        """Closing an environment that failed may hang, so it comes after saving."""
         try:
-            interrupts.held = False
-            interrupts.check()
-            rollouts = source.sample(ticks, self._goal - metrics.env_steps)
-            interrupts.held = True
-        except BaseException:
-            # The learners are whole, but the episodes in progress may not be.
-            interrupts.held, self._source = True, None
-            metrics.faults.update(source.faults())
-            try:
-                self._checkpoint()
-            finally:
+            yield
+        finally:
+            if not self._source:
                 self._sampling.close()
+
+    def _round(self, interrupts: Interrupts) -> bool:
+        """Sample and learn once. Returns whether that reached the goal."""
+        metrics, roster, goal = self._metrics, self._team, self._saver.goal
+        if not (source := self._source):
+            with interrupts.allowed():
+                source = self._start_sampling()
+        began, ticks = time.perf_counter(), self._next_ticks(source)
+        try:
+            with interrupts.allowed():
+                rollouts = source.sample(ticks, goal - metrics.env_steps)
+            new = sum(rollout.env_steps for rollout in rollouts)
+            now = Round(metrics.env_steps + new, new, ticks, metrics.env_steps + new >= goal)
+            with self._learners.all_or_nothing() if self._saver.folder else nullcontext():
+                self._learners.learn(rollouts, now)
+        except BaseException:
+            self._source = None  # its episodes in progress may not be whole
             raise
-        before = metrics.env_steps
+        finally:
+            if faults := source.faults():
+                metrics.faults.update(faults)
         for rollout in rollouts:
             metrics.count(rollout, roster.policies, roster.frozen)
-        now = Round(
-            metrics.env_steps, metrics.env_steps - before, ticks, metrics.env_steps >= self._goal
-        )
-        self._learners.learn(rollouts, now)
         if roster.pool:
             roster.pool.score((each for one in rollouts for each in one._outcomes), roster.policies)
             roster.pool.keep_up(roster.policies, metrics.env_steps)
-        if faults := source.faults():
-            metrics.faults.update(faults)
         metrics.seconds += time.perf_counter() - began
-        if self._on_round:
-            self._on_round(metrics)
         return now.last
+
+    def _next_ticks(self, source: Source) -> int:
+        """The steps per environment of the next round."""
+        done, every = self._metrics.env_steps, self._settings.eval_every
+        usual = max(self._learners.ticks(source.size), source.least_ticks)
+        left = -((done - self._saver.goal) // source.size)
+        # A short remainder joins the last round.
+        ticks = whole = min(self._ticks_owed or (usual if 2 * left >= 3 * usual else left), left)
+        if every and every < usual * source.size:  # a rollout pauses for each evaluation
+            ticks = min(whole, max(-((done % every - every) // source.size), source.least_ticks))
+        self._ticks_owed = whole - ticks
+        return ticks
 
     def _row(self) -> dict[str, Any]:
         roster = self._team
@@ -275,30 +256,6 @@ class Trainer:
         }
         row = self._metrics.row(idle | self._learners.metrics())
         return row | {"league": roster.pool.metrics()} if roster.pool else row
-
-    def _write(self, row: dict[str, Any], last: bool) -> None:
-        self._metrics.keep(row)
-        if not self._folder:
-            return
-        self._folder.add(row)
-        # An evaluation is worth a save each time. The training return is noisy, and comes often.
-        if self._settings.eval_every:
-            score = row.get("evaluation", {}).get("return")
-        else:
-            score = row["return"] if last or time.monotonic() > self._best_due else None
-        if score is not None and score > self._best:
-            self._best = score
-            self._best_due = time.monotonic() + self._settings.checkpoint_seconds / 10
-            write_checkpoint(self._folder.path / BEST, self._sections(buffers=False))
-
-    _best_due = _checkpoint_due = 0.0
-
-    def _checkpoint(self) -> None:
-        if self._folder:
-            began = time.monotonic()
-            self._folder.save(self._sections(self._settings.save_buffer))
-            cost = time.monotonic() - began  # of a large replay buffer, mostly
-            self._checkpoint_due = began + cost + max(self._settings.checkpoint_seconds, 4 * cost)
 
     def evaluate(
         self,
@@ -322,42 +279,27 @@ class Trainer:
 
     def save(self, folder: FilePath) -> None:
         """Write a checkpoint and the metrics so far. An earlier checkpoint there is replaced."""
-        if self._folder and runs.same_folder(folder, self._folder.path):
-            return self._checkpoint()
-        with closing(RunFolder(Path(folder).expanduser())) as target:
-            target.save(self._sections(self._settings.save_buffer))
-            if not (self._origin and runs.same_folder(folder, self._origin)):
-                target.clear()
-            return target.begin(self._run(), self._metrics.rows)
-
-    def _run(self) -> dict[str, Any]:
-        return runs.described(self._env, self._team, self._settings)
-
-    def _sections(self, buffers: bool) -> dict[str, Any]:
-        self._learners.catch_up()
-        pool = self._team.pool
-        training = {
-            "learners": self._learners.get_state(),
-            "metrics": self._metrics.get_state(),
-            "league": pool.get_state() if pool else None,
-            "goal": self._goal,
-            "best": self._best,
-        }
-        self._learners.require_finite()
-        sections = {"run": self._run(), "policies": self._team.record(), "training": training}
-        return sections | {"replay": self._learners.buffers()} if buffers else sections
+        self._saver.save(path_of(folder))
 
     def close(self) -> None:
         """End the environments and workers, and free the run folder."""
-        self._source = self._folder = None
-        self._cleanup.close()
-        self._cleanup.enter_context(self._sampling)
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if failure is None:
+                self._saver.finish()
+        finally:
+            self._source = None
+            _release(self._sampling, self._saver)
+
+
+def _release(sampling: ExitStack, saver: Saver) -> None:
+    with closing(saver):
+        sampling.close()
 
 
 class Pipelines(dict[str, Any]):

@@ -1,0 +1,101 @@
+"""Which policies can take the weights of a checkpoint, in `start_from` and in `Trainer.load`."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from everyturn.errors import UsageError
+from everyturn.training import forms
+from everyturn.training.checkpoints import damage_reported, read_checkpoint
+from everyturn.training.json_text import json_text
+from everyturn.training.recipes import Trained, probe_in, spaces_in
+from everyturn.training.roster import Roster
+
+# Settings that change what the weights compute, even where their shapes stay.
+_ACTING = ("views", "env_to_module", "drop_obs", "activation", "hidden", "normalize_obs")
+_RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", "central_critic")
+
+
+def _changes(
+    record: Mapping[str, Any], policy: Trained, keys: Iterable[str]
+) -> list[tuple[str, Any, Any]]:
+    """Each of `keys` that differs, with the stored value and the policy's."""
+    old, new = (each | each["algorithm"] for each in (record["recipe"], forms.plain(policy.recipe)))
+    return [
+        (key, old[key], new[key])
+        for key in keys
+        if key in old and key in new and json_text(old[key]) != json_text(new[key])
+    ]
+
+
+class StartingRun:
+    """The run that `start_from` names."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, saved = folder, read_checkpoint(folder, "policies")
+        with damage_reported(folder):
+            self._records = saved["policies"]["policies"]
+            self._spaces = {name: spaces_in(each).key for name, each in self._records.items()}
+
+    def copy_to(self, policy: Trained) -> None:
+        """Give a policy the weights and statistics of its match in this run."""
+        record = self._match(policy)
+        for key, old, new in _changes(record, policy, _ACTING):
+            raise UsageError(
+                f"start_from: {self._folder} has {key}={old}, but policy {policy.name!r} has {new}."
+            )
+        theirs, mine = record["state"], policy.get_state()
+        mine["weights"] |= {
+            key: each for key, each in theirs["weights"].items() if key in mine["weights"]
+        }
+        mine["connectors"]["env_to_module"] = theirs["connectors"]["env_to_module"]
+        learners = [each["connectors"]["learner"] for each in (mine, theirs)]
+        alike = not _changes(record, policy, ("learner", "normalize_rewards"))
+        if alike and len(learners[0]) == len(learners[1]):  # values are in the rewards' scale
+            mine["connectors"]["learner"] = learners[1]
+        policy.set_state(mine)
+
+    def _match(self, policy: Trained) -> Mapping[str, Any]:
+        names = [policy.name] if policy.name in self._records else self._records
+        fitting = [name for name in names if self._spaces[name] == policy.spaces.key]
+        if not fitting:
+            raise UsageError(
+                f"{self._folder} has no policy for the {policy.spaces} of policy {policy.name!r}."
+            )
+        if len(fitting) > 1:
+            raise UsageError(
+                f"start_from: {self._folder} has no policy {policy.name!r}, and any of {fitting} "
+                "would fit. Give your policy the name of the one that it should start from."
+            )
+        return self._records[fitting[0]]
+
+
+def adopt(roster: Roster, records: Mapping[str, Any]) -> None:
+    """Give a roster the stored policies, unless its settings would change how they act."""
+    for name, record in records.items():
+        roster.state_width = record["state_width"]
+        policy = roster.build(name, spaces_in(record), probe_in(record))
+        for key, old, new in _changes(record, policy, _RESUMING):
+            if not (forms.code_in(old) and forms.code_in(new)):  # the user's code may be renamed
+                raise UsageError(
+                    f"The stored weights of policy {name!r} were trained with {key}={old}, and do "
+                    f"not fit {key}={new}. Leave that setting as it was, or start a new run."
+                )
+    roster.adopt(records)
+
+
+def require_known_policies(roster: Roster, saved: Mapping[str, Any]) -> None:
+    """A new name in `assign` must not take an agent from its trained policy to an untrained one."""
+    if roster.named:  # each name was given an algorithm on purpose
+        return
+    before, stored = saved["policies"]["assign"], saved["policies"]["policies"]
+    if forms.code_in(saved["run"]["settings"]["assign"]):  # a function may meet new agents
+        names = [name for agent, name in roster.patterns.items() if agent in before]
+    else:
+        names = [*roster.patterns.values(), *roster.policies] if roster.settings.assign else []
+    for name in names:
+        if name not in stored and name not in before.values():
+            raise UsageError(
+                f"assign= gives the policy {name!r}, which would start untrained. The run has "
+                f"{list(stored)}. Use those names, or start a new run with start_from=."
+            )
