@@ -157,6 +157,16 @@ def test_a_person_plays_and_is_asked_again_after_an_illegal_entry(cli, game, mon
     assert "vs 2" in cli("tournament", "run", "other", "--episodes", 2)
 
 
+def test_a_tournament_takes_the_users_code_and_the_environments_arguments(cli):
+    env = "tests.test_resuming:pair_with"
+    own = "--set", "model=tests.test_spaces_and_models:Witness"
+    for run in ("one", "two"):
+        cli("train", env, "--env-arg", "kind=alike", "--steps", 8, "--out", run, *own)
+    command = "tournament", "one", "two", "--episodes", 2, "--env", env, "--json", *own
+    assert json.loads(cli(*command))["scores"] == {"one": 0.5, "two": 0.5}
+    assert "cannot be made with" in cli(*command, "--env-arg", "size=3", fails=True)
+
+
 def test_curves_and_a_film(cli):
     names = ["[red]$x^$-0", "[red]$x^$-1", "_другой"]
     for seed, name in enumerate(names):

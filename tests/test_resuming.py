@@ -26,7 +26,7 @@ class Pair:
 
     def __init__(self, ids=("a", "b")):
         self.possible_agents = ids
-        self.observation_spaces = dict.fromkeys(ids, spaces.Discrete(1))
+        self.observation_spaces = dict.fromkeys(ids, spaces.Discrete(2))
         self.action_spaces = dict.fromkeys(ids, spaces.Discrete(2))
 
     def reset(self, *, seed=None, options=None):

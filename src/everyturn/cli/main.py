@@ -216,12 +216,16 @@ def tournament(
     as_json: AsJson = False,
     seed: Seed = 0,
     env: Env = None,
+    env_args: EnvArgs = None,
+    code: Code = None,
 ) -> None:
     """Play a round robin between runs."""
     from everyturn.training.evaluation import round_robin
 
     with contextlib.redirect_stdout(sys.stderr):
-        result = round_robin(folders, episodes, env=env, seed=seed)
+        result = round_robin(
+            folders, episodes, env=env, seed=seed, env_args=_args(env_args), **_code(code)
+        )
     names = list(result["scores"])
     rows = [
         [
