@@ -63,7 +63,8 @@ def test_a_benchmark_guards_ray_before_it_imports_it(command, tmp_path):
     (tmp_path / "ray.py").write_text(STAND_IN_FOR_RAY)
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     path = os.pathsep.join([str(tmp_path), env["PYTHONPATH"]])
-    env |= {"HOME": str(tmp_path), "PYTHONPATH": path, "RAY_ADDRESS": "local"}
+    env |= dict.fromkeys(["HOME", "TMPDIR"], str(tmp_path))
+    env |= {"PYTHONPATH": path, "RAY_ADDRESS": "local"}
     module, *arguments = command.split()
     done = subprocess.run(
         [sys.executable, "-m", f"benchmarks.{module}", *arguments],
