@@ -217,3 +217,12 @@ def test_empty_parts_of_spaces_are_exported(tmp_path):
     session = session_of(trainer, tmp_path)[1]
     found = session.run(["action.x", "action.box"], ports("obs", obs, obs.sample()))
     assert (found[0].tolist(), found[1].shape) == ([2, 2, 2], (3, 0))
+
+
+def test_a_mask_with_one_entry_per_bit_is_exported(tmp_path):
+    obs = spaces.Dict(action_mask=spaces.Box(0, 2, (3,), np.int8))
+    trainer = et.Trainer(lambda: Toy(obs, spaces.MultiBinary(3)), et.PPO())
+    fix_outputs(network_of(trainer).actor, [0.0, 1.0, 1.0, 0.0, 0.0, 1.0])  # it prefers 1, 0, 1
+    masks = np.int8([[2, 2, 2], [0, 1, 2], [1, 0, 0]])
+    (found,) = session_of(trainer, tmp_path)[1].run(None, {"obs.action_mask": masks})
+    assert found.tolist() == [[1, 0, 1], [0, 1, 1], [1, 0, 0]]

@@ -24,6 +24,8 @@ from everyturn.models.tracing import ROWS, Traced, torch_dtype
 from everyturn.spaces.layout import Array, Layout, Leaf, leaf_name, objects, tree_map
 from everyturn.spaces.masks import MASK
 
+_FORBIDDING = 0, 1  # in a mask with one entry per bit, 1 forbids a bit's 0; 2 allows all
+
 
 def _ports(columns: Mapping[str, Layout], taken: Collection[str] = ()) -> dict[str, Leaf]:
     """A name of its own for each numeric leaf: its keys joined by dots, where that is unique."""
@@ -80,7 +82,8 @@ class _Greedy(nn.Module):
         seen = {name: self._layouts[name].join(each) for name, each in leaves.items()}
         if self._mask_places is not None:
             obs: Any = leaves["obs"]
-            parts = [obs[i].reshape(ROWS, -1) != 0 for i in policy.spaces.masks.in_obs]
+            flat = [obs[i].reshape(ROWS, -1) for i in policy.spaces.masks.in_obs]
+            parts = [each != value for value in _FORBIDDING for each in flat]
             always = parts[0][:, :1] | True
             seen[MASK] = np.concatenate([*parts, always], axis=1)[:, self._mask_places]
         seen = policy.pipelines.for_model(seen | {"agent_id": objects([_Unknown()] * ROWS)})
@@ -105,19 +108,28 @@ class _Greedy(nn.Module):
 
 
 def _mask_places(policy: Policy) -> Array:
-    """Which entry of the observation's masks, side by side, rules each choice. One past: none."""
+    """Which test of the observation's masks rules each choice. One past the last: none.
+
+    The tests are `entry != value`, by value of _FORBIDDING and then by entry.
+    """
     layout, masks = policy.spaces.obs, policy.spaces.masks
     sizes = [layout.leaves[i].size for i in masks.in_obs]
-    # Trial b forbids the entries whose number, counted from 1, has bit b set. The trials that
-    # forbid a choice then spell the number of its entry.
-    bits = 1 << np.arange(sum(sizes).bit_length())[:, None]
-    trials = np.arange(1, sum(sizes) + 1) & bits == 0
-    obs: list[Any] = [None] * len(layout.leaves)
-    for i, part in zip(masks.in_obs, np.split(trials, np.cumsum(sizes)[:-1], axis=1), strict=True):
-        obs[i] = part.reshape(len(trials), *layout.leaves[i].shape)
-    legal: Any = masks.read(obs, [])
-    numbers = (bits * ~legal).sum(axis=0)
-    return np.where(numbers, numbers - 1, sum(sizes))
+    count = sum(sizes)
+    # Trial b sets the entries whose number, counted from 1, has bit b set. The trials that forbid
+    # a choice then spell the number of its entry.
+    bits = 1 << np.arange(count.bit_length())[:, None]
+    places = np.full(masks.width, len(_FORBIDDING) * count)
+    for order, value in enumerate(_FORBIDDING):
+        trials = np.where(np.arange(1, count + 1) & bits, np.int8(value), np.int8(2))
+        obs: list[Any] = [None] * len(layout.leaves)
+        for i, part in zip(
+            masks.in_obs, np.split(trials, np.cumsum(sizes)[:-1], axis=1), strict=True
+        ):
+            obs[i] = part.reshape(len(trials), *layout.leaves[i].shape)
+        legal: Any = masks.read(obs, [])
+        numbers = (bits * ~legal).sum(axis=0)
+        places = np.where(numbers, order * count + numbers - 1, places)
+    return places
 
 
 def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
