@@ -137,7 +137,10 @@ class Words(spaces.Space):
 
 
 READERS = [
-    (spaces.Graph(LINE, spaces.Discrete(3)), lambda graph: graph.nodes.sum() + len(graph.edges)),
+    (
+        spaces.Graph(LINE, spaces.Discrete(3)),
+        lambda graph: graph.nodes.sum() + np.size(graph.edges),
+    ),
     (spaces.Sequence(LINE, stack=True), lambda items: items.sum()),
     (spaces.OneOf([LINE, spaces.Discrete(2)]), lambda pair: pair[0] + pair[1].sum()),
     (Words(), lambda words: words["count"]),

@@ -49,8 +49,9 @@ def example_of(columns: Mapping[str, Space]) -> Batch:
 
 def _example(leaf: Leaf) -> Array:
     if not leaf.numeric:
-        value = "" if isinstance(leaf.space, Opaque) else copy.deepcopy(leaf.space).sample()
-        return objects([value] * 2)
+        space = copy.deepcopy(leaf.space)
+        space.seed(0)  # so that loading tries the value that a new run passed
+        return objects(["" if isinstance(space, Opaque) else space.sample()] * 2)
     if leaf.starts is None or leaf.counts is None:
         low, high = leaf.space.low, leaf.space.high
         step = 0.5 if leaf.dtype.kind == "f" and MASK not in leaf.path else 1

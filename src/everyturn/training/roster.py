@@ -134,9 +134,7 @@ class Roster(Team):
         mine = {k: v for k, v in settings_for(name, shared, self._names).items() if v is not None}
         return Recipe(algorithm=self.algorithms[name if self.named else SHARED], **mine)
 
-    def build(self, name: str, spaces: AgentSpaces, probe: Probe | None = None) -> Trained:
-        """For a policy that has a record, `probe` is `probe_in(record)`."""
-        probe = probe or probe_in({})
+    def build(self, name: str, spaces: AgentSpaces, probe: Probe) -> Trained:
         if len(self.policies) >= _MOST_POLICIES:
             raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
         policy = Trained(
