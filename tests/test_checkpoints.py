@@ -114,7 +114,7 @@ def edit(folder, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda run: edit(run, lambda index: index.update(format_version=2)), "newer.*Upgrade"),
+        (lambda run: edit(run, lambda index: index.update(format_version=3)), "newer.*Upgrade"),
         (
             lambda run: edit(run, lambda index: index["sections"].pop("policies")),
             "damaged.*lacks 'policies'",

@@ -14,7 +14,7 @@ from open_spiel.python.algorithms import exploitability
 from open_spiel.python.policy import TabularPolicy
 
 import everyturn as et
-from everyturn.sampling.rollout import Outcome
+from everyturn.sampling.rollout import EpisodeResult
 from everyturn.training.evaluation import wilson
 from tests.toys import QUICK, Crowd, fix_outputs, keeper, loaded, network_of, weights_of
 
@@ -171,7 +171,7 @@ def test_hard_opponents_are_drawn_more_often_and_ratings_follow_results():
     pool.keep_up(policies, 1)
 
     def game(step, score):
-        return Outcome(
+        return EpisodeResult(
             "", 0, 5, True, {"x": score, "o": -score}, {"x": "policy", "o": f"policy@{step}"}
         )
 

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
-from everyturn.experience.object_columns import pack, unpack
+from everyturn.storage.codec import decode, encode
 from everyturn.spaces.layout import Layout, objects
 from tests.schedules import Schedules
 
@@ -308,7 +308,8 @@ def test_episodes_that_are_never_continued_are_forgotten(views, most):
 def test_infos_are_not_stored():
     buffer = et.ReplayBuffer()
     buffer.add(episode([1, 2], infos=[{"handle": object()}, {}]))
-    assert buffer._get_state()["ring"]["extras"] == ["action_logp"]
+    columns = buffer._get_state()["ring"]["log"]["columns"]
+    assert [name for name in columns if name.startswith("extras/")] == ["extras/action_logp"]
 
 
 def test_text_observations_are_joined_saved_and_restored():
@@ -326,9 +327,9 @@ def test_text_observations_are_joined_saved_and_restored():
 def test_objects_keep_their_types_without_pickle():
     graph = spaces.GraphInstance(np.eye(2, dtype=np.float32), None, None)
     values = [None, 1, True, 1.0, "1", ("a", 2), [(1, 0.5)], {3: [np.int8(4)]}, graph, np.inf, 1]
-    assert repr(unpack(pack(objects(values))).tolist()) == repr(values)
-    with pytest.raises(et.UsageError, match="set, which cannot be saved"):
-        pack(objects([{1}]))
+    assert repr(decode(encode(objects(values))).tolist()) == repr(values)
+    with pytest.raises(et.UsageError, match="set cannot be saved"):
+        encode(objects([{1}]))
 
 
 @pytest.mark.parametrize(
@@ -339,7 +340,10 @@ def test_objects_keep_their_types_without_pickle():
         lambda state: state.update(priorities=np.full(5, np.nan)),
         lambda state: state["ring"].update(rows=np.full(5, 10**6)),
         lambda state: state["ring"].update(added=7),
-        lambda state: state["ring"]["columns"].update({"2": np.zeros((3, 3))}),
+        lambda state: state["ring"]["log"]["columns"].update(obs=np.zeros((3, 3))),
+        lambda state: state["ring"]["log"]["columns"]["rows/next"].fill(10**6),
+        lambda state: state["ring"]["log"]["columns"]["rows/agent"].fill(9),
+        lambda state: state["ring"]["log"]["columns"]["rows/payment"].fill(1),
     ],
 )
 def test_a_damaged_state_is_refused_and_changes_nothing(damage):

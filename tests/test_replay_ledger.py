@@ -7,6 +7,7 @@ import optree
 import pytest
 
 import everyturn as et
+from everyturn.storage.codec import decode, encode
 from tests.schedules import Schedules, check_row, check_views, key_of, keys_of, view_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
@@ -75,13 +76,10 @@ def test_samples_equal_the_ledger(seed, given):
 
 def through_a_file(state):
     """The state as a checkpoint would return it: copied numeric arrays, and JSON."""
-    if isinstance(state, dict):
-        assert all(isinstance(key, str) for key in state)
-        return {key: through_a_file(state[key]) for key in sorted(state)}
-    if isinstance(state, np.ndarray):
-        assert state.dtype.kind in "biuf"
-        return state.copy()
-    return json.loads(json.dumps(state, allow_nan=False))
+    arrays = {}
+    text = json.dumps(encode(state, arrays), allow_nan=False)
+    assert all(each.dtype.kind in "biuf" for each in arrays.values())
+    return decode(json.loads(text), {name: each.copy() for name, each in arrays.items()})
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -15,8 +15,10 @@ from everyturn.algorithms.settings import value_at
 from everyturn.connectors.on_episodes import rewritten
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, concat_batches, continues, read_batch, take_rows
+from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.episodes import to_logs
-from everyturn.experience.log import STATE_IN, Log
+from everyturn.experience.log import Log
+from everyturn.experience.ticks import SharedRows
 from everyturn.models.encoders import as_tensors
 from everyturn.models.policy import Policy
 from everyturn.sampling.rollout import Rollout
@@ -93,7 +95,7 @@ class Learner(ABC):
         needed = {*self.extra_columns(), *(view.column for view in policy.views.values())}
         if not policy.spaces.masks.in_obs:
             needed.add(MASK)
-        needed &= {name for log in rollout.logs for name in log.extras}
+        needed &= {name for log in rollout.logs for name in log.extras} | {GLOBAL_STATE}
         for connector in policy.pipelines.on_episodes:
             episodes = rewritten(connector, episodes, sorted(needed), bool(policy.history))
         return to_logs(episodes, (self.policy.spaces.obs.space, self.policy.sampled.space))
@@ -189,6 +191,8 @@ def rows_of(tree: Tree, index: Tensor) -> Tree:
     """The rows `index` of nested tensors."""
     if isinstance(tree, Tensor):
         return tree.index_select(0, index)
+    if isinstance(tree, SharedRows):
+        return rows_of(tree.table, rows_of(tree.index, index))
     if isinstance(tree, dict):
         return {key: rows_of(part, index) for key, part in tree.items()}
     if isinstance(tree, tuple):

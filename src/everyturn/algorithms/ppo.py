@@ -21,7 +21,8 @@ from everyturn.algorithms.settings import (
     value_at,
 )
 from everyturn.experience.batch import Batch, continues, take_rows
-from everyturn.experience.log import GLOBAL_STATE, LOGP, STATE_IN, Log
+from everyturn.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
+from everyturn.experience.log import Log
 from everyturn.experience.returns import advantages
 from everyturn.models.encoders import as_tensors
 from everyturn.models.networks import ActorCritic, Body
@@ -152,8 +153,9 @@ class PPOLearner(Learner):
     def values(self, tensors: Batch, rows: int) -> Array:
         """[N], in the units of rewards. In pieces, to need no more memory than an update."""
         network, found = self.network, []
+        light = network.encoder.weightless and GLOBAL_STATE not in tensors
         for index in torch.arange(rows, device=network.device).split(
-            max(self.settings.minibatch_size, 8192 * network.encoder.weightless)
+            max(self.settings.minibatch_size, 8192 * light)
         ):
             part = rows_of(tensors, index)
             features = network.features(part["inputs"], part.get(STATE_IN))

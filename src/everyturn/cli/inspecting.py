@@ -15,8 +15,8 @@ from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.ids import UnknownEnvError, factory_of
 from everyturn.errors import UsageError
 from everyturn.experience.episodes.logs import agent_of, members_of
-from everyturn.sampling.driver import Options
-from everyturn.sampling.runner import Runner, Sampler, lineup_of
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.runner import Runner, lineup_of
 from everyturn.spaces.layout import Layout, leaf_name
 from everyturn.spaces.masks import MASK
 
@@ -197,24 +197,24 @@ class _Named:
 def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
     """It plays at random. A breach of the contract is raised, after what was seen so far."""
     lineup, seeds = lineup_of(None), np.random.SeedSequence(0)
-    with closing(
-        Sampler(factory_of(env_id, env_args), lambda *_: lineup, 1, seeds, Options())
-    ) as sampler:
-        driver: Any = sampler.driver
-        adapter = getattr(driver.envs, "adapters", [driver.envs])[0]
+    with closing(Collector(factory_of(env_id, env_args), lambda *_: lineup, 1, seeds)) as collector:
+        adapter = (
+            collector.envs.group.adapters[0] if hasattr(collector.envs, "group") else collector.envs
+        )
         yield f"Environment {env_id}: {_KINDS.get(type(adapter).__name__, 'Gymnasium')}"
         groups = defaultdict(list)
-        for agent in driver.agents[:10_000]:
-            groups[driver.spaces(agent)].append(agent)
+        for agent in collector.agents[:10_000]:
+            groups[collector.spaces(agent)].append(agent)
         for spaces, agents in groups.items():
             yield (
                 "One policy for "
                 f"{_some(agents)}:\n{_spaces(spaces.obs.space, spaces.actions.space)}"
             )
-        rollout = sampler.sample(_TRIAL_STEPS)
-        for actor, (_, log, _) in zip(driver.tracks, rollout._parts, strict=True):
+        rollout = collector.sample(_TRIAL_STEPS)
+        for writer, log in zip(collector.writers.values(), rollout.logs, strict=True):
+            actor = writer.actor
             if actor.spaces not in groups:
-                yield f"One policy for {_some(dict.fromkeys(log.agent_id[1 : log.size]))}:"
+                yield f"One policy for {_some(dict.fromkeys(log.agent_id(slice(1, log.size))))}:"
                 yield _spaces(actor.spaces.obs.space, actor.spaces.actions.space)
             if MASK in log.extras:
                 yield (
@@ -235,7 +235,7 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
                         f"Breach: {name} left its bounds, with values from {seen.min():g} to "
                         f"{seen.max():g}."
                     )
-    outcomes = rollout._outcomes
+    outcomes = rollout._results
     yield (
         f"{rollout.env_steps:,} random steps gave {rollout.agent_steps:,} agent steps and "
         f"{len(outcomes):,} whole episodes."
@@ -247,10 +247,10 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
         )
     if not any(log.rewards[: log.size].any() for log in rollout.logs):
         yield "No step was paid any reward. If that is not by design, look at what step() pays."
-    if rollout._strays:
+    if rollout._uncredited:
         yield (
-            f"{len(rollout._strays):,} rewards came before an agent's first action or after its "
-            "end (see late_rewards)."
+            f"{len(rollout._uncredited):,} rewards came before an agent's first action or after "
+            "its end (see late_rewards)."
         )
     if _trial(env_id, env_args) != _trial(env_id, env_args):
         yield (
@@ -277,5 +277,5 @@ _KINDS = {
     "ParallelAdapter": "PettingZoo, in parallel",
     "DictAdapter": "the multi-agent dict protocol",
     "OpenSpielAdapter": "OpenSpiel",
-    "VectorLanes": "a Gymnasium vector environment",
+    "VectorEnvs": "a Gymnasium vector environment",
 }

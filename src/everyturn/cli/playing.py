@@ -11,8 +11,7 @@ from everyturn.envs.ids import factory_of
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.log import Log
 from everyturn.sampling.actors import Actor, Choice
-from everyturn.sampling.driver import Options
-from everyturn.sampling.runner import Sampler
+from everyturn.sampling.collector import Collector
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
@@ -38,7 +37,7 @@ class _Person(Actor):
         position = getattr(self._adapter, "position", None)
         names = {
             str(move): position.action_to_string(
-                self._adapter.agents.index(log.agent_id[rows[0]]), move
+                self._adapter.agents.index(log.agent_id(rows[0])), move
             )
             if position
             else ""
@@ -98,39 +97,37 @@ def play_game(
     def lineup(agent: Any, spaces: AgentSpaces) -> Actor:
         return person if agent == you else machine(agent, spaces)
 
-    options = Options(late_rewards=True)
     with closing(
-        Sampler(factory, lambda *_: lineup, 1, np.random.SeedSequence(seed), options)
-    ) as sampler:
-        driver: Any = sampler.driver
-        if len(driver.agents) < 2:
+        Collector(factory, lambda *_: lineup, 1, np.random.SeedSequence(seed), late_rewards=True)
+    ) as collector:
+        if len(collector.agents) < 2:
             raise UsageError("play needs a game that declares two or more agents.")
-        seats = {str(place): agent for place, agent in enumerate(driver.agents)}
-        seats |= {str(agent): agent for agent in driver.agents}
+        seats = {str(place): agent for place, agent in enumerate(collector.agents)}
+        seats |= {str(agent): agent for agent in collector.agents}
         if seat not in seats:
             raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
-        you, adapter = seats[seat], driver.envs.adapters[0]
+        you, adapter = seats[seat], collector.envs.group.adapters[0]
         game = getattr(adapter.env, "unwrapped", adapter.env)
         if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
             game.render_mode = "ansi"
-        person = _Person(driver.spaces(you), adapter)
+        person = _Person(collector.spaces(you), adapter)
         reset = adapter.reset
 
         def before_next_game(seed: int | None) -> Any:
             """The runner starts a new game at once, so this is the last look at the old one."""
-            if driver.outcomes:
-                log = driver.track(person).log
+            if collector.results:
+                log = collector.writer_of(person).log
                 say(f"\n{person.board(log, np.array([log.size - 1]))}")
             return reset(seed)
 
         adapter.reset = before_next_game
         say(f"You are {you}. Type a move's number, or q to quit.")
         try:
-            while not driver.outcomes:
-                sampler.advance(1)
+            while not collector.results:
+                collector.advance(1)
         except _Quit:
             say("\nYou left the game.")
             return
-    returns = driver.outcomes[0].returns
+    returns = collector.results[0].returns
     say(("You lose.", "A draw.", "You win.")[result_of(returns, you)])
     say("Returns: " + ", ".join(f"{agent} {number(value)}" for agent, value in returns.items()))

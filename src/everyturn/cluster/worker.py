@@ -1,4 +1,4 @@
-"""The Ray actor: one sampler, with its own copy of the policies."""
+"""The Ray actor: one collector, with its own copy of the policies."""
 
 import sys
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class Worker:
         from everyturn.envs.registrations import unpack_registry
         from everyturn.errors import UsageError
         from everyturn.training.roster import Roster
-        from everyturn.training.sources import sampler_for
+        from everyturn.training.sources import collector_for
 
         sys.path += [path for path in paths if path not in sys.path]
         torch.set_num_threads(1)
@@ -28,7 +28,7 @@ class Worker:
             unpack_registry(registry)
             self._roster = roster = Roster(algorithm, settings)
             roster.agents, roster.state_width = agents, width
-            self._sampler = sampler_for(factory, roster, seed)
+            self._collector = collector_for(factory, roster, seed)
         except (ImportError, UsageError) as error:
             missing = error if isinstance(error, ImportError) else error.__cause__
             if not isinstance(missing, ImportError):
@@ -50,9 +50,9 @@ class Worker:
                 step: ray.get(ref) for step, ref in snapshots.items() if step not in pool.snapshots
             }
             pool.set_state(state["league"] | {"snapshots": new})
-        rollout = self._sampler.sample(ticks)
+        rollout = self._collector.sample(ticks)
         unknown = roster.policies.keys() - state["policies"].keys()
         return rollout, {name: roster.policies[name].record() for name in sorted(unknown)}
 
     def close(self) -> None:
-        self._sampler.close()
+        self._collector.close()

@@ -11,7 +11,8 @@ from everyturn.connectors.base import Connector, positive
 from everyturn.connectors.moments import Moments
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.batch import Batch
-from everyturn.experience.log import GLOBAL_STATE
+from everyturn.experience.columns import GLOBAL_STATE
+from everyturn.experience.ticks import SharedRows
 from everyturn.spaces.flat import FlatCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, leaf_name
 from everyturn.spaces.masks import MASK
@@ -123,7 +124,8 @@ class NormalizeObservations(Connector):
                 leaves[i] = self._scaled(leaves[i], moments)
             batch[name] = layout.join(leaves)
         if self._of_state and self._knows_state(batch):
-            batch[GLOBAL_STATE] = self._scaled(batch[GLOBAL_STATE], self._of_state)
+            state = SharedRows.of(batch[GLOBAL_STATE]).trimmed()
+            batch[GLOBAL_STATE] = SharedRows(self._scaled(state.table, self._of_state), state.index)
         return batch
 
     def _knows_state(self, batch: Batch) -> bool:
@@ -143,7 +145,8 @@ class NormalizeObservations(Connector):
         if GLOBAL_STATE in batch:
             if not (self._of_state and self._knows_state(batch)):
                 self._of_state = Moments(batch[GLOBAL_STATE].shape[1:])
-            self._of_state.update(batch[GLOBAL_STATE])
+            state = SharedRows.of(batch[GLOBAL_STATE])
+            self._of_state.update(state.table[np.unique(state.index)])  # each tick counts once
 
     def _named(self) -> Iterator[tuple[str, Moments]]:
         for name, layout in self._layouts.items():

@@ -5,9 +5,9 @@ from typing import Any
 
 from everyturn.connectors.base import name_of
 from everyturn.errors import UsageError
+from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
 from everyturn.experience.episodes.logs import Episode, members_of
 from everyturn.experience.episodes.single import SingleAgentEpisode
-from everyturn.experience.log import OBSERVED
 
 
 class OnEpisodes:
@@ -55,7 +55,7 @@ def rewritten(
     for name, rows in had.items():
         # Only some steps may have a mask, and dropping steps may drop those.
         if _rows_with(name, after) < (kept if rows == steps else rows * (kept == steps)):
-            where = "infos" if name in OBSERVED else "extra_model_outputs"
+            where = "infos" if name in (*OBSERVED, GLOBAL_STATE) else "extra_model_outputs"
             raise UsageError(
                 f"{connector!r} returned steps without {name!r}, which training needs. Pass the "
                 f"chunk's {where}= on to each episode that you build."
@@ -74,7 +74,7 @@ def _members(chunks: list[Episode]) -> list[SingleAgentEpisode]:
 
 
 def _rows_with(name: str, members: list[SingleAgentEpisode]) -> int:
-    if name not in OBSERVED:
+    if name not in (*OBSERVED, GLOBAL_STATE):
         return sum(len(member) for member in members if name in member.extra_model_outputs)
     infos = (info for member in members for info in member.get_infos(slice(0, len(member))))
     return sum(isinstance(info, Mapping) and info.get(name) is not None for info in infos)

@@ -13,7 +13,7 @@ from everyturn.connectors.on_episodes import OnEpisodes
 from everyturn.connectors.probing import Probe, example_of, space_of_column
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, count_rows
-from everyturn.experience.log import GLOBAL_STATE, STATE_IN
+from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.views import View
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Space, Tree

@@ -1,6 +1,5 @@
 """Playing whole episodes into a dataset."""
 
-import copy
 import functools
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -11,13 +10,14 @@ import numpy as np
 from everyturn.datasets.parquet import Dataset, write_episodes
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.errors import whole_number
+from everyturn.experience.columns import LOGP, STATE_OUT
 from everyturn.experience.episodes.logs import Episode
-from everyturn.experience.log import LOGP, STATE_OUT, Log
+from everyturn.experience.log import Log
 from everyturn.files import FilePath
-from everyturn.sampling.actors import Actor, Choice, Lineup
-from everyturn.sampling.driver import Options
-from everyturn.sampling.rollout import Part
-from everyturn.sampling.runner import Sampler, lineup_of, require_an_end
+from everyturn.sampling.actors import Actor, Choice, PolicyMapping
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.rollout import ActorLog
+from everyturn.sampling.runner import lineup_of, require_an_end
 from everyturn.spaces.layout import Array
 
 
@@ -47,7 +47,11 @@ def record(
 
 
 def play(
-    factory: Callable[[], Any], lineup: Lineup, episodes: int, seed: int, late_rewards: bool = False
+    factory: Callable[[], Any],
+    lineup: PolicyMapping,
+    episodes: int,
+    seed: int,
+    late_rewards: bool = False,
 ) -> Generator[Episode, None, None]:
     """Whole episodes, in the order in which they end."""
     episodes = whole_number("episodes", episodes, 1)
@@ -59,14 +63,16 @@ def play(
 
     running: dict[str, Any] = {}
     with closing(
-        Sampler(factory, lambda *_: noted, 1, seeds, Options(late_rewards=late_rewards))
-    ) as sampler:
+        Collector(factory, lambda *_: noted, 1, seeds, late_rewards=late_rewards)
+    ) as collector:
         left = episodes
         while left:
-            rollout = sampler.sample(128)
+            rollout = collector.sample(128)
             require_an_end(rollout)
-            rollout._parts = list(map(_as_sent, rollout._parts, sampler.driver.tracks))
-            numbers = {each.eps_id: each.number for each in rollout._outcomes}
+            rollout._parts = list(
+                map(_as_sent, rollout._parts, (each.actor for each in collector.writers.values()))
+            )
+            numbers = {each.eps_id: each.number for each in rollout._results}
             for chunk in rollout.episodes():
                 if (episode := running.setdefault(chunk.id_, chunk)) is not chunk:
                     episode.concat_episode(chunk)
@@ -95,8 +101,8 @@ class _Noting(Actor):
         )
 
 
-def _as_sent(part: Part, actor: Any) -> Part:
-    log, spaces = copy.copy(part.log), actor.spaces
+def _as_sent(part: ActorLog, actor: Any) -> ActorLog:
+    log, spaces = part.log.sharing(), actor.spaces
     blanks = enumerate(spaces.actions.zeros(log.size))
     log.action_layout = spaces.actions
     log.actions = [log.extras.pop(f"sent {i}", blank) for i, blank in blanks]

@@ -1,27 +1,27 @@
-"""What the runner asks of an environment, whatever its protocol."""
+"""What is asked of one environment, whatever its protocol, and of a group of them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from everyturn.envs.sharing import require_distinct
+from everyturn.envs.tick import Agent, Info
 from everyturn.errors import EnvError
-from everyturn.spaces.layout import Space, Tree, copied, snapshot
+from everyturn.spaces.layout import Array, Space, Tree, copied, snapshot
 from everyturn.spaces.masks import MASK
-
-Agent: TypeAlias = Hashable
-Info: TypeAlias = Mapping[str, Any]
 
 COMMON = "__common__"  # the key of an info that is for no agent in particular
 
 
 @dataclass(slots=True)
-class Tick:
-    """What one reset or step gave, copied. Every dict is keyed by agent and may be sparse.
+class Answer:
+    """What one reset or step of a multi-agent environment gave, copied.
+
+    Every dict is keyed by agent and may be sparse.
 
     Those in `obs` that have not ended must act next. One that ends may have an info and no `obs`.
     """
@@ -35,7 +35,10 @@ class Tick:
 
 
 class Adapter(ABC):
-    """Turns one environment into ticks. Without `keep_infos`, an info holds only its mask."""
+    """Speaks one protocol. Without `keep_infos`, an info holds only its mask.
+
+    `reset` and `step` return an `Answer`, or a plain tuple where there is a single agent.
+    """
 
     single_agent = False
 
@@ -53,12 +56,12 @@ class Adapter(ABC):
         """The agent's observation space and action space."""
 
     @abstractmethod
-    def reset(self, seed: int | None) -> Tick: ...
+    def reset(self, seed: int | None) -> Any: ...
 
     @abstractmethod
-    def step(self, actions: dict[Agent, Tree]) -> Tick: ...
+    def step(self, actions: Any) -> Any: ...
 
-    def state(self) -> Any:
+    def state(self, _: None = None) -> Any:
         """The environment's view of everything, or None if it has none."""
         method = getattr(self.env, "state", None)
         try:
@@ -134,7 +137,7 @@ RESET = ("obs", "info")
 STEP = ("obs", "reward", "terminated", "truncated", "info")
 
 
-class Pool:
+class AdapterGroup:
     """Environments of one kind, stepped in this process."""
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
@@ -156,12 +159,8 @@ class Pool:
     def spaces(self, env: int, agent: Agent) -> tuple[Space, Space]:
         return self.call("spaces", [(env, agent)])[0]
 
-    def reset(self, seeds: Mapping[int, int | None]) -> list[Tick]:
-        """Reset the environments that `seeds` has a key for."""
-        return self.call("reset", seeds.items())
-
-    def step(self, actions: Mapping[int, dict[Agent, Tree]]) -> list[Tick]:
-        return self.call("step", actions.items())
+    def states(self, envs: Array) -> list[Any]:
+        return self.call("state", dict.fromkeys(envs.tolist()).items())
 
     def close(self) -> None:
         for adapter in self.adapters:

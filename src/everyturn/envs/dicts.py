@@ -13,7 +13,7 @@ from everyturn.envs.adapter import (
     STEP,
     Adapter,
     Agent,
-    Tick,
+    Answer,
     by_agent,
     unpack,
 )
@@ -65,13 +65,13 @@ class DictAdapter(Adapter):
             raise EnvError(f"The environment gives no {kind} space for agent {agent!r}.")
         return space
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seed: int | None) -> Answer:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", RESET)
         obs = _copied(obs)
         self.now, self._playing = 0, set(obs)
-        return Tick(obs, self.copy_infos(infos, obs), {}, {})
+        return Answer(obs, self.copy_infos(infos, obs), {}, {})
 
-    def step(self, actions: dict[Agent, Tree]) -> Tick:
+    def step(self, actions: dict[Agent, Tree]) -> Answer:
         obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
         self.now += 1
         obs = _copied(obs)
@@ -82,7 +82,7 @@ class DictAdapter(Adapter):
         leaving = self._playing if over else self._playing.intersection(ended)
         infos = self.copy_infos(infos, [*obs, *leaving.difference(obs)])
         self._playing -= leaving
-        return Tick(obs, infos, rewards, ended, over, terminated)
+        return Answer(obs, infos, rewards, ended, over, terminated)
 
 
 def _copied(values: Any) -> dict[Agent, Any]:

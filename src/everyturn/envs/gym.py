@@ -11,12 +11,11 @@ from everyturn.envs.adapter import (
     Adapter,
     Agent,
     Info,
-    Tick,
     checked_flag,
     copy_info,
     unpack,
 )
-from everyturn.experience.log import SINGLE_AGENT
+from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.layout import Space, Tree, snapshot
 from everyturn.spaces.masks import MASK
 
@@ -35,12 +34,12 @@ class GymAdapter(Adapter):
     def spaces(self, agent: Agent) -> tuple[Space, Space]:
         return self.env.observation_space, self.env.action_space
 
-    def start(self, seed: int | None) -> tuple[Tree, Info]:
+    def reset(self, seed: int | None) -> tuple[Tree, Info]:
         obs, info = unpack(self.env.reset(seed=seed), "reset", RESET)
         self.now = 0
         return snapshot(obs), self._info(info)
 
-    def advance(self, action: Tree) -> tuple[Tree, Any, bool, bool, Info]:
+    def step(self, action: Tree) -> tuple[Tree, Any, bool, bool, Info]:
         result = self.env.step(action)
         if type(result) is not tuple or len(result) != 5:
             unpack(result, "step", STEP)
@@ -53,16 +52,6 @@ class GymAdapter(Adapter):
         if truncated is not False:
             truncated = checked_flag(truncated, "truncated", SINGLE_AGENT, self.now)
         return obs, reward, terminated, truncated, info
-
-    def reset(self, seed: int | None) -> Tick:
-        obs, info = self.start(seed)
-        return Tick({SINGLE_AGENT: obs}, {SINGLE_AGENT: info}, {}, {})
-
-    def step(self, actions: dict[Agent, Tree]) -> Tick:
-        obs, reward, terminated, truncated, info = self.advance(actions[SINGLE_AGENT])
-        over = terminated or truncated
-        rewards: dict[Agent, Any] = {SINGLE_AGENT: reward}
-        return Tick({SINGLE_AGENT: obs}, {SINGLE_AGENT: info}, rewards, {}, over, terminated)
 
     def _info(self, info: Info) -> Info:
         copied = copy_info(info, self.keep_infos)

@@ -6,20 +6,22 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from everyturn.envs.adapter import Adapter, Pool
+from everyturn.envs.adapter import Adapter, AdapterGroup
 from everyturn.envs.dicts import DictAdapter, behind_make
 from everyturn.envs.gym import GymAdapter
 from everyturn.envs.openspiel import OpenSpielAdapter
 from everyturn.envs.pettingzoo import AECAdapter, ParallelAdapter
+from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
-from everyturn.envs.state import WithState
-from everyturn.envs.vector import GymLanes, Lanes, VectorLanes
+from everyturn.envs.single_agent import GymEnvs
+from everyturn.envs.slots import SlottedEnvs
+from everyturn.envs.tick import Envs
+from everyturn.envs.vector import VectorEnvs
 from everyturn.errors import UsageError
 
 
-def adapt(env: Any, keep_infos: bool = True, state: bool = False) -> Adapter:
-    adapter = _protocol(env)(env, keep_infos)
-    return WithState(adapter) if state else adapter
+def adapt(env: Any, keep_infos: bool = True) -> Adapter:
+    return _protocol(env)(env, keep_infos)
 
 
 def _protocol(env: Any) -> type[Adapter]:
@@ -40,38 +42,36 @@ def _protocol(env: Any) -> type[Adapter]:
 
 
 def make_envs(
-    factory: Callable[[], Any], count: int, keep_infos: bool, state: bool, processes: int
-) -> Pool | Lanes:
+    factory: Callable[[], Any], count: int, keep_infos: bool, late_rewards: bool, processes: int
+) -> Envs:
     """`count` environments. A vector environment is made once, and brings its own number."""
     first = factory()
     if isinstance(first, VectorEnv):
         if processes:
             raise UsageError("A vector environment steps itself, so it takes no processes=.")
         if type(first) is not SyncVectorEnv:
-            if state:
-                raise UsageError("A central critic needs plain environments, not a vector of them.")
-            return VectorLanes(first, keep_infos)
+            return VectorEnvs(first, keep_infos)
         # Stepped directly, they need no dummy steps and keep their endings.
-        adapters = [adapt(env, keep_infos, state) for env in first.envs]
+        adapters = [adapt(env, keep_infos) for env in first.envs]
     else:
-        adapters = [adapt(first, keep_infos, state)]
+        adapters = [adapt(first, keep_infos)]
         if not processes:
-            adapters += [adapt(factory(), keep_infos, state) for _ in range(count - 1)]
+            adapters += [adapt(factory(), keep_infos) for _ in range(count - 1)]
     if processes:
-        from everyturn.envs.processes import ProcessPool
-
         adapters[0].close()
-        make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos, state)
-        pool: Pool = ProcessPool(make, count, processes)
+        make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos)
+        group: AdapterGroup = ProcessGroup(make, count, processes)
     else:
-        pool = Pool(adapters)
-    return GymLanes(pool) if isinstance(adapters[0], GymAdapter) else pool
+        group = AdapterGroup(adapters)
+    if group.single_agent:
+        return GymEnvs(group, keep_infos)
+    return SlottedEnvs(group, keep_infos, late_rewards)
 
 
 def _adapt_elsewhere(
-    factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool, state: bool
+    factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool
 ) -> Adapter:
     """Runs in a subprocess, which has not seen the parent's `gymnasium.register`."""
     unpack_registry(registry)
     registry.clear()  # once is enough for all the environments of this process
-    return adapt(factory(), keep_infos, state)
+    return adapt(factory(), keep_infos)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from everyturn.envs.adapter import Adapter, Agent, Tick
+from everyturn.envs.adapter import Adapter, Agent, Answer
 from everyturn.errors import UsageError, require, suggest
 from everyturn.spaces.layout import Array, Space, Tree
 from everyturn.spaces.masks import MASK
@@ -72,7 +72,7 @@ class OpenSpielAdapter(Adapter):
         mask[position.legal_actions(seat)] = 1
         return {"observation": np.array(tensor, np.float32), MASK: mask}
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seed: int | None) -> Answer:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         if self._seedable:  # its generator can be seeded only by loading it again
@@ -80,17 +80,17 @@ class OpenSpielAdapter(Adapter):
             self.env = require("pyspiel", "openspiel").load_game(parameters.pop("name"), parameters)
         self.position = self.env.new_initial_state()
         self._paid = [0.0] * len(self._players)
-        return self._tick()
+        return self._answer()
 
-    def step(self, actions: dict[Agent, Tree]) -> Tick:
+    def step(self, actions: dict[Agent, Tree]) -> Answer:
         if self.position.is_simultaneous_node():
             self.position.apply_actions([int(actions.get(player, 0)) for player in self._players])
         else:
             (action,) = actions.values()
             self.position.apply_action_with_legality_check(int(action))
-        return self._tick()
+        return self._answer()
 
-    def _tick(self) -> Tick:
+    def _answer(self) -> Answer:
         position = self.position
         _resolve_chance(position, self._rng)
         # `rewards()` repeats across chance nodes; the change in `returns()` does not.
@@ -102,9 +102,9 @@ class OpenSpielAdapter(Adapter):
         obs: dict[Agent, Tree] = {
             self._players[seat]: self.observe(position, seat) for seat in seats
         }
-        return Tick(obs, {}, rewards, {}, over, terminated=True)
+        return Answer(obs, {}, rewards, {}, over, terminated=True)
 
-    def state(self) -> Any:
+    def state(self, _: None = None) -> Any:
         return None
 
     def render(self) -> str:

@@ -7,7 +7,7 @@ from everyturn.envs.adapter import (
     STEP,
     Adapter,
     Agent,
-    Tick,
+    Answer,
     by_agent,
     checked_flag,
     copy_info,
@@ -22,7 +22,7 @@ class _ZooAdapter(Adapter):
     def spaces(self, agent: Agent) -> tuple[Space, Space]:
         return self.env.observation_space(agent), self.env.action_space(agent)
 
-    def state(self) -> Any:
+    def state(self, _: None = None) -> Any:
         try:
             return super().state()
         except TypeError:
@@ -37,41 +37,41 @@ class AECAdapter(_ZooAdapter):
 
     _restarted = False  # whether the environment has begun its next game by itself
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seed: int | None) -> Answer:
         if seed is not None or not self._restarted:
             self.env.reset(seed=seed)
         self.now, self._restarted = 0, False
-        return self._tick()
+        return self._answer()
 
-    def step(self, actions: dict[Agent, Tree]) -> Tick:
+    def step(self, actions: dict[Agent, Tree]) -> Answer:
         (action,) = actions.values()
         self.env.step(action)
         self.now += 1
-        return self._tick()
+        return self._answer()
 
-    def _tick(self) -> Tick:
+    def _answer(self) -> Answer:
         env = self.env
         # `rewards` tells on which tick a reward was paid, which the sum in `last()` does not.
-        tick = Tick({}, {}, dict(env.rewards), {})
+        answer = Answer({}, {}, dict(env.rewards), {})
         while env.agents and not self._restarted:
             agent = env.agent_selection
-            if agent in tick.ended:
+            if agent in answer.ended:
                 raise EnvError(f"Agent {agent!r} has ended, but step(None) did not remove it.")
             obs, _, terminated, truncated, info = env.last()
             terminated = checked_flag(terminated, "terminated", agent, self.now)
             truncated = checked_flag(truncated, "truncated", agent, self.now)
-            tick.obs[agent], tick.infos[agent] = snapshot(obs), copy_info(info, self.keep_infos)
+            answer.obs[agent], answer.infos[agent] = snapshot(obs), copy_info(info, self.keep_infos)
             if not (terminated or truncated):
-                return tick
-            tick.ended[agent] = terminated
+                return answer
+            answer.ended[agent] = terminated
             if obs is None:
-                del tick.obs[agent]
+                del answer.obs[agent]
             alone = len(env.agents) == 1
             env.step(None)
             if alone and agent in env.agents:  # as with MultiEpisodeEnv
                 self._restarted = not (env.terminations[agent] or env.truncations[agent])
-        tick.over, tick.terminated = True, any(tick.ended.values())
-        return tick
+        answer.over, answer.terminated = True, any(answer.ended.values())
+        return answer
 
 
 class ParallelAdapter(_ZooAdapter):
@@ -83,15 +83,15 @@ class ParallelAdapter(_ZooAdapter):
         name = "turn_based_aec_to_parallel_wrapper"
         self._turns = next((x.aec_env for x in layers(env) if type(x).__name__ == name), None)
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seed: int | None) -> Answer:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", RESET)
         self.now = 0
         due = self._due(self._live(obs))
-        return Tick(
+        return Answer(
             {agent: snapshot(obs[agent]) for agent in due}, self.copy_infos(infos, due), {}, {}
         )
 
-    def step(self, actions: dict[Agent, Tree]) -> Tick:
+    def step(self, actions: dict[Agent, Tree]) -> Answer:
         acted = list(actions)
         obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
         self.now += 1
@@ -102,7 +102,7 @@ class ParallelAdapter(_ZooAdapter):
         due = self._due(live)
         seen = {agent: snapshot(obs[agent]) for agent in obs if agent in due or agent in ended}
         infos = self.copy_infos(infos, seen | ended)
-        return Tick(seen, infos, dict(by_agent(rewards)), ended, not live, any(ended.values()))
+        return Answer(seen, infos, dict(by_agent(rewards)), ended, not live, any(ended.values()))
 
     def _live(self, obs: dict[Agent, Tree], ended: Any = ()) -> dict[Agent, None]:
         live = dict.fromkeys(agent for agent in self.env.agents if agent not in ended)

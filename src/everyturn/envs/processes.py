@@ -19,7 +19,7 @@ from typing import IO, Any, cast
 
 import cloudpickle
 
-from everyturn.envs.adapter import MakeAdapter, Pool
+from everyturn.envs.adapter import AdapterGroup, MakeAdapter
 from everyturn.errors import EnvError, UsageError
 
 MOST_PROCESSES = 512
@@ -27,7 +27,7 @@ _GRACE = 3.0  # seconds for a worker to close its environments, before it is kil
 _START = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(sys.argv[1])"
 
 
-class ProcessPool(Pool):
+class ProcessGroup(AdapterGroup):
     """`count` environments, of which worker w has numbers w, w + `processes`, ...
 
     A worker that died, or whose answer was interrupted, is replaced at the next call. Its
@@ -141,28 +141,28 @@ def _stop(workers: Iterable[_Worker]) -> None:
 
 
 def serve(parent: str) -> None:
-    """A worker's life. The first request says what to make; each later one is a `Pool.call`."""
+    """A worker's life. The first request says what to make, and each later one what to call."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what an environment prints must stay out of the answers
     threading.Thread(target=_die_with, args=[int(parent), requests.fileno()], daemon=True).start()
-    pool = None
+    group = None
     with contextlib.suppress(EOFError, pickle.UnpicklingError, BrokenPipeError), answers:
         while True:
             request = pickle.load(requests)
             try:
-                if pool is None:
+                if group is None:
                     make_adapter = pickle.loads(request[0])
-                    pool = Pool([make_adapter() for _ in range(request[1])])
-                    answer = _pickled((pool.agents, pool.single_agent))
+                    group = AdapterGroup([make_adapter() for _ in range(request[1])])
+                    answer = _pickled((group.agents, group.single_agent))
                 else:
-                    answer = _pickled(pool.call(*request))
+                    answer = _pickled(group.call(*request))
             except Exception as error:
                 answer = _pickled_error(error)
             answers.write(answer)
             answers.flush()
-    if pool is not None:
-        pool.close()
+    if group is not None:
+        group.close()
 
 
 def _die_with(parent: int, requests: int) -> None:

@@ -1,94 +1,87 @@
-"""The global state that a central critic reads."""
+"""The global state of each tick, which a central critic reads."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapter import Adapter, Agent, Tick
+from everyturn.envs.tick import Agent, ContractError, Envs, Tick
 from everyturn.errors import UsageError
-from everyturn.experience.log import GLOBAL_STATE
 from everyturn.spaces.flat import FlatCode
-from everyturn.spaces.layout import Array, BadValueError, Layout, Space, Tree
+from everyturn.spaces.layout import Array
 
 
-class InfoWithState(dict[str, Any]):
-    """An info whose "global_state" is the critic's, and no key of the environment's own."""
+class GlobalState:
+    """One float vector per environment and tick.
 
-
-class WithState(Adapter):
-    """Adds one float vector to the info of each observation.
-
-    It is `env.state()` where there is one. Otherwise each declared agent has a place in it: a 1 and
+    It is `env.state()` where there is one. Otherwise each declared agent has a part of it: a 1 and
     its latest observation while it is in the episode, and zeros before and after.
     """
 
-    def __init__(self, inner: Adapter) -> None:
-        super().__init__(inner.env, inner.keep_infos)
-        self.inner, self.single_agent = inner, inner.single_agent
-        self._places: dict[Agent, tuple[Layout, FlatCode, slice]] = {}
-        self._laid_out = False
-        self._latest = np.zeros(0, np.float32)
+    def __init__(self, envs: Envs) -> None:
+        self._envs = envs
+        self._width: int | None = None
+        self._joined: _JoinedObservations | None = None
 
-    @property
-    def agents(self) -> list[Agent]:
-        return self.inner.agents
+    def of(self, tick: Tick, beginning: bool) -> Array:
+        """[len(tick.envs), S]. `beginning` says that the tick comes from a reset."""
+        if self._joined:
+            return self._joined.after(tick, beginning)
+        given = self._envs.states(tick.envs)
+        if self._width is None and given[0] is None:
+            self._joined = _JoinedObservations(self._envs)
+            return self.of(tick, beginning)
+        states = [_vector(each) for each in given]
+        self._width = len(states[0]) if self._width is None else self._width
+        for env, state in zip(tick.envs.tolist(), states, strict=True):
+            if len(state) != self._width:
+                raise ContractError(env, None, f"state() no longer has {self._width} entries")
+            if not np.isfinite(state).all():
+                raise ContractError(env, None, "state() holds NaN or infinity")
+        return np.array(states)
 
-    def spaces(self, agent: Agent) -> tuple[Space, Space]:
-        return self.inner.spaces(agent)
 
-    def reset(self, seed: int | None) -> Tick:
-        tick = self.inner.reset(seed)
-        if not self._laid_out:
-            self._places = self._lay_out() if self.inner.state() is None else {}
-            self._laid_out = True
-        self._latest[:] = 0
-        return self._stamp(tick)
-
-    def step(self, actions: dict[Agent, Tree]) -> Tick:
-        return self._stamp(self.inner.step(actions))
-
-    def _lay_out(self) -> dict[Agent, tuple[Layout, FlatCode, slice]]:
-        if not self.agents:
+class _JoinedObservations:
+    def __init__(self, envs: Envs) -> None:
+        if not envs.agents:
             raise UsageError(
                 "A central critic needs the environment's state(), or else its possible_agents."
             )
-        places, width = {}, 0
-        for agent in self.agents:
-            layout = Layout(self.spaces(agent)[0])
-            code = FlatCode([leaf for leaf in layout.leaves if leaf.numeric])
-            places[agent] = layout, code, slice(width, width + 1 + code.width)
-            width += 1 + code.width
-        self._latest = np.zeros(width, np.float32)
-        return places
+        self._size, self._codes = envs.size, dict[str, FlatCode]()
+        self._parts: dict[Agent, tuple[int, int]] = {}  # where each one starts and stops
+        width = 0
+        for agent in envs.agents:
+            spaces = envs.spaces(agent)
+            if spaces.key not in self._codes:
+                self._codes[spaces.key] = FlatCode([x for x in spaces.obs.leaves if x.numeric])
+            self._parts[agent] = width, (width := width + 1 + self._codes[spaces.key].width)
+        self._latest = np.zeros((envs.size, width), np.float32)
+        self._part_at = np.zeros((0, 2), np.int64)  # by place; empty for an undeclared agent
 
-    def _stamp(self, tick: Tick) -> Tick:
-        if self._places:
-            self._note_observations(tick)
-            # The last state of an agent that is cut off stands for a future in which it goes on.
-            last = self._without(agent for agent, terminated in tick.ended.items() if terminated)
-            state = last if tick.over or not tick.ended else self._without(tick.ended)
-        else:
-            last = state = _vector(self.inner.state())
-        for agent in tick.obs:
-            seen = last if agent in tick.ended else state
-            tick.infos[agent] = InfoWithState({**tick.infos.get(agent, {}), GLOBAL_STATE: seen})
-        return tick
+    def after(self, tick: Tick, beginning: bool) -> Array:
+        if beginning:
+            self._latest[tick.envs] = 0
+        if (missing := tick.rewards.size - len(self._part_at)) > 0:
+            self._part_at = np.pad(self._part_at, ((0, missing), (0, 0)))
+        for place, agent, _ in tick.joined:
+            self._part_at[place] = self._parts.get(agent, (0, 0))
+        for spaces, places, obs, *_ in tick.observations:
+            starts, stops = self._part_at[places].T
+            if code := self._codes.get(spaces.key):
+                flat = np.ones((len(places), 1 + code.width), np.float32)
+                if code.width:
+                    flat[:, 1:] = code.encode([each for each in obs if not each.dtype.hasobject])
+                declared = starts < stops
+                entries = starts[declared, None] + np.arange(1 + code.width)
+                self._latest[places[declared, None] % self._size, entries] = flat[declared]
+        self._remove(tick.terminated)
+        state = self._latest[tick.envs]
+        # The last state of an agent that is cut off stands for a future in which it goes on.
+        self._remove(tick.truncated)
+        return state
 
-    def _note_observations(self, tick: Tick) -> None:
-        for agent in tick.obs.keys() & self._places.keys():
-            layout, code, place = self._places[agent]
-            try:
-                columns = layout.stack([tick.obs[agent]])
-            except BadValueError:
-                continue  # the runner reports it, with the step
-            entries = self._latest[place]
-            entries[0], entries[1:] = 1, code.encode([c for c in columns if c.dtype != object])
-
-    def _without(self, agents: Iterable[Agent]) -> Array:
-        for agent in self._places.keys() & agents:
-            self._latest[self._places[agent][2]] = 0
-        return self._latest.copy()
+    def _remove(self, leaving: Array) -> None:
+        for env, slot in np.argwhere(leaving).tolist():
+            self._latest[env, slice(*self._part_at[slot * self._size + env])] = 0
 
 
 def _vector(state: Any) -> Array:

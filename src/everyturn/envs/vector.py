@@ -1,99 +1,32 @@
-"""Single-agent environments side by side, in lanes, giving arrays rather than dicts."""
+"""Ticks from a Gymnasium vector environment, in any autoreset mode."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from everyturn.envs.adapter import RESET, STEP, Info, Pool, copy_info, unpack
+from everyturn.envs.adapter import RESET, STEP, copy_info, unpack
 from everyturn.envs.sharing import require_distinct
+from everyturn.envs.single_agent import SingleAgentEnvs
+from everyturn.envs.tick import Actions, Info, SeedOf, Tick
 from everyturn.errors import EnvError, UsageError
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, Tree, objects, snapshot
 from everyturn.spaces.masks import MASK
 
 _FINAL = ("final_obs", "final_info")
-_SeedOf: TypeAlias = Callable[[int], int | None]
 
 
-class Seen(NamedTuple):
-    """The observations of some lanes: a sequence of values, or one batch if `batched`."""
+class VectorEnvs(SingleAgentEnvs):
+    """It restarts its environments itself, so only the first reset of all takes seeds."""
 
-    obs: Sequence[Tree] | Tree
-    batched: bool
-    infos: Sequence[Info]  # one per lane, or none at all
-
-
-class Lanes(ABC):
-    size: int
-    spaces: AgentSpaces
-    objects: list[Any]  # the user's environments that live in this process
-
-    @abstractmethod
-    def reset(self, seeds: Sequence[int | None]) -> Seen: ...
-
-    @abstractmethod
-    def step(self, lanes: Array, actions: list[Array]) -> tuple[Seen, Any, Array, Array]:
-        """Step `lanes`, which are all that are in an episode, with one array per action leaf.
-
-        Returns observations (final ones at an end), rewards, terminated and truncated.
-        """
-
-    @abstractmethod
-    def restart(self, ended: Array, seed_of: _SeedOf) -> tuple[Array, Seen] | None:
-        """Called after each step. Returns the lanes that begin an episode now, if any.
-
-        A vector environment restarts its lanes itself, with no seed.
-        """
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-class GymLanes(Lanes):
-    """Plain environments: a pool of `GymAdapter`s."""
-
-    def __init__(self, pool: Pool) -> None:
-        self.pool, self.size, self.objects = pool, pool.size, pool.objects
-        self.spaces = AgentSpaces(*pool.spaces(0, None))
-
-    def reset(self, seeds: Sequence[int | None]) -> Seen:
-        return self._start(enumerate(seeds))
-
-    def step(self, lanes: Array, actions: list[Array]) -> tuple[Seen, Any, Array, Array]:
-        results = self.pool.call("advance", enumerate(self.spaces.actions.unstack(actions)))
-        obs, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        return (
-            Seen(obs, False, infos),
-            rewards,
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-        )
-
-    def restart(self, ended: Array, seed_of: _SeedOf) -> tuple[Array, Seen] | None:
-        if not len(ended):
-            return None
-        return ended, self._start((lane, seed_of(lane)) for lane in ended.tolist())
-
-    def close(self) -> None:
-        self.pool.close()
-
-    def _start(self, seeds: Iterable[tuple[int, int | None]]) -> Seen:
-        obs, infos = zip(*self.pool.call("start", seeds), strict=True)
-        return Seen(obs, False, infos)
-
-
-class VectorLanes(Lanes):
-    """A Gymnasium vector environment, in any autoreset mode."""
-
-    def __init__(self, env: Any, keep_infos: bool = True) -> None:
-        self.env, self.size, self.keep_infos = env, env.num_envs, keep_infos
-        self.objects = [env]
+    def __init__(self, env: Any, keep_infos: bool) -> None:
+        spaces = AgentSpaces(env.single_observation_space, env.single_action_space)
+        super().__init__(env.num_envs, spaces, keep_infos)
+        self.env, self.objects = env, [env]
         require_distinct(self.objects)
-        self.spaces = AgentSpaces(env.single_observation_space, env.single_action_space)
         # Before Gymnasium 1.4, vector environments of one class overwrite each other's metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if mode is None:
@@ -113,47 +46,49 @@ class VectorLanes(Lanes):
             inner[:] = map(_Copying, inner)
         self._flags: Any = ()  # the end flags of the latest step
         self._asks_masks = _has_mask_method(env)
-        self._all = np.arange(self.size)
-        self._actions = self.spaces.actions.zeros(self.size)
+        self._actions = self._spaces.actions.zeros(self.size)
 
-    def reset(self, seeds: Sequence[int | None]) -> Seen:
+    def reset(self, seed_of: SeedOf) -> Tick:
         self._use_up_dummy_steps()
-        self._waiting = self._all[:0]  # the lanes whose next step is a dummy
+        self._waiting = self._all[:0]  # the environments whose next step is a dummy
+        seeds = list(map(seed_of, range(self.size)))
         # Only environments made of sub-environments take a seed for each.
         each = hasattr(self.env.unwrapped, "env_fns") and seeds[0] is not None
-        self._keep(*unpack(self.env.reset(seed=list(seeds) if each else seeds[0]), "reset", RESET))
-        return self._seen(self._all)
+        self._keep(*unpack(self.env.reset(seed=seeds if each else seeds[0]), "reset", RESET))
+        return self._first(self._all, *self._seen(self._all), True)
 
-    def step(self, lanes: Array, actions: list[Array]) -> tuple[Seen, Any, Array, Array]:
-        for sent, chosen in zip(self._actions, actions, strict=True):
-            sent[lanes] = chosen  # a lane in its dummy step repeats an action, which is ignored
+    def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
+        for _, places, columns in actions:
+            for sent, chosen in zip(self._actions, columns, strict=True):
+                sent[places] = chosen  # a dummy step repeats an action, which is ignored
         obs, rewards, terminated, truncated, infos = self._step()
-        terminated = self._checked_flags(terminated, "terminated")[lanes]
-        truncated = self._checked_flags(truncated, "truncated")[lanes]
+        terminated = self._checked_flags(terminated, "terminated")
+        truncated = self._checked_flags(truncated, "truncated")
         self._keep(obs, infos)
-        seen = self._seen(lanes)
-        if self._mode is AutoresetMode.SAME_STEP and (terminated | truncated).any():
-            seen = self._with_endings(seen, (terminated | truncated).nonzero()[0])
-        return seen, np.asarray(rewards)[lanes], terminated, truncated
+        (obs, infos), ended = self._seen(envs), (terminated | truncated).nonzero()[0]
+        if replaced := self._mode is AutoresetMode.SAME_STEP and len(ended) > 0:
+            obs, infos = self._with_endings(obs, infos, ended)
+        paid = np.asarray(rewards)[envs]
+        return self._later(envs, obs, infos, not replaced, paid, terminated, truncated)
 
-    def restart(self, ended: Array, seed_of: _SeedOf) -> tuple[Array, Seen] | None:
+    def restart(self, ended: Array, seed_of: SeedOf) -> Tick | None:
         if self._mode is AutoresetMode.NEXT_STEP:
             ended, self._waiting = self._waiting, ended
         elif self._mode is AutoresetMode.DISABLED and len(ended):
             self._keep(*self.env.reset(options={"reset_mask": np.isin(self._all, ended)}))
-        return (ended, self._seen(ended)) if len(ended) else None
+        return self._first(ended, *self._seen(ended), True) if len(ended) else None
 
     def close(self) -> None:
         self.env.close()
 
     def _step(self) -> Any:
-        result = self.env.step(self.spaces.actions.join(snapshot(self._actions)))
+        result = self.env.step(self._spaces.actions.join(snapshot(self._actions)))
         _, _, terminated, truncated, _ = unpack(result, "step", STEP)
         self._flags = terminated, truncated
         return result
 
     def _checked_flags(self, given: Any, name: str) -> Array:
-        flags = np.asarray(given)
+        flags = np.array(given)
         if flags.dtype != bool and flags.dtype.kind in "iuf" and np.isin(flags, (0, 1)).all():
             flags = flags.astype(bool)
         if flags.dtype != bool or flags.shape != (self.size,):
@@ -175,38 +110,40 @@ class VectorLanes(Lanes):
         self._obs, self._infos = obs, infos
         self._masks = self.env.unwrapped.call("action_masks") if self._asks_masks else None
 
-    def _seen(self, lanes: Array) -> Seen:
-        """A copy of the latest observations and infos of `lanes`."""
-        layout = self.spaces.obs
+    def _seen(self, envs: Array) -> tuple[Tree, list[Info]]:
+        """A copy of the latest observations and infos of `envs`."""
+        layout = self._spaces.obs
         parts = zip(layout.leaves, layout.split(self._obs), strict=True)
-        obs = [(np.asarray if leaf.numeric else objects)(part)[lanes] for leaf, part in parts]
-        infos = self._split(self._infos, lanes)
+        obs = [(np.asarray if leaf.numeric else objects)(part)[envs] for leaf, part in parts]
+        infos = self._split(self._infos, envs)
         if self._masks is not None:
-            pairs = zip(infos or [{}] * len(lanes), lanes, strict=True)
-            infos = [{**info, MASK: snapshot(self._masks[lane])} for info, lane in pairs]
-        return Seen(layout.join(obs), True, infos)
+            pairs = zip(infos or [{}] * len(envs), envs, strict=True)
+            infos = [{**info, MASK: snapshot(self._masks[env])} for info, env in pairs]
+        return layout.join(obs), infos
 
-    def _split(self, infos: Any, lanes: Array) -> list[Info]:
+    def _split(self, infos: Any, envs: Array) -> list[Info]:
         """`infos` is a dict of arrays, or a list of dicts as `DictInfoToList` gives."""
         if isinstance(infos, list | tuple):
-            rows = ({k: v for k, v in infos[lane].items() if k not in _FINAL} for lane in lanes)
+            rows = ({k: v for k, v in infos[env].items() if k not in _FINAL} for env in envs)
             return [copy_info(row, self.keep_infos) for row in rows]
         wanted = (
             infos if self.keep_infos else {k: infos[k] for k in (MASK, "_" + MASK) if k in infos}
         )
-        return [copy_info(_row(wanted, lane), True) for lane in lanes.tolist()] if wanted else []
+        return [copy_info(_row(wanted, env), True) for env in envs.tolist()] if wanted else []
 
-    def _with_endings(self, seen: Seen, ended: Array) -> Seen:
-        """In same-step mode `seen` already shows the next episode for the lanes that `ended`."""
-        obs = self.spaces.obs.unstack(self.spaces.obs.split(seen.obs))
-        infos = list(seen.infos) or [{}] * self.size
+    def _with_endings(
+        self, batch: Tree, infos: list[Info], ended: Array
+    ) -> tuple[Tree, list[Info]]:
+        """In same-step mode `batch` already shows the next episode where one has `ended`."""
+        obs = self._spaces.obs.unstack(self._spaces.obs.split(batch), self.size)
+        infos = infos or [{}] * self.size
         final: Any = self._infos
         if isinstance(final, list | tuple):
             final = {key: [each.get(key, {}) for each in final] for key in _FINAL}
         endings = self._split(final.get("final_info", {}), ended) or [{}] * len(ended)
-        for lane, info in zip(ended.tolist(), endings, strict=True):
-            obs[lane], infos[lane] = final["final_obs"][lane], info
-        return Seen(obs, False, infos)
+        for env, info in zip(ended.tolist(), endings, strict=True):
+            obs[env], infos[env] = final["final_obs"][env], info
+        return obs, infos
 
 
 class _Copying(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -215,17 +152,17 @@ class _Copying(gymnasium.Wrapper[Any, Any, Any, Any]):
         return snapshot(obs), reward, terminated, truncated, copy_info(info, True)
 
 
-def _row(infos: Info, lane: int) -> Info:
-    """One lane's part of a dict of arrays, in which `_key` marks the lanes that have `key`."""
+def _row(infos: Info, env: int) -> Info:
+    """One environment's part of a dict of arrays, in which `_key` marks who has `key`."""
     row = {}
     for key, values in infos.items():
         marker = isinstance(key, str) and key.startswith("_") and key[1:] in infos
         marks = infos.get(f"_{key}")
-        if not marker and key not in _FINAL and (marks is None or marks[lane]):
+        if not marker and key not in _FINAL and (marks is None or marks[env]):
             if isinstance(values, Mapping):
-                row[key] = _row(values, lane)
+                row[key] = _row(values, env)
             else:
-                row[key] = values[lane] if isinstance(values, np.ndarray | list | tuple) else values
+                row[key] = values[env] if isinstance(values, np.ndarray | list | tuple) else values
     return row
 
 

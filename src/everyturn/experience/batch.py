@@ -8,22 +8,26 @@ import optree
 
 from everyturn.errors import UsageError
 from everyturn.experience import rules
-from everyturn.experience.log import INFOS, OBSERVED, Log
+from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
+from everyturn.experience.log import Log
 from everyturn.experience.returns import step_rewards
+from everyturn.experience.ticks import SharedRows
 from everyturn.experience.views import Views
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, tree_map
+from everyturn.spaces.masks import MASK
 
 Batch: TypeAlias = dict[str, Any]
 
 
 def observed(log: Log, rows: Array, views: Views) -> Batch:
-    """What an agent knows at `rows` before it acts: observation, mask and views."""
+    """What an agent knows at `rows` before it acts: observation, mask, state and views."""
     batch = views.read(log, rows)
     batch["obs"] = log.read("obs", rows)
-    for name, column in log.extras.items():
-        if name in OBSERVED and name != INFOS:
-            batch[name] = column.take(rows, axis=0)
+    if MASK in log.extras:
+        batch[MASK] = log.extras[MASK].take(rows, axis=0)
+    if log.ticks:
+        batch[GLOBAL_STATE] = log.read(GLOBAL_STATE, rows)
     return batch
 
 
@@ -50,8 +54,8 @@ def read_batch(
     batch["truncateds"] = ends == rules.TRUNCATED
     batch["durations"] = log.tick[following] - log.tick[rows]
     batch["t"] = log.t[rows]
-    batch["eps_id"] = log.eps_id[rows]
-    batch["agent_id"] = log.agent_id[rows]
+    batch["eps_id"] = log.eps_id(rows)
+    batch["agent_id"] = log.agent_id(rows)
     for name, column in log.extras.items():
         if name not in OBSERVED:
             batch[name] = column.take(rows, axis=0)
@@ -64,7 +68,8 @@ def rows_of_agents(log: Log, rows: Array, agent_ids: Any) -> Array:
         return rows
     several = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
     wanted = set(agent_ids) if several else {agent_ids}
-    return rows[np.fromiter((agent in wanted for agent in log.agent_id[rows]), bool, len(rows))]
+    chosen = np.array([each in wanted for each in log.ids.listed()])
+    return rows[chosen[log.rows["agent"][rows]]]
 
 
 def steps_of(log: Log, agent_ids: Any) -> Array:
@@ -85,7 +90,7 @@ def gather(sources: Sequence[tuple[Log, Views]], agent_ids: Any = None) -> Batch
     groups = {
         signature(log.obs_layout.space, log.action_layout.space)
         if chosen[1:]
-        else "": log.agent_id[rows[0]]
+        else "": log.agent_id(rows[0])
         for log, rows, _ in chosen
     }
     if len(groups) > 1:
@@ -97,7 +102,7 @@ def gather(sources: Sequence[tuple[Log, Views]], agent_ids: Any = None) -> Batch
     if len(chosen) == 1:
         log, rows, views = chosen[0]
         return read_batch(log, log.in_order(rows), views)
-    keys = np.hstack([(log.t[rows], log.rank[rows], log.episode[rows]) for log, rows, _ in chosen])
+    keys = np.hstack([log.sort_keys(rows) for log, rows, _ in chosen])
     return take_rows(concat_batches([read_batch(*each) for each in chosen]), np.lexsort(keys))
 
 
@@ -134,8 +139,12 @@ def concat_batches(batches: Sequence[Batch]) -> Batch:
                 batch[name] if name in batch else np.ones((len(batch["t"]), like.shape[1]), bool)
                 for batch in batches
             ]
-            joined[name] = tree_map(lambda *leaves: np.concatenate(leaves), *parts)
+            joined[name] = tree_map(_concatenated, *parts)
     return joined
+
+
+def _concatenated(*leaves: Any) -> Any:
+    return (SharedRows.joined if isinstance(leaves[0], SharedRows) else np.concatenate)(leaves)
 
 
 def continues(batch: Batch) -> Array:

@@ -1,99 +1,99 @@
 """The log: one row per observation, one array per leaf, linked per agent."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from everyturn.experience import rules
-from everyturn.spaces.layout import Array, Layout, Tree
+from everyturn.experience.columns import GLOBAL_STATE, LOGP, OBSERVED
+from everyturn.experience.ids import Ids
+from everyturn.experience.rules import PAYMENT, ROW
+from everyturn.experience.ticks import SharedRows, TickTable
+from everyturn.kernels import kernel
+from everyturn.spaces.layout import Array, Layout, Tree, leaf_name
 from everyturn.spaces.masks import MASK
+from everyturn.storage.codec import from_json, to_json
 
-SINGLE_AGENT = "agent"  # the id of the agent of a single-agent environment
-INFOS = "infos"
-GLOBAL_STATE = "global_state"
-LOGP = "action_logp"
-STATE_IN, STATE_OUT = "state_in", "state_out"  # a recurrent model's, before and after a step
-# The extra columns that arrive with an observation. The others arrive with the action.
-OBSERVED = (MASK, GLOBAL_STATE, INFOS)
+_SAME_CODES = np.zeros(0, np.int32)
+_ENDS = {"terminateds": rules.TERMINATED, "truncateds": rules.TRUNCATED}
 
 
 class Log:
-    """The rows of agents that share their spaces. `rules` says what the bookkeeping means.
+    """The rows of agents that share their spaces. `rules.ROW` lists the bookkeeping in `rows`.
 
     Rows are only ever appended. `cut` reclaims them, by moving on with those still needed.
     """
 
-    def __init__(self, obs: Layout, actions: Layout, capacity: int = 16) -> None:
+    def __init__(
+        self, obs: Layout, actions: Layout, capacity: int = 16, ids: Ids | None = None
+    ) -> None:
         self.obs_layout, self.action_layout = obs, actions
         self.size = 1
         self.obs, self.actions = obs.zeros(capacity), actions.zeros(capacity)
         self.extras: dict[str, Array] = {LOGP: np.zeros(capacity, np.float32)}
-        # The bookkeeping of a row lies in one cache line, and is copied in one call.
-        self.numbers = np.zeros((capacity, 8), np.int64)
-        self.objects = np.empty((capacity, 3), object)
-        self._name_columns()
-        self.t[0] = -1
+        self.payments = np.zeros(4, PAYMENT)
+        self.ids = Ids() if ids is None else ids
+        self.ticks: TickTable | None = None  # where the global state is kept
+        self._take_rows(np.zeros(capacity, ROW))
 
-    def _name_columns(self) -> None:
-        # `episode` and `rank` order a batch: by episode, then by the agents' first appearance.
-        self.status, self.prev, self.next, self.t, self.tick, self.episode, self.rank, rewards = (
-            self.numbers.T
-        )
-        self.rewards = rewards.view(np.float64)
-        self.eps_id, self.agent_id, self.delayed = self.objects.T
+    def _take_rows(self, rows: Array) -> None:
+        self.rows = rows
+        self.status, self.prev, self.next = rows["status"], rows["prev"], rows["next"]
+        self.t, self.tick, self.rewards = rows["t"], rows["tick"], rows["rewards"]
 
     @property
     def capacity(self) -> int:
-        return len(self.numbers)
+        return len(self.rows)
 
-    def arrays(self) -> list[Array]:
-        return [self.numbers, self.objects, *self.obs, *self.actions, *self.extras.values()]
-
-    def grow(self, count: int) -> slice:
-        """Add `count` rows of zeros."""
-        start, self.size = self.size, self.size + count
-        if self.size > len(self.numbers):
-            self.resize(2 * self.size)
-        return slice(start, self.size)
+    def reserve(self, rows: int, payments: int = 0) -> None:
+        """Make room for so many more rows and payments."""
+        if self.size + rows > len(self.rows):
+            self.resize(2 * (self.size + rows))
+        if payments and (wanted := self.payments.item(0)[0] + payments + 1) > len(self.payments):
+            self.payments = _resized(self.payments, 2 * wanted)
 
     def append(self, count: int) -> Array:
-        """`grow`, with the new rows as an array."""
-        return np.arange(self.grow(count).start, self.size)
+        """Add `count` blank rows, and return them."""
+        self.reserve(count)
+        self.size += count
+        return np.arange(self.size - count, self.size)
 
     def resize(self, capacity: int) -> None:
-        def resized(column: Array, name: str = "") -> Array:
-            new = _blank(name, capacity, column)
-            new[: len(column)] = column[:capacity]
-            return new
-
-        self.numbers, self.objects = resized(self.numbers), resized(self.objects)
-        self.obs = [resized(column) for column in self.obs]
-        self.actions = [resized(column) for column in self.actions]
-        self.extras = {name: resized(column, name) for name, column in self.extras.items()}
-        self._name_columns()
+        self.obs = [_resized(column, capacity) for column in self.obs]
+        self.actions = [_resized(column, capacity) for column in self.actions]
+        self.extras = {name: _resized(each, capacity, name) for name, each in self.extras.items()}
+        self._take_rows(_resized(self.rows, capacity))
 
     def write_extra(self, name: str, rows: Array | slice, values: Array) -> None:
         """Write to an extra column, which the first write creates."""
         if name not in self.extras:
-            self.extras[name] = _blank(name, self.capacity, values)
+            self.extras[name] = _resized(values[:0], self.capacity, name)
         self.extras[name][rows] = values
 
-    def repeat(self, rows: Array) -> Array:
-        """Copy the observations of `rows` to new rows of the same agents."""
-        new = self.append(len(rows))
-        observed = [self.extras[name] for name in OBSERVED if name in self.extras]
-        for column in (self.episode, self.rank, self.eps_id, self.agent_id, *self.obs, *observed):
-            column[new] = column[rows]
-        return new
+    def repeat(self, rows: Array | slice) -> None:
+        """Give `rows`, which `rules.end` added, the observations of the rows before them."""
+        before = self.prev[rows]
+        for column in (*self.obs, *(self.extras[n] for n in OBSERVED if n in self.extras)):
+            column[rows] = column[before]
 
     def closed(self) -> Array:
         """The steps that this log delivers."""
-        return (self.status[1 : self.size] == rules.CLOSED).nonzero()[0] + 1
+        return (self.status[: self.size] == rules.CLOSED).nonzero()[0]
+
+    def sort_keys(self, rows: Array) -> Array:
+        """[3, N], for `np.lexsort`: by episode, agent and step."""
+        return np.stack([self.rows[name][rows] for name in ("t", "rank", "order")])
 
     def in_order(self, rows: Array) -> Array:
         """`rows` by episode, agent and step, so that each agent's steps are neighbours."""
-        return rows[np.lexsort((self.t[rows], self.rank[rows], self.episode[rows]))]
+        return rows[np.lexsort(self.sort_keys(rows))]
+
+    def eps_id(self, rows: Any) -> Any:
+        return self.ids.values[self.rows["episode"][rows]]
+
+    def agent_id(self, rows: Any) -> Any:
+        return self.ids.values[self.rows["agent"][rows]]
 
     def read(self, name: str, rows: Array, leaves: Sequence[int] | None = None) -> Tree:
         """A copy of one batch column at `rows`, of any shape.
@@ -110,44 +110,40 @@ class Log:
             return self.extras[name].take(rows, axis=0)
         if name == "rewards":
             return self.rewards[rows].astype(np.float32)
-        if name in ("t", "eps_id", "agent_id"):
-            return getattr(self, name)[rows]
+        if name == "t":
+            return self.t[rows]
+        if name == GLOBAL_STATE and self.ticks:
+            return SharedRows(self.ticks.state, self.rows["joint"][rows])
         following = self.next[rows]
         if name == "durations":
             return self.tick[following] - self.tick[rows]
         if name == "new_obs":
             return self.read("obs", following, leaves)
-        return (
-            self.status[following]
-            == {"terminateds": rules.TERMINATED, "truncateds": rules.TRUNCATED}[name]
-        )
+        return self.status[following] == _ENDS[name]
 
     def needed_by(self, rows: Array, history: int) -> Array:
         """Which rows [size] are `rows`, follow them, or lie up to `history` steps before them."""
-        needed = np.zeros(self.size, bool)
-        needed[rows] = needed[self.next[rows]] = True
-        for _ in range(history):
-            rows = self.prev[rows]
-            needed[rows] = True
-        needed[0] = False
-        return needed
+        return _needed(self.rows, self.size, rows, history)
 
     def paste(self, source: "Log", rows: Array, places: Array) -> None:
         """Copy `rows` of `source` to `places[rows]` here. Links to rows placed at 0 are dropped.
 
         `places` is [source.size], and `places[0]` is 0.
         """
+        self.reserve(0, source.payments.item(0)[0])
+        codes = _SAME_CODES if self.ids is source.ids else self.ids.translation(source.ids)
         targets = places[rows]
-        self.numbers[targets] = source.numbers.take(rows, axis=0)
-        self.objects[targets] = source.objects.take(rows, axis=0)
-        self.prev[targets] = places[source.prev[rows]]
-        self.next[targets] = places[source.next[rows]]
+        _paste(source.rows, source.payments, rows, places, codes, self.rows, self.payments)
+        if source.ticks and source.ticks is not self.ticks:
+            self.ticks = self.ticks or TickTable(source.ticks.state.shape[1])
+            joint = self.rows["joint"]
+            joint[targets] = self.ticks.absorb(source.ticks, joint[targets])
         for mine, theirs in zip(self.obs + self.actions, source.obs + source.actions, strict=True):
             mine[targets] = theirs.take(rows, axis=0)
         for name, column in source.extras.items():
             self.write_extra(name, targets, column.take(rows, axis=0))
         for name in self.extras.keys() - source.extras.keys():
-            self.extras[name][targets] = _blank(name, 1, self.extras[name])
+            self.extras[name][targets] = _resized(self.extras[name][:0], 1, name)
 
     def cut(self, heads: Array, history: int) -> tuple["Log", Array]:
         """A successor with `heads` and their history, and where `heads` lie in it.
@@ -155,39 +151,177 @@ class Log:
         This log stays as it is. Its closed steps are history in the successor, and its open steps
         move on whole, so each step is delivered once: by the log in which it closes.
         """
-        rows = self.needed_by(heads[heads != 0], history).nonzero()[0]
-        successor = Log(
-            self.obs_layout, self.action_layout, max(self.size, len(rows) + 1) * 9 // 8 + 8
-        )
+        rows = self.needed_by(heads, history).nonzero()[0]
+        successor = Log(self.obs_layout, self.action_layout, self.size * 9 // 8 + 8, self.ids)
+        successor.ticks = self.ticks
         places = np.zeros(self.size, np.int64)
-        places[rows] = kept = successor.append(len(rows))
+        places[rows] = successor.append(len(rows))
         successor.paste(self, rows, places)
-        successor.status[kept[self.status[rows] == rules.CLOSED]] = rules.HISTORY
-        for row in successor.delayed[: successor.size].nonzero()[0]:
-            successor.delayed[row] = list(successor.delayed[row])
+        successor.status[successor.closed()] = rules.HISTORY
         return successor, places[heads]
+
+    def sharing(self) -> "Log":
+        """A log with the same arrays, whose columns can be replaced without changing this one."""
+        other = object.__new__(Log)
+        vars(other).update(vars(self), extras=dict(self.extras))
+        return other
+
+    def delivering(self, steps: Array) -> "Log":
+        """A log whose only closed steps are `steps`. It shares observations and actions."""
+        other = self.sharing()
+        other._take_rows(self.rows.copy())
+        other.status[self.closed()] = rules.HISTORY
+        other.status[steps] = rules.CLOSED
+        return other
+
+    def forget(self, rows: Array) -> None:
+        """Blank the bookkeeping of `rows`, and drop the ids, ticks and payments of those alone."""
+        self.rows[rows] = np.zeros((), ROW)
+        payments, self.payments = self.payments, np.zeros(self.payments.item(0)[0] + 1, PAYMENT)
+        everyone = np.arange(self.size)
+        _paste(self.rows, payments, everyone, everyone, _SAME_CODES, self.rows, self.payments)
+        renewed_ids(self.ids, [self])
+        if self.ticks:
+            renewed_ticks(self.ticks, [self])
+
+    def _named(self) -> dict[str, Array]:
+        """Every column that has one entry per row."""
+        named = {f"rows/{name}": self.rows[name] for name in ROW.names or ()}
+        for root, layout, columns in (
+            ("obs", self.obs_layout, self.obs),
+            ("actions", self.action_layout, self.actions),
+        ):
+            named |= zip((leaf_name(root, x.path) for x in layout.leaves), columns, strict=True)
+        return named | {f"extras/{name}": column for name, column in self.extras.items()}
+
+    def get_state(self, size: int) -> dict[str, Any]:
+        """The first `size` rows as named columns, which share this log's memory."""
+        payments, ticks = self.payments[: self.payments.item(0)[0] + 1], self.ticks
+        return {
+            "columns": {name: column[:size] for name, column in self._named().items()},
+            "payments": {name: payments[name] for name in PAYMENT.names or ()},
+            "ids": from_json(to_json(self.ids.listed(), repr)),  # the user's own classes as text
+            "ticks": ticks and (ticks.state[1 : ticks.size], ticks.observers[1 : ticks.size]),
+        }
+
+    @staticmethod
+    def from_state(state: Mapping[str, Any], obs: Layout, actions: Layout, room: int) -> "Log":
+        """A copy, with capacity for `room` rows. Raises LookupError or ValueError for a misfit."""
+        stored, payments = state["columns"], state["payments"]
+        size = len(stored["rows/status"])
+        log = Log(obs, actions, max(size, room), Ids(state["ids"]))
+        log.size, log.payments = size, np.zeros(len(payments["earlier"]), PAYMENT)
+        for name in PAYMENT.names or ():
+            log.payments[name] = payments[name]
+        if state["ticks"]:
+            log.ticks = TickTable(state["ticks"][0].shape[1])
+            log.ticks.append(*map(np.asarray, state["ticks"]))
+        for name in [name.removeprefix("extras/") for name in stored if name.startswith("extras/")]:
+            log.write_extra(name, slice(0), stored[f"extras/{name}"][:0])
+        for name, column in log._named().items():
+            if (column[:size].shape, column.dtype) != (stored[name].shape, stored[name].dtype):
+                raise ValueError(f"its column {name} is not that of these spaces")
+            step = 2**20 // max(column[:1].nbytes, 1) + 1  # it may be read from a file as it is cut
+            for start in range(0, size, step):
+                column[:size][start : start + step] = stored[name][start : start + step]
+        log._require_links()
+        return log
+
+    def _require_links(self) -> None:
+        """Kernels follow links without checking them."""
+        rows, earlier = self.rows[: self.size], self.payments["earlier"]
+        bounds = dict.fromkeys(("prev", "next"), self.size) | {"payment": len(earlier)}
+        bounds |= dict.fromkeys(("episode", "agent"), len(self.ids))
+        bounds["joint"] = self.ticks.size if self.ticks else 1
+        paid = np.concatenate([earlier[1:], rows["payment"]])
+        sound = earlier[0] == len(earlier) - 1 and (earlier >= 0).all()
+        sound = sound and (earlier[1:] < np.arange(1, len(earlier))).all()
+        sound = sound and all(0 <= rows[x].min() <= rows[x].max() < n for x, n in bounds.items())
+        if not (sound and np.bincount(paid)[1:].max(initial=0) <= 1):
+            raise ValueError("its links lead to rows that it does not hold")
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the rows in use travel to another process."""
-        return {
-            "obs_layout": self.obs_layout,
-            "action_layout": self.action_layout,
-            "size": self.size,
-            "numbers": self.numbers[: self.size],
-            "objects": self.objects[: self.size],
-            "obs": [column[: self.size] for column in self.obs],
-            "actions": [column[: self.size] for column in self.actions],
-            "extras": {name: column[: self.size] for name, column in self.extras.items()},
+        size = self.size
+        return {name: each for name, each in vars(self).items() if name not in ROW.names} | {
+            "rows": self.rows[:size],
+            "obs": [column[:size] for column in self.obs],
+            "actions": [column[:size] for column in self.actions],
+            "extras": {name: column[:size] for name, column in self.extras.items()},
+            "payments": self.payments[: self.payments.item(0)[0] + 1],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._name_columns()
+        vars(self).update(state, payments=state["payments"].copy())
+        self._take_rows(state["rows"].copy())  # kernels are compiled for writable arrays
 
 
-def _blank(name: str, rows: int, like: Array) -> Array:
-    """An unwritten column. A row without a mask allows every action."""
-    shape = (rows, *like.shape[1:])
-    if like.dtype.hasobject:
-        return np.empty(shape, object)
-    return np.ones(shape, bool) if name == MASK else np.zeros(shape, like.dtype)
+def renewed_ids(old: Ids, logs: Sequence[Log], *others: Array) -> Ids:
+    """Move `logs`, and `others` with codes, from the `old` ids to a table of just theirs."""
+    ids = Ids()
+    for records in (*(log.rows[: log.size] for log in logs), *others):
+        for name in ("episode", "agent"):
+            records[name] = ids.absorb(old, records[name])
+    for log in logs:
+        log.ids = ids
+    return ids
+
+
+def renewed_ticks(old: TickTable, logs: Sequence[Log]) -> TickTable:
+    """Move `logs` from the `old` table of ticks to one with just their entries."""
+    ticks, joints = TickTable(old.state.shape[1]), [log.rows["joint"][: log.size] for log in logs]
+    entries = ticks.absorb(old, np.concatenate([np.zeros(0, np.int32), *joints]))
+    for log, joint in zip(logs, joints, strict=True):
+        joint[:], entries, log.ticks = entries[: len(joint)], entries[len(joint) :], ticks
+    return ticks
+
+
+def _resized(column: Array, rows: int, name: str = "") -> Array:
+    """A copy with blank rows added. A row without a mask allows every action."""
+    shape = (rows, *column.shape[1:])
+    blank = np.empty if column.dtype.hasobject else np.ones if name == MASK else np.zeros
+    resized: Array = blank(shape, column.dtype)
+    resized[: len(column)] = column[:rows]
+    return resized
+
+
+@kernel
+def _needed(rows: Array, size: int, roots: Array, history: int) -> Array:
+    needed = np.zeros(size, np.bool_)
+    for root in roots:
+        needed[root] = needed[rows[root].next] = True
+        row, left = rows[root].prev, history
+        while row and left:
+            needed[row] = True
+            row, left = rows[row].prev, left - 1
+    needed[0] = False
+    return needed
+
+
+@kernel
+def _paste(
+    rows: Array,
+    payments: Array,
+    chosen: Array,
+    places: Array,
+    codes: Array,
+    new_rows: Array,
+    new_payments: Array,
+) -> None:
+    for row in chosen:
+        new_rows[places[row]] = rows[row]
+        new = new_rows[places[row]]
+        new.prev, new.next = places[new.prev], places[new.next]
+        if len(codes):
+            new.episode, new.agent = codes[new.episode], codes[new.agent]
+        count, entry = 0, new.payment
+        while entry:
+            count, entry = count + 1, payments[entry].earlier
+        if count:
+            new_payments[0].earlier += count
+            entry, new.payment = new.payment, new_payments[0].earlier
+            for back in range(count):
+                place = new.payment - back
+                new_payments[place] = payments[entry]
+                new_payments[place].earlier = place - 1 if back < count - 1 else 0
+                entry = payments[entry].earlier

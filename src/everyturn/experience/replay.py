@@ -1,6 +1,5 @@
 """The replay buffer: uniform or prioritized n-step samples of the newest steps."""
 
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal
@@ -10,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.experience.batch import Batch, steps_of, take_rows
-from everyturn.experience.log import INFOS, Log
+from everyturn.experience.columns import INFOS
+from everyturn.experience.log import Log
 from everyturn.experience.priorities import Priorities
 from everyturn.experience.ring import Ring, check_memory, check_room
 from everyturn.experience.spans import read_spans, steps_of_spans
@@ -163,7 +163,7 @@ class ReplayBuffer:
         self._ring, self._views = ring, views
         for log, steps in parts:
             if INFOS in log.extras:  # no sample shows them, and they can outweigh the steps
-                log = copy.copy(log)
+                log = log.sharing()
                 del log.extras[INFOS]
             slots = ring.add(log, steps)
             if self._priorities is not None:
@@ -238,7 +238,7 @@ def _check_fit(log: Log, steps: Array, store: Log, extras: dict[str, Array]) -> 
         if signature(*theirs) != signature(*mine):
             raise UsageError(
                 f"A replay buffer holds agents with equal spaces. This one is for observations "
-                f"{mine[0]} and actions {mine[1]}, but agent {log.agent_id[steps[0]]!r} has "
+                f"{mine[0]} and actions {mine[1]}, but agent {log.agent_id(steps[0])!r} has "
                 f"{theirs[0]} and {theirs[1]}. Use a buffer for each kind of agent, and fill it "
                 "with add(..., agent_ids=[...]). Nothing was added."
             )
@@ -249,7 +249,7 @@ def _check_fit(log: Log, steps: Array, store: Log, extras: dict[str, Array]) -> 
             column.dtype != known.dtype and not np.can_cast(column.dtype, known.dtype, "same_kind")
         ):
             raise UsageError(
-                f"Column {name!r} of agent {log.agent_id[steps[0]]!r} is {column.dtype} of shape "
+                f"Column {name!r} of agent {log.agent_id(steps[0])!r} is {column.dtype} of shape "
                 f"{column.shape[1:]}, but the replay buffer's is {known.dtype} of shape "
                 f"{known.shape[1:]}. Nothing was added."
             )

@@ -3,16 +3,25 @@
 import numpy as np
 
 from everyturn.experience.log import Log
+from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array
 
 
 def step_rewards(log: Log, rows: Array, tick_discount: float | None) -> Array:
     """The rewards [N] of steps, with what was paid on a step's k-th tick weighed by discount^k."""
-    rewards = log.rewards[rows]
-    if tick_discount is not None:
-        delayed = log.delayed[rows]
-        for i in delayed.nonzero()[0]:
-            rewards[i] += sum(amount * (tick_discount**delay - 1) for delay, amount in delayed[i])
+    if tick_discount is None:
+        return log.rewards[rows]
+    return _discounted_within(log.rows, log.payments, rows, float(tick_discount))
+
+
+@kernel
+def _discounted_within(rows: Array, payments: Array, chosen: Array, discount: float) -> Array:
+    rewards = np.empty(len(chosen))
+    for i, row in enumerate(chosen):
+        rewards[i], entry = rows[row].rewards, rows[row].payment
+        while entry:
+            rewards[i] += payments[entry].amount * (discount ** payments[entry].delay - 1)
+            entry = payments[entry].earlier
     return rewards
 
 

@@ -1,7 +1,7 @@
 """The newest steps of many logs, joined across cuts in one log whose rows are reused."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import optree
 from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.experience.log import Log
-from everyturn.experience.object_columns import pack, unpack
 from everyturn.experience.views import Views
 from everyturn.spaces.layout import Array, Layout
+from everyturn.storage import format1
 
 _SPARE = 0.06  # the share of free rows after a sweep, which sets how seldom one is needed
-_BOOKKEEPING = 128  # bytes per row, besides the observation and the action
+_BOOKKEEPING = 128  # at most this many bytes per row, besides the observation and the action
 _ORPHANS = 1024  # tails kept although the steps before them were replaced
 
 
@@ -118,48 +118,32 @@ class Ring:
             self.log.size = rows
         self._tails = {key: tail for key, tail in self._tails.items() if needed[tail]}
         self._free = (~needed).nonzero()[0][1:]
+        self.log.forget(self._free)
 
     def get_state(self) -> dict[str, Any]:
-        """Numeric arrays and JSON values. The arrays share memory with the ring."""
+        """Named columns, which share memory with the ring."""
         log, taken = self.log, np.ones(self.log.capacity, bool)
         taken[self._free] = False
         taken[log.prev] = taken[log.next] = True  # even links that nothing follows stay in range
-        size = int(taken.nonzero()[0][-1]) + 1
         return {
             "added": self.added,
             "rows": self.rows[: len(self)],
             "tails": np.array(list(self._tails.values()), np.int64),
-            "extras": list(log.extras),
-            "columns": {
-                str(i): pack(column[:size], ids=column is log.objects)
-                if column.dtype.hasobject
-                else column[:size]
-                for i, column in enumerate(log.arrays())
-            },
+            "log": log.get_state(int(taken.nonzero()[0][-1]) + 1),
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Fill a new ring. A state that does not fit raises KeyError, IndexError or ValueError."""
-        log = self.log
-        stored = [state["columns"][str(i)] for i in range(len(state["columns"]))]
-        columns = [unpack(each) if isinstance(each, dict) else each for each in stored]
-        size = len(columns[0])
-        if size > log.capacity:
-            layouts = log.obs_layout, log.action_layout
-            del self.log, log  # before the larger one is made
-            self.log = log = Log(*layouts, _with_spare(size))
-            log.size = log.capacity
-        for name, column in zip(state["extras"], columns[-len(state["extras"]) :], strict=True):
-            log.write_extra(name, slice(0), column[:0])
-        for mine, column in zip(log.arrays(), columns, strict=True):
-            if (mine[:size].shape, mine.dtype) != (column.shape, column.dtype):
-                raise ValueError("its columns are not those of these spaces")
-            step = 2**20 // self.row_bytes + 1  # a column may be read from its file as it is sliced
-            for start in range(0, size, step):
-                mine[:size][start : start + step] = column[start : start + step]
-        self.added = int(state["added"])
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Fill a new ring. A state that does not fit raises LookupError or ValueError."""
+        layouts, room = (self.log.obs_layout, self.log.action_layout), self.log.capacity
+        stored = state["log"] if "log" in state else format1.log_state(state, *layouts)
+        size = len(stored["columns"]["rows/status"])
+        del self.log  # before the other one is made
+        self.log = log = Log.from_state(
+            stored, *layouts, _with_spare(size) if size > room else room
+        )
+        log.size, self.added = log.capacity, int(state["added"])
         self.rows[: len(self)] = rows = state["rows"]
-        links = np.concatenate([rows, state["tails"], log.prev, log.next])
+        links = np.concatenate([rows, state["tails"]])
         if links.min() < 0 or links.max() >= size or np.any(log.status[rows] != rules.CLOSED):
             raise ValueError("its links lead to rows that it does not hold")
         self._tails = {_key(log, tail): tail for tail in state["tails"].tolist()}
@@ -199,7 +183,7 @@ def _runs(source: Log, steps: Array) -> tuple[Array, list[int], Array]:
 
 
 def _key(log: Log, row: int) -> tuple[Any, ...]:
-    return log.eps_id[row], log.agent_id[row], log.t.item(row), log.tick.item(row)
+    return log.eps_id(row), log.agent_id(row), log.t.item(row), log.tick.item(row)
 
 
 def _same_observation(log: Log, row: int, other: Log, other_row: int) -> bool:

@@ -1,19 +1,17 @@
-"""How a step opens, collects rewards and closes. The only place that knows.
+"""How a step opens, collects rewards and closes. No other file knows.
 
 A row begins as an observation, and becomes a step when the agent answers it. An agent's `head` is
-its latest row. Row 0 stands for "no row": it is the head of an agent that has not observed yet,
-and absorbs what is written for it, which keeps these functions free of branches.
+its latest row. Row 0 stands for "no row". `now` is the episode's clock: 0 at the reset, and 1 after
+the first step.
 
-They take one row at a time, on columns that are lists, or arrays of rows of distinct agents, on
-columns that are arrays. `now` is the episode's tick: 0 at the reset, 1 after the first step.
+The first functions are the rules for one agent. `resolve_ends` and `write_tick` apply them to all
+slots of a tick, and the episode classes call them one agent at a time.
 """
-
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-Rows: TypeAlias = Any  # an int, or an array of them
+from everyturn.kernels import kernel
+from everyturn.spaces.layout import Array
 
 # The values of `status`.
 SEEN = 0  # an observation that awaits its action
@@ -23,81 +21,211 @@ HISTORY = 3  # a closed step that an earlier rollout or chunk delivered
 TERMINATED = 4  # an agent's final observation, with no future
 TRUNCATED = 5  # an agent's final observation, to bootstrap from
 
+_WHO = [
+    ("order", "i8"),  # batches are sorted by this key of the episode,
+    ("rank", "i4"),  # and then by the order in which its agents appeared
+    ("episode", "i4"),  # the code of the episode's id
+    ("agent", "i4"),  # the code of the agent's id
+]
+ROW = np.dtype(
+    [
+        ("prev", "i8"),
+        ("next", "i8"),
+        ("t", "i8"),  # the agent's own step number
+        ("tick", "i8"),  # the episode's clock at the observation
+        ("rewards", "f8"),
+        *_WHO,
+        ("status", "i4"),
+        ("payment", "i4"),  # its latest entry in the payments, or 0
+        ("joint", "i4"),  # its entry in the table of ticks, or 0
+    ]
+)
+# A reward that came after the first tick of its step. Entry 0 stands for "no payment", and its
+# `earlier` is the last entry in use.
+PAYMENT = np.dtype(
+    [
+        ("earlier", "i8"),  # the step's payment before this one
+        ("delay", "i8"),  # it was paid on the step's k-th tick, from 0
+        ("amount", "f8"),
+        ("before", "f8"),  # what the step had collected until then
+    ]
+)
+# What the collector knows of the agent in a slot, and of the episode in an environment.
+SLOT = np.dtype(
+    [
+        ("head", "i8"),
+        ("total", "f8"),  # all that it was paid
+        *_WHO,
+        ("writer", "i4"),  # which log has its rows, from 1; 0 for an empty slot
+        ("ending", "i4"),  # TERMINATED or TRUNCATED on the tick of its end, and otherwise 0
+        ("live", "i4"),
+    ]
+)
+EPISODE = np.dtype(
+    [
+        ("now", "i8"),
+        ("joint", "i4"),  # the entry of its latest tick
+        ("due", "i4"),  # whether any agent must act
+        ("over", "i4"),
+        ("terminated", "i4"),  # whether any agent has terminated
+    ]
+)
 
-class Steps(Protocol):
-    """The columns that the rules keep. A new row holds zeros; row 0 has `t` -1."""
 
-    status: Any
-    prev: Any
-    next: Any
-    t: Any  # the agent's own step number
-    tick: Any  # when the row was observed
-    rewards: Any
-    delayed: Any  # falsy, or the [(k, reward), ...] paid on the step's k-th tick, for k > 0
+@kernel
+def observe(rows: Array, head: int, new: int, now: int) -> None:
+    """Make the row `new` follow `head`, whose step closes."""
+    rows[new].prev, rows[new].tick = head, now
+    if head:
+        rows[new].t = rows[head].t + 1
+        rows[head].next, rows[head].status = new, CLOSED
 
 
-def observe(steps: Steps, heads: Rows, rows: Rows, now: Any) -> None:
-    """Make the new `rows` follow `heads`, whose steps close."""
-    steps.prev[rows] = heads
-    steps.next[heads] = rows
-    steps.t[rows] = steps.t[heads] + 1
-    steps.tick[rows] = now
-    steps.status[heads] = CLOSED
+def act(status: Array, heads: Array | int) -> None:
+    """Open a step at each of `heads`."""
+    status[heads] = OPEN
 
 
-def act(steps: Steps, heads: Rows) -> None:
-    steps.status[heads] = OPEN
+@kernel
+def pay(rows: Array, payments: Array, head: int, reward: float, now: int) -> bool:
+    """Credit a reward to the step at `head`, if that is open. `payments` needs room for one."""
+    step = rows[head]
+    if not head or step.status != OPEN:
+        return False
+    if reward and now - step.tick > 1:
+        payments[0].earlier += 1
+        entry = payments[payments[0].earlier]
+        entry.earlier, entry.delay = step.payment, now - step.tick - 1
+        entry.amount, entry.before = reward, step.rewards
+        step.payment = payments[0].earlier
+    step.rewards += reward
+    return True
 
 
-def pay(steps: Steps, heads: Rows, rewards: Any, now: Any) -> Any:
-    """Credit rewards to open steps. Returns which rewards found one."""
-    credited = steps.status[heads] == OPEN
-    amounts = rewards * credited
-    steps.rewards[heads] += amounts
-    ages = now - steps.tick[heads]
-    for row, age, amount in _where(ages > 1, heads, ages, amounts):
-        if amount and steps.delayed[row]:
-            steps.delayed[row].append((age - 1, amount))
-        elif amount:
-            steps.delayed[row] = [(age - 1, amount)]
-    return credited
+@kernel
+def ending(terminated: bool, truncated: bool, all_terminated: bool, all_truncated: bool) -> int:
+    """How an agent ends, or 0. Its own flags outrank those for all, and termination wins."""
+    if terminated or truncated:
+        return TERMINATED if terminated else TRUNCATED
+    return TERMINATED if all_terminated else TRUNCATED if all_truncated else 0
 
 
-def end(
-    steps: Steps, heads: Rows, terminated: Any, now: Any, repeat: Callable[[Rows], Rows]
-) -> Rows:
-    """End agents, after any final observation was given to `observe`. Returns their last rows.
+@kernel
+def end(rows: Array, head: int, spare: int, status: int, now: int) -> int:
+    """End an agent, after any final observation went to `observe`. Returns its last row.
 
-    A step that is still open closes on its own observation: `repeat(rows)` copies it to new rows.
+    A step that is still open closes on the unused row `spare`. The caller then copies the step's
+    own observation there.
     """
-    waiting = steps.status[heads] == OPEN
-    if isinstance(heads, np.ndarray):
-        if np.count_nonzero(waiting):
-            heads, repeats = heads.copy(), repeat(heads[waiting])
-            observe(steps, heads[waiting], repeats, now[waiting])
-            heads[waiting] = repeats
-    elif waiting:
-        last, heads = heads, repeat(heads)
-        observe(steps, last, heads, now)
-    steps.status[heads] = TRUNCATED - terminated
-    return heads
+    if rows[head].status == OPEN:
+        _identify(rows[spare], rows[head])
+        rows[spare].joint = rows[head].joint
+        observe(rows, head, spare, now)
+        head = spare
+    rows[head].status = status
+    return head
 
 
-def hold(steps: Steps, finals: Rows) -> Rows:
-    """Reopen the last steps of agents that just ended, for late rewards. Returns those steps."""
-    held = steps.prev[finals]
-    steps.status[held] = OPEN
-    steps.status[0] = HISTORY
-    return held
+@kernel
+def _identify(row: Array, who: Array) -> None:
+    row["order"], row["rank"] = who["order"], who["rank"]
+    row["episode"], row["agent"] = who["episode"], who["agent"]
 
 
-def release(steps: Steps, held: Rows) -> None:
-    steps.status[held] = CLOSED
+@kernel
+def resolve_ends(
+    slots: Array,
+    episodes: Array,
+    envs: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    all_terminated: Array,
+    all_truncated: Array,
+    touched: Array,
+    over: Array,
+) -> tuple[int, int]:
+    """Move the clocks of `envs` on, and decide which agents and episodes end at this tick.
+
+    The tick's arrays are [E, A], and the flags for all [E]. Slot a of environment e is
+    `slots[a * E + e]`. An episode also ends once all its agents have. It marks in `touched` the
+    writers that have a reward or an end to write, and lists in `over` the environments whose
+    episodes end. Returns the numbers of such slots and of such environments.
+    """
+    events = ended = 0
+    for env in envs:
+        episode, anyone, alive = episodes[env], False, False
+        episode.now, episode.due = episode.now + 1, 0
+        for a in range(rewards.shape[1]):
+            slot = slots[a * len(episodes) + env]
+            if not slot.writer:
+                continue
+            slot.total += rewards[env, a]
+            flags = terminated[env, a], truncated[env, a], all_terminated[env], all_truncated[env]
+            slot.ending = ending(*flags) * slot.live
+            slot.live &= not slot.ending
+            episode.terminated |= slot.ending == TERMINATED
+            anyone, alive = True, alive or slot.live != 0
+            if slot.ending or rewards[env, a]:
+                touched[slot.writer] = True
+                events += 1
+        episode.over = all_terminated[env] or all_truncated[env] or (anyone and not alive)
+        if episode.over:
+            over[ended] = env
+            ended += 1
+            for a in range(rewards.shape[1]):
+                touched[slots[a * len(episodes) + env].writer] = True  # it may hold a last step
+    return events, ended
 
 
-def _where(condition: Any, *columns: Any) -> Iterable[Any]:
-    if not isinstance(condition, np.ndarray):
-        return (columns,) if condition else ()
-    if not np.count_nonzero(condition):
-        return ()
-    return zip(*(column[condition].tolist() for column in columns), strict=True)
+@kernel
+def write_tick(
+    rows: Array,
+    size: int,
+    payments: Array,
+    writer: int,
+    slots: Array,
+    episodes: Array,
+    envs: Array,
+    rewards: Array,
+    observers: Array,
+    late_rewards: bool,
+    due: Array,
+    unpaid: Array,
+) -> tuple[int, int, int, int]:
+    """Write a resolved tick to one log: rewards, then a row for each of `observers`, then ends.
+
+    With `late_rewards`, a finished agent's last step stays open until its episode ends. It lists
+    in `due` the slots that must act, and in `unpaid` those whose reward found no step. Returns the
+    new size of the log, the lengths of these two lists, and how many more episodes can go on.
+    """
+    count, dues, strays, ready = len(episodes), 0, 0, 0
+    for env in envs:
+        for a in range(rewards.shape[1]):
+            slot, reward = slots[a * count + env], rewards[env, a]
+            mine = reward != 0 and slot.writer == writer
+            if mine and not pay(rows, payments, slot.head, reward, episodes[env].now):
+                unpaid[strays] = a * count + env
+                strays += 1
+    for place in observers:
+        slot, episode = slots[place], episodes[place % count]
+        _identify(rows[size], slot)
+        rows[size].joint = episode.joint
+        observe(rows, slot.head, size, episode.now)
+        slot.head = size
+        size += 1
+        if slot.live:
+            due[dues] = place
+            dues, ready, episode.due = dues + 1, ready + 1 - episode.due, 1
+    for env in envs:
+        for a in range(rewards.shape[1]):
+            slot = slots[a * count + env]
+            if slot.writer != writer or slot.live:
+                continue
+            if slot.ending:
+                last = end(rows, slot.head, size, slot.ending, episodes[env].now)
+                size += last == size
+                slot.head = rows[last].prev if late_rewards else 0
+            if slot.head:
+                rows[slot.head].status = CLOSED if episodes[env].over else OPEN
+    return size, dues, strays, ready

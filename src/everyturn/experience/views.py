@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from everyturn.errors import UsageError, suggest
-from everyturn.experience.log import GLOBAL_STATE, LOGP, Log
+from everyturn.experience.columns import GLOBAL_STATE, LOGP
+from everyturn.experience.log import Log
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, leaf_name
 from everyturn.spaces.masks import MASK, Masks
 
@@ -151,7 +152,7 @@ class Views:
         for row in rows[lost]:
             raise UsageError(
                 f"The views look back {self.history} steps, but the steps of agent "
-                f"{log.agent_id[row]!r} before step {log.t[row]} were not kept. Give the runner "
+                f"{log.agent_id(row)!r} before step {log.t[row]} were not kept. Give the runner "
                 f"the same views=, or cut episodes with len_lookback_buffer={self.history}."
             )
         return trail

@@ -16,7 +16,8 @@ from everyturn.connectors.base import name_of
 from everyturn.connectors.observations import require_numeric
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
-from everyturn.experience.log import STATE_IN
+from everyturn.experience.columns import STATE_IN
+from everyturn.experience.ticks import SharedRows
 from everyturn.models.layers import CNN, Embeddings
 from everyturn.spaces.flat import LeafCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
@@ -31,6 +32,9 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
         return {key: as_tensors(part, device) for key, part in tree.items()}
     if isinstance(tree, tuple):
         return tuple(as_tensors(part, device) for part in tree)
+    if isinstance(tree, SharedRows):
+        tree = tree.trimmed()
+        return SharedRows(*as_tensors((tree.table, tree.index), device))
     if tree.dtype.hasobject:
         return tree
     tensor = torch.from_numpy(tree if tree.flags.carray else tree.copy())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from everyturn.connectors.observations import dotted
 from everyturn.errors import UsageError, require
-from everyturn.experience.log import STATE_IN, STATE_OUT
+from everyturn.experience.columns import STATE_IN, STATE_OUT
 from everyturn.files import replacing
 from everyturn.models.networks import SquashedNetwork
 from everyturn.models.policy import Policy

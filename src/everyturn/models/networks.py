@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from everyturn.connectors.actions import bounded
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
-from everyturn.experience.log import STATE_IN
+from everyturn.experience.columns import STATE_IN
 from everyturn.models.distributions import (
     HALF_LOG_TAU,
     ActionCode,

@@ -12,7 +12,8 @@ from everyturn.connectors.pipelines import Pipelines
 from everyturn.connectors.probing import Probe
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, observed
-from everyturn.experience.log import LOGP, STATE_IN, STATE_OUT, Log
+from everyturn.experience.columns import LOGP, STATE_IN, STATE_OUT
+from everyturn.experience.log import Log
 from everyturn.experience.views import View, Views
 from everyturn.models.distributions import ActionCode
 from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
@@ -66,7 +67,7 @@ class Policy(Actor):
         """What the model reads at `rows`."""
         seen = observed(log, rows, self.reader)
         if self.pipelines.env_to_module:
-            seen["agent_id"] = log.agent_id[rows]
+            seen["agent_id"] = log.agent_id(rows)
         return self.pipelines.for_model(seen)
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
@@ -93,7 +94,7 @@ class Policy(Actor):
 
     def adopt(self, log: Log) -> Log:
         """A log of actions that an environment got, with the actions in this model's units."""
-        adopted = copy.copy(log)
+        adopted = log.sharing()
         actions = self.pipelines.from_env(log.action_layout.join(adopted.actions))
         pairs = zip(self.sampled.leaves, self.sampled.split(actions), strict=True)
         adopted.actions = [column.astype(leaf.dtype) for leaf, column in pairs]

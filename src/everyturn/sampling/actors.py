@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
-from everyturn.experience.log import LOGP, Log
+from everyturn.experience.columns import LOGP
+from everyturn.experience.log import Log
 from everyturn.experience.views import View
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, BadValueError, Leaf, Space, Tree, leaf_name
@@ -43,8 +44,8 @@ class Actor(ABC):
 
 # A lineup says who plays each agent of one episode. A cast gives the lineup of each episode, from
 # its number: the k-th episode of environment i of n has number k * n + i.
-Lineup: TypeAlias = Callable[[Agent, AgentSpaces], Actor]
-Cast: TypeAlias = Callable[[int, np.random.Generator], Lineup]
+PolicyMapping: TypeAlias = Callable[[Agent, AgentSpaces], Actor]
+Matchmaker: TypeAlias = Callable[[int, np.random.Generator], PolicyMapping]
 
 
 class PerSpaces:
@@ -113,7 +114,7 @@ class FunctionActor(Actor):
         self.function = function
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
-        agents, layout = log.agent_id[rows], self.spaces.obs
+        agents, layout = log.agent_id(rows), self.spaces.obs
         observations = layout.unstack(layout.split(log.read("obs", rows)))
         actions = [self.function(*pair) for pair in zip(agents, observations, strict=True)]
         try:

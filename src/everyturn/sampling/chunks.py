@@ -18,24 +18,24 @@ def chunks_of(rollout: Rollout) -> list[Episode]:
             "action_space": log.action_layout.space,
         }
         for row, chain in chains_in(log):
-            eps_id, agent = log.eps_id[row], log.agent_id[row]
+            eps_id, agent = log.eps_id(row), log.agent_id(row)
             if rollout._single_agent:
                 member = SingleAgentEpisode(eps_id, **spaces)
             else:
                 member = SingleAgentEpisode(
-                    f"{eps_id}-{log.rank[row]}",
+                    f"{eps_id}-{log.rows['rank'][row]}",
                     agent_id=agent,
                     module_id=actor,
                     multi_agent_episode_id=eps_id,
                     **spaces,
                 )
             member._chain = chain
-            found[log.episode[row], eps_id].append((log.rank[row], agent, member))
+            found[log.rows["order"][row], eps_id].append((log.rows["rank"][row], agent, member))
     if rollout._single_agent:
         return [member for key in sorted(found) if len(member := found[key][0][2])]
 
-    outcomes, strays = {each.eps_id: each for each in rollout._outcomes}, defaultdict(list)
-    for eps_id, agent, tick, reward in rollout._strays:
+    outcomes, strays = {each.eps_id: each for each in rollout._results}, defaultdict(list)
+    for eps_id, agent, tick, reward in rollout._uncredited:
         strays[eps_id].append((max(tick, 1), agent, reward))
     chunks: list[Episode] = []
     for (_, eps_id), members in sorted(found.items(), key=lambda item: item[0]):

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent
 from everyturn.experience.batch import Batch, gather
 from everyturn.experience.log import Log
 from everyturn.experience.views import Views
 
 
-class Part(NamedTuple):
+class ActorLog(NamedTuple):
     """The log of one actor, as it stood at the cut.
 
     Besides the steps that closed (CLOSED), it has their history (HISTORY), the steps that move on
@@ -22,7 +22,7 @@ class Part(NamedTuple):
     views: Views
 
 
-class Outcome(NamedTuple):
+class EpisodeResult(NamedTuple):
     """An episode that ended."""
 
     eps_id: str
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     actors: dict[Agent, str]  # who played each agent that observed
 
 
-class Stray(NamedTuple):
+class UncreditedReward(NamedTuple):
     """A reward that found no open step. `tick` is the episode's clock after it was paid."""
 
     eps_id: str
@@ -46,10 +46,10 @@ class Stray(NamedTuple):
 class Rollout:
     """The steps that closed between two cuts. Later sampling never changes it."""
 
-    _parts: list[Part]
+    _parts: list[ActorLog]
     env_steps: int
-    _outcomes: list[Outcome]
-    _strays: list[Stray]
+    _results: list[EpisodeResult]
+    _uncredited: list[UncreditedReward]
     _clocks_before: dict[str, int]  # by eps_id, for the episodes running at the earlier cut
     _clocks_after: dict[str, int]  # and at the later one
     _single_agent: bool

@@ -1,23 +1,17 @@
 """The runner: plays environments with a policy, and cuts what happened into rollouts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from everyturn.envs.ids import EnvSource, factory_of
-from everyturn.envs.making import make_envs
-from everyturn.envs.sharing import Lease
-from everyturn.envs.vector import Lanes
 from everyturn.errors import UsageError, whole_number
 from everyturn.experience.views import View, history_of
-from everyturn.sampling.actors import Cast, FunctionActor, Lineup, PerSpaces, RandomActor
-from everyturn.sampling.driver import Driver, Options
-from everyturn.sampling.games import GameDriver
-from everyturn.sampling.lanes import LaneDriver
+from everyturn.sampling.actors import FunctionActor, PerSpaces, PolicyMapping, RandomActor
+from everyturn.sampling.collector import Collector
 from everyturn.sampling.rollout import Rollout
 
-MOST_ENVS = 100_000
 LONGEST_EPISODE = 100_000  # in evaluation and recording
 
 
@@ -44,90 +38,34 @@ class Runner:
     ) -> None:
         history_of(views)
         lineup = lineup_of(policy)
-        self._sampler = Sampler(
+        self._collector = collector = Collector(
             factory_of(env, env_args),
             lambda number, rng: lineup,
             num_envs,
             np.random.SeedSequence(None if seed is None else whole_number("seed", seed)),
-            Options(views, late_rewards),
+            views=views,
+            late_rewards=late_rewards,
             processes=processes,
         )
-        driver = self._sampler.driver
-        for agent in driver.agents[:1000]:  # a view that fits no space fails now
-            driver.track(lineup(agent, driver.spaces(agent)))
+        for agent in collector.agents[:1000]:  # a view that fits no space fails now
+            collector.writer_of(lineup(agent, collector.spaces(agent)))
 
     @property
     def num_envs(self) -> int:
-        return self._sampler.driver.size
+        return self._collector.size
 
     def sample(self, steps: int) -> Rollout:
         """Take `steps` more steps in each environment."""
-        return self._sampler.sample(whole_number("steps", steps))
+        return self._collector.sample(whole_number("steps", steps))
 
     def close(self) -> None:
-        self._sampler.close()
+        self._collector.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class Sampler:
-    """The runner's engine, which takes any cast. Trainers, workers and evaluation use it."""
-
-    def __init__(
-        self,
-        factory: Callable[[], Any],
-        cast: Cast,
-        num_envs: int,
-        seed: np.random.SeedSequence,
-        options: Options,
-        state: bool = False,
-        processes: int = 0,
-    ) -> None:
-        num_envs = whole_number("num_envs", num_envs, 1)
-        processes = whole_number("processes", processes)
-        if num_envs > MOST_ENVS:
-            raise UsageError(f"num_envs can be {MOST_ENVS:,} at most, not {num_envs:,}.")
-        envs = make_envs(factory, num_envs, options.keep_infos, state, processes)
-        self.driver: Driver = (
-            LaneDriver(envs, cast, seed, options)
-            if isinstance(envs, Lanes)
-            else GameDriver(envs, cast, seed, options)
-        )
-        self._lease = Lease(envs.objects)
-        self._running = False
-        self._owed = 0  # negative where dummy steps have put a vector environment out of step
-
-    def advance(self, steps: int) -> None:
-        """Step without cutting. After an error, the next call starts new episodes."""
-        driver, running, self._running = self.driver, self._running, False
-        if not running:
-            self._lease.take()
-            self._owed = 0
-            driver.start()
-        self._owed += steps * driver.size
-        while self._owed > 0:
-            taken = driver.advance()
-            self._owed -= taken
-            driver.env_steps += taken
-        self._running = True
-
-    def sample(self, steps: int) -> Rollout:
-        self.advance(steps)
-        return self.driver.cut()
-
-    def restart(self) -> None:
-        """Drop the running episodes: the next step starts new ones."""
-        self._running = False
-
-    def close(self) -> None:
-        self.restart()
-        self._lease.release()
-        if not self._lease.contested():  # or else they are someone else's to close
-            self.driver.close()
 
 
 def require_an_end(rollout: Rollout) -> None:
@@ -139,7 +77,7 @@ def require_an_end(rollout: Rollout) -> None:
         )
 
 
-def lineup_of(policy: Any, name: str = "policy", explore: bool = True) -> Lineup:
+def lineup_of(policy: Any, name: str = "policy", explore: bool = True) -> PolicyMapping:
     """The lineup in which `policy` plays every agent."""
     if policy is None or (isinstance(policy, str) and policy == "random"):
         return PerSpaces(lambda spaces: RandomActor(name, spaces))

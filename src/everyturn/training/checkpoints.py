@@ -22,21 +22,22 @@ from everyturn import __version__
 from everyturn.errors import UsageError
 from everyturn.files import FilePath
 from everyturn.spaces.layout import Array
+from everyturn.storage.codec import decode, encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "checkpoint.json"
 
 
 def write_checkpoint(folder: Path, sections: Mapping[str, Any]) -> list[str]:
     """Fill an empty folder. Returns the names of the files, with the index last.
 
-    Each section is a tree of dicts, lists, tuples, plain values and numeric arrays.
+    Each section is a value that `codec.encode` takes.
     """
     index: dict[str, Any] = {"format_version": FORMAT_VERSION, "everyturn": __version__}
     index["sections"] = entries = {}
     for name, tree in sections.items():
         arrays: dict[str, Array] = {}
-        entries[name] = entry = {"data": _pack(tree, arrays, name)}
+        entries[name] = entry = {"data": encode(tree, arrays, where=name)}
         if arrays:
             try:
                 save_file(arrays, path := folder / name)
@@ -159,57 +160,9 @@ def _section(folder: Path, entry: Mapping[str, Any], bulky: bool) -> Any:
         for key in file.header.keys() - {"__metadata__"}:
             stored = StoredArray(file, file.header[key])
             arrays[key] = stored if bulky and len(stored.shape) > 1 else stored.__array__()
-    return _unpack(entry["data"], arrays)
+    return decode(entry["data"], arrays)
 
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _pack(value: Any, arrays: dict[str, Array], where: str) -> Any:
-    """JSON for `value`. What JSON lacks is a dict with one key that starts with "$"."""
-    if hasattr(value, "detach"):
-        return {"$tensor": _pack(value.numpy(force=True), arrays, where)}
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        key = f"{len(arrays)}:{where}"
-        arrays[key] = np.require(value, requirements="C")
-        return {"$array" if isinstance(value, np.ndarray) else "$scalar": key}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$float": str(value)}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list | tuple):
-        parts = [_pack(part, arrays, f"{where}/{i}") for i, part in enumerate(value)]
-        return parts if isinstance(value, list) else {"$tuple": parts}
-    if not isinstance(value, Mapping):
-        raise UsageError(
-            f"A {type(value).__name__} cannot be saved (at {where}). A state is made of numbers, "
-            "text, numeric arrays, lists, tuples and dicts."
-        )
-    if all(isinstance(key, str) and not key.startswith("$") for key in value):
-        return {key: _pack(part, arrays, f"{where}/{key}") for key, part in value.items()}
-    return {"$dict": _pack([list(pair) for pair in value.items()], arrays, where)}
-
-
-def _unpack(data: Any, arrays: Mapping[str, Array]) -> Any:
-    match data:
-        case {"$array": key}:
-            return arrays[key]
-        case {"$scalar": key}:
-            return arrays[key][()]
-        case {"$tensor": array}:
-            import torch
-
-            return torch.tensor(_unpack(array, arrays))
-        case {"$float": text}:
-            return float(text)
-        case {"$tuple": parts}:
-            return tuple(_unpack(parts, arrays))
-        case {"$dict": pairs}:
-            return dict(_unpack(pairs, arrays))
-        case dict():
-            return {key: _unpack(part, arrays) for key, part in data.items()}
-        case list():
-            return [_unpack(part, arrays) for part in data]
-    return data

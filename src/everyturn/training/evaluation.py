@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapter import Agent
 from everyturn.envs.ids import EnvSource, factory_of
-from everyturn.envs.vector import VectorLanes
+from everyturn.envs.tick import Agent
+from everyturn.envs.vector import VectorEnvs
 from everyturn.errors import UsageError, whole_number
 from everyturn.experience.log import Log
-from everyturn.sampling.actors import Actor, Choice, Lineup
-from everyturn.sampling.driver import Options
-from everyturn.sampling.rollout import Outcome
-from everyturn.sampling.runner import Sampler, lineup_of, require_an_end
+from everyturn.sampling.actors import Actor, Choice, PolicyMapping
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.rollout import EpisodeResult
+from everyturn.sampling.runner import lineup_of, require_an_end
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, tree_map
 from everyturn.training import forms, openspiel
@@ -53,9 +53,9 @@ def evaluate(
     explore = isinstance(rival, Team) if explore is None else explore
     own, seats = team.seated(explore), list[Agent]()
 
-    seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, driver.size))
+    seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, collector.size))
 
-    def cast(number: int, rng: np.random.Generator) -> Lineup:
+    def cast(number: int, rng: np.random.Generator) -> PolicyMapping:
         def lineup(agent: Agent, spaces: AgentSpaces) -> Actor:
             opposes = seats and agent != seats[number % len(seats)]
             actor = (others if opposes else own)(agent, spaces)
@@ -67,23 +67,26 @@ def evaluate(
         return int(_below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
 
     # Late rewards change no return, and spare the warning about them.
-    options = Options(late_rewards=True, keep_infos=False, episode_seed=episode_seed)
-    with closing(Sampler(factory, cast, math.isqrt(min(episodes, 256)), seeds, options)) as sampler:
-        driver = sampler.driver
+    options: Any = {"late_rewards": True, "keep_infos": False, "episode_seed": episode_seed}
+    with closing(
+        Collector(factory, cast, math.isqrt(min(episodes, 256)), seeds, **options)
+    ) as collector:
         if rival is not None:
-            agents = driver.agents or list(probe(factory).agents)
+            agents = collector.agents or list(probe(factory).agents)
             if len(agents) < 2:
                 raise UsageError("The environment has only one agent, so it takes no opponent.")
             seats += [
                 agent for agent in agents if team.assigned(agent) not in team.frozen
             ] or agents
             others = (
-                openspiel.searcher(rival, driver)
+                openspiel.searcher(rival, collector)
                 if searching
                 else lineup_of(rival, "opponent", explore)
             )
-        extra = {"exploitability": openspiel.exploitability(team, driver)} if exploitability else {}
-        outcomes = _play(sampler, episodes)
+        extra = (
+            {"exploitability": openspiel.exploitability(team, collector)} if exploitability else {}
+        )
+        outcomes = _play(collector, episodes)
     return _report(outcomes, seats) | extra
 
 
@@ -103,31 +106,29 @@ class _SeededByEpisode(Actor):
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         choices = []
         for row in rows.tolist():
-            env, count = divmod(int(log.episode[row]), 1 << 32)
-            key = count * self._num_envs + env, int(log.rank[row]), int(log.t[row])
+            env, count = divmod(int(log.rows["order"][row]), 1 << 32)
+            key = count * self._num_envs + env, int(log.rows["rank"][row]), int(log.t[row])
             own = np.random.default_rng(_below(self._seeds, *key))
             choices.append(self._actor.act(log, np.array([row]), own))
         return tree_map(lambda *parts: np.concatenate(parts), *choices)
 
 
-def _play(sampler: Sampler, episodes: int) -> list[Outcome]:
+def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
     """The episodes that begin first. Taking those that end first would favour short ones."""
-    driver: Any = sampler.driver
     # A vector environment takes seeds only when all of it is reset, so it plays in waves.
-    wave = driver.size if isinstance(driver.envs, VectorLanes) else episodes
-    found: dict[int, Outcome] = {}
+    wave = collector.size if isinstance(collector.envs, VectorEnvs) else episodes
+    found: dict[int, EpisodeResult] = {}
     for first in range(0, episodes, wave):
         wanted = range(first, min(first + wave, episodes))
-        driver.skip_to(first // wave)
-        sampler.restart()
+        collector.restart(first // wave)
         while len(found) < wanted.stop:
-            rollout = sampler.sample(8)
-            found |= {each.number: each for each in rollout._outcomes if each.number in wanted}
+            rollout = collector.sample(8)
+            found |= {each.number: each for each in rollout._results if each.number in wanted}
             require_an_end(rollout)
     return [found[number] for number in range(episodes)]
 
 
-def _report(outcomes: Sequence[Outcome], seats: Sequence[Agent]) -> dict[str, Any]:
+def _report(outcomes: Sequence[EpisodeResult], seats: Sequence[Agent]) -> dict[str, Any]:
     returns: dict[Agent, list[float]] = defaultdict(list)
     results: dict[Agent, list[int]] = defaultdict(list)
     means = []

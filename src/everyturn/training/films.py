@@ -10,8 +10,8 @@ import numpy as np
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.envs.making import adapt
 from everyturn.errors import UsageError, require
-from everyturn.sampling.driver import Options
-from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.runner import lineup_of
 from everyturn.training.generators import generators_restored
 from everyturn.training.recipes import seed_for
 from everyturn.training.teams import Team, player_of
@@ -59,14 +59,14 @@ def film(
         return game
 
     def lineup(agent: Any, spaces: Any) -> Any:
-        return (own if agent in sampler.driver.agents[:1] else others)(agent, spaces)
+        return (own if agent in collector.agents[:1] else others)(agent, spaces)
 
-    options = Options(late_rewards=True, keep_infos=False)
-    with closing(Sampler(make, lambda *_: lineup, 1, seed_for(seed, "film"), options)) as sampler:
-        sampler.advance(0)
-        while not sampler.driver.outcomes and len(frames) < MOST_FRAMES:
+    seeds = seed_for(seed, "film")
+    with closing(Collector(make, lambda *_: lineup, 1, seeds, late_rewards=True)) as collector:
+        collector.advance(0)
+        while not collector.results and len(frames) < MOST_FRAMES:
             shoot()
-            sampler.advance(1)
+            collector.advance(1)
     rate = getattr(made[0], "metadata", {}).get("render_fps") or 10
     path.parent.mkdir(parents=True, exist_ok=True)
     frames[0].save(

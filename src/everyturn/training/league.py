@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from everyturn.algorithms.settings import Count, Settings, Share
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent
 from everyturn.models.policy import Policy
-from everyturn.sampling.rollout import Outcome
+from everyturn.sampling.rollout import EpisodeResult
 
 RESULTS = ("losses", "draws", "wins")
 _ELO_STEP = 4.0
@@ -83,7 +83,7 @@ class Pool:
                 actor.name, actor.transient = f"{actor.name}@{step}", True
         return self._actors[step]
 
-    def score(self, outcomes: Iterable[Outcome], learners: Mapping[str, Policy]) -> None:
+    def score(self, outcomes: Iterable[EpisodeResult], learners: Mapping[str, Policy]) -> None:
         for outcome in outcomes:
             seats = [agent for agent, actor in outcome.actors.items() if actor in learners]
             steps = {actor.rpartition("@")[2] for actor in outcome.actors.values() if "@" in actor}

@@ -16,7 +16,7 @@ from everyturn.sampling.rollout import Rollout
 from everyturn.training.recipes import seed_for
 from everyturn.training.roster import Roster
 from everyturn.training.settings import RunSettings
-from everyturn.training.sources import DatasetSource, delivering
+from everyturn.training.sources import DatasetSource
 from everyturn.training.stored_weights import StartingRun
 
 _UPDATES_WORTH_COMPILING = 40_000
@@ -100,7 +100,7 @@ class Learners(dict[str, Learner]):
         if self._roster.settings.dataset and (buffered := self._buffered()):
             for part, rows in open_dataset().once():
                 if part.actor in buffered:
-                    buffered[part.actor].remember([delivering(part.log, rows)])
+                    buffered[part.actor].remember([part.log.delivering(rows)])
 
     @contextmanager
     def tuned(self, steps: int, env_steps: int) -> Iterator[None]:

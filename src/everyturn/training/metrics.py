@@ -41,13 +41,13 @@ class Metrics:
     def count(self, rollout: Rollout, trained: Collection[str], frozen: Collection[str]) -> None:
         """A league's snapshots, which come and go, count in `agent_steps` alone."""
         self.env_steps += rollout.env_steps
-        self.episodes += len(rollout._outcomes)
+        self.episodes += len(rollout._results)
         for part in rollout._parts:
             steps = len(part.log.closed())
             self.agent_steps += steps
             if part.actor in trained or part.actor in frozen:
                 self._steps[part.actor] += steps
-        for outcome in rollout._outcomes[-4 * _WINDOW :]:
+        for outcome in rollout._results[-4 * _WINDOW :]:
             returns = defaultdict(list)
             for agent, name in outcome.actors.items():
                 if name in trained or name in frozen:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from everyturn.envs.openspiel import OpenSpielAdapter
+from everyturn.envs.slots import SlottedEnvs
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
-from everyturn.sampling.actors import Actor, Choice, Lineup, PerSpaces
-from everyturn.sampling.driver import Driver
+from everyturn.sampling.actors import Actor, Choice, PerSpaces, PolicyMapping
+from everyturn.sampling.collector import Collector
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
 from everyturn.training.saved_policy import SavedPolicy
@@ -17,8 +18,8 @@ from everyturn.training.teams import Team
 MOST_POSITIONS = 1_000_000
 
 
-def _adapters(driver: Any, purpose: str) -> list[OpenSpielAdapter]:
-    adapters = getattr(driver.envs, "adapters", None) or [None]
+def _adapters(collector: Any, purpose: str) -> list[OpenSpielAdapter]:
+    adapters = collector.envs.group.adapters if isinstance(collector.envs, SlottedEnvs) else [None]
     if not isinstance(adapters[0], OpenSpielAdapter):
         raise UsageError(f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe.")
     if adapters[0].env.get_type().dynamics.name != "SEQUENTIAL":
@@ -39,14 +40,17 @@ class _Searcher(Actor):
         game, seed = self._adapters[0].env, int(rng.integers(2**31))
         evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
         bot = pyspiel.MCTSBot(game, evaluator, 2.0, self._simulations, 1000, True, seed, False)
-        envs = log.episode[rows] >> 32
+        envs = log.rows["order"][rows] >> 32
         moves = [np.array([bot.step(self._adapters[env].position) for env in envs])]
         return Choice(moves, moves, {})
 
 
-def searcher(name: str, driver: Driver) -> Lineup:
+def searcher(name: str, collector: Collector) -> PolicyMapping:
     """`name` is "mcts" or "mcts:SIMULATIONS". The bot values a leaf by one random playout."""
-    adapters, simulations = _adapters(driver, "The MCTS opponent"), name.partition(":")[2] or "100"
+    adapters, simulations = (
+        _adapters(collector, "The MCTS opponent"),
+        name.partition(":")[2] or "100",
+    )
     game = adapters[0].env
     if not simulations.isdecimal() or not 2 <= int(simulations) <= 10**7:
         raise UsageError(f"Write mcts, or mcts:N with 2 to 10,000,000 simulations, not {name!r}.")
@@ -58,13 +62,13 @@ def searcher(name: str, driver: Driver) -> Lineup:
     return PerSpaces(lambda spaces: _Searcher(spaces, adapters, int(simulations)))
 
 
-def exploitability(team: Team, driver: Driver) -> float:
+def exploitability(team: Team, collector: Collector) -> float:
     """What a player gains on average by a best response to the others: 0 at an equilibrium."""
-    adapter = _adapters(driver, "Exploitability")[0]
+    adapter = _adapters(collector, "Exploitability")[0]
     game = adapter.env
     if not game.get_type().provides_information_state_string:
         raise UsageError("Exploitability needs a game that has information states.")
-    trained = [team.trained_for(agent, driver.spaces(agent)) for agent in adapter.agents]
+    trained = [team.trained_for(agent, collector.spaces(agent)) for agent in adapter.agents]
     if any(policy.history for policy in trained):
         raise UsageError("Exploitability needs policies without views or memory.")
     players = [SavedPolicy(policy) for policy in trained]

@@ -16,7 +16,7 @@ from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.probing import Probe
 from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
-from everyturn.experience.log import SINGLE_AGENT
+from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.models.networks import Body
 from everyturn.models.policy import Policy
 from everyturn.spaces.agent import AgentSpaces

@@ -12,9 +12,9 @@ import torch
 
 from everyturn.algorithms.settings import Algorithm
 from everyturn.connectors.probing import Probe
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
-from everyturn.sampling.actors import Actor, Lineup
+from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.runner import lineup_of
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.training import forms
@@ -74,7 +74,7 @@ class Roster(Team):
     def central(self) -> bool:
         return any(getattr(each, "central_critic", False) for each in self.algorithms.values())
 
-    def __call__(self, number: int, rng: np.random.Generator) -> Lineup:
+    def __call__(self, number: int, rng: np.random.Generator) -> PolicyMapping:
         opponents = self.pool.draw(rng) if self.pool and self.pool.snapshots else None
         if not opponents:
             return self.actor

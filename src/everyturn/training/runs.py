@@ -10,8 +10,8 @@ from everyturn.algorithms.bc import BC
 from everyturn.algorithms.off_policy import OffPolicy
 from everyturn.algorithms.settings import Algorithm
 from everyturn.connectors.base import name_of
-from everyturn.envs.adapter import Agent
 from everyturn.envs.ids import factory_of, names_user_code
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
 from everyturn.files import FilePath
 from everyturn.spaces.agent import AgentSpaces

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent, checked_observations, checked_reward
 from everyturn.errors import UsageError
-from everyturn.experience.log import SINGLE_AGENT
+from everyturn.experience import rules
+from everyturn.experience.columns import SINGLE_AGENT
+from everyturn.experience.ids import Ids
 from everyturn.files import FilePath
-from everyturn.sampling.actors import Lineup
-from everyturn.sampling.driver import checked_reward
-from everyturn.sampling.track import Track
+from everyturn.sampling.actors import PolicyMapping
+from everyturn.sampling.writer import LogWriter
 from everyturn.spaces.layout import Array, BadValueError, Tree
 from everyturn.spaces.masks import MASK
 from everyturn.training.recipes import Trained
@@ -61,8 +62,8 @@ class SavedPolicy:
 
     def reset(self) -> None:
         """Forget the history of every agent. Call it at the start of each episode."""
-        self._track = Track(self._actor, None, keep_infos=False)
-        self._slots: dict[Agent, int] = {}
+        self._writer = LogWriter(self._actor, None, Ids())
+        self._heads: dict[Agent, int] = {}
         self._now = 0
 
     def act(
@@ -78,13 +79,14 @@ class SavedPolicy:
         `reward` is all that the agent was paid since its last action; only views read it.
         `info` carries the `action_mask` where the observation does not.
         """
-        slots = self._slot(agent_id)
-        self._observe(self._track, slots, obs, reward, info)
-        self._actor.explore = explore
-        sent = self._track.act(slots, self._rng)
+        agent, writer = SINGLE_AGENT if agent_id is None else agent_id, self._writer
+        rows = self._observe(writer, agent, self._heads.get(agent, 0), obs, reward, info)
+        self._heads[agent], self._actor.explore = rows.item(), explore
+        sent = writer.act(rows, self._rng)
         self._now += 1
         if not self._now % 1024:
-            self._track.cut()
+            writer.log, heads = writer.log.cut(np.array([*self._heads.values()]), writer.history)
+            self._heads = dict(zip(self._heads, heads.tolist(), strict=True))
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
     def probabilities(
@@ -99,11 +101,10 @@ class SavedPolicy:
             raise UsageError(
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
-        slots = self._slot(agent_id)
-        track = copy.copy(self._track)
-        track.cut()  # goes on with a copy of the log
-        self._observe(track, slots, obs, reward, info)
-        seen, network = self._actor.see(track.log, track.heads[slots]), self._actor.network
+        agent, trial = SINGLE_AGENT if agent_id is None else agent_id, copy.copy(self._writer)
+        trial.log, heads = trial.log.cut(np.array([self._heads.get(agent, 0)]), trial.history)
+        rows = self._observe(trial, agent, heads.item(), obs, reward, info)
+        seen, network = self._actor.see(trial.log, rows), self._actor.network
         return network.probabilities(network.infer(seen)[0], seen.get(MASK))[0]
 
     def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
@@ -112,28 +113,29 @@ class SavedPolicy:
 
         return export(self._actor, Path(path).expanduser())
 
-    def _slot(self, agent: Agent) -> Array:
-        agent = SINGLE_AGENT if agent is None else agent
-        if agent not in self._slots:
-            self._slots[agent] = slot = self._track.claim()
-            self._track.assign(slot, 0, len(self._slots), "", agent)
-        return np.array([self._slots[agent]])
-
-    def _observe(self, track: Track, slots: Array, obs: Tree, reward: float, info: Any) -> None:
+    def _observe(
+        self, writer: LogWriter, agent: Agent, head: int, obs: Tree, reward: float, info: Any
+    ) -> Array:
+        """Pay the agent's step at `head`, and close it. Returns the new row, as [1]."""
+        infos = [{MASK: info[MASK]} if info and MASK in info else {}]
         try:
-            checked = track.check(
-                [obs], [{MASK: info[MASK]} if info and MASK in info else {}], True
-            )
+            seen = checked_observations(self._actor.spaces, np.zeros(1), [obs], infos, True, False)
+            reward = checked_reward(reward)
         except BadValueError as error:
             raise UsageError(f"Policy {self._actor.name!r} cannot act: {error}.") from None
-        if self._actor.masked and MASK not in checked.extras:
+        if self._actor.masked and seen.masks is None:
             raise UsageError(
                 f"Policy {self._actor.name!r} was trained with action masks, and could choose an "
                 f"illegal action without one. Pass info={{{MASK!r}: ...}}."
             )
-        now = np.array([self._now])
-        track.pay(slots, np.array([checked_reward(reward, "of the policy", self._now)]), now)
-        track.observe(slots, checked, now)
+        log = writer.log
+        log.reserve(1, 1)
+        rows = log.append(1)
+        rules.pay(log.rows, log.payments, head, reward, self._now)
+        rules.observe(log.rows, head, rows.item(), self._now)
+        log.rows["agent"][rows] = log.ids.code(agent)
+        writer.store(rows, seen)
+        return rows
 
-    def _lineup(self, name: str, explore: bool) -> Lineup:
+    def _lineup(self, name: str, explore: bool) -> PolicyMapping:
         return self._team._lineup(name, explore)

@@ -1,18 +1,16 @@
 """Where a trainer's steps come from."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
-from everyturn.experience import rules
-from everyturn.experience.log import GLOBAL_STATE, Log
-from everyturn.sampling.driver import Driver, Options
-from everyturn.sampling.rollout import Part, Rollout
-from everyturn.sampling.runner import Sampler, lineup_of
+from everyturn.experience.log import Log
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.rollout import ActorLog, Rollout
+from everyturn.sampling.runner import lineup_of
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
 from everyturn.training.generators import generators_restored
@@ -37,14 +35,19 @@ class Source:
         pass
 
 
-def sampler_for(
+def collector_for(
     factory: Callable[[], Any], roster: Roster, seed: np.random.SeedSequence
-) -> Sampler:
+) -> Collector:
     settings = roster.settings
-    # Only episode objects show infos.
-    options = Options(None, settings.late_rewards, keep_infos=bool(settings.learner))
-    return Sampler(
-        factory, roster, settings.num_envs or 1, seed, options, roster.central, settings.processes
+    return Collector(
+        factory,
+        roster,
+        settings.num_envs or 1,
+        seed,
+        late_rewards=settings.late_rewards,
+        keep_infos=bool(settings.learner),  # only episode objects show them
+        state=roster.central,
+        processes=settings.processes,
     )
 
 
@@ -52,18 +55,18 @@ class LocalSource(Source):
     def __init__(
         self, factory: Callable[[], Any], roster: Roster, seed: np.random.SeedSequence
     ) -> None:
-        self.sampler = sampler_for(factory, roster, seed)
-        self.size = self.sampler.driver.size
+        self.collector = collector_for(factory, roster, seed)
+        self.size = self.collector.size
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
-        return [self.sampler.sample(ticks)]
+        return [self.collector.sample(ticks)]
 
     def close(self) -> None:
-        self.sampler.close()
+        self.collector.close()
 
 
-def declared(driver: Driver) -> dict[Agent, AgentSpaces]:
-    return {agent: driver.spaces(agent) for agent in driver.agents[:_MOST_DECLARED]}
+def declared(collector: Collector) -> dict[Agent, AgentSpaces]:
+    return {agent: collector.spaces(agent) for agent in collector.agents[:_MOST_DECLARED]}
 
 
 class Probe(NamedTuple):
@@ -83,19 +86,17 @@ def probe(factory: Callable[[], Any], state: bool = False) -> Probe:
     def lineup(agent: Agent, spaces: AgentSpaces) -> Any:
         return random(agent, met.setdefault(agent, spaces))
 
-    sampler = Sampler(factory, lambda *_: lineup, 1, np.random.SeedSequence(0), Options(), state)
+    collector = Collector(factory, lambda *_: lineup, 1, np.random.SeedSequence(0), state=state)
     try:
-        driver = sampler.driver
-        if state or not driver.agents:
-            sampler.advance(0)
-        for _ in range(0 if driver.agents else 32):
-            if not driver.outcomes:
-                sampler.advance(1)
-        states = [track.log.extras.get(GLOBAL_STATE) for track in driver.tracks.values()]
-        width = max((each.shape[1] for each in states if each is not None), default=0)
-        return Probe(declared(driver) or met, bool(driver.agents), width, driver.size)
+        if state or not collector.agents:
+            collector.advance(0)
+        for _ in range(0 if collector.agents else 32):
+            if not collector.results:
+                collector.advance(1)
+        width = collector.ticks.state.shape[1] if collector.ticks else 0
+        return Probe(declared(collector) or met, bool(collector.agents), width, collector.size)
     finally:
-        sampler.close()
+        collector.close()
 
 
 class DatasetSource(Source):
@@ -104,25 +105,25 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, roster: Roster, seed: np.random.SeedSequence) -> None:
         self._dataset, self._roster, self.agents = dataset, roster, dataset._agents()
         self._rng = np.random.default_rng(seed)
-        self._pending: list[tuple[Part, Array]] = []
+        self._pending: list[tuple[ActorLog, Array]] = []
         self._blocks: Iterator[list[Log]] = iter(())
 
-    def once(self) -> Iterator[tuple[Part, Array]]:
+    def once(self) -> Iterator[tuple[ActorLog, Array]]:
         """The whole dataset, in order."""
         for logs in self._dataset._blocks():
             yield from self._parts(logs)
 
-    def _parts(self, logs: list[Log]) -> Iterator[tuple[Part, Array]]:
+    def _parts(self, logs: list[Log]) -> Iterator[tuple[ActorLog, Array]]:
         """For each policy, the logs in its units, and the steps of its agents."""
         for log in logs:
             spaces = AgentSpaces.shared(log.obs_layout.space, log.action_layout.space)  # type: ignore[arg-type]
             rows = log.closed()
-            agents = log.agent_id[rows]
+            agents = log.agent_id(rows)
             owners = {agent: self._roster.actor(agent, spaces).name for agent in set(agents)}
             names = np.array([owners[agent] for agent in agents])
             for name, policy in self._roster.policies.items():
                 if name in owners.values():
-                    yield Part(name, policy.adopt(log), policy.reader), rows[names == name]
+                    yield ActorLog(name, policy.adopt(log), policy.reader), rows[names == name]
 
     def _refill(self) -> None:
         for _ in range(2):
@@ -141,15 +142,5 @@ class DatasetSource(Source):
         part, rows = self._pending.pop(0)
         if len(rows) > ticks:
             self._pending.append((part, rows[ticks:]))
-        part = part._replace(log=delivering(part.log, rows[:ticks]))
+        part = part._replace(log=part.log.delivering(rows[:ticks]))
         return [Rollout([part], len(rows[:ticks]), [], [], {}, {}, False)]
-
-
-def delivering(log: Log, rows: Array) -> Log:
-    """`log` with `rows` as its only closed steps."""
-    other = copy.copy(log)
-    other.numbers = other.numbers.copy()
-    other._name_columns()
-    other.status[log.closed()] = rules.HISTORY
-    other.status[rows] = rules.CLOSED
-    return other

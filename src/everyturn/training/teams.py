@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from everyturn.envs.adapter import Agent
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.views import View
 from everyturn.files import FilePath
-from everyturn.sampling.actors import Actor, Lineup
+from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.runner import lineup_of
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.training import forms
@@ -55,12 +55,12 @@ class Team:
             )
         return fitting[0]
 
-    def _lineup(self, name: str, explore: bool) -> Lineup:
+    def _lineup(self, name: str, explore: bool) -> PolicyMapping:
         """The trained policies play every agent, as actors called `name`."""
         variant = functools.cache(lambda policy: policy.variant(name, explore))
         return lambda agent, spaces: variant(self.trained_for(agent, spaces))
 
-    def seated(self, explore: bool) -> Lineup:
+    def seated(self, explore: bool) -> PolicyMapping:
         """As in training: frozen players keep their agents. The other actors are called TRAINED."""
         trained = self._lineup(TRAINED, explore)
         frozen = functools.cache(lambda name: lineup_of(self.player(name), "frozen"))

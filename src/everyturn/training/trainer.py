@@ -121,10 +121,10 @@ class Trainer:
                 roster.declare(look.agents, look.declared)
                 self._worker_envs = look.size if look.size > 1 else settings.num_envs
                 return
-        sampler = self._start_sampling().sampler
-        roster.declare(declared(sampler.driver), True)
+        collector = self._start_sampling().collector
+        roster.declare(declared(collector), True)
         if not roster.agents:
-            sampler.advance(0)
+            collector.advance(0)
 
     def _factory(self) -> Callable[[], Any]:
         if self._env is None:
@@ -232,7 +232,7 @@ class Trainer:
         for rollout in rollouts:
             metrics.count(rollout, roster.policies, roster.frozen)
         if roster.pool:
-            roster.pool.score((each for one in rollouts for each in one._outcomes), roster.policies)
+            roster.pool.score((each for one in rollouts for each in one._results), roster.policies)
             roster.pool.keep_up(roster.policies, metrics.env_steps)
         metrics.seconds += time.perf_counter() - began
         return now.last

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from typing import Any
 
-from everyturn.experience import rules
+from everyturn.experience.episodes import list_rules as rules
 from everyturn.spaces.layout import copied
 
 MISSING: Any = object()

@@ -8,11 +8,13 @@ import numpy as np
 from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.experience.batch import Batch, gather
+from everyturn.experience.columns import GLOBAL_STATE, INFOS, OBSERVED, SINGLE_AGENT
 from everyturn.experience.episodes.chain import BLANK, Chain
 from everyturn.experience.episodes.getters import stack
 from everyturn.experience.episodes.multi import MultiAgentEpisode
 from everyturn.experience.episodes.single import SingleAgentEpisode
-from everyturn.experience.log import GLOBAL_STATE, INFOS, OBSERVED, SINGLE_AGENT, Log
+from everyturn.experience.log import Log
+from everyturn.experience.ticks import TickTable
 from everyturn.experience.views import RESERVED, View, Views, box_of, spaces_of_extras
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import Opaque, signature
@@ -107,9 +109,10 @@ def _log_of(spaces: AgentSpaces, members: Sequence[tuple[int, int, SingleAgentEp
     for order, rank, member in members:
         if member.is_reset:
             rows = log.append(member._chain.head)
-            log.episode[rows], log.rank[rows] = order, rank
-            log.eps_id[rows] = objects([member.multi_agent_episode_id or member.id_])
-            log.agent_id[rows] = objects([agent_of(member)])
+            eps_id = member.multi_agent_episode_id or member.id_
+            who = order, rank, log.ids.code(eps_id), log.ids.code(agent_of(member))
+            for name, value in zip(("order", "rank", "episode", "agent"), who, strict=True):
+                log.rows[name][rows] = value
             try:
                 _write(log, rows, member._chain, spaces)
             except BadValueError as error:
@@ -129,7 +132,12 @@ def _write(log: Log, rows: Array, chain: Chain, spaces: AgentSpaces) -> None:
     for index in np.flatnonzero(~np.isfinite(log.rewards[rows])).tolist():
         raise BadValueError(index, (), "is not finite").within("the reward")
     log.prev[rows[1:]], log.next[steps] = steps, rows[1:]
-    log.delayed[rows] = objects([each and list(each) for each in chain.delayed[1:]])
+    for row, delayed in zip(rows.tolist(), chain.delayed[1:], strict=True):
+        for delay, amount in delayed or ():
+            log.reserve(0, 1)
+            log.payments["earlier"][0] = entry = log.payments["earlier"][0] + 1
+            log.payments[entry] = log.rows["payment"][row], delay, amount, 0
+            log.rows["payment"][row] = entry
     obs = spaces.stack(chain.obs[1:])
     try:
         actions = spaces.actions.stack(chain.actions[1:-1])
@@ -141,7 +149,10 @@ def _write(log: Log, rows: Array, chain: Chain, spaces: AgentSpaces) -> None:
     if (masks := spaces.legal(obs, infos, False)) is not None:
         log.write_extra(MASK, rows, masks)
     if all(GLOBAL_STATE in info for info in infos):
-        log.write_extra(GLOBAL_STATE, rows, np.array([info[GLOBAL_STATE] for info in infos]))
+        states = np.array([info[GLOBAL_STATE] for info in infos])
+        if states.dtype == np.float32 and states.ndim == 2:
+            log.ticks = log.ticks or TickTable(states.shape[1])
+            log.rows["joint"][rows] = log.ticks.append(states, np.zeros((len(rows), 0), bool))
     for key in chain.keys or () if len(steps) else ():
         items = [outputs[key] for outputs in chain.outputs[1:-1]]
         column = stack(items)
@@ -168,15 +179,22 @@ def chains_in(log: Log) -> Iterator[tuple[int, Chain]]:
     if not len(rows):
         return
     columns = {
-        name: getattr(log, name)[rows].tolist()
-        for name in ("status", "t", "tick", "rewards", "delayed")
+        name: getattr(log, name)[rows].tolist() for name in ("status", "t", "tick", "rewards")
     }
+
+    def delayed(entry: int) -> list[Any]:
+        earlier, delay, amount, _ = log.payments.item(entry)
+        return [*delayed(earlier), (delay, amount)] if entry else []
+
+    columns["delayed"] = [delayed(each) or None for each in log.rows["payment"][rows].tolist()]
     columns["obs"] = values_of(log.obs_layout, [each[rows] for each in log.obs], len(rows))
     columns["actions"] = values_of(
         log.action_layout, [each[rows] for each in log.actions], len(rows)
     )
     infos = log.extras[INFOS][rows] if INFOS in log.extras else [None] * len(rows)
     columns["infos"] = [dict(info or {}) for info in infos]
+    for info, joint in zip(columns["infos"], log.rows["joint"][rows], strict=True):
+        info.update({GLOBAL_STATE: log.ticks.state[joint]} if log.ticks else {})
     keys = tuple(name for name in log.extras if name not in OBSERVED)
     outputs = zip(*(log.extras[key][rows] for key in keys), strict=True)
     columns["outputs"] = [dict(zip(keys, values, strict=True)) for values in outputs]

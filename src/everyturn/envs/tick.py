@@ -1,0 +1,132 @@
+"""The tick: what every kind of environment gives the collector, as arrays.
+
+E environments have A agent slots each. Slot a of environment e has the *place* `a * E + e`, which
+stays the same when A grows.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from everyturn.errors import EnvError
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array, BadValueError, Tree, objects
+
+Agent: TypeAlias = Hashable
+Info: TypeAlias = Mapping[str, Any]
+SeedOf: TypeAlias = Callable[[int], int | None]  # of the episode that an environment begins next
+
+
+class ContractError(EnvError):
+    """An environment gave an agent something wrong. The collector adds the step."""
+
+    def __init__(self, env: int, agent: Agent, problem: object) -> None:
+        super().__init__(env, agent, str(problem))
+        self.env, self.agent, self.problem = env, agent, problem
+
+
+class Observations(NamedTuple):
+    """What N agents with equal spaces observe."""
+
+    spaces: AgentSpaces
+    places: Array  # [N]
+    obs: list[Array]  # [N, ...] for each leaf
+    masks: Array | None  # [N, width]
+    infos: Array | None  # [N] of dicts, where infos are kept
+
+    def part(self, chosen: Array) -> "Observations":
+        masks, infos = (None if each is None else each[chosen] for each in self[3:])
+        obs = [column[chosen] for column in self.obs]
+        return Observations(self.spaces, self.places[chosen], obs, masks, infos)
+
+
+class Actions(NamedTuple):
+    """What N agents with equal spaces do."""
+
+    spaces: AgentSpaces
+    places: Array  # [N]
+    columns: list[Array]  # [N, ...] for each leaf
+
+
+@dataclass(slots=True)
+class Tick:
+    """One reset or step of the environments `envs`, checked. The other rows mean nothing.
+
+    Whoever observes and does not end must act next.
+    """
+
+    envs: Array
+    observations: list[Observations]  # one for each group of equal spaces
+    rewards: Array  # [E, A], float64
+    terminated: Array  # [E, A]
+    truncated: Array  # [E, A]
+    all_terminated: Array  # [E]: for the agents without a flag of their own
+    all_truncated: Array  # [E]
+    joined: Sequence[tuple[int, Agent, AgentSpaces]] = ()  # the places with a new agent
+    unplaced: Sequence[tuple[int, Agent, float]] = ()  # by environment: rewards for the slotless
+    last_infos: Sequence[tuple[int, Info]] = ()  # of places that end with no observation
+
+
+class Envs(ABC):
+    """`size` environments of one kind, which give ticks."""
+
+    size: int
+    agents: list[Agent]  # those that the environment declares; others may still appear
+    single_agent: bool
+    objects: list[Any]  # the user's environments that live in this process
+
+    @abstractmethod
+    def spaces(self, agent: Agent) -> AgentSpaces: ...
+
+    @abstractmethod
+    def reset(self, seed_of: SeedOf) -> Tick:
+        """Begin an episode in every environment."""
+
+    @abstractmethod
+    def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
+        """Step `envs`. At an end, the observations are the final ones."""
+
+    @abstractmethod
+    def restart(self, ended: Array, seed_of: SeedOf) -> Tick | None:
+        """Follows each step while an episode is over. `ended` lists those that just ended.
+
+        Returns the tick of the environments that begin an episode now, if any do.
+        """
+
+    def states(self, envs: Array) -> list[Any]:
+        """Each one's `state()`, or None where it has none."""
+        return [None] * len(envs)
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def checked_observations(
+    spaces: AgentSpaces,
+    places: Array,
+    obs: Sequence[Tree] | Tree,
+    infos: Sequence[Info],
+    must_act: Any,
+    keep_infos: bool,
+    batched: bool = False,
+) -> Observations:
+    """From N observations or one batch of them, with N infos or none. Raises BadValueError."""
+    columns = spaces.stack(obs, batched)
+    kept = objects(infos) if keep_infos and any(infos) else None
+    return Observations(spaces, places, columns, spaces.legal(columns, infos, must_act), kept)
+
+
+def checked_reward(reward: Any, index: int = 0) -> float:
+    """Raises BadValueError."""
+    try:
+        amount = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        amount = math.nan
+    if not abs(amount) <= 3e38:  # batches hold float32
+        problem = f"is {reward!r:.60}, not one finite number"
+        raise BadValueError(index, (), problem).within("the reward")
+    return amount

@@ -1,0 +1,41 @@
+"""Integer codes for the ids of episodes and agents."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from everyturn.spaces.layout import Array
+
+
+class Ids:
+    """`values[code]` is an id. A code never changes, so logs can share one table. 0 is None."""
+
+    def __init__(self, values: Iterable[Hashable] = ()) -> None:
+        self._codes: dict[Hashable, int] = {None: 0}
+        self.values = np.empty(16, object)
+        for value in values:
+            self.code(value)
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def listed(self) -> list[Hashable]:
+        return list(self._codes)
+
+    def code(self, value: Hashable) -> int:
+        code = self._codes.get(value)
+        if code is None:
+            code = self._codes[value] = len(self._codes)
+            if code == len(self.values):
+                self.values = np.concatenate([self.values, np.empty(code, object)])
+            self.values[code] = value
+        return code
+
+    def translation(self, other: "Ids") -> Array:
+        """[len(other)]: the code here for each code there."""
+        return np.fromiter(map(self.code, other._codes), np.int32, len(other))
+
+    def absorb(self, other: "Ids", codes: Array) -> Array:
+        """The codes here for `codes` there. Only those ids are added."""
+        used, places = np.unique(codes, return_inverse=True)
+        return np.fromiter(map(self.code, other.values[used]), np.int32, len(used))[places]

@@ -1,0 +1,56 @@
+"""One actor's log, and the writes of its columns of values."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from everyturn.envs.tick import Info, Observations
+from everyturn.experience import rules
+from everyturn.experience.columns import INFOS
+from everyturn.experience.ids import Ids
+from everyturn.experience.log import Log
+from everyturn.experience.views import View, Views
+from everyturn.sampling.actors import Actor
+from everyturn.spaces.layout import Array, Layout, objects
+from everyturn.spaces.masks import MASK
+
+
+class LogWriter:
+    """`views` are read by the rollout's batch, beside those that the actor reads itself."""
+
+    def __init__(self, actor: Actor, views: Mapping[str, View] | None, ids: Ids) -> None:
+        self.actor = actor
+        self.log = Log(actor.spaces.obs, actor.sampled, ids=ids)
+        for name, space in actor.outputs.items():
+            self.log.extras[name] = Layout(space).zeros(self.log.capacity)[0]
+        views = {**actor.views, **(views or {})}
+        self.views = Views(views, actor.spaces.obs, actor.sampled, actor.outputs)
+        self.history = max(actor.history, self.views.history)
+
+    def store(self, rows: Array | slice, seen: Observations) -> None:
+        """Put observations in the new `rows`."""
+        log = self.log
+        for column, values in zip(log.obs, seen.obs, strict=True):
+            column[rows] = values
+        if seen.masks is not None:
+            log.write_extra(MASK, rows, seen.masks)
+        if seen.infos is not None:
+            log.write_extra(INFOS, rows, seen.infos)
+
+    def store_last_info(self, step: int, info: Info) -> None:
+        """For an agent that ended with no observation. The repeated one keeps its own mask."""
+        log, row = self.log, self.log.next[step]
+        old = (log.extras[INFOS][row] if INFOS in log.extras else None) or {}
+        mask = {MASK: old[MASK]} if MASK in old else {}
+        log.write_extra(INFOS, np.array([row]), objects([{**info, **mask}]))
+
+    def act(self, rows: Array, rng: np.random.Generator) -> list[Array]:
+        """Open a step at each of `rows`. Returns the actions to send, one array per leaf."""
+        log = self.log
+        sampled, sent, extras = self.actor.act(log, rows, rng)
+        for column, values in zip(log.actions, sampled, strict=True):
+            column[rows] = values
+        for name, values in extras.items():
+            log.write_extra(name, rows, values)
+        rules.act(log.status, rows)
+        return sent

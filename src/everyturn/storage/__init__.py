@@ -1,0 +1,1 @@
+"""Files: atomic writes, the codec for values, and checkpoints."""
