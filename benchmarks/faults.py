@@ -82,7 +82,7 @@ def workers(kills=20):
             seat = trainer._source._seats[kill % 2]
             while seat.call:  # still starting
                 trainer.train(512)
-            ray.get(seat.actor.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
+            ray.get(seat.handle.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
             while metrics["restarts"] <= kill:
                 metrics = trainer.train(512)
     doubled = sum(count > 1 for count in seen.values())

@@ -104,7 +104,7 @@ GAMES = [
 
 @pytest.mark.parametrize("game", GAMES)
 def test_credited_rewards_add_up_to_openspiels_returns(game, monkeypatch):
-    from everyturn.envs.openspiel import OpenSpielAdapter
+    from everyturn.envs.adapters.openspiel import OpenSpielAdapter
 
     finals, reset = [], OpenSpielAdapter.reset
 

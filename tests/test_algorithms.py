@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 
 import everyturn as et
-from everyturn.algorithms.optimizer import Optimizer
 from everyturn.algorithms.ppo import PPOLearner, sequences
+from everyturn.learning.optimizer import Optimizer
 from tests.schedules import Schedules, keys_of
 from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, network_of, target_of, weights_of
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import everyturn as et
-from everyturn.algorithms.learner import Round
+from everyturn.learning.learner import Round
 from tests.toys import QUICK, Toy, fix_outputs, loaded, network_of, weights_of
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -147,7 +147,7 @@ def test_a_run_refuses_an_environment_with_other_spaces(run):
         et.Trainer.load(run, env="Acrobot-v1")
 
 
-@pytest.mark.parametrize("failing", ["training.checkpoints.save_file", "files.os.fsync"])
+@pytest.mark.parametrize("failing", ["storage.checkpoints.save_file", "storage.files.os.fsync"])
 def test_a_full_disk_leaves_the_last_checkpoint(run, failing, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")

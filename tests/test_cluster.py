@@ -148,7 +148,7 @@ class TestOnOneNode:
         with et.Trainer(env, et.DQN(normalize_obs=True), workers=2) as trainer:
             trainer.train(200)
             batch = trainer._learners["policy"].buffer.sample(999, n_step=100, gamma=1)
-            (statistics,) = trainer._team.policies["policy"].get_state()["connectors"][
+            (statistics,) = trainer._policy_set.policies["policy"].get_state()["connectors"][
                 "env_to_module"
             ]
         assert (batch["rewards"] == 100 - batch["t"]).all()
@@ -170,14 +170,14 @@ class TestOnOneNode:
             def look(worker):
                 states = {
                     step: each["policy"].get_state()
-                    for step, each in worker._roster.pool._actors.items()
+                    for step, each in worker._policy_set.pool._actors.items()
                 }
                 return {
                     step: hashlib.sha256(b"".join(map(bytes, each["weights"].values()))).digest()
                     for step, each in states.items()
                 }
 
-            theirs = ray.get(trainer._source._seats[0].actor.__ray_call__.remote(look))
+            theirs = ray.get(trainer._source._seats[0].handle.__ray_call__.remote(look))
         assert len(theirs) >= 3
         assert theirs.items() <= hashes.items()
         assert len(set(hashes.values())) == 9

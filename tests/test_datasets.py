@@ -14,7 +14,7 @@ from minari.data_collector import EpisodeBuffer
 
 import everyturn as et
 from everyturn.datasets import parquet
-from everyturn.experience.episodes.logs import members_of
+from everyturn.episodes.logs import members_of
 from tests.episode_model import Episodes, plain
 from tests.random_spaces import random_space
 from tests.schedules import Schedules

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import everyturn as et
-from everyturn.algorithms import graphs
+from everyturn.learning import graphs
 from tests.toys import QUICK, network_of
 
 needs_compiler = pytest.mark.skipif(not graphs.has_compiler(), reason="no C++ compiler")

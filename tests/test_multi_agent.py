@@ -14,8 +14,8 @@ from open_spiel.python.algorithms import exploitability
 from open_spiel.python.policy import TabularPolicy
 
 import everyturn as et
+from everyturn.evaluation.reports import wilson
 from everyturn.sampling.rollout import EpisodeResult
-from everyturn.training.evaluation import wilson
 from tests.toys import QUICK, Crowd, fix_outputs, keeper, loaded, network_of, weights_of
 
 TAG, GAME = "pettingzoo:mpe/simple_tag-v4", "openspiel:tic_tac_toe"
@@ -125,7 +125,7 @@ def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
     trainer = et.Trainer(
         GAME, et.PPO(**QUICK), num_envs=2, league=et.League(size=9, snapshot_every=32)
     )
-    pool, early = trainer._team.pool, {}
+    pool, early = trainer._policy_set.pool, {}
     for _ in range(3):
         steps = trainer.train(32)["env_steps"]
         early[steps] = hashlib.sha256(weights_of(trainer)).digest()
@@ -141,7 +141,7 @@ def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
     assert [each["step"] for each in league["snapshots"]] == list(range(64, 321, 32))
     trainer.save(tmp_path)
     again = et.Trainer.load(tmp_path)
-    assert (again.train(0)["league"], snapshot_hashes(again._team.pool)) == (
+    assert (again.train(0)["league"], snapshot_hashes(again._policy_set.pool)) == (
         league,
         snapshot_hashes(pool),
     )
@@ -167,7 +167,11 @@ def test_hard_opponents_are_drawn_more_often_and_ratings_follow_results():
     trainer = et.Trainer(
         GAME, et.PPO(**QUICK), league={"opponents": "hardest", "snapshot_every": 1}
     )
-    pool, policies, rng = trainer._team.pool, trainer._team.policies, np.random.default_rng(0)
+    pool, policies, rng = (
+        trainer._policy_set.pool,
+        trainer._policy_set.policies,
+        np.random.default_rng(0),
+    )
     pool.keep_up(policies, 1)
 
     def game(step, score):
@@ -387,7 +391,6 @@ def test_the_global_state_is_normalised_and_its_statistics_are_saved(tmp_path):
     assert kept[1]["global_state"][0, 0] < -1
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="each row holds the global state")
 def test_a_central_critic_does_not_copy_the_state_for_each_agent():
     agents, floats, ticks = 100, 20, 16
 

@@ -12,8 +12,8 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
-from everyturn.storage.codec import decode, encode
 from everyturn.spaces.layout import Layout, objects
+from everyturn.storage.codec import decode, encode
 from tests.schedules import Schedules
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import everyturn as et
-from everyturn.experience.priorities import Priorities
+from everyturn.replay.sum_tree import SumTree
 from tests.test_replay import by_obs, counting
 
 
@@ -41,7 +41,7 @@ def test_frequencies_and_weights_follow_the_priorities(steps, capacity, alpha):
 
 @pytest.mark.parametrize("slots", [1, 33, 4097, 140_001])
 def test_the_tree_finds_what_a_plain_running_sum_finds(slots):
-    rng, tree, plain = np.random.default_rng(slots), Priorities(slots, 1), np.zeros(slots)
+    rng, tree, plain = np.random.default_rng(slots), SumTree(slots, 1), np.zeros(slots)
     for count in (1, 7, 300, 5000):
         chosen = rng.permutation(slots)[:count]
         plain[chosen] = rng.integers(1, 9, len(chosen))

@@ -98,7 +98,7 @@ def keeper():
 
 
 def network_of(trainer, name="policy"):
-    return trainer._team.policies[name].network
+    return trainer._policy_set.policies[name].network
 
 
 def target_of(trainer, name="policy"):

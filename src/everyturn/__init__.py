@@ -1,4 +1,4 @@
-"""Single- and multi-agent reinforcement learning that learns from every decision exactly once.
+"""Single- and multi-agent reinforcement learning in which every decision arrives exactly once.
 
 Each name is imported when it is first used, so the data layer runs without torch or Ray.
 """
@@ -25,16 +25,16 @@ if TYPE_CHECKING:
     from everyturn.datasets.parquet import read_dataset as read_dataset
     from everyturn.datasets.parquet import write_dataset as write_dataset
     from everyturn.datasets.recording import record as record
+    from everyturn.episodes import MultiAgentEpisode as MultiAgentEpisode
+    from everyturn.episodes import SingleAgentEpisode as SingleAgentEpisode
+    from everyturn.episodes import to_batch as to_batch
     from everyturn.errors import UsageError as UsageError
-    from everyturn.experience.episodes import MultiAgentEpisode as MultiAgentEpisode
-    from everyturn.experience.episodes import SingleAgentEpisode as SingleAgentEpisode
-    from everyturn.experience.episodes import to_batch as to_batch
-    from everyturn.experience.replay import ReplayBuffer as ReplayBuffer
+    from everyturn.evaluation.tournament import round_robin as round_robin
     from everyturn.experience.views import View as View
+    from everyturn.policies.league import League as League
+    from everyturn.policies.loading import load_policy as load_policy
+    from everyturn.replay.buffer import ReplayBuffer as ReplayBuffer
     from everyturn.sampling.runner import Runner as Runner
-    from everyturn.training.evaluation import round_robin as round_robin
-    from everyturn.training.league import League as League
-    from everyturn.training.saved_policy import load_policy as load_policy
     from everyturn.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -42,8 +42,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "errors": ["UsageError"],
     "experience.views": ["View"],
-    "experience.episodes": ["SingleAgentEpisode", "MultiAgentEpisode", "to_batch"],
-    "experience.replay": ["ReplayBuffer"],
+    "episodes": ["SingleAgentEpisode", "MultiAgentEpisode", "to_batch"],
+    "replay.buffer": ["ReplayBuffer"],
     "connectors.observations": ["DropObservations", "FlattenObservations", "NormalizeObservations"],
     "connectors.rewards": ["ClipRewards", "NormalizeRewards"],
     "connectors.actions": ["ClipActions", "FlattenActions", "RescaleActions"],
@@ -57,9 +57,9 @@ _HOMES = {
     "algorithms.sac": ["SAC"],
     "algorithms.bc": ["BC"],
     "training.trainer": ["Trainer"],
-    "training.league": ["League"],
-    "training.evaluation": ["round_robin"],
-    "training.saved_policy": ["load_policy"],
+    "policies.league": ["League"],
+    "evaluation.tournament": ["round_robin"],
+    "policies.loading": ["load_policy"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)

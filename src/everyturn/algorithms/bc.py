@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everyturn.algorithms.learner import Learner, Round
-from everyturn.algorithms.optimizer import Knobs
-from everyturn.algorithms.settings import Algorithm, Count
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
 from everyturn.experience.log import Log
+from everyturn.learning.learner import Learner, Round
+from everyturn.learning.optimizer import Knobs
+from everyturn.learning.settings import Algorithm, Count
 from everyturn.models.encoders import as_tensors
 from everyturn.models.networks import Body, StochasticNetwork
 
@@ -51,4 +51,4 @@ class BCLearner(Learner):
     def take(self, logs: Sequence[Log], now: Round) -> None:
         if batch := self.new_batch(logs):
             tensors = as_tensors(self.arrays(batch), self.network.device)
-            self.sweep(tensors, np.arange(len(batch["t"]))[:, None], self.settings.batch_size)
+            self.run_epoch(tensors, np.arange(len(batch["t"]))[:, None], self.settings.batch_size)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from everyturn.algorithms.off_policy import OffPolicy, ReplayLearner
-from everyturn.algorithms.optimizer import Knobs
-from everyturn.algorithms.settings import BatchSize, Count, Hidden, Positive, Schedule, value_at
 from everyturn.experience.batch import Batch
+from everyturn.learning.off_policy import OffPolicy, ReplayLearner
+from everyturn.learning.optimizer import Knobs
+from everyturn.learning.settings import BatchSize, Count, Hidden, Positive, Schedule, value_at
 from everyturn.models.distributions import ILLEGAL
 from everyturn.models.networks import Body, QNetwork
 from everyturn.spaces.masks import MASK

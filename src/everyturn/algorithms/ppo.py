@@ -8,9 +8,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from everyturn.algorithms.learner import Learner, Round, chain_starts, rows_of
-from everyturn.algorithms.optimizer import Knobs
-from everyturn.algorithms.settings import (
+from everyturn.experience.batch import Batch, continues, take_rows
+from everyturn.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
+from everyturn.experience.log import Log
+from everyturn.experience.returns import advantages
+from everyturn.learning.learner import Learner, Round, chain_starts, rows_of
+from everyturn.learning.optimizer import Knobs
+from everyturn.learning.settings import (
     Algorithm,
     Count,
     Positive,
@@ -20,10 +24,6 @@ from everyturn.algorithms.settings import (
     Whole,
     value_at,
 )
-from everyturn.experience.batch import Batch, continues, take_rows
-from everyturn.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
-from everyturn.experience.log import Log
-from everyturn.experience.returns import advantages
 from everyturn.models.encoders import as_tensors
 from everyturn.models.networks import ActorCritic, Body
 from everyturn.spaces.layout import Array
@@ -131,7 +131,7 @@ class PPOLearner(Learner):
         grid = sequences(linked, self.settings.sequence_length if STATE_IN in tensors else 1)
         for left in reversed(range(self.settings.epochs)):
             self.reporting = not left
-            self.sweep(tensors, grid, self.settings.minibatch_size)
+            self.run_epoch(tensors, grid, self.settings.minibatch_size)
 
     def targets(self, batch: Batch, tensors: Batch, linked: Array) -> tuple[Array, Array]:
         """The advantages [N] and returns [N]."""

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everyturn.algorithms.off_policy import OffPolicy, ReplayLearner
-from everyturn.algorithms.optimizer import Knobs
-from everyturn.algorithms.settings import Positive, Share, Whole
 from everyturn.experience.batch import Batch
+from everyturn.learning.off_policy import OffPolicy, ReplayLearner
+from everyturn.learning.optimizer import Knobs
+from everyturn.learning.settings import Positive, Share, Whole
 from everyturn.models.networks import Body, SquashedNetwork
 
 

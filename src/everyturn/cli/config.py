@@ -116,8 +116,8 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
     A policy's table goes before the flat keys, which apply to every policy that knows them.
     """
-    from everyturn.training.forms import algorithm_of
-    from everyturn.training.recipes import Recipe
+    from everyturn.policies.config_io import algorithm_of
+    from everyturn.policies.spec import PolicySpec
     from everyturn.training.settings import RunSettings
 
     flat = dict(config)
@@ -128,7 +128,9 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         raise UsageError("policies holds one table for each policy, such as [policies.prey].")
     settings = {key: flat.pop(key) for key in RunSettings.model_fields if key in flat}
     players, known = {}, [*RunSettings.model_fields, "algo", "env", "steps", "policies"]
-    own: dict[str, dict[str, Any]] = {key: {} for key in Recipe.model_fields if key != "algorithm"}
+    own: dict[str, dict[str, Any]] = {
+        key: {} for key in PolicySpec.model_fields if key != "algorithm"
+    }
     for name, table in (tables or {"": {}}).items():
         if "frozen" in table:
             players[name] = table["frozen"]

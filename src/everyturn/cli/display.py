@@ -9,7 +9,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from everyturn.training.json_text import labels
+from everyturn.storage.json_text import labels
 
 _SECONDS_PER_LINE = 5
 

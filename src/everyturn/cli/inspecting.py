@@ -13,10 +13,10 @@ from everyturn.cli.display import number, table
 from everyturn.connectors.observations import dotted
 from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.ids import UnknownEnvError, factory_of
+from everyturn.episodes.logs import agent_of, members_of
 from everyturn.errors import UsageError
-from everyturn.experience.episodes.logs import agent_of, members_of
 from everyturn.sampling.collector import Collector
-from everyturn.sampling.runner import Runner, lineup_of
+from everyturn.sampling.runner import Runner, mapping_of
 from everyturn.spaces.layout import Layout, leaf_name
 from everyturn.spaces.masks import MASK
 
@@ -136,10 +136,10 @@ def _timeline(episode: Any) -> str:
 
 
 def _run(folder: Path) -> Iterator[str]:
-    from everyturn.training import forms
-    from everyturn.training.checkpoints import damage_reported, read_checkpoint
+    from everyturn.policies import config_io
+    from everyturn.policies.spec import PolicySpec, spaces_in
+    from everyturn.storage.checkpoints import damage_reported, read_checkpoint
     from everyturn.training.metrics import Metrics
-    from everyturn.training.recipes import Recipe, spaces_in
     from everyturn.training.settings import RunSettings
 
     def shown(settings: Mapping[str, Any]) -> str:
@@ -152,13 +152,13 @@ def _run(folder: Path) -> Iterator[str]:
 
     saved = read_checkpoint(folder, "run", "policies", "training")
     with damage_reported(folder):
-        metrics, run, defaults = Metrics(), saved["run"], forms.plain(RunSettings())
+        metrics, run, defaults = Metrics(), saved["run"], config_io.plain(RunSettings())
         metrics.set_state(saved["training"]["metrics"])
         yield (
             f"Run {folder}: {metrics.env_steps:,} steps, {metrics.episodes:,} episodes, return "
             f"{number(metrics.row({})['return'])}"
         )
-        yield f"Environment: {', '.join(forms.code_in(run['env'])) or run['env']}"
+        yield f"Environment: {', '.join(config_io.code_in(run['env'])) or run['env']}"
         changed = {
             key: each
             for key, each in run["settings"].items()
@@ -166,18 +166,18 @@ def _run(folder: Path) -> Iterator[str]:
         }
         yield f"Settings, where not the default:\n{shown(changed)}"
         for name, record in saved["policies"]["policies"].items():
-            recipe, spaces = dict(record["recipe"]), spaces_in(record)
+            spec, spaces = dict(record["recipe"]), spaces_in(record)
             yield (
                 f"\nPolicy {name}\n{_spaces(spaces.obs.space, spaces.actions.space)}\n"
-                f"{shown(recipe['algorithm'])}"
+                f"{shown(spec['algorithm'])}"
             )
             for place in LISTS:
-                recipe[place] = [
-                    _Named(each) if forms.code_in(each) else each for each in recipe[place]
+                spec[place] = [
+                    _Named(each) if config_io.code_in(each) else each for each in spec[place]
                 ]
-            if forms.code_in(recipe["algorithm"]):
-                recipe["algorithm"] = "ppo"
-            yield "  " + repr(Recipe(**recipe).pipelines(spaces, lambda each: each)).replace(
+            if config_io.code_in(spec["algorithm"]):
+                spec["algorithm"] = "ppo"
+            yield "  " + repr(PolicySpec(**spec).pipelines(spaces, lambda each: each)).replace(
                 "\n", "\n  "
             )
         for name in saved["policies"]["frozen"]:
@@ -196,8 +196,10 @@ class _Named:
 
 def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
     """It plays at random. A breach of the contract is raised, after what was seen so far."""
-    lineup, seeds = lineup_of(None), np.random.SeedSequence(0)
-    with closing(Collector(factory_of(env_id, env_args), lambda *_: lineup, 1, seeds)) as collector:
+    mapping, seeds = mapping_of(None), np.random.SeedSequence(0)
+    with closing(
+        Collector(factory_of(env_id, env_args), lambda *_: mapping, 1, seeds)
+    ) as collector:
         adapter = (
             collector.envs.group.adapters[0] if hasattr(collector.envs, "group") else collector.envs
         )
@@ -235,14 +237,14 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
                         f"Breach: {name} left its bounds, with values from {seen.min():g} to "
                         f"{seen.max():g}."
                     )
-    outcomes = rollout._results
+    results = rollout._results
     yield (
         f"{rollout.env_steps:,} random steps gave {rollout.agent_steps:,} agent steps and "
-        f"{len(outcomes):,} whole episodes."
+        f"{len(results):,} whole episodes."
     )
-    if returns := [value for each in outcomes for value in each.returns.values()]:
+    if returns := [value for each in results for value in each.returns.values()]:
         yield (
-            f"Mean length {number(float(np.mean([each.ticks for each in outcomes])))}, mean return "
+            f"Mean length {number(float(np.mean([each.ticks for each in results])))}, mean return "
             f"{number(float(np.mean(returns)))}."
         )
     if not any(log.rewards[: log.size].any() for log in rollout.logs):
@@ -275,7 +277,7 @@ def _trial(env_id: str, env_args: Mapping[str, Any]) -> list[bytes]:
 _KINDS = {
     "AECAdapter": "PettingZoo, turn by turn",
     "ParallelAdapter": "PettingZoo, in parallel",
-    "DictAdapter": "the multi-agent dict protocol",
+    "RLlibAdapter": "the multi-agent dict protocol",
     "OpenSpielAdapter": "OpenSpiel",
     "VectorEnvs": "a Gymnasium vector environment",
 }

@@ -18,10 +18,10 @@ from everyturn import __version__
 from everyturn.cli.config import read_config, trainer_arguments, with_imports, with_pairs
 from everyturn.cli.display import number, printable, progress, report_text, say, table
 from everyturn.errors import UsageError, whole_number
-from everyturn.training.json_text import json_text
+from everyturn.storage.json_text import json_text
 
 app = typer.Typer(
-    help="Single- and multi-agent reinforcement learning that learns from every decision once.",
+    help="Single- and multi-agent reinforcement learning that delivers every decision once.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -166,7 +166,7 @@ def _run(trainer: Any, steps: int, folder: object) -> None:
     if folder is None:
         say(f"Took {metrics['env_steps']:,} steps. Nothing is saved, since out is None.")
         return
-    names = list(trainer._team.policies)
+    names = list(trainer._policy_set.policies)
     name = f", name={names[0]!r}" if len(names) > 1 else ""
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
     say(f"  Evaluate it:  everyturn eval {quoted}")
@@ -187,7 +187,7 @@ def evaluate(
     exploitability: Annotated[
         bool, Option("--exploitability", help="For small OpenSpiel games.")
     ] = False,
-    gif: Annotated[Path | None, Option(help="Also film one episode to this file.")] = None,
+    gif: Annotated[Path | None, Option(help="Also write one episode to this GIF.")] = None,
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
@@ -195,16 +195,21 @@ def evaluate(
 ) -> None:
     """Evaluate a run, from every seat if there is an opponent."""
     from everyturn.envs.ids import factory_of
-    from everyturn.training import evaluation, films, ownership, runs
+    from everyturn.evaluation import reports, video
+    from everyturn.policies.saved_env import saved_env
+    from everyturn.training import ownership
 
     if gif:
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
-        team, (source, args) = _team(folder, code), runs.saved_env(folder, env, _args(env_args))
+        policy_set, (source, args) = (
+            _policy_set(folder, code),
+            saved_env(folder, env, _args(env_args)),
+        )
         if gif:
-            films.film(team, source, args, gif, opponent, bool(explore), seed)
-        report = evaluation.evaluate(
-            team, factory_of(source, args), episodes, opponent, explore, seed, exploitability
+            video.record_video(policy_set, source, args, gif, opponent, bool(explore), seed)
+        report = reports.evaluate(
+            policy_set, factory_of(source, args), episodes, opponent, explore, seed, exploitability
         )
     say(json_text(report, indent=1) if as_json else report_text(report))
 
@@ -220,7 +225,7 @@ def tournament(
     code: Code = None,
 ) -> None:
     """Play a round robin between runs."""
-    from everyturn.training.evaluation import round_robin
+    from everyturn.evaluation.tournament import round_robin
 
     with contextlib.redirect_stdout(sys.stderr):
         result = round_robin(
@@ -253,9 +258,11 @@ def play(
 ) -> None:
     """Play a turn-based game against a run."""
     from everyturn.cli.playing import play_game
-    from everyturn.training.runs import saved_env
+    from everyturn.policies.saved_env import saved_env
 
-    play_game(_team(folder, code), *saved_env(folder, env, _args(env_args)), seat, explore, seed)
+    play_game(
+        _policy_set(folder, code), *saved_env(folder, env, _args(env_args)), seat, explore, seed
+    )
 
 
 @app.command()
@@ -274,9 +281,9 @@ def record(
 
     policy, args = None, _args(env_args)
     if Path(source).is_dir():
-        from everyturn.training.runs import saved_env
+        from everyturn.policies.saved_env import saved_env
 
-        policy, (source, args) = _team(Path(source), code), saved_env(source, env, args)
+        policy, (source, args) = _policy_set(Path(source), code), saved_env(source, env, args)
     dataset = record(
         source, out, episodes, policy=policy, explore=explore, seed=seed, env_args=args
     )
@@ -306,8 +313,8 @@ def export(
     code: Code = None,
 ) -> None:
     """Write a run's greedy policy as one ONNX graph."""
+    from everyturn.policies.loading import load_policy
     from everyturn.training.ownership import EXPORT, exporting
-    from everyturn.training.saved_policy import load_policy
 
     policy, out = load_policy(folder, name, **_code(code)), out or folder / EXPORT
     with exporting(folder.expanduser(), out.expanduser()) as path:
@@ -333,20 +340,20 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 
 def _args(pairs: list[str] | None) -> dict[str, Any]:
-    return with_pairs({}, pairs or [])
+    return with_pairs({}, [f"env_args.{pair}" for pair in pairs or []]).get("env_args", {})
 
 
 def _code(pairs: list[str] | None) -> dict[str, Any]:
-    code = with_imports(_args(pairs))
+    code = with_imports(with_pairs({}, pairs or []))
     for key in code.keys() - {"model", "env_to_module", "module_to_env"}:
         raise UsageError(f"Here --set takes model, env_to_module or module_to_env, not {key!r}.")
     return code
 
 
-def _team(folder: Path, code: list[str] | None) -> Any:
-    from everyturn.training.teams import load_team
+def _policy_set(folder: Path, code: list[str] | None) -> Any:
+    from everyturn.policies.policy_set import load_policy_set
 
-    return load_team(folder, **_code(code))
+    return load_policy_set(folder, **_code(code))
 
 
 @contextlib.contextmanager

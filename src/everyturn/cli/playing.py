@@ -10,13 +10,13 @@ from everyturn.cli.display import number, say, table
 from everyturn.envs.ids import factory_of
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.log import Log
+from everyturn.policies.league import result_of
+from everyturn.policies.policy_set import PolicySet
 from everyturn.sampling.actors import Actor, Choice
 from everyturn.sampling.collector import Collector
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
-from everyturn.training.league import result_of
-from everyturn.training.teams import Team
 
 
 class _Quit(Exception):
@@ -90,15 +90,20 @@ def _ask() -> str:
 
 
 def play_game(
-    team: Team, env: Any, args: dict[str, Any], seat: str, explore: bool, seed: int | None
+    policy_set: PolicySet,
+    env: Any,
+    args: dict[str, Any],
+    seat: str,
+    explore: bool,
+    seed: int | None,
 ) -> None:
-    machine, factory = team._lineup("policy", explore), factory_of(env, args)
+    machine, factory = policy_set._mapping("policy", explore), factory_of(env, args)
 
-    def lineup(agent: Any, spaces: AgentSpaces) -> Actor:
+    def mapping(agent: Any, spaces: AgentSpaces) -> Actor:
         return person if agent == you else machine(agent, spaces)
 
     with closing(
-        Collector(factory, lambda *_: lineup, 1, np.random.SeedSequence(seed), late_rewards=True)
+        Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(seed), late_rewards=True)
     ) as collector:
         if len(collector.agents) < 2:
             raise UsageError("play needs a game that declares two or more agents.")

@@ -10,10 +10,10 @@ import numpy as np
 
 from everyturn.cli.display import printable
 from everyturn.errors import UsageError, require, suggest
-from everyturn.files import replacing
 from everyturn.spaces.layout import Array
-from everyturn.training.checkpoints import read_checkpoint
-from everyturn.training.json_text import json_text
+from everyturn.storage.checkpoints import read_checkpoint
+from everyturn.storage.files import replacing
+from everyturn.storage.json_text import json_text
 from everyturn.training.metrics import read_metrics, scalars
 from everyturn.training.ownership import require_free
 

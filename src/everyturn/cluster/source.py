@@ -7,20 +7,21 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
 
 from everyturn.algorithms.ppo import PPO
 from everyturn.cluster.session import connected, ray
-from everyturn.cluster.worker import Worker
+from everyturn.cluster.settings import ClusterSettings
+from everyturn.cluster.worker import Worker, packed, unpacked
 from everyturn.envs.registrations import packed_registry
 from everyturn.errors import UsageError
+from everyturn.policies.spec import probe_in, spaces_in
+from everyturn.policies.training_set import SHARED, TrainingSet
 from everyturn.sampling.rollout import Rollout
-from everyturn.training.recipes import probe_in, spaces_in
-from everyturn.training.roster import SHARED, Roster
-from everyturn.training.sources import Source
+from everyturn.sampling.source import Source
 
 _RemoteWorker = ray.remote(Worker)
 _FOREVER = float("inf")
@@ -33,7 +34,7 @@ class _Seat:
 
     number: int
     seeds: np.random.SeedSequence
-    actor: Any = None
+    handle: Any = None
     call: str | None = None
     ref: Any = None
     deadline: float = _FOREVER
@@ -44,13 +45,18 @@ class _Seat:
 
 class ClusterSource(Source):
     def __init__(
-        self, factory: Callable[[], Any], roster: Roster, seed: np.random.SeedSequence, envs: int
+        self,
+        factory: Callable[[], Any],
+        policy_set: TrainingSet,
+        seed: np.random.SeedSequence,
+        envs: int,
     ) -> None:
         """`envs` is the number of environments in each worker."""
-        self._roster, self._settings = roster, (settings := roster.settings)
-        if not any(isinstance(each, PPO) for each in roster.algorithms.values()):
+        settings = cast(ClusterSettings, policy_set.settings)
+        self._policy_set, self._settings = policy_set, settings
+        if not any(isinstance(each, PPO) for each in policy_set.algorithms.values()):
             self.least_ticks = 32  # a round trip costs more than a few steps
-        self._plan = _plan(factory, roster)
+        self._plan = _plan(factory, policy_set)
         self._envs, self.size = envs, envs * settings.workers
         self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
         self._version, self._snapshots = 0, dict[int, Any]()
@@ -67,12 +73,12 @@ class ClusterSource(Source):
             self._stack = stack.pop_all()
 
     def _hire(self, seat: _Seat) -> None:
-        seat.actor = _new_worker(self._settings.worker_resources)
+        seat.handle = _new_worker(self._settings.worker_resources)
         self._ask(seat, "ping", _FOREVER)
 
     def _ask(self, seat: _Seat, call: str, seconds: float, *arguments: Any) -> None:
         seat.call, seat.deadline = call, time.monotonic() + seconds
-        seat.ref = getattr(seat.actor, call).remote(*arguments)
+        seat.ref = getattr(seat.handle, call).remote(*arguments)
 
     def _await_places(self, seats: list[_Seat], everyone: bool) -> None:
         wanted, patience = len(seats) if everyone else 1, self._settings.placement_timeout
@@ -117,14 +123,14 @@ class ClusterSource(Source):
 
     def _publish(self) -> Any:
         """Put the weights in Ray's store once per version, and each snapshot once."""
-        roster = self._roster
-        league = roster.pool.get_state() if roster.pool else {"snapshots": {}}
+        policy_set = self._policy_set
+        league = policy_set.pool.get_state() if policy_set.pool else {"snapshots": {}}
         self._snapshots = {
-            step: self._snapshots.get(step) or ray.put(snapshot)
+            step: self._snapshots.get(step) or ray.put(packed(snapshot))
             for step, snapshot in league.pop("snapshots").items()
         }
-        records = {name: policy.record() for name, policy in roster.policies.items()}
-        return ray.put({"policies": records, "league": league})
+        records = {name: policy.record() for name, policy in policy_set.policies.items()}
+        return ray.put(packed({"policies": records, "league": league}))
 
     def _collect(self, seats: list[_Seat]) -> list[tuple[int, Rollout]]:
         """Wait a moment for the calls of `seats`, and deal with those that ended or are overdue."""
@@ -154,14 +160,14 @@ class ClusterSource(Source):
             elif call == "sample":
                 seat.failures = 0
                 found.append((seat.number, result[0]))
-                for name, record in result[1].items():
-                    if name not in self._roster.policies:
-                        self._roster.build(name, spaces_in(record), probe_in(record))
+                for name, record in unpacked(result[1]).items():
+                    if name not in self._policy_set.policies:
+                        self._policy_set.build(name, spaces_in(record), probe_in(record))
         return found
 
     def _replace(self, seat: _Seat, cause: str) -> None:
         """What it sampled in earlier rounds ends at a cut, so its episodes count as truncated."""
-        ray.kill(seat.actor)
+        ray.kill(seat.handle)
         self._faults["lost_steps"] += seat.steps * (seat.call == "sample")
         seat.failures, seat.version = seat.failures + 1, 0
         if seat.failures > self._settings.max_restarts:
@@ -182,11 +188,11 @@ class ClusterSource(Source):
         return counts
 
     def _dismiss(self) -> None:
-        hired = [seat for seat in self._seats if seat.actor is not None and ray.is_initialized()]
-        if closing := [seat.actor.close.remote() for seat in hired if not seat.call]:
+        hired = [seat for seat in self._seats if seat.handle is not None and ray.is_initialized()]
+        if closing := [seat.handle.close.remote() for seat in hired if not seat.call]:
             ray.wait(closing, num_returns=len(closing), timeout=5)
         for seat in hired:
-            ray.kill(seat.actor)
+            ray.kill(seat.handle)
 
     def close(self) -> None:
         self._stack.close()
@@ -204,12 +210,16 @@ def _new_worker(wanted: dict[str, float]) -> Any:
         raise UsageError(f"Ray cannot reserve worker_resources={wanted}. {reason}") from None
 
 
-def _plan(factory: Any, roster: Roster) -> bytes:
+def _plan(factory: Any, policy_set: TrainingSet) -> bytes:
     """What a worker is built from. An id that was registered here is registered there."""
-    algorithm = roster.algorithms | roster.frozen if roster.named else roster.algorithms[SHARED]
+    algorithm = (
+        policy_set.algorithms | policy_set.frozen
+        if policy_set.named
+        else policy_set.algorithms[SHARED]
+    )
     parts = {
         "environment": factory,
-        "model, connectors or policies": (algorithm, roster.settings),
+        "model, connectors or policies": (algorithm, policy_set.settings),
     }
     for name, part in parts.items():
         try:
@@ -221,5 +231,12 @@ def _plan(factory: Any, roster: Roster) -> bytes:
                 '"module:name".'
             ) from error
     return cloudpickle.dumps(
-        (factory, packed_registry(), algorithm, roster.settings, roster.agents, roster.state_width)
+        (
+            factory,
+            packed_registry(),
+            algorithm,
+            policy_set.settings,
+            policy_set.agents,
+            policy_set.state_width,
+        )
     )

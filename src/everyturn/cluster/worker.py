@@ -6,6 +6,18 @@ from typing import Any
 
 import cloudpickle
 
+from everyturn.storage.codec import decode, encode
+
+
+def packed(value: Any) -> tuple[Any, dict[str, Any]]:
+    """A message: JSON data, and the arrays that it names, which Ray shares without a copy."""
+    arrays: dict[str, Any] = {}
+    return encode(value, arrays), arrays
+
+
+def unpacked(message: tuple[Any, dict[str, Any]]) -> Any:
+    return decode(*message)
+
 
 class Worker:
     """It imports torch only in `start`, so that `ping` shows quickly whether it found a place."""
@@ -18,17 +30,16 @@ class Worker:
 
         from everyturn.envs.registrations import unpack_registry
         from everyturn.errors import UsageError
-        from everyturn.training.roster import Roster
-        from everyturn.training.sources import collector_for
+        from everyturn.policies.training_set import TrainingSet
 
         sys.path += [path for path in paths if path not in sys.path]
         torch.set_num_threads(1)
         try:
             factory, registry, algorithm, settings, agents, width = cloudpickle.loads(plan)
             unpack_registry(registry)
-            self._roster = roster = Roster(algorithm, settings)
-            roster.agents, roster.state_width = agents, width
-            self._collector = collector_for(factory, roster, seed)
+            self._policy_set = policy_set = TrainingSet(algorithm, settings)
+            policy_set.agents, policy_set.state_width = agents, width
+            self._collector = policy_set.collector(factory, seed)
         except (ImportError, UsageError) as error:
             missing = error if isinstance(error, ImportError) else error.__cause__
             if not isinstance(missing, ImportError):
@@ -39,20 +50,24 @@ class Worker:
                 'ray.init(runtime_env={"working_dir": "."}).'
             ) from None
 
-    def sample(self, ticks: int, state: Mapping[str, Any], snapshots: Mapping[int, Any]) -> Any:
+    def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any]) -> Any:
         """A rollout, and the records of any policies that the learner does not know yet."""
         import ray
 
-        roster = self._roster
-        roster.adopt(state["policies"])
-        if pool := roster.pool:
+        policy_set, state = self._policy_set, unpacked(message)
+        policy_set.adopt(state["policies"])
+        if pool := policy_set.pool:
             new = {
-                step: ray.get(ref) for step, ref in snapshots.items() if step not in pool.snapshots
+                step: unpacked(ray.get(ref))
+                for step, ref in snapshots.items()
+                if step not in pool.snapshots
             }
             pool.set_state(state["league"] | {"snapshots": new})
         rollout = self._collector.sample(ticks)
-        unknown = roster.policies.keys() - state["policies"].keys()
-        return rollout, {name: roster.policies[name].record() for name in sorted(unknown)}
+        unknown = policy_set.policies.keys() - state["policies"].keys()
+        return rollout, packed(
+            {name: policy_set.policies[name].record() for name in sorted(unknown)}
+        )
 
     def close(self) -> None:
         self._collector.close()

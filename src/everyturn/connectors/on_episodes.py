@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from everyturn.connectors.base import name_of
+from everyturn.episodes.logs import Episode, members_of
+from everyturn.episodes.single import SingleAgentEpisode
 from everyturn.errors import UsageError
 from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
-from everyturn.experience.episodes.logs import Episode, members_of
-from everyturn.experience.episodes.single import SingleAgentEpisode
 
 
 class OnEpisodes:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from everyturn.datasets.object_columns import _decode, _encode
 from everyturn.errors import UsageError, require
-from everyturn.experience.object_columns import _decode, _encode
 from everyturn.spaces.layout import Array, BadValueError, Layout, Leaf, leaf_name, objects
 
 pa: Any = require("pyarrow", "datasets")

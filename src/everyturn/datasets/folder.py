@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from everyturn.errors import UsageError
-from everyturn.files import replacing
+from everyturn.storage.files import replacing
 
 _LOCK = ".everyturn-dataset.lock"
 
@@ -64,9 +64,9 @@ class DatasetFolder:
             yield
         except OSError as error:
             kept = self.parts and self._keep_partial
-            outcome = f"The episodes up to {self.parts[-1].name} are" if kept else "Nothing is"
+            result = f"The episodes up to {self.parts[-1].name} are" if kept else "Nothing is"
             raise UsageError(
-                f"Cannot write the dataset {self.path}: {error}. {outcome} kept. Choose a folder "
+                f"Cannot write the dataset {self.path}: {error}. {result} kept. Choose a folder "
                 "that can be written to and has enough space."
             ) from error
 

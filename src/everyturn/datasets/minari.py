@@ -15,9 +15,9 @@ import gymnasium
 import numpy as np
 
 from everyturn.datasets.parquet import Dataset, read_dataset, write_episodes
+from everyturn.episodes import SingleAgentEpisode
+from everyturn.episodes.logs import episodes_in, values_of
 from everyturn.errors import UsageError, require
-from everyturn.experience.episodes import SingleAgentEpisode
-from everyturn.experience.episodes.logs import episodes_in, values_of
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Layout, children, leaf_name
 

@@ -13,8 +13,7 @@ from everyturn.datasets.columns import decode, pa, to_json
 from everyturn.datasets.folder import DatasetFolder
 from everyturn.datasets.schema import widened
 from everyturn.datasets.tables import TableWriter, episodes_of, require_columns
-from everyturn.errors import UsageError, require
-from everyturn.experience.episodes.logs import (
+from everyturn.episodes.logs import (
     Episode,
     agent_of,
     episodes_in,
@@ -22,10 +21,11 @@ from everyturn.experience.episodes.logs import (
     spaces_of,
     to_logs,
 )
+from everyturn.errors import UsageError, require
 from everyturn.experience.log import Log
-from everyturn.files import FilePath
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space
+from everyturn.storage.files import FilePath
 
 pq: Any = require("pyarrow.parquet", "datasets")
 

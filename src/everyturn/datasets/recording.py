@@ -9,16 +9,16 @@ import numpy as np
 
 from everyturn.datasets.parquet import Dataset, write_episodes
 from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.episodes.logs import Episode
 from everyturn.errors import whole_number
 from everyturn.experience.columns import LOGP, STATE_OUT
-from everyturn.experience.episodes.logs import Episode
 from everyturn.experience.log import Log
-from everyturn.files import FilePath
 from everyturn.sampling.actors import Actor, Choice, PolicyMapping
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.rollout import ActorLog
-from everyturn.sampling.runner import lineup_of, require_an_end
+from everyturn.sampling.runner import mapping_of, require_an_end
 from everyturn.spaces.layout import Array
+from everyturn.storage.files import FilePath
 
 
 def record(
@@ -37,10 +37,10 @@ def record(
     `policy` is None (uniform over legal actions), a loaded policy, which acts greedily unless it
     should `explore`, or a function `(agent_id, obs) -> action`.
     """
-    lineup = (
-        policy.seated(explore) if hasattr(policy, "seated") else lineup_of(policy, explore=explore)
+    mapping = (
+        policy.seated(explore) if hasattr(policy, "seated") else mapping_of(policy, explore=explore)
     )
-    played = play(factory_of(env, env_args), lineup, episodes, seed, late_rewards)
+    played = play(factory_of(env, env_args), mapping, episodes, seed, late_rewards)
     env_id, args = (env, env_args or {}) if isinstance(env, str) else (None, {})
     with closing(played):
         return write_episodes(played, out, env_id, args, keep_partial=True)
@@ -48,7 +48,7 @@ def record(
 
 def play(
     factory: Callable[[], Any],
-    lineup: PolicyMapping,
+    mapping: PolicyMapping,
     episodes: int,
     seed: int,
     late_rewards: bool = False,
@@ -59,7 +59,7 @@ def play(
     noting = functools.cache(_Noting)
 
     def noted(agent: Any, spaces: Any) -> Actor:
-        return noting(lineup(agent, spaces))
+        return noting(mapping(agent, spaces))
 
     running: dict[str, Any] = {}
     with closing(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.datasets.columns import from_arrow, pa, to_arrow
-from everyturn.experience.episodes.getters import stack
+from everyturn.episodes.getters import stack
 from everyturn.experience.views import box_of
 from everyturn.spaces.codec import decode_space
 from everyturn.spaces.layout import Layout, Space, objects

@@ -21,10 +21,8 @@ from everyturn.datasets.columns import (
     to_json,
 )
 from everyturn.datasets.schema import common_space, output_column, output_space, spread
-from everyturn.errors import UsageError
-from everyturn.experience import rules
-from everyturn.experience.episodes.chain import BLANK, Chain
-from everyturn.experience.episodes.logs import (
+from everyturn.episodes.chain import BLANK, Chain
+from everyturn.episodes.logs import (
     Episode,
     agent_of,
     members_of,
@@ -32,8 +30,10 @@ from everyturn.experience.episodes.logs import (
     spaces_of,
     values_of,
 )
-from everyturn.experience.episodes.multi import MultiAgentEpisode
-from everyturn.experience.episodes.single import SingleAgentEpisode
+from everyturn.episodes.multi import MultiAgentEpisode
+from everyturn.episodes.single import SingleAgentEpisode
+from everyturn.errors import UsageError
+from everyturn.experience import rules
 from everyturn.experience.views import box_of
 from everyturn.spaces.codec import decode_space, encode_space, signature
 from everyturn.spaces.layout import BadValueError, Layout

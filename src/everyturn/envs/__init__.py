@@ -1,1 +1,1 @@
-"""One adapter per environment protocol."""
+"""Environments of every protocol as ticks, in this process or in subprocesses."""

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
-from everyturn.envs.openspiel import load_game
+from everyturn.envs.adapters.openspiel import load_game
 from everyturn.errors import MissingExtraError, UsageError, require, suggest
 
 EnvSource: TypeAlias = str | Callable[..., Any]

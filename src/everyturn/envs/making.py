@@ -6,17 +6,17 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from everyturn.envs.adapter import Adapter, AdapterGroup
-from everyturn.envs.dicts import DictAdapter, behind_make
-from everyturn.envs.gym import GymAdapter
-from everyturn.envs.openspiel import OpenSpielAdapter
-from everyturn.envs.pettingzoo import AECAdapter, ParallelAdapter
+from everyturn.envs.adapters.base import Adapter, AdapterGroup
+from everyturn.envs.adapters.gym import GymAdapter
+from everyturn.envs.adapters.gym_vector import VectorEnvs
+from everyturn.envs.adapters.openspiel import OpenSpielAdapter
+from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
+from everyturn.envs.adapters.rllib import RLlibAdapter, behind_make
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
 from everyturn.envs.single_agent import GymEnvs
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
-from everyturn.envs.vector import VectorEnvs
 from everyturn.errors import UsageError
 
 
@@ -32,7 +32,7 @@ def _protocol(env: Any) -> type[Adapter]:
             return AECAdapter if hasattr(env, "last") else ParallelAdapter
         marks = ("get_observation_space", "observation_spaces", "possible_agents")
         if any(hasattr(behind_make(env)[0], mark) for mark in marks):
-            return DictAdapter
+            return RLlibAdapter
         if hasattr(env, "observation_space") and hasattr(env, "action_space"):
             return GymAdapter
     raise UsageError(

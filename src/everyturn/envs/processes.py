@@ -19,7 +19,7 @@ from typing import IO, Any, cast
 
 import cloudpickle
 
-from everyturn.envs.adapter import AdapterGroup, MakeAdapter
+from everyturn.envs.adapters.base import AdapterGroup, MakeAdapter
 from everyturn.errors import EnvError, UsageError
 
 MOST_PROCESSES = 512
@@ -38,7 +38,7 @@ class ProcessGroup(AdapterGroup):
         if processes > MOST_PROCESSES:
             raise UsageError(f"processes can be {MOST_PROCESSES} at most, not {processes:,}.")
         try:
-            self._recipe = cloudpickle.dumps(make_adapter)
+            self._maker = cloudpickle.dumps(make_adapter)
         except (pickle.PicklingError, TypeError) as error:
             raise UsageError(
                 f"With processes=, the env function is copied to each subprocess, but {error}. "
@@ -78,7 +78,7 @@ class ProcessGroup(AdapterGroup):
         for number, envs in shares.items():
             self._workers[number] = _Worker(envs)
         try:
-            return self._ask({n: (self._recipe, len(envs)) for n, envs in shares.items()})[0]
+            return self._ask({n: (self._maker, len(envs)) for n, envs in shares.items()})[0]
         except Exception:
             for number in numbers:
                 self._workers[number].busy = True

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapter import AdapterGroup
+from everyturn.envs.adapters.base import AdapterGroup
 from everyturn.envs.tick import (
     Actions,
     Agent,

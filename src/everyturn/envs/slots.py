@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapter import AdapterGroup, Answer
+from everyturn.envs.adapters.base import AdapterGroup, Answer
 from everyturn.envs.tick import (
     Actions,
     Agent,

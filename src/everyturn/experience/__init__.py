@@ -1,1 +1,1 @@
-"""The log of steps, and what reads it: views, batches, returns, episodes and replay."""
+"""The log of steps, its rules, and what reads it: views, batches and returns."""

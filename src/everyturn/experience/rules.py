@@ -199,14 +199,14 @@ def write_tick(
     in `due` the slots that must act, and in `unpaid` those whose reward found no step. Returns the
     new size of the log, the lengths of these two lists, and how many more episodes can go on.
     """
-    count, dues, strays, ready = len(episodes), 0, 0, 0
+    count, dues, misses, ready = len(episodes), 0, 0, 0
     for env in envs:
         for a in range(rewards.shape[1]):
             slot, reward = slots[a * count + env], rewards[env, a]
             mine = reward != 0 and slot.writer == writer
             if mine and not pay(rows, payments, slot.head, reward, episodes[env].now):
-                unpaid[strays] = a * count + env
-                strays += 1
+                unpaid[misses] = a * count + env
+                misses += 1
     for place in observers:
         slot, episode = slots[place], episodes[place % count]
         _identify(rows[size], slot)
@@ -228,4 +228,4 @@ def write_tick(
                 slot.head = rows[last].prev if late_rewards else 0
             if slot.head:
                 rows[slot.head].status = CLOSED if episodes[env].over else OPEN
-    return size, dues, strays, ready
+    return size, dues, misses, ready

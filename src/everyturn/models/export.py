@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from everyturn.connectors.observations import dotted
 from everyturn.errors import UsageError, require
 from everyturn.experience.columns import STATE_IN, STATE_OUT
-from everyturn.files import replacing
 from everyturn.models.networks import SquashedNetwork
 from everyturn.models.policy import Policy
 from everyturn.models.tracing import ROWS, Traced, torch_dtype
 from everyturn.spaces.layout import Array, Layout, Leaf, leaf_name, objects, tree_map
 from everyturn.spaces.masks import MASK
+from everyturn.storage.files import replacing
 
 _FORBIDDING = 0, 1  # in a mask with one entry per bit, 1 forbids a bit's 0; 2 allows all
 

@@ -1,1 +1,1 @@
-"""The runner, which plays environments into the log, and its rollouts."""
+"""The collector, which plays environments into logs; the runner; and rollouts."""

@@ -42,14 +42,14 @@ class Actor(ABC):
         """Answer the observations at `rows`."""
 
 
-# A lineup says who plays each agent of one episode. A cast gives the lineup of each episode, from
-# its number: the k-th episode of environment i of n has number k * n + i.
+# A mapping says who plays each agent of one episode. A matchmaker gives the mapping of each episode
+# from its number: the k-th episode of environment i of n has number k * n + i.
 PolicyMapping: TypeAlias = Callable[[Agent, AgentSpaces], Actor]
 Matchmaker: TypeAlias = Callable[[int, np.random.Generator], PolicyMapping]
 
 
 class PerSpaces:
-    """A lineup that makes one actor for each pair of spaces."""
+    """A mapping that makes one actor for each pair of spaces."""
 
     def __init__(self, make: Callable[[AgentSpaces], Actor]) -> None:
         self._make = make

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from everyturn.experience.episodes.logs import Episode, chains_in
-from everyturn.experience.episodes.multi import MultiAgentEpisode
-from everyturn.experience.episodes.single import SingleAgentEpisode
+from everyturn.episodes.logs import Episode, chains_in
+from everyturn.episodes.multi import MultiAgentEpisode
+from everyturn.episodes.single import SingleAgentEpisode
 from everyturn.sampling.rollout import Rollout
 
 
@@ -34,7 +34,7 @@ def chunks_of(rollout: Rollout) -> list[Episode]:
     if rollout._single_agent:
         return [member for key in sorted(found) if len(member := found[key][0][2])]
 
-    outcomes, strays = {each.eps_id: each for each in rollout._results}, defaultdict(list)
+    results, strays = {each.eps_id: each for each in rollout._results}, defaultdict(list)
     for eps_id, agent, tick, reward in rollout._uncredited:
         strays[eps_id].append((max(tick, 1), agent, reward))
     chunks: list[Episode] = []
@@ -46,14 +46,12 @@ def chunks_of(rollout: Rollout) -> list[Episode]:
             if chain.steps and chain.born[-1] <= chunk.env_t_started:  # held for late rewards
                 chain.born[-1] = chain.ended = chunk.env_t_started + 1
         chunk.is_reset, chunk._strays = True, strays[eps_id]
-        if outcome := outcomes.get(eps_id):
-            chunk.is_terminated, chunk.is_truncated = outcome.terminated, not outcome.terminated
+        if result := results.get(eps_id):
+            chunk.is_terminated, chunk.is_truncated = result.terminated, not result.terminated
         latest = max(member._chain.tick[-1] for *_, member in members)  # if an error cut it short
         chunk.env_t = (
-            outcome.ticks
-            if outcome
-            else rollout._clocks_after.get(eps_id, max(latest, chunk.env_t))
+            result.ticks if result else rollout._clocks_after.get(eps_id, max(latest, chunk.env_t))
         )
-        if len(chunk) or outcome or chunk._strays:
+        if len(chunk) or result or chunk._strays:
             chunks.append(chunk)
     return chunks

@@ -37,10 +37,10 @@ class Runner:
         processes: int = 0,
     ) -> None:
         history_of(views)
-        lineup = lineup_of(policy)
+        mapping = mapping_of(policy)
         self._collector = collector = Collector(
             factory_of(env, env_args),
-            lambda number, rng: lineup,
+            lambda number, rng: mapping,
             num_envs,
             np.random.SeedSequence(None if seed is None else whole_number("seed", seed)),
             views=views,
@@ -48,7 +48,7 @@ class Runner:
             processes=processes,
         )
         for agent in collector.agents[:1000]:  # a view that fits no space fails now
-            collector.writer_of(lineup(agent, collector.spaces(agent)))
+            collector.writer_of(mapping(agent, collector.spaces(agent)))
 
     @property
     def num_envs(self) -> int:
@@ -77,12 +77,12 @@ def require_an_end(rollout: Rollout) -> None:
         )
 
 
-def lineup_of(policy: Any, name: str = "policy", explore: bool = True) -> PolicyMapping:
-    """The lineup in which `policy` plays every agent."""
+def mapping_of(policy: Any, name: str = "policy", explore: bool = True) -> PolicyMapping:
+    """The mapping in which `policy` plays every agent."""
     if policy is None or (isinstance(policy, str) and policy == "random"):
         return PerSpaces(lambda spaces: RandomActor(name, spaces))
-    if hasattr(policy, "_lineup"):
-        return policy._lineup(name, explore)
+    if hasattr(policy, "_mapping"):
+        return policy._mapping(name, explore)
     if callable(policy):
         return PerSpaces(lambda spaces: FunctionActor(name, spaces, policy))
     raise UsageError(

@@ -1,1 +1,1 @@
-"""The trainer, leagues, evaluation, checkpoints and metrics."""
+"""The trainer, its settings, its run folder, metrics and signals."""

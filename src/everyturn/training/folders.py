@@ -15,9 +15,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from everyturn.errors import UsageError, require
-from everyturn.files import sync
-from everyturn.training.checkpoints import INDEX, write_checkpoint
-from everyturn.training.json_text import json_text
+from everyturn.storage.checkpoints import INDEX, write_checkpoint
+from everyturn.storage.files import sync
+from everyturn.storage.json_text import json_text
 from everyturn.training.metrics import METRICS, line_of, read_metrics, scalars
 from everyturn.training.ownership import (
     BEST,

@@ -1,4 +1,4 @@
-"""The learners of a roster's policies, and how they use the machine."""
+"""The learners of a run's policies, and how they use the machine."""
 
 import dataclasses
 import warnings
@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from everyturn.algorithms.graphs import Graphs, has_compiler
-from everyturn.algorithms.learner import Learner, Round
-from everyturn.algorithms.off_policy import ReplayLearner
 from everyturn.errors import UsageError
+from everyturn.learning.graphs import Graphs, has_compiler
+from everyturn.learning.learner import Learner, Round
+from everyturn.learning.off_policy import ReplayLearner
+from everyturn.policies.spec import seed_for
+from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
-from everyturn.training.recipes import seed_for
-from everyturn.training.roster import Roster
 from everyturn.training.settings import RunSettings
 from everyturn.training.sources import DatasetSource
 from everyturn.training.stored_weights import StartingRun
@@ -46,17 +46,17 @@ def usable(settings: RunSettings, loading: bool) -> str:
 class Learners(dict[str, Learner]):
     """By the names of their policies."""
 
-    def __init__(self, roster: Roster, start: StartingRun | None = None) -> None:
-        self._roster, self._start = roster, start
+    def __init__(self, policy_set: TrainingSet, start: StartingRun | None = None) -> None:
+        self._policy_set, self._start = policy_set, start
         self._planned = 0  # environment steps in this call of `train`
 
     def catch_up(self) -> None:
         """Give a learner to each policy that has appeared."""
-        for name, policy in self._roster.policies.items():
+        for name, policy in self._policy_set.policies.items():
             if name not in self:
                 if self._start:  # first, so that a target network is a copy of these weights
                     self._start.copy_to(policy)
-                algorithm, seed = policy.recipe.algorithm, self._roster.settings.seed
+                algorithm, seed = policy.spec.algorithm, self._policy_set.settings.seed
                 self[name] = algorithm._learner()(
                     algorithm, policy, seed_for(seed, f"learn {name}")
                 )
@@ -64,7 +64,7 @@ class Learners(dict[str, Learner]):
 
     def ticks(self, num_envs: int) -> int:
         """The length of a round: the shortest that any algorithm asks for."""
-        return min(each._round(num_envs) for each in self._roster.algorithms.values())
+        return min(each._round(num_envs) for each in self._policy_set.algorithms.values())
 
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         self.catch_up()
@@ -97,7 +97,7 @@ class Learners(dict[str, Learner]):
 
     def fill_buffers(self, open_dataset: Callable[[], DatasetSource]) -> None:
         """Apply the setting `dataset` to a new run."""
-        if self._roster.settings.dataset and (buffered := self._buffered()):
+        if self._policy_set.settings.dataset and (buffered := self._buffered()):
             for part, rows in open_dataset().once():
                 if part.actor in buffered:
                     buffered[part.actor].remember([part.log.delivering(rows)])
@@ -105,7 +105,7 @@ class Learners(dict[str, Learner]):
     @contextmanager
     def tuned(self, steps: int, env_steps: int) -> Iterator[None]:
         """Set torch up for `steps` of training, and leave it as it was."""
-        self._planned, settings = steps, self._roster.settings
+        self._planned, settings = steps, self._policy_set.settings
         for learner in self.values():
             self._choose_mode(learner)
         small = all(
@@ -125,16 +125,18 @@ class Learners(dict[str, Learner]):
 
     def _choose_mode(self, learner: Learner) -> None:
         """The default rests on the length of the run, not on timing, so that seeds reproduce."""
-        wanted, network = self._roster.settings.compile, learner.network
+        wanted, network = self._policy_set.settings.compile, learner.network
         if wanted is None and network.device.type == "cuda":
-            wanted = learner.policy.recipe.model is None  # type: ignore[attr-defined]
+            wanted = learner.policy.spec.model is None  # type: ignore[attr-defined]
         elif wanted is None:
             long = learner.updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
             wanted = (
                 long and network.encoder.weightless and not network.state_size and has_compiler()
             )
         if wanted and not learner.optimizer.graph:
-            learner.optimizer.graph = Graphs(learner.optimizer, bool(self._roster.settings.compile))
+            learner.optimizer.graph = Graphs(
+                learner.optimizer, bool(self._policy_set.settings.compile)
+            )
 
     def require_finite(self) -> None:
         """Weights that have diverged must not replace a checkpoint."""

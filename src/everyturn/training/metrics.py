@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from everyturn.files import FilePath
 from everyturn.sampling.rollout import Rollout
-from everyturn.training.json_text import json_text
+from everyturn.storage.files import FilePath
+from everyturn.storage.json_text import json_text
 
 METRICS = "metrics.jsonl"
 _WINDOW = 100  # episodes
@@ -47,16 +47,16 @@ class Metrics:
             self.agent_steps += steps
             if part.actor in trained or part.actor in frozen:
                 self._steps[part.actor] += steps
-        for outcome in rollout._results[-4 * _WINDOW :]:
+        for result in rollout._results[-4 * _WINDOW :]:
             returns = defaultdict(list)
-            for agent, name in outcome.actors.items():
+            for agent, name in result.actors.items():
                 if name in trained or name in frozen:
-                    returns[name].append(outcome.returns[agent])
+                    returns[name].append(result.returns[agent])
             for name, values in returns.items():
                 self._returns_of[name].append(fmean(values))
             if own := [value for name in returns if name in trained for value in returns[name]]:
                 self._returns.append(fmean(own))
-            self._lengths.append(outcome.ticks)
+            self._lengths.append(result.ticks)
 
     def row(self, policies: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """`policies` has what each one's learner reports."""

@@ -18,8 +18,8 @@ from typing import Any
 from filelock import FileLock
 
 from everyturn.errors import UsageError
-from everyturn.files import replacing, sync
-from everyturn.training.checkpoints import INDEX, checkpoint_files
+from everyturn.storage.checkpoints import INDEX, checkpoint_files
+from everyturn.storage.files import replacing, sync
 from everyturn.training.metrics import METRICS
 
 SETTINGS, BEST, TENSORBOARD, EXPORT = "settings.json", "best", "tensorboard", "policy.onnx"
@@ -188,7 +188,7 @@ def in_the_way(path: Path) -> UsageError:
 
 
 def require_free(path: Path) -> None:
-    """Refuse a path for a plot, a film or a graph that would replace a file of some run."""
+    """Refuse a path for a plot, a video or a graph that would replace a file of some run."""
     path = path.expanduser().resolve()
     for folder in path.parents[:2]:
         files, name = RunFiles(folder), path.relative_to(folder).as_posix()

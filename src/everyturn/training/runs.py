@@ -7,39 +7,34 @@ from typing import Any
 import gymnasium
 
 from everyturn.algorithms.bc import BC
-from everyturn.algorithms.off_policy import OffPolicy
-from everyturn.algorithms.settings import Algorithm
 from everyturn.connectors.base import name_of
 from everyturn.envs.ids import factory_of, names_user_code
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
-from everyturn.files import FilePath
+from everyturn.evaluation.survey import survey
+from everyturn.learning.off_policy import OffPolicy
+from everyturn.learning.settings import Algorithm
+from everyturn.policies import config_io
+from everyturn.policies.saved_env import env_form, same_env
+from everyturn.policies.training_set import SHARED, TrainingSet, is_algorithm
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.training import forms
-from everyturn.training.checkpoints import checkpoint_files, damage_reported, read_checkpoint
-from everyturn.training.roster import SHARED, Roster, is_algorithm
+from everyturn.storage.checkpoints import checkpoint_files
 from everyturn.training.settings import UNSTORED, RunSettings, names_a_run
-from everyturn.training.sources import probe
 
 
-def described(env: Any, roster: Roster, settings: RunSettings) -> dict[str, Any]:
-    algorithm = roster.algorithms | dict.fromkeys(roster.frozen, "frozen")
+def described(env: Any, policy_set: TrainingSet, settings: RunSettings) -> dict[str, Any]:
+    algorithm = policy_set.algorithms | dict.fromkeys(policy_set.frozen, "frozen")
     stored = {name: each for name, each in settings if name not in UNSTORED}
     if isinstance(settings.assign, dict):  # an id of the user's own class is matched by its text
         stored["assign"] = {
-            str(agent) if forms.code_in(forms.plain(agent)) else agent: name
+            str(agent) if config_io.code_in(config_io.plain(agent)) else agent: name
             for agent, name in settings.assign.items()
         }
     return {
-        "env": forms.plain(env),
-        "algorithm": forms.plain(algorithm if roster.named else algorithm[SHARED]),
-        "settings": forms.plain(stored),
+        "env": config_io.plain(env),
+        "algorithm": config_io.plain(algorithm if policy_set.named else algorithm[SHARED]),
+        "settings": config_io.plain(stored),
     }
-
-
-def _env_form(env: Any) -> Any:
-    """An id that would import a module of the user's counts as their code."""
-    return {forms.USER_CODE: env} if isinstance(env, str) and names_user_code(env) else env
 
 
 def resumed(
@@ -48,20 +43,20 @@ def resumed(
     """The environment, algorithm and settings of a checkpoint, under those `given` now."""
     run, given = saved["run"], dict(given)
     algorithm = run["algorithm"]
-    if not is_algorithm(algorithm) and forms.USER_CODE not in algorithm:
+    if not is_algorithm(algorithm) and config_io.USER_CODE not in algorithm:
         replaced = given.pop("algorithm", None) or {}
         algorithm = {**algorithm, **saved["policies"]["frozen"], **replaced}
     else:
         algorithm = given.pop("algorithm", None) or algorithm
     algorithm = _retuned(algorithm, given)
-    if isinstance(given.get("env_args"), Mapping) and _same_env(run, given.get("env")):
+    if isinstance(given.get("env_args"), Mapping) and same_env(run, given.get("env")):
         given["env_args"] = {**run["settings"]["env_args"], **given["env_args"]}
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
     stored["tensorboard"] &= bool(given.get("out"))
-    stored |= {"env": _env_form(run["env"]), "algorithm": algorithm}
+    stored |= {"env": env_form(run["env"]), "algorithm": algorithm}
     for name in (name for name, each in given.items() if each is None):
         stored |= _turned_off(name)
-    settings = forms.with_code(stored, given)
+    settings = config_io.with_code(stored, given)
     opponent = settings["eval_opponent"]
     if settings["eval_every"] and names_a_run(opponent) and "eval_opponent" not in given:
         settings["eval_opponent"] = _stored_opponent(opponent, folder)
@@ -102,25 +97,6 @@ def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
     return players if several else players[""]
 
 
-def _same_env(run: Mapping[str, Any], env: Any) -> bool:
-    return env is None or env == run["env"] or bool(forms.code_in(_env_form(run["env"])))
-
-
-def saved_env(
-    folder: FilePath, env: Any = None, env_args: Mapping[str, Any] | None = None
-) -> tuple[Any, dict[str, Any]]:
-    """The environment of a saved run, unless another is given, and its arguments."""
-    run = read_checkpoint(folder, "run")
-    with damage_reported(folder):
-        stored = {"env": _env_form(run["run"]["env"])}
-        args = run["run"]["settings"]["env_args"] if _same_env(run["run"], env) else {}
-        stored["env_args"] = args | dict(env_args or {})
-    settings = forms.with_code(stored, {"env": env})
-    if settings["env"] is None:
-        raise UsageError(f"The run in {folder} has no environment. Give one as env= (or --env).")
-    return settings["env"], settings["env_args"]
-
-
 def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> None:
     """Refuse settings that do not go together."""
     cloning = [isinstance(each, BC) for each in algorithms]
@@ -151,7 +127,7 @@ def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:
         return None, settings
     args = dataset.env_args | settings.env_args
     try:
-        probe(factory_of(dataset.env_id, args))
+        survey(factory_of(dataset.env_id, args))
     except (UsageError, ImportError, gymnasium.error.Error):
         if settings.eval_every or settings.env_args:
             raise

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from everyturn.errors import UsageError, require
+from everyturn.policies.training_set import TrainingSet
+from everyturn.storage.checkpoints import INDEX, damage_reported, read_checkpoint
 from everyturn.training import runs, stored_weights
-from everyturn.training.checkpoints import INDEX, damage_reported, read_checkpoint
 from everyturn.training.folders import RunFolder
 from everyturn.training.learners import Learners
 from everyturn.training.metrics import Metrics, read_metrics
 from everyturn.training.ownership import BEST, TENSORBOARD, RunFiles, in_the_way
-from everyturn.training.roster import Roster
 from everyturn.training.settings import path_of
 
 
@@ -43,8 +43,15 @@ class Origin:
 class Saver:
     """A run that is already in the run folder stays untouched until a round has succeeded."""
 
-    def __init__(self, env: Any, roster: Roster, learners: Learners, metrics: Metrics) -> None:
-        self._env, self._roster, self._learners, self._metrics = env, roster, learners, metrics
+    def __init__(
+        self, env: Any, policy_set: TrainingSet, learners: Learners, metrics: Metrics
+    ) -> None:
+        self._env, self._policy_set, self._learners, self._metrics = (
+            env,
+            policy_set,
+            learners,
+            metrics,
+        )
         self.folder: RunFolder | None = None
         self.goal = 0  # the step at which the latest call of `train` ends
         self.saved_steps: int | None = None  # of this run's checkpoint in the run folder
@@ -54,10 +61,10 @@ class Saver:
         self._first_step, self._best_due, self._checkpoint_due = 0, 0.0, 0.0
 
     def restore(self, origin: Origin) -> None:
-        saved, pool = origin.saved, self._roster.pool
+        saved, pool = origin.saved, self._policy_set.pool
         with damage_reported(origin.path):
             training = saved["training"]
-            stored_weights.adopt(self._roster, saved["policies"]["policies"])
+            stored_weights.adopt(self._policy_set, saved["policies"]["policies"])
             self._learners.set_state(training["learners"], saved.get("replay", {}))
             self._metrics.set_state(training["metrics"])
             self.goal, self._best = training["goal"], training["best"]
@@ -70,7 +77,7 @@ class Saver:
 
     def open(self, out: Path, origin: Origin | None) -> None:
         """Make `out` the run folder."""
-        settings, files = self._roster.settings, RunFiles(out)
+        settings, files = self._policy_set.settings, RunFiles(out)
         if settings.tensorboard:
             require("tensorboard", "tensorboard")
             if (out / TENSORBOARD).is_file():
@@ -90,7 +97,7 @@ class Saver:
             self.checkpoint()
 
     def _require_vacant(self, files: RunFiles) -> None:
-        if files.has_run and not self._roster.settings.overwrite:
+        if files.has_run and not self._policy_set.settings.overwrite:
             raise UsageError(
                 f"{files.folder} already holds a run. Resume it, choose another folder, or replace "
                 "it with overwrite=True (--overwrite)."
@@ -127,12 +134,12 @@ class Saver:
         if not self._begun:
             self.checkpoint()
         self.folder.set_rows(self._metrics.lines(), growing=True)
-        if self._roster.settings.tensorboard:
+        if self._policy_set.settings.tensorboard:
             self.folder.open_board(self._first_step)
         self._growing = True
 
     def add_row(self, row: Mapping[str, Any], last: bool) -> None:
-        settings = self._roster.settings
+        settings = self._policy_set.settings
         self._metrics.keep(row)
         if not self.folder:
             return
@@ -154,7 +161,7 @@ class Saver:
     def checkpoint(self) -> None:
         if not self.folder:
             return
-        settings, began = self._roster.settings, time.monotonic()
+        settings, began = self._policy_set.settings, time.monotonic()
         if self._begun:
             self.folder.save(self._sections(settings.save_buffer))
         else:
@@ -166,7 +173,7 @@ class Saver:
     def save(self, path: Path) -> None:
         if self.folder and not self.folder.lost and path.resolve() == self.folder.path:
             return self.checkpoint()
-        sections = self._sections(self._roster.settings.save_buffer)
+        sections = self._sections(self._policy_set.settings.save_buffer)
         with closing(RunFolder(path)) as folder:
             files = folder.files
             return self._store(folder, sections, files.has_run and files.run_id != self._run_id)
@@ -180,16 +187,16 @@ class Saver:
         folder.set_rows(self._metrics.lines(), growing=False)
 
     def _sections(self, buffers: bool) -> dict[str, Any]:
-        roster, learners = self._roster, self._learners
+        policy_set, learners = self._policy_set, self._learners
         learners.catch_up()
         learners.require_finite()
         sections = {
-            "run": runs.described(self._env, roster, roster.settings),
-            "policies": roster.record(),
+            "run": runs.described(self._env, policy_set, policy_set.settings),
+            "policies": policy_set.record(),
             "training": {
                 "learners": learners.get_state(),
                 "metrics": self._metrics.get_state(),
-                "league": roster.pool.get_state() if roster.pool else None,
+                "league": policy_set.pool.get_state() if policy_set.pool else None,
                 "goal": self.goal,
                 "best": self._best,
             },

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from everyturn.errors import UsageError
-from everyturn.training import forms
-from everyturn.training.checkpoints import damage_reported, read_checkpoint
-from everyturn.training.json_text import json_text
-from everyturn.training.recipes import Trained, probe_in, spaces_in
-from everyturn.training.roster import Roster
+from everyturn.policies import config_io
+from everyturn.policies.spec import TrainedPolicy, probe_in, spaces_in
+from everyturn.policies.training_set import TrainingSet
+from everyturn.storage.checkpoints import damage_reported, read_checkpoint
+from everyturn.storage.json_text import json_text
 
 # Settings that change what the weights compute, even where their shapes stay.
 _ACTING = ("views", "env_to_module", "drop_obs", "activation", "hidden", "normalize_obs")
@@ -17,10 +17,12 @@ _RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", "central_c
 
 
 def _changes(
-    record: Mapping[str, Any], policy: Trained, keys: Iterable[str]
+    record: Mapping[str, Any], policy: TrainedPolicy, keys: Iterable[str]
 ) -> list[tuple[str, Any, Any]]:
     """Each of `keys` that differs, with the stored value and the policy's."""
-    old, new = (each | each["algorithm"] for each in (record["recipe"], forms.plain(policy.recipe)))
+    old, new = (
+        each | each["algorithm"] for each in (record["recipe"], config_io.plain(policy.spec))
+    )
     return [
         (key, old[key], new[key])
         for key in keys
@@ -37,7 +39,7 @@ class StartingRun:
             self._records = saved["policies"]["policies"]
             self._spaces = {name: spaces_in(each).key for name, each in self._records.items()}
 
-    def copy_to(self, policy: Trained) -> None:
+    def copy_to(self, policy: TrainedPolicy) -> None:
         """Give a policy the weights and statistics of its match in this run."""
         record = self._match(policy)
         for key, old, new in _changes(record, policy, _ACTING):
@@ -55,7 +57,7 @@ class StartingRun:
             mine["connectors"]["learner"] = learners[1]
         policy.set_state(mine)
 
-    def _match(self, policy: Trained) -> Mapping[str, Any]:
+    def _match(self, policy: TrainedPolicy) -> Mapping[str, Any]:
         names = [policy.name] if policy.name in self._records else self._records
         fitting = [name for name in names if self._spaces[name] == policy.spaces.key]
         if not fitting:
@@ -70,29 +72,35 @@ class StartingRun:
         return self._records[fitting[0]]
 
 
-def adopt(roster: Roster, records: Mapping[str, Any]) -> None:
-    """Give a roster the stored policies, unless its settings would change how they act."""
+def adopt(policy_set: TrainingSet, records: Mapping[str, Any]) -> None:
+    """Give a run the stored policies, unless its settings would change how they act."""
     for name, record in records.items():
-        roster.state_width = record["state_width"]
-        policy = roster.build(name, spaces_in(record), probe_in(record))
+        policy_set.state_width = record["state_width"]
+        policy = policy_set.build(name, spaces_in(record), probe_in(record))
         for key, old, new in _changes(record, policy, _RESUMING):
-            if not (forms.code_in(old) and forms.code_in(new)):  # the user's code may be renamed
+            if not (
+                config_io.code_in(old) and config_io.code_in(new)
+            ):  # the user's code may be renamed
                 raise UsageError(
                     f"The stored weights of policy {name!r} were trained with {key}={old}, and do "
                     f"not fit {key}={new}. Leave that setting as it was, or start a new run."
                 )
-    roster.adopt(records)
+    policy_set.adopt(records)
 
 
-def require_known_policies(roster: Roster, saved: Mapping[str, Any]) -> None:
+def require_known_policies(policy_set: TrainingSet, saved: Mapping[str, Any]) -> None:
     """A new name in `assign` must not take an agent from its trained policy to an untrained one."""
-    if roster.named:  # each name was given an algorithm on purpose
+    if policy_set.named:  # each name was given an algorithm on purpose
         return
     before, stored = saved["policies"]["assign"], saved["policies"]["policies"]
-    if forms.code_in(saved["run"]["settings"]["assign"]):  # a function may meet new agents
-        names = [name for agent, name in roster.patterns.items() if agent in before]
+    if config_io.code_in(saved["run"]["settings"]["assign"]):  # a function may meet new agents
+        names = [name for agent, name in policy_set.patterns.items() if agent in before]
     else:
-        names = [*roster.patterns.values(), *roster.policies] if roster.settings.assign else []
+        names = (
+            [*policy_set.patterns.values(), *policy_set.policies]
+            if policy_set.settings.assign
+            else []
+        )
     for name in names:
         if name not in stored and name not in before.values():
             raise UsageError(

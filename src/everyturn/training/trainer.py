@@ -1,6 +1,5 @@
 """The trainer: samples, learns, reports and saves."""
 
-import importlib
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,20 +9,23 @@ from typing import Any, Self
 import numpy as np
 
 from everyturn.algorithms.bc import BC
-from everyturn.algorithms.learner import Round
-from everyturn.algorithms.settings import Algorithm
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.errors import UsageError, whole_number
-from everyturn.files import FilePath
-from everyturn.training import evaluation, runs
-from everyturn.training.checkpoints import damage_reported
+from everyturn.evaluation import reports
+from everyturn.evaluation.survey import declared, survey
+from everyturn.learning.learner import Round
+from everyturn.learning.settings import Algorithm
+from everyturn.policies.training_set import TrainingSet
+from everyturn.sampling.source import Source
+from everyturn.storage.checkpoints import damage_reported
+from everyturn.storage.files import FilePath
+from everyturn.training import runs
 from everyturn.training.interrupts import Interrupts
 from everyturn.training.learners import Learners, usable
 from everyturn.training.metrics import Metrics
-from everyturn.training.roster import Roster
 from everyturn.training.saving import Origin, Saver
 from everyturn.training.settings import RunSettings, path_of
-from everyturn.training.sources import DatasetSource, LocalSource, Source, declared, probe
+from everyturn.training.sources import DatasetSource, LocalSource
 from everyturn.training.stored_weights import StartingRun, require_known_policies
 
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
@@ -67,18 +69,20 @@ class Trainer:
         settings: RunSettings,
         origin: Origin | None = None,
     ) -> None:
-        self._team = roster = Roster(algorithm, settings, usable(settings, origin is not None))
-        algorithms = roster.algorithms.values()
+        self._policy_set = policy_set = TrainingSet(
+            algorithm, settings, usable(settings, origin is not None)
+        )
+        algorithms = policy_set.algorithms.values()
         self._cloning = any(isinstance(each, BC) for each in algorithms)
         runs.check(env, list(algorithms), settings)
         if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
         num_envs = settings.num_envs or max(each._num_envs() for each in algorithms)
-        self._settings = roster.settings = settings.model_copy(update={"num_envs": num_envs})
+        self._settings = policy_set.settings = settings.model_copy(update={"num_envs": num_envs})
         start = StartingRun(settings.start_from) if settings.start_from and not origin else None
-        self._learners, self._metrics = Learners(roster, start), Metrics()
+        self._learners, self._metrics = Learners(policy_set, start), Metrics()
         self._env, self._starts, self._ticks_owed = env, 0, 0
-        self._saver = Saver(env, roster, self._learners, self._metrics)
+        self._saver = Saver(env, policy_set, self._learners, self._metrics)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
         self._sampling = ExitStack()
@@ -91,11 +95,11 @@ class Trainer:
             self._meet_agents()
             self._learners.catch_up()
             if origin:
-                require_known_policies(roster, origin.saved)
+                require_known_policies(policy_set, origin.saved)
             else:
                 self._learners.fill_buffers(self._dataset_source)
-            if roster.pool:
-                roster.pool.keep_up(roster.policies, self._metrics.env_steps)
+            if policy_set.pool:
+                policy_set.pool.keep_up(policy_set.policies, self._metrics.env_steps)
             if settings.eval_every and settings.eval_opponent:  # a mistake should show now
                 self.evaluate(1, settings.eval_opponent)
             if settings.out:
@@ -105,25 +109,25 @@ class Trainer:
             raise
 
     def _meet_agents(self) -> None:
-        roster, settings = self._team, self._settings
+        policy_set, settings = self._policy_set, self._settings
         if self._cloning:
-            if not roster.policies:
-                roster.declare(self._dataset_source().agents)
+            if not policy_set.policies:
+                policy_set.declare(self._dataset_source().agents)
             if self._env is not None:
                 runs.require_fit(
-                    self._dataset_source().agents, probe(self._factory()).agents, settings.dataset
+                    self._dataset_source().agents, survey(self._factory()).agents, settings.dataset
                 )
             return
-        if roster.central or settings.workers:
-            look = probe(self._factory(), roster.central)
-            roster.state_width = look.state_width
+        if policy_set.central or settings.workers:
+            look = survey(self._factory(), policy_set.central)
+            policy_set.state_width = look.state_width
             if settings.workers:
-                roster.declare(look.agents, look.declared)
+                policy_set.declare(look.agents, look.declared)
                 self._worker_envs = look.size if look.size > 1 else settings.num_envs
                 return
         collector = self._start_sampling().collector
-        roster.declare(declared(collector), True)
-        if not roster.agents:
+        policy_set.declare(declared(collector), True)
+        if not policy_set.agents:
             collector.advance(0)
 
     def _factory(self) -> Callable[[], Any]:
@@ -141,8 +145,10 @@ class Trainer:
     def _dataset_source(self) -> DatasetSource:
         from everyturn.datasets.parquet import read_dataset
 
-        source = DatasetSource(read_dataset(self._settings.dataset or ""), self._team, self._seed())
-        spaces = {name: policy.spaces for name, policy in self._team.policies.items()}
+        source = DatasetSource(
+            read_dataset(self._settings.dataset or ""), self._policy_set, self._seed()
+        )
+        spaces = {name: policy.spaces for name, policy in self._policy_set.policies.items()}
         runs.require_fit(source.agents, spaces, self._settings.dataset)
         return source
 
@@ -150,17 +156,21 @@ class Trainer:
         if self._cloning:
             self._source = self._dataset_source()
         elif self._settings.workers:
-            # Imported by name, since the cluster is a later layer.
-            kind = importlib.import_module("everyturn.cluster.source").ClusterSource
-            self._source = kind(self._factory(), self._team, self._seed(), self._worker_envs)
+            from everyturn.cluster.source import ClusterSource  # it needs the extra "ray"
+
+            self._source = ClusterSource(
+                self._factory(), self._policy_set, self._seed(), self._worker_envs
+            )
         else:
-            self._source = LocalSource(self._factory(), self._team, self._seed())
+            self._source = LocalSource(self._factory(), self._policy_set, self._seed())
         return self._sampling.enter_context(closing(self._source))
 
     @property
-    def pipelines(self) -> "Pipelines":
+    def pipelines(self) -> "PipelinesByPolicy":
         """Print it to see every connector of every policy."""
-        return Pipelines({name: each.pipelines for name, each in self._team.policies.items()})
+        return PipelinesByPolicy(
+            {name: each.pipelines for name, each in self._policy_set.policies.items()}
+        )
 
     def train(self, steps: int, callback: Callback | None = None) -> dict[str, Any]:
         """Take `steps` more environment steps, summed over environments. Returns the metrics.
@@ -211,7 +221,7 @@ class Trainer:
 
     def _round(self, interrupts: Interrupts) -> bool:
         """Sample and learn once. Returns whether that reached the goal."""
-        metrics, roster, goal = self._metrics, self._team, self._saver.goal
+        metrics, policy_set, goal = self._metrics, self._policy_set, self._saver.goal
         if not (source := self._source):
             with interrupts.allowed():
                 source = self._start_sampling()
@@ -230,10 +240,12 @@ class Trainer:
             if faults := source.faults():
                 metrics.faults.update(faults)
         for rollout in rollouts:
-            metrics.count(rollout, roster.policies, roster.frozen)
-        if roster.pool:
-            roster.pool.score((each for one in rollouts for each in one._results), roster.policies)
-            roster.pool.keep_up(roster.policies, metrics.env_steps)
+            metrics.count(rollout, policy_set.policies, policy_set.frozen)
+        if policy_set.pool:
+            policy_set.pool.score(
+                (each for one in rollouts for each in one._results), policy_set.policies
+            )
+            policy_set.pool.keep_up(policy_set.policies, metrics.env_steps)
         metrics.seconds += time.perf_counter() - began
         return now.last
 
@@ -250,12 +262,12 @@ class Trainer:
         return ticks
 
     def _row(self) -> dict[str, Any]:
-        roster = self._team
+        policy_set = self._policy_set
         idle: dict[str, Any] = {
-            name: {} for name in [*roster.algorithms, *roster.frozen] if roster.named
+            name: {} for name in [*policy_set.algorithms, *policy_set.frozen] if policy_set.named
         }
         row = self._metrics.row(idle | self._learners.metrics())
-        return row | {"league": roster.pool.metrics()} if roster.pool else row
+        return row | {"league": policy_set.pool.metrics()} if policy_set.pool else row
 
     def evaluate(
         self,
@@ -273,8 +285,8 @@ class Trainer:
         repeat the same few games; `explore` overrides this.
         """
         seed = self._settings.seed if seed is None else seed
-        return evaluation.evaluate(
-            self._team, self._factory(), episodes, opponent, explore, seed, exploitability
+        return reports.evaluate(
+            self._policy_set, self._factory(), episodes, opponent, explore, seed, exploitability
         )
 
     def save(self, folder: FilePath) -> None:
@@ -302,7 +314,7 @@ def _release(sampling: ExitStack, saver: Saver) -> None:
         sampling.close()
 
 
-class Pipelines(dict[str, Any]):
+class PipelinesByPolicy(dict[str, Any]):
     """The connectors of each policy, by its name."""
 
     def __repr__(self) -> str:

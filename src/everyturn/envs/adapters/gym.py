@@ -1,0 +1,68 @@
+"""A Gymnasium environment: the case of one agent."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.adapters.base import (
+    RESET,
+    STEP,
+    Adapter,
+    Agent,
+    Info,
+    checked_flag,
+    copy_info,
+    unpack,
+)
+from everyturn.experience.columns import SINGLE_AGENT
+from everyturn.spaces.layout import Space, Tree, snapshot
+from everyturn.spaces.masks import MASK
+
+
+class GymAdapter(Adapter):
+    single_agent = True
+
+    def __init__(self, env: Any, keep_infos: bool = True) -> None:
+        super().__init__(env, keep_infos)
+        self._action_masks = _mask_method(env)
+
+    @property
+    def agents(self) -> list[Agent]:
+        return [SINGLE_AGENT]
+
+    def spaces(self, agent: Agent) -> tuple[Space, Space]:
+        return self.env.observation_space, self.env.action_space
+
+    def reset(self, seed: int | None) -> tuple[Tree, Info]:
+        obs, info = unpack(self.env.reset(seed=seed), "reset", RESET)
+        self.now = 0
+        return snapshot(obs), self._info(info)
+
+    def step(self, action: Tree) -> tuple[Tree, Any, bool, bool, Info]:
+        result = self.env.step(action)
+        if type(result) is not tuple or len(result) != 5:
+            unpack(result, "step", STEP)
+        obs, reward, terminated, truncated, info = result
+        obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
+        info = self._info(info) if info or self._action_masks else {}
+        self.now += 1
+        if terminated is not False:
+            terminated = checked_flag(terminated, "terminated", SINGLE_AGENT, self.now)
+        if truncated is not False:
+            truncated = checked_flag(truncated, "truncated", SINGLE_AGENT, self.now)
+        return obs, reward, terminated, truncated, info
+
+    def _info(self, info: Info) -> Info:
+        copied = copy_info(info, self.keep_infos)
+        if self._action_masks:
+            copied[MASK] = snapshot(self._action_masks())
+        return copied
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    try:
+        method = env.get_wrapper_attr("action_masks")
+    except AttributeError:
+        method = getattr(env, "action_masks", None)
+    return method if callable(method) else None

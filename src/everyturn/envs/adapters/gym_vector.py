@@ -1,0 +1,171 @@
+"""Ticks from a Gymnasium vector environment, in any autoreset mode."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from everyturn.envs.adapters.base import RESET, STEP, copy_info, unpack
+from everyturn.envs.sharing import require_distinct
+from everyturn.envs.single_agent import SingleAgentEnvs
+from everyturn.envs.tick import Actions, Info, SeedOf, Tick
+from everyturn.errors import EnvError, UsageError
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array, Tree, objects, snapshot
+from everyturn.spaces.masks import MASK
+
+_FINAL = ("final_obs", "final_info")
+
+
+class VectorEnvs(SingleAgentEnvs):
+    """It restarts its environments itself, so only the first reset of all takes seeds."""
+
+    def __init__(self, env: Any, keep_infos: bool) -> None:
+        spaces = AgentSpaces(env.single_observation_space, env.single_action_space)
+        super().__init__(env.num_envs, spaces, keep_infos)
+        self.env, self.objects = env, [env]
+        require_distinct(self.objects)
+        # Before Gymnasium 1.4, vector environments of one class overwrite each other's metadata.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        if mode is None:
+            raise UsageError(
+                "The vector environment does not say when it resets. Set its "
+                'metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
+            )
+        self._mode = AutoresetMode(mode)
+        if (
+            type(env) is AsyncVectorEnv
+            and env.shared_memory
+            and self._mode is AutoresetMode.NEXT_STEP
+        ):
+            self._mode = AutoresetMode.DISABLED  # resetting at once spares the dummy step
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            inner = env.unwrapped.envs  # Gymnasium resets them without copying the ending first
+            inner[:] = map(_Copying, inner)
+        self._flags: Any = ()  # the end flags of the latest step
+        self._asks_masks = _has_mask_method(env)
+        self._actions = self._spaces.actions.zeros(self.size)
+
+    def reset(self, seed_of: SeedOf) -> Tick:
+        self._use_up_dummy_steps()
+        self._waiting = self._all[:0]  # the environments whose next step is a dummy
+        seeds = list(map(seed_of, range(self.size)))
+        # Only environments made of sub-environments take a seed for each.
+        each = hasattr(self.env.unwrapped, "env_fns") and seeds[0] is not None
+        self._keep(*unpack(self.env.reset(seed=seeds if each else seeds[0]), "reset", RESET))
+        return self._first(self._all, *self._seen(self._all), True)
+
+    def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
+        for _, places, columns in actions:
+            for sent, chosen in zip(self._actions, columns, strict=True):
+                sent[places] = chosen  # a dummy step repeats an action, which is ignored
+        obs, rewards, terminated, truncated, infos = self._step()
+        terminated = self._checked_flags(terminated, "terminated")
+        truncated = self._checked_flags(truncated, "truncated")
+        self._keep(obs, infos)
+        (obs, infos), ended = self._seen(envs), (terminated | truncated).nonzero()[0]
+        if replaced := self._mode is AutoresetMode.SAME_STEP and len(ended) > 0:
+            obs, infos = self._with_endings(obs, infos, ended)
+        paid = np.asarray(rewards)[envs]
+        return self._later(envs, obs, infos, not replaced, paid, terminated, truncated)
+
+    def restart(self, ended: Array, seed_of: SeedOf) -> Tick | None:
+        if self._mode is AutoresetMode.NEXT_STEP:
+            ended, self._waiting = self._waiting, ended
+        elif self._mode is AutoresetMode.DISABLED and len(ended):
+            self._keep(*self.env.reset(options={"reset_mask": np.isin(self._all, ended)}))
+        return self._first(ended, *self._seen(ended), True) if len(ended) else None
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _step(self) -> Any:
+        result = self.env.step(self._spaces.actions.join(snapshot(self._actions)))
+        _, _, terminated, truncated, _ = unpack(result, "step", STEP)
+        self._flags = terminated, truncated
+        return result
+
+    def _checked_flags(self, given: Any, name: str) -> Array:
+        flags = np.array(given)
+        if flags.dtype != bool and flags.dtype.kind in "iuf" and np.isin(flags, (0, 1)).all():
+            flags = flags.astype(bool)
+        if flags.dtype != bool or flags.shape != (self.size,):
+            raise EnvError(
+                f"The vector environment's {name} is {given!r:.60}, not True or False for each of "
+                f"its {self.size} environments."
+            )
+        return flags
+
+    def _use_up_dummy_steps(self) -> None:
+        """Without shared memory, an AsyncVectorEnv would still take them after a reset."""
+        if self._mode is AutoresetMode.NEXT_STEP and type(self.env.unwrapped) is AsyncVectorEnv:
+            for _ in range(1000):
+                if not np.any(self._flags):
+                    return
+                self._step()
+
+    def _keep(self, obs: Tree, infos: Info) -> None:
+        self._obs, self._infos = obs, infos
+        self._masks = self.env.unwrapped.call("action_masks") if self._asks_masks else None
+
+    def _seen(self, envs: Array) -> tuple[Tree, list[Info]]:
+        """A copy of the latest observations and infos of `envs`."""
+        layout = self._spaces.obs
+        parts = zip(layout.leaves, layout.split(self._obs), strict=True)
+        obs = [(np.asarray if leaf.numeric else objects)(part)[envs] for leaf, part in parts]
+        infos = self._split(self._infos, envs)
+        if self._masks is not None:
+            pairs = zip(infos or [{}] * len(envs), envs, strict=True)
+            infos = [{**info, MASK: snapshot(self._masks[env])} for info, env in pairs]
+        return layout.join(obs), infos
+
+    def _split(self, infos: Any, envs: Array) -> list[Info]:
+        """`infos` is a dict of arrays, or a list of dicts as `DictInfoToList` gives."""
+        if isinstance(infos, list | tuple):
+            rows = ({k: v for k, v in infos[env].items() if k not in _FINAL} for env in envs)
+            return [copy_info(row, self.keep_infos) for row in rows]
+        wanted = (
+            infos if self.keep_infos else {k: infos[k] for k in (MASK, "_" + MASK) if k in infos}
+        )
+        return [copy_info(_row(wanted, env), True) for env in envs.tolist()] if wanted else []
+
+    def _with_endings(
+        self, batch: Tree, infos: list[Info], ended: Array
+    ) -> tuple[Tree, list[Info]]:
+        """In same-step mode `batch` already shows the next episode where one has `ended`."""
+        obs = self._spaces.obs.unstack(self._spaces.obs.split(batch), self.size)
+        infos = infos or [{}] * self.size
+        final: Any = self._infos
+        if isinstance(final, list | tuple):
+            final = {key: [each.get(key, {}) for each in final] for key in _FINAL}
+        endings = self._split(final.get("final_info", {}), ended) or [{}] * len(ended)
+        for env, info in zip(ended.tolist(), endings, strict=True):
+            obs[env], infos[env] = final["final_obs"][env], info
+        return obs, infos
+
+
+class _Copying(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return snapshot(obs), reward, terminated, truncated, copy_info(info, True)
+
+
+def _row(infos: Info, env: int) -> Info:
+    """One environment's part of a dict of arrays, in which `_key` marks who has `key`."""
+    row = {}
+    for key, values in infos.items():
+        marker = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        marks = infos.get(f"_{key}")
+        if not marker and key not in _FINAL and (marks is None or marks[env]):
+            if isinstance(values, Mapping):
+                row[key] = _row(values, env)
+            else:
+                row[key] = values[env] if isinstance(values, np.ndarray | list | tuple) else values
+    return row
+
+
+def _has_mask_method(env: Any) -> bool:
+    inner = env.unwrapped
+    return hasattr(inner, "env_fns") and all(inner.call("has_wrapper_attr", "action_masks"))

@@ -1,0 +1,90 @@
+"""RLlib's multi-agent protocol of sparse dicts, recognised by its methods."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import spaces
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from everyturn.envs.adapters.base import (
+    COMMON,
+    RESET,
+    STEP,
+    Adapter,
+    Agent,
+    Answer,
+    by_agent,
+    unpack,
+)
+from everyturn.errors import EnvError
+from everyturn.spaces.layout import Space, Tree, snapshot
+
+ALL = "__all__"
+_NOT_AGENTS = (ALL, COMMON)
+
+
+def behind_make(env: Any) -> tuple[Any, float]:
+    """`env` without the wrappers of `gymnasium.make`, which know one agent, and their time limit.
+
+    Any other wrapper stays, since it may change the protocol.
+    """
+    limit = math.inf
+    while type(env) in (OrderEnforcing, PassiveEnvChecker, TimeLimit):
+        limit, env = min(limit, getattr(env, "_max_episode_steps", limit)), env.env
+    return env, limit
+
+
+class RLlibAdapter(Adapter):
+    def __init__(self, env: Any, keep_infos: bool = True) -> None:
+        inner, self._limit = behind_make(env)
+        super().__init__(inner, keep_infos)
+        self._playing: set[Agent] = set()
+
+    @property
+    def agents(self) -> list[Agent]:
+        return super().agents or list(getattr(self.env, "observation_spaces", None) or ())
+
+    def spaces(self, agent: Agent) -> tuple[Space, Space]:
+        return self._space("observation", agent), self._space("action", agent)
+
+    def _space(self, kind: str, agent: Agent) -> Space:
+        env = self.env
+        try:
+            if hasattr(env, f"get_{kind}_space"):
+                space = getattr(env, f"get_{kind}_space")(agent)
+            elif each := getattr(env, f"{kind}_spaces", None):
+                space = each[agent]
+            else:
+                space = getattr(env, f"{kind}_space", None)
+                if isinstance(space, Mapping):
+                    space = dict(space).get(agent, space)
+        except KeyError:
+            space = None
+        if not isinstance(space, spaces.Space):
+            raise EnvError(f"The environment gives no {kind} space for agent {agent!r}.")
+        return space
+
+    def reset(self, seed: int | None) -> Answer:
+        obs, infos = unpack(self.env.reset(seed=seed), "reset", RESET)
+        obs = _copied(obs)
+        self.now, self._playing = 0, set(obs)
+        return Answer(obs, self.copy_infos(infos, obs), {}, {})
+
+    def step(self, actions: dict[Agent, Tree]) -> Answer:
+        obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
+        self.now += 1
+        obs = _copied(obs)
+        rewards = {agent: paid for agent, paid in _copied(rewards).items() if paid is not None}
+        ended = self.ends(terminateds, truncateds)
+        over, terminated = ALL in ended or self.now >= self._limit, ended.pop(ALL, False)
+        self._playing.update(obs)
+        leaving = self._playing if over else self._playing.intersection(ended)
+        infos = self.copy_infos(infos, [*obs, *leaving.difference(obs)])
+        self._playing -= leaving
+        return Answer(obs, infos, rewards, ended, over, terminated)
+
+
+def _copied(values: Any) -> dict[Agent, Any]:
+    items = by_agent(values).items()
+    return {agent: snapshot(value) for agent, value in items if agent not in _NOT_AGENTS}

@@ -1,0 +1,387 @@
+"""The episode of several agents: one chain each, and the environment's clock."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from everyturn.episodes.by_agent import ByAgent, ChunkByAgent
+from everyturn.episodes.chunk import Bounds
+from everyturn.episodes.getters import same
+from everyturn.episodes.single import SingleAgentEpisode
+from everyturn.experience import rules
+
+ALL = "__all__"
+_STEP = ("observations", "actions", "rewards", "infos", "extra_model_outputs")
+_ENDED = "agent {!r} has ended, so it cannot act or observe. Give it a new id"
+
+
+class MultiAgentEpisode(ChunkByAgent):
+    """Data are lists of `{agent: value}`, one per env step; `actions[i]` answers `observations[i]`.
+
+    A step opens when an agent acts, collects its rewards, and closes at its next observation or its
+    end. It belongs to the chunk in which it closes.
+    """
+
+    def __init__(
+        self,
+        id_: str | None = None,
+        *,
+        observations: Sequence[ByAgent] | None = None,
+        observation_space: Any = None,
+        infos: Sequence[ByAgent] | None = None,
+        actions: Sequence[ByAgent] | None = None,
+        action_space: Any = None,
+        rewards: Sequence[ByAgent] | None = None,
+        terminateds: ByAgent | bool = False,
+        truncateds: ByAgent | bool = False,
+        extra_model_outputs: Sequence[ByAgent] | None = None,
+        env_t_started: int | None = None,
+        agent_t_started: ByAgent | None = None,
+        len_lookback_buffer: int | str = "auto",
+        agent_episode_ids: ByAgent | None = None,
+        agent_module_ids: ByAgent | None = None,
+        agent_to_module_mapping_fn: Callable[[Any, "MultiAgentEpisode"], Any] | None = None,
+    ) -> None:
+        super().__init__(id_)
+        self.observation_space = {} if observation_space is None else observation_space
+        self.action_space = {} if action_space is None else action_space
+        self.agent_to_module_mapping_fn = agent_to_module_mapping_fn or _default_module
+        self.agent_episodes = {}
+        self.is_terminated = self.is_truncated = self.is_reset = False
+        self.env_t = self.env_t_started = env_t_started or 0
+        self._modules = dict(agent_module_ids or {})
+        self._episode_ids = dict(agent_episode_ids or {})
+        self._first_t = dict(agent_t_started or {})
+        self._strays: list[tuple[int, Any, float]] = []  # (tick, agent, reward) that no step got
+
+        seen, steps = list(observations or ()), max(len(observations or ()) - 1, 0)
+        notes = list(infos or [{}] * len(seen))
+        moves, paid = list(actions or ()), list(rewards or ())
+        outputs = list(extra_model_outputs or [{}] * steps)
+        lengths = {"infos": len(notes) - bool(seen), "actions": len(moves), "rewards": len(paid)}
+        for name, length in (lengths | {"extra_model_outputs": len(outputs)}).items():
+            self._require(
+                length == steps, f"{len(seen)} observations do not fit the number of {name}"
+            )
+        lookback = steps if len_lookback_buffer == "auto" else self._lookback(len_lookback_buffer)
+        self._reach = min(lookback, steps)
+        self.env_t -= self._reach
+        last_seen = {agent: i for i, each in enumerate(seen) for agent in each}
+        last_acted = {agent: i for i, each in enumerate(moves) for agent in each}
+        ended, stopped = _flags(terminateds), _flags(truncateds)
+        for i, obs in enumerate(seen):
+            if i:
+                self._step(obs, moves[i - 1], paid[i - 1], notes[i], outputs[i - 1])
+            else:
+                self.add_env_reset(observations=obs, infos=notes[0])
+            silent = [
+                agent for agent in obs if last_acted.get(agent, -1) < i == last_seen[agent] < steps
+            ]
+            self._end_agents(
+                {a: True for a in silent if ended.get(a) or not stopped.get(a)},
+                dict.fromkeys(silent, True),
+            )
+        self._end(ended, stopped)
+        self._strays = [each for each in self._strays if each[0] > self.env_t_started]
+        for agent, chain in self._chains().items():
+            chain.begin_at(max(chain.row_at(self.env_t_started), 1))
+            chain.renumber(self._first_t.get(agent, 0))
+        self._latest = self._began
+
+    def __len__(self) -> int:
+        return self.env_t - self.env_t_started
+
+    def __repr__(self) -> str:
+        return (
+            f"MultiAgentEpisode(id_={self.id_!r}, len={len(self)}, "
+            f"agents={list(self.agent_episodes)}, "
+            f"return={self.get_return():g}, done={self.is_done})"
+        )
+
+    def _where(self) -> str:
+        return f"Episode {self.id_!r} at env timestep {self.env_t}"
+
+    @property
+    def agent_ids(self) -> set[Any]:
+        return set(self.agent_episodes)
+
+    @property
+    def agent_episode_ids(self) -> dict[Any, str]:
+        return {agent: episode.id_ for agent, episode in self.agent_episodes.items()}
+
+    @property
+    def agent_t_started(self) -> dict[Any, int]:
+        starts = {agent: episode.t_started for agent, episode in self.agent_episodes.items()}
+        return defaultdict(int, self._first_t | starts)
+
+    def module_for(self, agent_id: Any) -> Any:
+        if agent_id not in self._modules:
+            self._modules[agent_id] = self.agent_to_module_mapping_fn(agent_id, self)
+        return self._modules[agent_id]
+
+    def _member(self, agent: Any) -> SingleAgentEpisode:
+        """The episode of an agent that is new."""
+        episode = SingleAgentEpisode(
+            self._episode_ids.get(agent),
+            observation_space=self.observation_space.get(agent),
+            action_space=self.action_space.get(agent),
+            t_started=self._first_t.get(agent),
+            agent_id=agent,
+            module_id=self.module_for(agent),
+            multi_agent_episode_id=self.id_,
+        )
+        return episode.to_numpy() if self.is_numpy else episode
+
+    def _adopt(self, agent: Any, member: SingleAgentEpisode) -> None:
+        """Take in an agent whose steps were gathered elsewhere."""
+        self.agent_episodes[agent], self._modules[agent] = member, member.module_id
+        for spaces, space in (
+            (self.observation_space, member.observation_space),
+            (self.action_space, member.action_space),
+        ):
+            if space is not None:
+                spaces[agent] = space
+
+    def add_env_reset(self, *, observations: ByAgent, infos: ByAgent | None = None) -> None:
+        self._require(not (self.is_reset or self.is_done), "it was reset already")
+        self._require_dicts(("observations", "infos"), observations, infos)
+        self.agent_episodes |= {agent: self._member(agent) for agent in observations}
+        self._observe(observations, infos or {})
+        self.is_reset, self._began = True, time.time()
+        self._latest = self._began
+
+    def add_env_step(
+        self,
+        observations: ByAgent,
+        actions: ByAgent,
+        rewards: ByAgent,
+        infos: ByAgent | None = None,
+        *,
+        terminateds: ByAgent | None = None,
+        truncateds: ByAgent | None = None,
+        extra_model_outputs: ByAgent | None = None,
+    ) -> None:
+        """One env step: the actions that were sent, with their outputs, and what came back."""
+        self._require_dicts(("terminateds", "truncateds"), terminateds, truncateds)
+        self._step(observations, actions, rewards, infos, extra_model_outputs)
+        if (terminateds and any(terminateds.values())) or (truncateds and any(truncateds.values())):
+            self._end(terminateds or {}, truncateds or {})
+        self._latest = time.time()
+
+    def _require_dicts(self, names: Sequence[str], *given: Any) -> None:
+        for value in given:
+            if not (value is None or type(value) is dict or isinstance(value, Mapping)):
+                name = next(name for name, each in zip(names, given, strict=True) if each is value)
+                raise self._error(f"{name} must be a dict by agent, not {value!r:.60}")
+
+    def _step(
+        self, seen: ByAgent, actions: ByAgent, rewards: ByAgent, infos: Any, outputs: Any
+    ) -> None:
+        """Everything is checked before anything is written."""
+        self._require_dicts(_STEP, seen, actions, rewards, infos, outputs)
+        seen, actions, outputs = seen or {}, actions or {}, outputs or {}
+        members, paid, joining = self.agent_episodes, [], {}
+        if not self.is_reset or self.is_terminated or self.is_truncated:
+            problem = "it is done, and takes no" if self.is_reset else "add_env_reset precedes a"
+            raise self._error(f"{problem} step of the agents {list({**actions, **seen})}")
+        for agent in actions:
+            self._require_action(agent, outputs.get(agent, {}))
+        for agent in outputs:
+            if agent not in actions and outputs[agent]:
+                raise self._error(f"agent {agent!r} has outputs, but no action")
+        for agent in rewards or ():
+            paid.append((agent, self._reward(rewards[agent], agent)))
+        for agent in seen:
+            if agent not in members:
+                joining[agent] = self._member(agent)
+            elif members[agent]._chain.done:
+                raise self._error(_ENDED.format(agent))
+
+        self.env_t = now = self.env_t + 1
+        for agent in actions:
+            members[agent]._chain.act(actions[agent], outputs.get(agent, {}), now)
+        for agent, reward in paid:
+            if reward and not (agent in members and members[agent]._chain.pay(reward, now)):
+                self._strays.append((now, agent, reward))
+        members |= joining
+        self._observe(seen, infos or {})
+
+    def _require_action(self, agent: Any, outputs: Any) -> None:
+        if (member := self.agent_episodes.get(agent)) is None:
+            raise self._error(f"agent {agent!r} acts, but has not observed")
+        if member._chain.status[-1] != rules.SEEN:
+            again = "agent {!r} acts again before its next observation"
+            raise self._error((_ENDED if member.is_done else again).format(agent))
+        if not (type(outputs) is dict or isinstance(outputs, Mapping)):
+            raise self._error(f"the outputs of agent {agent!r} must be a dict")
+        member._require_keys(outputs)
+
+    def _observe(self, observations: ByAgent, infos: ByAgent) -> None:
+        for agent, obs in observations.items():
+            self.agent_episodes[agent]._chain.observe(obs, infos.get(agent), self.env_t)
+
+    def _end_agents(self, terminateds: ByAgent, truncateds: ByAgent) -> None:
+        for agent in [*terminateds, *truncateds]:
+            member, terminated = self.agent_episodes.get(agent), terminateds.get(agent, False)
+            if member is not None and not member.is_done and (terminated or truncateds.get(agent)):
+                member._chain.end(terminated, self.env_t)
+
+    def _end(self, terminateds: ByAgent, truncateds: ByAgent) -> None:
+        self._end_agents(terminateds, truncateds)
+        members = self.agent_episodes.values()
+        everyone = bool(members) and all(each.is_done for each in members)
+        if everyone or terminateds.get(ALL) or truncateds.get(ALL):
+            terminated = everyone or bool(terminateds.get(ALL))
+            self._end_agents(
+                dict.fromkeys(self.agent_episodes, terminated),
+                dict.fromkeys(self.agent_episodes, True),
+            )
+            # The agents' own flags outrank the one for all.
+            only_truncated = bool(members) and all(each.is_truncated for each in members)
+            self.is_terminated = terminated and not only_truncated
+            self.is_truncated = not self.is_terminated
+
+    def get_terminateds(self) -> dict[Any, bool]:
+        return {agent: each.is_terminated for agent, each in self.agent_episodes.items()} | {
+            ALL: self.is_terminated
+        }
+
+    def get_truncateds(self) -> dict[Any, bool]:
+        return {agent: each.is_truncated for agent, each in self.agent_episodes.items()} | {
+            ALL: self.is_truncated
+        }
+
+    def get_return(self, include_hanging_rewards: bool = False) -> float:
+        """All closed steps, and the rewards that found no step. Optionally the open steps too."""
+        total = sum((each.get_return() for each in self.agent_episodes.values()), 0.0)
+        total += sum(reward for *_, reward in self._strays)
+        if include_hanging_rewards:
+            total += sum(chain.rewards[-1] for chain in self._chains().values())
+        return total
+
+    def get_agents_that_stepped(self) -> set[Any]:
+        return {agent for agent, chain in self._chains().items() if chain.tick[-1] == self.env_t}
+
+    def get_agents_to_act(self) -> set[Any]:
+        return {
+            agent
+            for agent in self.get_agents_that_stepped()
+            if not self.agent_episodes[agent].is_done
+        }
+
+    def agent_steps(self) -> int:
+        return sum(map(len, self.agent_episodes.values()))
+
+    def validate(self) -> None:
+        for episode in self.agent_episodes.values():
+            episode.validate()
+
+    def _set_numpy(self, on: bool) -> None:
+        self.is_numpy = on
+        for member in self.agent_episodes.values():
+            member.is_numpy = on
+
+    def to_numpy(self) -> Self:
+        """From now on, batches are arrays with time on axis 0."""
+        self._set_numpy(True)
+        return self
+
+    def print(self) -> None:
+        """A grid of env steps and agents, with an x wherever one observes."""
+        places = range(-self._reach, len(self) + self.is_reset)
+        width = max([2, *(len(str(place)) for place in places[:: max(len(places) - 1, 1)])]) + 2
+        margin = max([1, *(len(str(agent)) for agent in self.agent_episodes)]) + 2
+        print(("ts".ljust(margin) + "".join(str(place).ljust(width) for place in places)).rstrip())
+        for agent, chain in self._chains().items():
+            seen = chain.between(self.env_t_started - self._reach, self.env_t, "obs")
+            marks = (" x" * (self.env_t_started + place in seen) for place in places)
+            print((str(agent).ljust(margin) + "".join(x.ljust(width) for x in marks)).rstrip())
+
+    def cut(self, len_lookback_buffer: int = 0) -> Self:
+        """A successor of length 0 that takes over the open steps.
+
+        Each agent brings up to `len_lookback_buffer` of its own closed steps, however old.
+        """
+        self._require(
+            not self.is_done, f"it is done, and cannot be cut (agents {list(self.agent_episodes)})"
+        )
+        successor = self.slice(
+            Bounds(len(self), None), len_lookback_buffer=self._lookback(len_lookback_buffer)
+        )
+        successor._set_numpy(False)
+        successor._began = successor._latest = time.time()
+        return successor
+
+    def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
+        """A new chunk with the env steps i to j - 1, as the episode stood after them."""
+        start, stop, stride = slice_.indices(len(self))
+        if stride != 1:
+            raise NotImplementedError(
+                "A multi-agent episode can be sliced with a stride of 1 only."
+            )
+        own = max([self._reach, *(chain.first - 1 for chain in self._chains().values())])
+        lookback = own if len_lookback_buffer is None else self._lookback(len_lookback_buffer)
+        other = self._shell()
+        other._reach = min(
+            self._reach if len_lookback_buffer is None else lookback, self._reach + start
+        )
+        other.env_t_started = begin = self.env_t_started + start
+        other.env_t = end = self.env_t_started + max(start, stop)
+        other._strays = [each for each in self._strays if begin < each[0] <= end]
+        if end < self.env_t:
+            other.is_terminated = other.is_truncated = False
+        for agent, chain in self._chains().items():
+            if last := chain.row_at(end):
+                window = chain.window(max(chain.row_at(begin), 1), last, lookback)
+                window.rewind(end)
+                other.agent_episodes[agent] = self.agent_episodes[agent]._with(window)
+        return other
+
+    def _shell(self) -> Self:
+        other = super()._shell()
+        other.agent_episodes = {}
+        other._modules = dict(self._modules)
+        other._strays = list(self._strays)
+        return other
+
+    def _clone(self) -> Self:
+        other = self._shell()
+        other.agent_episodes = {agent: each._clone() for agent, each in self.agent_episodes.items()}
+        return other
+
+    def concat_episode(self, other: "MultiAgentEpisode") -> None:
+        """Append the chunk that starts where this one stops."""
+        self._require(isinstance(other, MultiAgentEpisode), f"cannot append {other!r:.60}")
+        self._require_successor(other, self.env_t, other.env_t_started)
+        for agent, theirs in other.agent_episodes.items():
+            if (mine := self.agent_episodes.get(agent)) is not None:
+                mine._require(
+                    mine.t == theirs.t_started,
+                    f"cannot append steps from timestep {theirs.t_started}",
+                )
+                mine._require_keys(theirs._chain.keys)
+                left = mine._chain.action_by(mine._chain.head, self.env_t)
+                carried = theirs._chain.action_by(theirs._chain.first, self.env_t)
+                if not same(left, carried):
+                    raise mine._error(
+                        f"its open actions are {list(left)!r:.60}, but the chunk to append starts "
+                        f"with {list(carried)!r:.60}"
+                    )
+        for agent, theirs in other._clone().agent_episodes.items():
+            if agent in self.agent_episodes:
+                self.agent_episodes[agent]._chain.extend(theirs._chain)
+            else:
+                self.agent_episodes[agent], theirs.is_numpy = theirs, self.is_numpy
+        self.env_t, self.is_reset = other.env_t, self.is_reset or other.is_reset
+        self.is_terminated, self.is_truncated = other.is_terminated, other.is_truncated
+        self._strays, self._modules = self._strays + other._strays, other._modules | self._modules
+        self._absorb(other)
+
+
+def _default_module(agent: Any, episode: MultiAgentEpisode) -> str:
+    return "default_policy"
+
+
+def _flags(given: ByAgent | bool | None) -> ByAgent:
+    return given if isinstance(given, Mapping) else {ALL: bool(given)}

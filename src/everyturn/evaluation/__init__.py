@@ -1,0 +1,1 @@
+"""Playing without learning: reports, tournaments and videos."""

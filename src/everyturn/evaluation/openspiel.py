@@ -1,0 +1,96 @@
+"""Judging a policy with OpenSpiel's own tools: its MCTS bot, and exploitability."""
+
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.adapters.openspiel import OpenSpielAdapter
+from everyturn.envs.slots import SlottedEnvs
+from everyturn.errors import UsageError
+from everyturn.experience.log import Log
+from everyturn.policies.loading import SavedPolicy
+from everyturn.policies.policy_set import PolicySet
+from everyturn.sampling.actors import Actor, Choice, PerSpaces, PolicyMapping
+from everyturn.sampling.collector import Collector
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array
+
+MOST_POSITIONS = 1_000_000
+
+
+def _adapters(collector: Any, purpose: str) -> list[OpenSpielAdapter]:
+    adapters = collector.envs.group.adapters if isinstance(collector.envs, SlottedEnvs) else [None]
+    if not isinstance(adapters[0], OpenSpielAdapter):
+        raise UsageError(f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe.")
+    if adapters[0].env.get_type().dynamics.name != "SEQUENTIAL":
+        raise UsageError(f"{purpose} needs a game in which the players take turns.")
+    return adapters
+
+
+class _Searcher(Actor):
+    def __init__(
+        self, spaces: AgentSpaces, adapters: list[OpenSpielAdapter], simulations: int
+    ) -> None:
+        super().__init__("opponent", spaces)
+        self._adapters, self._simulations = adapters, simulations
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        import pyspiel
+
+        game, seed = self._adapters[0].env, int(rng.integers(2**31))
+        evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
+        bot = pyspiel.MCTSBot(game, evaluator, 2.0, self._simulations, 1000, True, seed, False)
+        envs = log.rows["order"][rows] >> 32
+        moves = [np.array([bot.step(self._adapters[env].position) for env in envs])]
+        return Choice(moves, moves, {})
+
+
+def searcher(name: str, collector: Collector) -> PolicyMapping:
+    """`name` is "mcts" or "mcts:SIMULATIONS". The bot values a leaf by one random playout."""
+    adapters, simulations = (
+        _adapters(collector, "The MCTS opponent"),
+        name.partition(":")[2] or "100",
+    )
+    game = adapters[0].env
+    if not simulations.isdecimal() or not 2 <= int(simulations) <= 10**7:
+        raise UsageError(f"Write mcts, or mcts:N with 2 to 10,000,000 simulations, not {name!r}.")
+    kind = game.get_type()
+    if kind.information.name != "PERFECT_INFORMATION" or kind.reward_model.name != "TERMINAL":
+        raise UsageError(
+            "The MCTS opponent needs a game with nothing hidden, which pays at its end."
+        )
+    return PerSpaces(lambda spaces: _Searcher(spaces, adapters, int(simulations)))
+
+
+def exploitability(policy_set: PolicySet, collector: Collector) -> float:
+    """What a player gains on average by a best response to the others: 0 at an equilibrium."""
+    adapter = _adapters(collector, "Exploitability")[0]
+    game = adapter.env
+    if not game.get_type().provides_information_state_string:
+        raise UsageError("Exploitability needs a game that has information states.")
+    trained = [policy_set.trained_for(agent, collector.spaces(agent)) for agent in adapter.agents]
+    if any(policy.history for policy in trained):
+        raise UsageError("Exploitability needs policies without views or memory.")
+    players = [SavedPolicy(policy) for policy in trained]
+    table: dict[str, list[tuple[int, float]]] = {}
+    for key, position in _decisions(game).items():
+        seat = position.current_player()
+        odds = players[seat].probabilities(adapter.observe(position, seat), adapter.agents[seat])
+        table[key] = [(move, float(odds[move])) for move in position.legal_actions()]
+
+    import pyspiel
+
+    return pyspiel.nash_conv(game, table) / game.num_players()
+
+
+def _decisions(game: Any) -> dict[str, Any]:
+    """One position for each information state. A game that is too large is refused first."""
+    found, waiting, count = {}, [game.new_initial_state()], 0
+    while waiting:
+        position = waiting.pop()
+        if position.current_player() >= 0:
+            found[position.information_state_string()] = position
+        waiting += [position.child(move) for move in position.legal_actions()]
+        if (count := count + 1) > MOST_POSITIONS:
+            raise UsageError(f"Exploitability is for games of up to {MOST_POSITIONS:,} positions.")
+    return found

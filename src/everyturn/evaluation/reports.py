@@ -1,0 +1,174 @@
+"""Evaluation: new episodes without learning, against an opponent from every seat."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.adapters.gym_vector import VectorEnvs
+from everyturn.envs.tick import Agent
+from everyturn.errors import UsageError, whole_number
+from everyturn.evaluation import openspiel
+from everyturn.evaluation.generators import generators_restored
+from everyturn.evaluation.survey import survey
+from everyturn.experience.log import Log
+from everyturn.policies.league import result_of
+from everyturn.policies.policy_set import TRAINED, PolicySet, player_of
+from everyturn.policies.spec import seed_for
+from everyturn.sampling.actors import Actor, Choice, PolicyMapping
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.rollout import EpisodeResult
+from everyturn.sampling.runner import mapping_of, require_an_end
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array, tree_map
+
+_RATES = ("loss_rate", "draw_rate", "win_rate")
+_Z = 1.96  # intervals hold 95%
+
+
+@generators_restored()
+def evaluate(
+    policy_set: PolicySet,
+    factory: Callable[[], Any],
+    episodes: int,
+    opponent: Any = None,
+    explore: bool | None = None,
+    seed: int = 0,
+    exploitability: bool = False,
+) -> dict[str, Any]:
+    episodes = whole_number("episodes", episodes, 1)
+    seeds = seed_for(whole_number("seed", seed), "evaluate")
+    searching = isinstance(opponent, str) and opponent.partition(":")[0] == "mcts"
+    rival = opponent if opponent is None or searching else player_of(opponent)
+    explore = isinstance(rival, PolicySet) if explore is None else explore
+    own, seats = policy_set.seated(explore), list[Agent]()
+
+    seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, collector.size))
+
+    def matchmaker(number: int, rng: np.random.Generator) -> PolicyMapping:
+        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
+            opposes = seats and agent != seats[number % len(seats)]
+            actor = (others if opposes else own)(agent, spaces)
+            return seeded(actor) if getattr(actor, "explore", True) else actor
+
+        return mapping
+
+    def episode_seed(number: int) -> int:
+        return int(_below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
+
+    # Late rewards change no return, and spare the warning about them.
+    options: Any = {"late_rewards": True, "keep_infos": False, "episode_seed": episode_seed}
+    with closing(
+        Collector(factory, matchmaker, math.isqrt(min(episodes, 256)), seeds, **options)
+    ) as collector:
+        if rival is not None:
+            agents = collector.agents or list(survey(factory).agents)
+            if len(agents) < 2:
+                raise UsageError("The environment has only one agent, so it takes no opponent.")
+            seats += [
+                agent for agent in agents if policy_set.assigned(agent) not in policy_set.frozen
+            ] or agents
+            others = (
+                openspiel.searcher(rival, collector)
+                if searching
+                else mapping_of(rival, "opponent", explore)
+            )
+        extra = (
+            {"exploitability": openspiel.exploitability(policy_set, collector)}
+            if exploitability
+            else {}
+        )
+        outcomes = _play(collector, episodes)
+    return _report(outcomes, seats) | extra
+
+
+def _below(seeds: np.random.SeedSequence, *key: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seeds.entropy, spawn_key=(*seeds.spawn_key, *key))
+
+
+class _SeededByEpisode(Actor):
+    """Each draw depends on its episode, agent and step alone, not on the episodes beside it."""
+
+    def __init__(self, actor: Actor, seeds: np.random.SeedSequence, num_envs: int) -> None:
+        super().__init__(actor.name, actor.spaces)
+        self._actor, self._seeds, self._num_envs = actor, seeds, num_envs
+        self.sampled, self.outputs = actor.sampled, actor.outputs
+        self.history, self.views = actor.history, actor.views
+
+    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
+        choices = []
+        for row in rows.tolist():
+            env, count = divmod(int(log.rows["order"][row]), 1 << 32)
+            key = count * self._num_envs + env, int(log.rows["rank"][row]), int(log.t[row])
+            own = np.random.default_rng(_below(self._seeds, *key))
+            choices.append(self._actor.act(log, np.array([row]), own))
+        return tree_map(lambda *parts: np.concatenate(parts), *choices)
+
+
+def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
+    """The episodes that begin first. Taking those that end first would favour short ones."""
+    # A vector environment takes seeds only when all of it is reset, so it plays in waves.
+    wave = collector.size if isinstance(collector.envs, VectorEnvs) else episodes
+    found: dict[int, EpisodeResult] = {}
+    for first in range(0, episodes, wave):
+        wanted = range(first, min(first + wave, episodes))
+        collector.restart(first // wave)
+        while len(found) < wanted.stop:
+            rollout = collector.sample(8)
+            found |= {each.number: each for each in rollout._results if each.number in wanted}
+            require_an_end(rollout)
+    return [found[number] for number in range(episodes)]
+
+
+def _report(outcomes: Sequence[EpisodeResult], seats: Sequence[Agent]) -> dict[str, Any]:
+    returns: dict[Agent, list[float]] = defaultdict(list)
+    results: dict[Agent, list[int]] = defaultdict(list)
+    means = []
+    for outcome in outcomes:
+        if seats:
+            own = listed = [seats[outcome.number % len(seats)]]
+            results[own[0]].append(result_of(outcome.returns, own[0]))
+        else:
+            listed = list(outcome.returns)
+            own = [agent for agent in listed if outcome.actors.get(agent) == TRAINED] or listed
+        for agent in listed:
+            returns[agent].append(outcome.returns.get(agent, 0.0))
+        means.append(fmean([outcome.returns.get(agent, 0.0) for agent in own] or [0.0]))
+    mean = fmean(means)
+    margin = _Z * stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
+    report: dict[str, Any] = {
+        "episodes": len(outcomes),
+        "return": mean,
+        "return_interval": None if margin is None else [mean - margin, mean + margin],
+        "returns": {agent: fmean(values) for agent, values in returns.items()},
+        "episode_length": fmean(outcome.ticks for outcome in outcomes),
+    }
+    if seats:
+        report |= _rates([result for each in results.values() for result in each])
+        report["seats"] = {
+            seat: {"episodes": len(each), **_rates(each)} for seat, each in results.items()
+        }
+    return report
+
+
+def _rates(results: Sequence[int]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for result in (2, 1, 0):
+        found[_RATES[result]] = rate = results.count(result) / len(results)
+        found[f"{_RATES[result]}_interval"] = wilson(rate, len(results))
+    return found
+
+
+def wilson(rate: float, count: int) -> list[float]:
+    """Wilson's interval, which holds up at rates of 0 and 1."""
+    pull = _Z**2 / count
+    middle, margin = rate + pull / 2, math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    return [
+        max(0.0, min(rate, (middle - margin) / (1 + pull))),
+        min(1.0, max(rate, (middle + margin) / (1 + pull))),
+    ]

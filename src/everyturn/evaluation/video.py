@@ -1,0 +1,74 @@
+"""A GIF of one episode."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.making import adapt
+from everyturn.errors import UsageError, require
+from everyturn.evaluation.generators import generators_restored
+from everyturn.policies.policy_set import PolicySet, player_of
+from everyturn.policies.spec import seed_for
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.runner import mapping_of
+
+MOST_FRAMES = 1000
+_LONGEST_SIDE = 480  # pixels
+
+
+@generators_restored()
+def record_video(
+    policy_set: PolicySet,
+    env: EnvSource,
+    args: Mapping[str, Any],
+    path: Path,
+    opponent: Any,
+    explore: bool,
+    seed: int,
+) -> None:
+    """With an opponent, the run has the first seat. It needs `render_mode="rgb_array"`."""
+    images = require("PIL.Image", "plot")
+    frames: list[Any] = []
+    made: list[Any] = []
+    factory = factory_of(env, {**args, "render_mode": "rgb_array"})
+    own = policy_set.seated(explore)
+    others = own if opponent is None else mapping_of(player_of(opponent), "opponent", explore)
+
+    def shoot() -> None:
+        pixels = adapt(made[0]).render()
+        if not (isinstance(pixels, np.ndarray) and pixels.ndim == 3):
+            raise UsageError('A GIF needs an environment that draws with render_mode="rgb_array".')
+        frames.append(images.fromarray(pixels.astype(np.uint8)))
+        frames[-1].thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+
+    def make() -> Any:
+        made.append(game := factory())
+        reset = game.reset
+
+        def before_next_episode(*arguments: Any, **keywords: Any) -> Any:
+            """The runner starts one at once, so this is the last look at the one that ended."""
+            if frames:
+                shoot()
+            return reset(*arguments, **keywords)
+
+        game.reset = before_next_episode
+        return game
+
+    def mapping(agent: Any, spaces: Any) -> Any:
+        return (own if agent in collector.agents[:1] else others)(agent, spaces)
+
+    seeds = seed_for(seed, "film")
+    with closing(Collector(make, lambda *_: mapping, 1, seeds, late_rewards=True)) as collector:
+        collector.advance(0)
+        while not collector.results and len(frames) < MOST_FRAMES:
+            shoot()
+            collector.advance(1)
+    rate = getattr(made[0], "metadata", {}).get("render_fps") or 10
+    path.parent.mkdir(parents=True, exist_ok=True)
+    frames[0].save(
+        path, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rate), loop=0
+    )

@@ -1,0 +1,1 @@
+"""What all algorithms share: settings, minibatches, the update and compiling."""

@@ -1,0 +1,1 @@
+"""Which agent gets which policy; leagues; and loading policies."""

@@ -1,0 +1,130 @@
+"""Settings as plain data, the way checkpoints and config files hold them.
+
+The user's own code is stored by its name alone, as `{"user_code": name}`, and never imported.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from everyturn.algorithms.bc import BC
+from everyturn.algorithms.dqn import DQN
+from everyturn.algorithms.ppo import PPO
+from everyturn.algorithms.sac import SAC
+from everyturn.connectors import actions, observations, rewards
+from everyturn.connectors.base import Connector, name_of
+from everyturn.errors import UsageError, suggest
+from everyturn.experience.views import View
+from everyturn.learning.settings import Algorithm, Settings
+
+USER_CODE = "user_code"
+ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "bc": BC}
+CONNECTORS: dict[str, type[Connector]] = {
+    each.__name__: each
+    for each in (
+        observations.DropObservations,
+        observations.FlattenObservations,
+        observations.NormalizeObservations,
+        rewards.ClipRewards,
+        rewards.NormalizeRewards,
+        actions.ClipActions,
+        actions.FlattenActions,
+        actions.RescaleActions,
+    )
+}
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Algorithm):
+        shipped = type(value) in ALGORITHMS.values()
+        name = type(value).__name__
+        return {"algo": name.lower(), **plain(dict(value))} if shipped else {USER_CODE: name}
+    if isinstance(value, Settings):
+        return plain(dict(value))
+    if isinstance(value, View):
+        return plain(dataclasses.asdict(value))
+    if type(value) in CONNECTORS.values():
+        return {"connector": name_of(value), **plain(value.arguments())}
+    if isinstance(value, Mapping) and not code_in([plain(key) for key in value]):
+        return {key: plain(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    if isinstance(value, np.generic | os.PathLike):
+        return value.item() if isinstance(value, np.generic) else os.fspath(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return {USER_CODE: name_of(value)}
+
+
+def code_in(value: Any) -> list[str]:
+    """The names of the user's code in a plain value."""
+    if isinstance(value, Mapping):
+        return [value[USER_CODE]] if USER_CODE in value else code_in(list(value.values()))
+    return (
+        [name for part in value for name in code_in(part)]
+        if isinstance(value, list | tuple)
+        else []
+    )
+
+
+def with_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings under those `given` now, which must replace any code of the user's."""
+    settings = {**stored, **{name: each for name, each in given.items() if each is not None}}
+    missing = {name: found for name, each in settings.items() if (found := code_in(each))}
+    if missing:
+        used = ", ".join(f"{name} ({', '.join(found)})" for name, found in missing.items())
+        flags = " ".join(
+            "--env MODULE:NAME" if name == "env" else f"--set {name}=..." for name in missing
+        )
+        raise UsageError(
+            f"This run was made with your own {used}. Loading never imports code that a file "
+            f"names, so pass {'=, '.join(missing)}= again (on the command line: {flags})."
+        )
+    return settings
+
+
+def algorithm_of(form: Any) -> Algorithm:
+    """From an algorithm, its name, or a dict of `algo` and settings."""
+    if isinstance(form, Algorithm):
+        return form
+    settings = dict(form) if isinstance(form, Mapping) else {"algo": form}
+    name = settings.pop("algo", "ppo")
+    if not isinstance(name, str):
+        raise UsageError(f"The algorithm is an object such as et.PPO(), not {name!r:.80}.")
+    if name.lower() not in ALGORITHMS:
+        raise UsageError(f"Unknown algorithm {name!r}. {suggest(name, ALGORITHMS)}")
+    return ALGORITHMS[name.lower()](**settings)
+
+
+def views_of(forms: Any) -> dict[str, View]:
+    """From views, or dicts of their arguments."""
+    if not isinstance(forms or {}, Mapping):
+        raise UsageError(f"views must be a dict of names and et.View objects, not {forms!r:.80}.")
+    views, known = {}, [field.name for field in dataclasses.fields(View)]
+    for name, form in (forms or {}).items():
+        if not isinstance(form, View | Mapping):
+            raise UsageError(f"View {name!r} must be an et.View, not {form!r:.80}.")
+        for key in () if isinstance(form, View) else form.keys() - set(known):
+            raise UsageError(f"View {name!r} has no setting {key!r}. {suggest(key, known)}")
+        views[name] = form if isinstance(form, View) else View(**form)
+    return views
+
+
+def connectors_of(forms: Any) -> list[Any]:
+    """From connectors, the names of shipped ones, or dicts of `connector` and arguments."""
+    found = []
+    for form in forms if isinstance(forms, list | tuple) else [forms] * (forms is not None):
+        if isinstance(form, str | Mapping):
+            arguments = {"connector": form} if isinstance(form, str) else dict(form)
+            name = str(arguments.pop("connector", None))
+            if name not in CONNECTORS:
+                raise UsageError(f"Unknown connector {name!r}. {suggest(name, CONNECTORS)}")
+            try:
+                form = CONNECTORS[name](**arguments)
+            except TypeError as error:
+                raise UsageError(f"{name} cannot take {arguments}: {error}") from None
+        found.append(form)
+    return found

@@ -1,0 +1,116 @@
+"""Self-play against earlier versions of the learner."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from everyturn.envs.tick import Agent
+from everyturn.learning.settings import Count, Settings, Share
+from everyturn.models.policy import Policy
+from everyturn.sampling.rollout import EpisodeResult
+
+RESULTS = ("losses", "draws", "wins")
+_ELO_STEP = 4.0
+
+
+class League(Settings):
+    """The learner takes one seat in turn, and a snapshot of it takes the others."""
+
+    size: Annotated[Count, Field(le=1000)] = 8
+    """The most snapshots. A new one replaces the oldest."""
+    snapshot_every: Count = 20_000
+    """Environment steps between two snapshots."""
+    opponents: Literal["uniform", "hardest"] = "uniform"
+    """With "hardest", a snapshot is drawn more often the more the learner has lately lost to it."""
+    self_play: Share = 0.0
+    """The share of episodes in which the learner takes every seat."""
+
+
+def result_of(returns: Mapping[Agent, float], agent: Agent) -> int:
+    """An index into RESULTS: the agent's return against the best of the others'."""
+    others = (value for other, value in returns.items() if other != agent)
+    return int(np.sign(round(returns.get(agent, 0.0) - max(others, default=0.0), 9))) + 1
+
+
+@dataclass
+class Standing:
+    """A snapshot's rating, and the learner's results against it."""
+
+    rating: float
+    lately: float = 0.5  # a running mean of the learner's scores
+    results: list[int] = field(default_factory=lambda: [0, 0, 0])
+
+
+class SnapshotPool:
+    """The snapshots, by the step of their taking. `restore(name, state)` builds a policy."""
+
+    def __init__(self, settings: League, restore: Callable[[str, Any], Policy]) -> None:
+        self.settings, self._restore_snapshot = settings, restore
+        self.rating = 1000.0
+        self.standings: dict[int, Standing] = {}
+        self.snapshots: dict[int, dict[str, Any]] = {}  # the state of each policy
+        self._actors: dict[int, dict[str, Policy]] = {}
+
+    def keep_up(self, policies: Mapping[str, Policy], env_steps: int) -> None:
+        """Take a snapshot if one is due."""
+        every = self.settings.snapshot_every
+        if not self.snapshots or env_steps // every > max(self.snapshots) // every:
+            self.snapshots[env_steps] = {name: each.get_state() for name, each in policies.items()}
+            self.standings[env_steps] = Standing(self.rating)
+            self._retain(sorted(self.snapshots)[-self.settings.size :])
+
+    def _retain(self, kept: Sequence[int]) -> None:
+        self.snapshots = {step: self.snapshots[step] for step in kept}
+        self.standings = {step: self.standings[step] for step in kept}
+        self._actors = {step: self._actors[step] for step in kept if step in self._actors}
+
+    def draw(self, rng: np.random.Generator) -> Mapping[str, Policy]:
+        """The opponents of one episode, by the names of the policies that they once were."""
+        if rng.random() < self.settings.self_play:
+            return {}
+        hardest = self.settings.opponents == "hardest"
+        odds = np.cumsum(
+            [0.01 + hardest * (1 - each.lately) ** 2 for each in self.standings.values()]
+        )
+        step = list(self.standings)[odds.searchsorted(rng.random() * odds[-1])]
+        if step not in self._actors:
+            states = self.snapshots[step].items()
+            self._actors[step] = {
+                name: self._restore_snapshot(name, state) for name, state in states
+            }
+            for actor in self._actors[step].values():
+                actor.name, actor.transient = f"{actor.name}@{step}", True
+        return self._actors[step]
+
+    def score(self, outcomes: Iterable[EpisodeResult], learners: Mapping[str, Policy]) -> None:
+        for outcome in outcomes:
+            seats = [agent for agent, actor in outcome.actors.items() if actor in learners]
+            steps = {actor.rpartition("@")[2] for actor in outcome.actors.values() if "@" in actor}
+            for step, standing in self.standings.items():
+                if seats and str(step) in steps:
+                    result = result_of(outcome.returns, seats[0])
+                    standing.results[result] += 1
+                    standing.lately += 0.02 * (result / 2 - standing.lately)
+                    expected = 1 / (1 + 10 ** ((standing.rating - self.rating) / 400))
+                    self.rating += _ELO_STEP * (result / 2 - expected)
+
+    def metrics(self) -> dict[str, Any]:
+        table = [
+            {"step": step, "rating": each.rating, **dict(zip(RESULTS, each.results, strict=True))}
+            for step, each in self.standings.items()
+        ]
+        return {"rating": self.rating, "snapshots": table}
+
+    def get_state(self) -> dict[str, Any]:
+        standings = {step: dict(vars(each)) for step, each in self.standings.items()}
+        return {"rating": self.rating, "standings": standings, "snapshots": dict(self.snapshots)}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """`state` may leave out the snapshots that this pool has."""
+        self.rating = state["rating"]
+        self.standings = {step: Standing(**each) for step, each in state["standings"].items()}
+        self.snapshots |= state["snapshots"]
+        self._retain(list(self.standings))

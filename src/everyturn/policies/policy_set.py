@@ -1,0 +1,167 @@
+"""Several policies, and which agent each one plays."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from everyturn.envs.tick import Agent
+from everyturn.errors import UsageError, suggest
+from everyturn.experience.views import View
+from everyturn.policies import config_io
+from everyturn.policies.spec import TrainedPolicy
+from everyturn.sampling.actors import Actor, PolicyMapping
+from everyturn.sampling.runner import mapping_of
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.storage.checkpoints import damage_reported, read_checkpoint
+from everyturn.storage.files import FilePath
+
+TRAINED = "trained"
+
+
+class PolicySet:
+    """`assign` maps patterns of agent ids to the names of `policies` and of `frozen` players.
+
+    A frozen player is "random", a policy set or a function. Without a pattern, spaces decide.
+    """
+
+    def __init__(
+        self,
+        policies: dict[str, TrainedPolicy],
+        frozen: Mapping[str, Any],
+        assign: Mapping[Any, str],
+    ) -> None:
+        self.policies, self.frozen = policies, dict(frozen)
+        self.patterns = {str(pattern): name for pattern, name in assign.items()}
+
+    def assigned(self, agent: Agent) -> str | None:
+        """An exact id goes before patterns, and an earlier pattern before a later one."""
+        text = str(agent)
+        matches = (name for pattern, name in self.patterns.items() if fnmatchcase(text, pattern))
+        return self.patterns.get(text) or next(matches, None)
+
+    def trained_for(self, agent: Agent, spaces: AgentSpaces) -> TrainedPolicy:
+        named = self.policies.get(self.assigned(agent) or "")
+        candidates = [named] if named else list(self.policies.values())
+        fitting = [policy for policy in candidates if policy.spaces.key == spaces.key]
+        if not fitting:
+            known = "; ".join(f"policy {each.name!r} has {each.spaces}" for each in candidates)
+            raise UsageError(
+                f"Agent {agent!r} has {spaces}, but was not trained for them: {known}."
+            )
+        if len(fitting) > 1:
+            raise UsageError(
+                f"Agent {agent!r} could be played by any of the policies "
+                f"{[each.name for each in fitting]}. Pick one with et.load_policy(DIR, name=...)."
+            )
+        return fitting[0]
+
+    def _mapping(self, name: str, explore: bool) -> PolicyMapping:
+        """The trained policies play every agent, as actors called `name`."""
+        variant = functools.cache(lambda policy: policy.variant(name, explore))
+        return lambda agent, spaces: variant(self.trained_for(agent, spaces))
+
+    def seated(self, explore: bool) -> PolicyMapping:
+        """As in training: frozen players keep their agents. The other actors are called TRAINED."""
+        trained = self._mapping(TRAINED, explore)
+        frozen = functools.cache(lambda name: mapping_of(self.player(name), "frozen"))
+
+        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
+            name = self.assigned(agent)
+            return (frozen(name) if name in self.frozen else trained)(agent, spaces)
+
+        return mapping
+
+    def player(self, name: str) -> Any:
+        """A frozen player, which is restored when it is first needed."""
+        player = self.frozen[name]
+        if isinstance(player, Mapping):
+            if code := config_io.code_in(player):
+                raise UsageError(
+                    f"Policy {name!r} is your own code ({', '.join(code)}), which "
+                    "loading never imports. Pass it again: Trainer.load(DIR, "
+                    f"algorithm={{{name!r}: ...}})."
+                )
+            player = self.frozen[name] = PolicySet.restored(player, {})
+        return player
+
+    def record(self) -> dict[str, Any]:
+        frozen = {
+            name: each.record() if isinstance(each, PolicySet) else config_io.plain(each)
+            for name, each in self.frozen.items()
+        }
+        policies = {name: policy.record() for name, policy in self.policies.items()}
+        return {"policies": policies, "frozen": frozen, "assign": self.patterns}
+
+    @staticmethod
+    def restored(record: Mapping[str, Any], code: Mapping[str, Any]) -> "PolicySet":
+        own, names = first_use(), [*record["policies"], *record["frozen"]]
+        policies = {
+            name: TrainedPolicy.restored(name, each, settings_for(name, code, names), own)
+            for name, each in record["policies"].items()
+        }
+        return PolicySet(policies, record["frozen"], record["assign"])
+
+
+def load_policy_set(folder: FilePath, name: str | None = None, **code: Any) -> PolicySet:
+    """The policies of a saved run, or just the one called `name`."""
+    sections = read_checkpoint(folder, "policies")
+    with damage_reported(folder):
+        record = sections["policies"]
+        if name is not None:
+            if name not in record["policies"]:
+                hint = suggest(name, record["policies"])
+                raise UsageError(f"{folder} has no trained policy {name!r}. {hint}")
+            code = settings_for(name, code, list(record["policies"]))
+            record = {"policies": {name: record["policies"][name]}, "frozen": {}, "assign": {}}
+        return PolicySet.restored(record, code)
+
+
+def player_of(source: Any) -> Any:
+    """A run folder, a loaded policy or a trainer as a policy set. "random" and functions stay."""
+    if isinstance(source, str | os.PathLike):
+        return source if source == "random" else load_policy_set(source)
+    player = getattr(source, "_policy_set", source)
+    if not (isinstance(player, PolicySet) or (callable(player) and not isinstance(player, type))):
+        raise UsageError(
+            f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
+            "folder, a loaded policy, or a function (agent_id, obs) -> action."
+        )
+    return player
+
+
+def settings_for(name: str, settings: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """One policy's share of settings, any of which may be a dict by the `names` of policies."""
+    found = {}
+    for key, value in settings.items():
+        if not by_policy(key, value, names):
+            found[key] = value
+        elif name in value:
+            found[key] = value[name]
+    return found
+
+
+def by_policy(key: str, value: Any, names: list[str]) -> bool:
+    """Whether a setting is a dict by policy. Its shape tells, since not all names may be known."""
+    if not (isinstance(value, Mapping) and value):
+        return False
+    if set(value) <= set(names):
+        return True
+    if key == "views":  # the dict of one view's arguments holds no views and no dicts
+        inner = (
+            part for each in value.values() if isinstance(each, Mapping) for part in each.values()
+        )
+        return any(isinstance(part, View | Mapping) for part in inner)
+    return not value.keys() & {"connector", config_io.USER_CODE} and key != "algorithm"
+
+
+def first_use() -> Callable[[Any], Any]:
+    """A function that returns an object itself the first time, and later a copy of it."""
+    used: dict[int, Any] = {}
+
+    def own(thing: Any) -> Any:
+        return copy.deepcopy(thing) if id(thing) in used else used.setdefault(id(thing), thing)
+
+    return own

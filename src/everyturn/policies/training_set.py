@@ -1,0 +1,237 @@
+"""The policies of a training run. They are built as their agents appear."""
+
+import copy
+import hashlib
+import warnings
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import torch
+
+from everyturn.connectors.probing import Probe
+from everyturn.envs.tick import Agent
+from everyturn.errors import UsageError, suggest
+from everyturn.learning.settings import Algorithm
+from everyturn.policies import config_io
+from everyturn.policies.league import SnapshotPool
+from everyturn.policies.policy_set import PolicySet, by_policy, first_use, player_of, settings_for
+from everyturn.policies.settings import PolicySettings
+from everyturn.policies.spec import PolicySpec, TrainedPolicy, probe_in, spaces_in
+from everyturn.sampling.actors import Actor, PolicyMapping
+from everyturn.sampling.collector import Collector
+from everyturn.sampling.runner import mapping_of
+from everyturn.spaces.agent import AgentSpaces
+
+SHARED = "policy"
+_MOST_POLICIES = 1000
+_BY_POLICY = [key for key in PolicySpec.model_fields if key != "algorithm"]
+
+
+def is_algorithm(form: Any) -> bool:
+    if isinstance(form, Mapping):
+        return isinstance(form.get("algo"), str)
+    return isinstance(form, Algorithm) or (
+        isinstance(form, str) and form.lower() in config_io.ALGORITHMS
+    )
+
+
+class TrainingSet(PolicySet):
+    """`algorithm` is one for all policies, or a dict of algorithms and frozen players by name."""
+
+    def __init__(self, algorithm: Any, settings: PolicySettings, device: str = "cpu") -> None:
+        self.named = isinstance(algorithm, Mapping) and not is_algorithm(algorithm)
+        players = dict(algorithm) if self.named else {SHARED: config_io.algorithm_of(algorithm)}
+        self.algorithms = {
+            n: config_io.algorithm_of(each) for n, each in players.items() if is_algorithm(each)
+        }
+        frozen = {
+            name: each if isinstance(each, Mapping) else player_of(each)
+            for name, each in players.items()
+            if name not in self.algorithms
+        }
+        if not self.algorithms or not all(isinstance(name, str) and name for name in players):
+            raise UsageError('Give at least one algorithm, under a name: {"name": et.PPO()}.')
+        assign = settings.assign
+        if assign is None and self.named:
+            assign = {"*": next(iter(players))} if len(players) == 1 else {n: n for n in players}
+        super().__init__({}, frozen, assign if isinstance(assign, dict) else {})
+        self.settings, self._device = settings, torch.device(device)
+        self._choose = assign if callable(assign) else None
+        self._by_spaces: dict[str, str] | None = {} if assign is None else None
+        self._names = list(players) if self.named else list(self.patterns.values())
+        self._frozen_mappings = {name: mapping_of(self.player(name), name) for name in frozen}
+        self._own = first_use()
+        self.agents: list[Agent] = []  # those that the environment declares
+        self.state_width = 0
+        self.pool = (
+            SnapshotPool(settings.league, self._restore_snapshot) if settings.league else None
+        )
+        for name in self.patterns.values():
+            self._require_known(name, "assign=")
+        for name in self.algorithms:
+            self._spec(name)
+
+    @property
+    def central(self) -> bool:
+        return any(getattr(each, "central_critic", False) for each in self.algorithms.values())
+
+    def collector(self, factory: Callable[[], Any], seed: np.random.SeedSequence) -> Collector:
+        settings = self.settings
+        return Collector(
+            factory,
+            self._match,
+            settings.num_envs or 1,
+            seed,
+            late_rewards=settings.late_rewards,
+            keep_infos=bool(settings.learner),  # only episode objects show them
+            state=self.central,
+            processes=settings.processes,
+        )
+
+    def _match(self, number: int, rng: np.random.Generator) -> PolicyMapping:
+        opponents = self.pool.draw(rng) if self.pool and self.pool.snapshots else None
+        if not opponents:
+            return self.actor
+        seats = self._seats()
+        seat = seats[sum(divmod(number, self.settings.num_envs or 1)) % len(seats)]
+
+        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
+            actor = self.actor(agent, spaces)
+            return actor if agent == seat else opponents.get(actor.name, actor)
+
+        return mapping
+
+    def assigned(self, agent: Agent) -> str | None:
+        return self._choose(agent) if self._choose else super().assigned(agent)
+
+    def actor(self, agent: Agent, spaces: AgentSpaces) -> Actor:
+        name = self._name(agent, spaces)
+        if name in self.frozen:
+            return self._frozen_mappings[name](agent, spaces)
+        policy = self.policies.get(name) or self.build(name, spaces, Probe(agent, new_run=True))
+        if policy.spaces.key != spaces.key:
+            raise UsageError(
+                f"Agent {agent!r} has {spaces}, but its policy {name!r} has {policy.spaces}. "
+                "Agents with different spaces need different policies."
+            )
+        return policy
+
+    def trained_for(self, agent: Agent, spaces: AgentSpaces) -> TrainedPolicy:
+        actor = self.actor(agent, spaces)
+        mine = self.policies.get(actor.name)
+        return mine or super().trained_for(agent, spaces)
+
+    def _name(self, agent: Agent, spaces: AgentSpaces) -> str:
+        if self._by_spaces is not None:
+            if spaces.key in self._by_spaces:
+                return self._by_spaces[spaces.key]
+            # Workers meet undeclared agents in any order, and must agree on the name.
+            digest = hashlib.sha256(spaces.key.encode()).hexdigest()
+            return f"{SHARED}_{digest[:6]}" if self.policies else SHARED
+        name = self.assigned(agent)
+        if name is None and not self._choose:
+            raise UsageError(
+                f"Agent {agent!r} has no policy: it matches none of the patterns "
+                f"{list(self.patterns)}. Add one to assign=, for one of the policies {self._names}."
+            )
+        self._require_known(name, f"For agent {agent!r}, assign=")
+        return str(name)
+
+    def _require_known(self, name: Any, source: str) -> None:
+        if not isinstance(name, str) or (self.named and name not in self._names):
+            raise UsageError(
+                f"{source} gives the unknown policy {name!r}. {suggest(name, self._names)}"
+            )
+
+    def _spec(self, name: str) -> PolicySpec:
+        shared = {key: getattr(self.settings, key) for key in _BY_POLICY}
+        mine = {k: v for k, v in settings_for(name, shared, self._names).items() if v is not None}
+        return PolicySpec(algorithm=self.algorithms[name if self.named else SHARED], **mine)
+
+    def build(self, name: str, spaces: AgentSpaces, probe: Probe) -> TrainedPolicy:
+        if len(self.policies) >= _MOST_POLICIES:
+            raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
+        policy = TrainedPolicy(
+            name, spaces, self._spec(name), self.state_width, self._own, probe, self.settings.seed
+        )
+        policy.network.place(self._device)
+        self.policies[name] = policy
+        if self._by_spaces is not None:
+            self._by_spaces[spaces.key] = name
+        return policy
+
+    def _restore_snapshot(self, name: str, state: Any) -> TrainedPolicy:
+        live = self.policies[name]
+        probe = live.probe._replace(new_run=False)
+        policy = TrainedPolicy(name, live.spaces, live.spec, self.state_width, copy.deepcopy, probe)
+        policy.set_state(state)
+        return policy
+
+    def declare(self, agents: Mapping[Agent, AgentSpaces], complete: bool = False) -> None:
+        """Meet some or all of the agents, so that mistakes show before training starts."""
+        self.agents = list(agents) if complete else []
+        if self._by_spaces is not None and self.policies:
+            for agent, spaces in agents.items():  # a loaded run must fit the environment
+                PolicySet.trained_for(self, agent, spaces)
+        firsts = {spaces.key: agent for agent, spaces in reversed([*agents.items()])}
+        if self._by_spaces == {} and len(firsts) > 1:
+            stems = {
+                key: str(agent).rstrip("0123456789").rstrip("_-") for key, agent in firsts.items()
+            }
+            distinct = len({stem for stem in stems.values() if stem}) == len(stems)
+            self._by_spaces = (
+                stems if distinct else {key: str(each) for key, each in firsts.items()}
+            )
+        for agent, spaces in agents.items():
+            self.actor(agent, spaces)
+            if self._choose:  # a saved run cannot call it
+                self.patterns[str(agent)] = self._choose(agent)
+        ids = list(map(str, self.agents))
+        for pattern in self.patterns if ids and self.settings.assign else ():
+            if pattern not in ids and not any(fnmatchcase(each, pattern) for each in ids):
+                warnings.warn(
+                    f"The pattern {pattern!r} of policy {self.patterns[pattern]!r} matches none of "
+                    f"the environment's agents. {suggest(pattern, ids)}",
+                    stacklevel=4,
+                )
+        if self.policies and (self.agents or self._names):
+            self._require_policies_for_settings()
+        if self.pool:
+            self._require_seats()
+
+    def _require_policies_for_settings(self) -> None:
+        names = [*self._names, *self.policies]
+        for key in _BY_POLICY:
+            if by_policy(key, value := getattr(self.settings, key), names):
+                for name in (name for name in value if name not in names):
+                    raise UsageError(
+                        f"{key}= is a dict by policy, but there is no policy {name!r}. "
+                        f"{suggest(name, names)}"
+                    )
+
+    def _seats(self) -> list[Agent]:
+        """The agents that the learner and its snapshots play."""
+        return [agent for agent in self.agents if self.assigned(agent) not in self.frozen]
+
+    def _require_seats(self) -> None:
+        if len(self.agents) < 2:
+            raise UsageError(
+                "A league needs an environment that declares two or more agents (possible_agents) "
+                f"for the learner to play. This one has {self.agents}."
+            )
+        if len(seats := self._seats()) < 2:
+            raise UsageError(
+                "A league needs one seat for the learner and another for its snapshots, but frozen "
+                f"policies play {[agent for agent in self.agents if agent not in seats]}. Leave "
+                "out league=, or assign one of those agents to a policy that learns."
+            )
+
+    def adopt(self, records: Mapping[str, Any]) -> None:
+        """Take on the states of these records of policies, building any that are new."""
+        for name, record in records.items():
+            self.state_width = record["state_width"]
+            if name not in self.policies:
+                self.build(name, spaces_in(record), probe_in(record))
+            self.policies[name].set_state(record["state"])

@@ -1,0 +1,19 @@
+"""What a trainer asks of the origin of its steps."""
+
+from everyturn.sampling.rollout import Rollout
+
+
+class Source:
+    size = 1  # how many steps one tick gives
+    least_ticks = 1  # in a round, to be worth its overhead
+
+    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
+        """A round of `ticks` steps per environment. `wanted` steps remain until the goal."""
+        raise NotImplementedError
+
+    def faults(self) -> dict[str, int]:
+        """What went wrong since the last call, as counts to add to the metrics."""
+        return {}
+
+    def close(self) -> None:
+        pass
