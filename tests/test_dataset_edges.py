@@ -145,19 +145,15 @@ def test_a_full_disk_is_named_and_the_finished_files_stay(tmp_path, small_disk):
 
 
 SOME, NOTHING = spaces.Discrete(9), spaces.Dict({})
-NO_LEAF = pytest.mark.xfail(strict=True, reason="Sampling needs a space with a leaf.")
 
 
 @pytest.mark.parametrize(
     "space",
     [
-        pytest.param(
-            spaces.Dict({(0, "a"): SOME, (1, "b"): spaces.Dict({((2,), 3): SOME})}),
-            marks=pytest.mark.xfail(strict=True, reason="Stored spaces lose their tuple keys."),
-        ),
+        spaces.Dict({(0, "a"): SOME, (1, "b"): spaces.Dict({((2,), 3): SOME})}),
         spaces.Dict({1: SOME, "1": spaces.Discrete(9, start=10), "1 (int)": SOME}),
-        pytest.param(NOTHING, marks=NO_LEAF),
-        pytest.param(spaces.Tuple([]), marks=NO_LEAF),
+        NOTHING,
+        spaces.Tuple([]),
         spaces.Dict(a=NOTHING, b=spaces.Tuple([NOTHING, SOME]), c=spaces.Box(0, 1, (0,))),
     ],
     ids=["tuple keys", "keys with one text", "empty dict", "empty tuple", "empty parts"],

@@ -247,7 +247,7 @@ def test_empty_parts_of_spaces_are_trained_and_acted_on(algorithm, action, flatt
 
 
 @pytest.mark.parametrize("kind", EMPTY)
-def test_a_policy_can_have_nothing_to_choose(kind, tmp_path, request):
+def test_a_policy_can_have_nothing_to_choose(kind, tmp_path):
     trainer = et.Trainer(lambda: Toy(actions=EMPTY[kind]), et.PPO(**QUICK, entropy=0.1))
     policy = loaded(trainer, tmp_path)
     assert policy.act([0.5]) in EMPTY[kind]
@@ -255,8 +255,5 @@ def test_a_policy_can_have_nothing_to_choose(kind, tmp_path, request):
         policy.export(tmp_path / "policy.onnx")
     with pytest.raises(et.UsageError, match="the action is empty"):
         et.Trainer(lambda: Toy(actions=EMPTY[kind]), et.SAC())
-    if kind in ("dict", "tuple"):
-        reason = "sampling does not tell `unstack` its number of rows"
-        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
     found = trainer.train(16)["policies"]["policy"]
     assert (found["updates"], found["entropy"], found["kl"]) == (1, 0, 0)
