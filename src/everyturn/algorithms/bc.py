@@ -1,7 +1,7 @@
 """Behaviour cloning: make the actions of a dataset likely."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from everyturn.experience.batch import Batch
 from everyturn.experience.log import Log
 from everyturn.learning.learner import Learner, Round
 from everyturn.learning.optimizer import Knobs
-from everyturn.learning.settings import Algorithm, Count
+from everyturn.learning.settings import Algorithm, Count, Needs, Share
 from everyturn.models.encoders import as_tensors
 from everyturn.models.networks import Body, StochasticNetwork
 
@@ -21,6 +21,9 @@ class BC(Algorithm):
     """Learns from the trainer's `dataset`. Each row that it draws counts as a step."""
 
     activation: Literal["tanh", "relu"] = "tanh"  # as in PPO, which can go on from its weights
+    gamma: Annotated[Share, Needs(None)] = 0.99
+    normalize_rewards: Annotated[bool, Needs(None)] = False
+    discount_by: Annotated[Literal["own_step", "env_step"], Needs(None)] = "own_step"
     batch_size: Count = 64
     """The most rows in one update."""
 

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017), with generalised advantage estimates."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, continues, take_rows
 from everyturn.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
 from everyturn.experience.log import Log
@@ -58,6 +60,12 @@ class PPO(Algorithm):
     """The critic also reads `env.state()`, or else every agent's latest observation."""
 
     def _network(self, body: Body, state_width: int) -> ActorCritic:
+        given, name = self.model_fields_set, type(self).__name__
+        if "sequence_length" in given and not ("lstm" in given or body.encoder.state_size):
+            raise UsageError("sequence_length has no effect without lstm or a recurrent model.")
+        if self.log_std != type(self).model_fields["log_std"].default and not body.actions.reals:
+            # Not an error, since another policy of the same settings may have such actions.
+            warnings.warn(f"{name}'s log_std has no effect without Box actions.", stacklevel=2)
         return ActorCritic(body, self.lstm, self.log_std, state_width * self.central_critic)
 
     def _learner(self) -> "type[PPOLearner]":

@@ -68,6 +68,14 @@ def make_envs(
     return SlottedEnvs(group, keep_infos, late_rewards)
 
 
+def require_size(size: int | None, num_envs: int | None) -> None:
+    """A vector environment brings its own number. 1 is the default, which asks for nothing."""
+    if num_envs not in (None, 1, size):
+        raise UsageError(
+            f"num_envs is {num_envs}, but the vector environment has {size}. Leave num_envs out."
+        )
+
+
 def _adapt_elsewhere(
     factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool
 ) -> Adapter:

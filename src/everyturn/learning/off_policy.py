@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -10,14 +10,23 @@ from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, take_rows
 from everyturn.experience.log import Log
 from everyturn.learning.learner import Learner, Round
-from everyturn.learning.settings import Algorithm, Count, Schedule, Share, Whole, value_at
+from everyturn.learning.settings import (
+    Algorithm,
+    BatchSize,
+    Count,
+    Needs,
+    Schedule,
+    Share,
+    Whole,
+    value_at,
+)
 from everyturn.models.encoders import as_tensors
 from everyturn.replay.buffer import ReplayBuffer, refitted
 from everyturn.replay.spans import fold
 
 
 class OffPolicy(Algorithm):
-    batch_size: Count = 256
+    batch_size: BatchSize = 256
     """Rows in one update."""
     train_every: Count = 1
     """Environment steps, summed over environments, between two rounds of learning."""
@@ -31,9 +40,9 @@ class OffPolicy(Algorithm):
     """Environment steps before the first update."""
     prioritized: bool = False
     """Draw steps with large errors more often."""
-    priority_alpha: Share = 0.6
+    priority_alpha: Annotated[Share, Needs("prioritized")] = 0.6
     """How strongly, if `prioritized`."""
-    priority_beta: Schedule = 0.4
+    priority_beta: Annotated[Schedule, Needs("prioritized")] = 0.4
     """How far importance weights undo that, from 0 to 1."""
 
     def _round(self, num_envs: int) -> int:

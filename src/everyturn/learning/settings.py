@@ -1,6 +1,7 @@
 """Frozen, validated settings, and those that every algorithm has."""
 
 import warnings
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -69,6 +70,13 @@ def value_at(schedule: Schedule, env_steps: int) -> float:
     return float(np.interp(env_steps, steps, values))
 
 
+@dataclass(frozen=True)
+class Needs:
+    """Marks a setting that acts only while the setting `switch` is on, or with None never."""
+
+    switch: str | None
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True,
@@ -82,6 +90,20 @@ class Settings(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             raise UsageError(" ".join(dict.fromkeys(map(self._explain, error.errors())))) from None
+
+    def _require_effects(self) -> None:
+        """Refuse a setting that would be ignored. Whoever turned its switch off knows that."""
+        owner, given = self.model_config.get("title") or type(self).__name__, self.model_fields_set
+        for name, field in type(self).model_fields.items():
+            changed = getattr(self, name) != field.get_default(call_default_factory=True)
+            for switch in (each.switch for each in field.metadata if isinstance(each, Needs)):
+                if changed and switch is None:
+                    raise UsageError(f"{name} has no effect on {owner}. Leave it out.")
+                if changed and switch not in given and not getattr(self, switch):
+                    raise UsageError(
+                        f"{name} has no effect without {switch}. Set {switch} too, or leave {name} "
+                        "out."
+                    )
 
     @classmethod
     def _explain(cls, error: Any) -> str:

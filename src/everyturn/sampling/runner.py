@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.making import require_size
 from everyturn.errors import UsageError, whole_number
 from everyturn.experience.views import View, history_of
 from everyturn.sampling.actors import FunctionActor, PerSpaces, PolicyMapping, RandomActor
@@ -47,6 +48,7 @@ class Runner:
             late_rewards=late_rewards,
             processes=processes,
         )
+        require_size(collector.size, num_envs)
         for agent in collector.agents[:1000]:  # a view that fits no space fails now
             collector.writer_of(mapping(agent, collector.spaces(agent)))
 

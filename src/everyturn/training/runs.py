@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import optree
 
 from everyturn.algorithms.bc import BC
-from everyturn.connectors.base import name_of
+from everyturn.connectors.on_episodes import OnEpisodes
 from everyturn.envs.ids import factory_of, names_user_code
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
@@ -101,14 +102,14 @@ def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> N
     """Refuse settings that do not go together."""
     cloning = [isinstance(each, BC) for each in algorithms]
     buffered = any(isinstance(each, OffPolicy) for each in algorithms)
-    learner = settings.learner if isinstance(settings.learner, list | tuple) else [settings.learner]
+    learner = optree.tree_leaves(settings.learner)  # it may be a list, or a dict of them
     problems = {
         "BC needs dataset= (--set dataset=DIR).": any(cloning) and not settings.dataset,
         "BC learns from a dataset alone, so every algorithm of the run must be BC, with no league "
         "and no workers.": any(cloning)
         and (not all(cloning) or settings.league or settings.workers),
         "OnEpisodes does not apply to a dataset. Change the episodes first, and write them with "
-        "et.write_dataset.": settings.dataset and "OnEpisodes" in map(name_of, learner),
+        "et.write_dataset.": settings.dataset and any(isinstance(x, OnEpisodes) for x in learner),
         "dataset= is for BC, DQN and SAC. To start PPO from data, train BC and pass its folder as "
         "start_from=.": settings.dataset and not (any(cloning) or buffered),
         "Only BC can do without an environment.": env is None and not any(cloning),
@@ -116,6 +117,17 @@ def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> N
     }
     for message in (message for message, found in problems.items() if found):
         raise UsageError(message)
+
+
+def require_effects(algorithms: Sequence[Algorithm], settings: RunSettings) -> None:
+    """Refuse the settings of a new run that would be ignored. A stored run goes on as it is."""
+    for each in (settings, *algorithms):
+        each._require_effects()
+    sampling = [
+        name for name in ("num_envs", "late_rewards", "processes") if getattr(settings, name)
+    ]
+    if sampling and any(isinstance(each, BC) for each in algorithms):
+        raise UsageError(f"{sampling[0]} has no effect on BC, which samples nothing. Leave it out.")
 
 
 def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from everyturn.cluster.settings import ClusterSettings
 from everyturn.errors import UsageError
-from everyturn.learning.settings import Count, Positive
+from everyturn.learning.settings import Count, Needs, Positive
 from everyturn.policies.config_io import ALGORITHMS
 
 
@@ -55,7 +55,7 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """A run folder for settings, metrics and checkpoints."""
     overwrite: bool = False
     """Replace a run that is already in `out`."""
-    checkpoint_seconds: Positive = 30.0
+    checkpoint_seconds: Annotated[Positive, Needs("out")] = 30.0
     """The time between two checkpoints in `out`."""
     save_buffer: bool = True
     """Keep replay buffers in checkpoints."""
@@ -63,9 +63,9 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """Environment steps between two rows of metrics."""
     eval_every: Count | None = None
     """Environment steps between two evaluations during training."""
-    eval_episodes: Count = 100
+    eval_episodes: Annotated[Count, Needs("eval_every")] = 100
     """Episodes in each."""
-    eval_opponent: Annotated[str | None, BeforeValidator(_opponent)] = None
+    eval_opponent: Annotated[str | None, BeforeValidator(_opponent), Needs("eval_every")] = None
     """Their opponent: "random", "mcts" or a run folder."""
     tensorboard: bool = False
     """Also write the metrics to `out` for TensorBoard."""

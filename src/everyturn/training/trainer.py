@@ -10,6 +10,7 @@ import numpy as np
 
 from everyturn.algorithms.bc import BC
 from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.making import require_size
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation import reports
 from everyturn.evaluation.survey import declared, survey
@@ -75,6 +76,8 @@ class Trainer:
         algorithms = policy_set.algorithms.values()
         self._cloning = any(isinstance(each, BC) for each in algorithms)
         runs.check(env, list(algorithms), settings)
+        if not origin:
+            runs.require_effects(list(algorithms), settings)
         if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
         num_envs = settings.num_envs or max(each._num_envs() for each in algorithms)
@@ -92,7 +95,7 @@ class Trainer:
                 self._factory()
             if origin:
                 self._saver.restore(origin)
-            self._meet_agents()
+            self._meet_agents(None if origin else settings.num_envs)
             self._learners.catch_up()
             if origin:
                 require_known_policies(policy_set, origin.saved)
@@ -108,7 +111,8 @@ class Trainer:
             _release(self._sampling, self._saver)
             raise
 
-    def _meet_agents(self) -> None:
+    def _meet_agents(self, num_envs: int | None) -> None:
+        """`num_envs` is what the user asked for, if anything."""
         policy_set, settings = self._policy_set, self._settings
         if self._cloning:
             if not policy_set.policies:
@@ -122,10 +126,12 @@ class Trainer:
             look = survey(self._factory(), policy_set.central)
             policy_set.state_width = look.state_width
             if settings.workers:
+                require_size(look.size if look.size > 1 else num_envs, num_envs)
                 policy_set.declare(look.agents, look.declared)
                 self._worker_envs = look.size if look.size > 1 else settings.num_envs
                 return
         collector = self._start_sampling().collector
+        require_size(collector.size, num_envs)
         policy_set.declare(declared(collector), True)
         if not policy_set.agents:
             collector.advance(0)
