@@ -13,6 +13,7 @@ class Ids:
     def __init__(self, values: Iterable[Hashable] = ()) -> None:
         self._codes: dict[Hashable, int] = {None: 0}
         self.values = np.empty(16, object)
+        self._translated: tuple[Ids | None, Array] = None, np.zeros(0, np.int32)
         for value in values:
             self.code(value)
 
@@ -33,7 +34,11 @@ class Ids:
 
     def translation(self, other: "Ids") -> Array:
         """[len(other)]: the code here for each code there."""
-        return np.fromiter(map(self.code, other._codes), np.int32, len(other))
+        latest, codes = self._translated
+        if latest is not other or len(codes) < len(other._codes):
+            codes = np.fromiter(map(self.code, other._codes), np.int32, len(other))
+            self._translated = other, codes
+        return codes
 
     def absorb(self, other: "Ids", codes: Array) -> Array:
         """The codes here for `codes` there. Only those ids are added."""

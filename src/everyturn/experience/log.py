@@ -32,7 +32,7 @@ class Log:
         self.size = 1
         self.obs, self.actions = obs.zeros(capacity), actions.zeros(capacity)
         self.extras: dict[str, Array] = {LOGP: np.zeros(capacity, np.float32)}
-        self.payments = np.zeros(4, PAYMENT)
+        self.payments = np.zeros(8, PAYMENT)
         self.ids = Ids() if ids is None else ids
         self.ticks: TickTable | None = None  # where the global state is kept
         self._take_rows(np.zeros(capacity, ROW))

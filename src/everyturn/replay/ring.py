@@ -11,6 +11,7 @@ from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.experience.log import Log
 from everyturn.experience.views import Views
+from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array, Layout
 from everyturn.storage import format1
 
@@ -47,9 +48,9 @@ class Ring:
     def add(self, source: Log, steps: Array) -> Array:
         """Store the closed `steps` of `source`, given oldest first. Returns the slots they took."""
         log = self.log
-        copied, firsts, tails = _runs(source, steps)
+        copied, firsts, tails = _runs(source.rows, source.size, steps)
         joins, unjoined = [], []
-        for first in firsts:
+        for first in firsts.tolist():
             key = _key(source, first)
             tail = self._tails.get(key)
             if tail and _same_observation(source, first, log, tail):
@@ -57,7 +58,6 @@ class Ring:
                 copied[first] = False
             else:
                 unjoined.append(first)
-        copied[tails] = True
         if unjoined and self.history:
             copied |= source.needed_by(np.array(unjoined), self.history)
 
@@ -86,9 +86,9 @@ class Ring:
         """Raise if a run of steps about to be added neither brings its history nor joins a tail."""
         coming: dict[tuple[Any, ...], tuple[Log, int]] = {}
         for source, steps in parts:
-            _, firsts, tails = _runs(source, steps)
+            _, firsts, tails = _runs(source.rows, source.size, steps)
             unjoined = []
-            for first in firsts:
+            for first in firsts.tolist():
                 key = _key(source, first)
                 log, tail = coming.get(key) or (self.log, self._tails.get(key, 0))
                 if tail and _same_observation(source, first, log, tail):
@@ -174,16 +174,26 @@ def _with_spare(rows: int) -> int:
     return rows + int(rows * _SPARE) + 32
 
 
-def _runs(source: Log, steps: Array) -> tuple[Array, list[int], Array]:
-    """Which rows [size] are `steps`, the first step of each run, and the row after each run."""
-    inside = np.zeros(source.size, bool)
-    inside[steps] = True
-    following = source.next[steps]
-    return inside, steps[~inside[source.prev[steps]]].tolist(), following[~inside[following]]
+@kernel
+def _runs(rows: Array, size: int, steps: Array) -> tuple[Array, Array, Array]:
+    """Which rows [size] are `steps` or follow one, each run's first step, and the row after it."""
+    inside, ends = np.zeros(size, np.bool_), np.empty((2, len(steps)), np.int64)
+    for step in steps:
+        inside[step] = True
+    firsts = tails = 0
+    for step in steps:
+        if not inside[rows[step].prev]:
+            ends[0, firsts], firsts = step, firsts + 1
+        if not inside[rows[step].next]:
+            ends[1, tails], tails = rows[step].next, tails + 1
+    for i in range(tails):
+        inside[ends[1, i]] = True
+    return inside, ends[0, :firsts], ends[1, :tails]
 
 
 def _key(log: Log, row: int) -> tuple[Any, ...]:
-    return log.eps_id(row), log.agent_id(row), log.t.item(row), log.tick.item(row)
+    _, _, t, tick, _, _, _, episode, agent, *_ = log.rows.item(row)
+    return log.ids.values[episode], log.ids.values[agent], t, tick
 
 
 def _same_observation(log: Log, row: int, other: Log, other_row: int) -> bool:

@@ -258,7 +258,8 @@ class Collector:
     def _join(self, place: int, agent: Agent, spaces: AgentSpaces) -> None:
         episode = self._episodes[place % self.size]
         actor = episode.mapping(agent, spaces)
-        self.writer_of(actor)
+        if actor not in self._numbers:
+            self.writer_of(actor)
         if place in episode.agent_at:
             episode.returns[episode.agent_at[place]] += self._slots["total"].item(place)
         codes = self._ids.code(episode.eps_id), self._ids.code(agent)

@@ -75,13 +75,14 @@ class RLlibAdapter(Adapter):
         obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
         self.now += 1
         obs = _copied(obs)
-        rewards = {agent: paid for agent, paid in _copied(rewards).items() if paid is not None}
+        paid = by_agent(rewards).items()
+        rewards = {a: each for a, each in paid if each is not None and a not in _NOT_AGENTS}
         ended = self.ends(terminateds, truncateds)
         over, terminated = ALL in ended or self.now >= self._limit, ended.pop(ALL, False)
         self._playing.update(obs)
-        leaving = self._playing if over else self._playing.intersection(ended)
-        infos = self.copy_infos(infos, [*obs, *leaving.difference(obs)])
-        self._playing -= leaving
+        leaving = [*(self._playing if over else ended)]  # they may get an info and no observation
+        infos = self.copy_infos(infos, [*obs, *leaving])
+        self._playing.difference_update(leaving)
         return Answer(obs, infos, rewards, ended, over, terminated)
 
 
