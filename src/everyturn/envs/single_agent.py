@@ -29,14 +29,14 @@ class SingleAgentEnvs(Envs):
         self.size, self.agents, self.keep_infos = size, [SINGLE_AGENT], keep_infos
         self._spaces, self._all = spaces, np.arange(size)
         self._unpaid, self._no_flags = np.zeros((size, 1)), np.zeros((size, 1), bool)
+        self._none_ended = np.zeros(size, bool)
 
     def spaces(self, agent: Agent) -> AgentSpaces:
         return self._spaces
 
     def _first(self, envs: Array, obs: Tree, infos: Sequence[Info], batched: bool) -> Tick:
         """The tick of `envs` after a reset. `obs` has their observations, or one batch of them."""
-        flags = self._no_flags[:, 0]
-        tick = self._later(envs, obs, infos, batched, None, flags, flags)
+        tick = self._later(envs, obs, infos, batched, None, self._none_ended, self._none_ended)
         tick.joined = [(env, SINGLE_AGENT, self._spaces) for env in envs.tolist()]
         return tick
 
@@ -66,13 +66,13 @@ class SingleAgentEnvs(Envs):
         """[E, 1]."""
         try:
             rewards = np.array(paid, np.float64)
-            sound = rewards.shape == envs.shape and abs(rewards.dot(rewards)) < 1e76
+            sound = rewards.shape == envs.shape and float(rewards.dot(rewards)) < 1e76
         except (TypeError, ValueError):
             sound = False
         if not sound:
             rewards = np.array([checked_reward(each, i) for i, each in enumerate(paid)])
         if len(envs) == self.size:
-            return rewards.reshape(-1, 1)
+            return rewards[:, None]
         spread = self._unpaid.copy()
         spread[envs, 0] = rewards
         return spread
@@ -98,8 +98,10 @@ class GymEnvs(SingleAgentEnvs):
         for spaces, places, columns in actions:
             values = spaces.actions.unstack(columns, len(places))
             given.update(zip(places.tolist(), values, strict=True))
-        obs, paid, *flags, infos = zip(*self.group.call("step", given.items()), strict=True)
-        return self._later(envs, obs, infos, False, paid, *np.array(flags, bool))
+        obs, paid, ends, cuts, infos = zip(*self.group.call("step", given.items()), strict=True)
+        terminated = np.array(ends, bool) if any(ends) else self._none_ended
+        truncated = np.array(cuts, bool) if any(cuts) else self._none_ended
+        return self._later(envs, obs, infos, False, paid, terminated, truncated)
 
     def states(self, envs: Array) -> list[Any]:
         return self.group.states(envs)

@@ -130,7 +130,8 @@ class Log:
 
         `places` is [source.size], and `places[0]` is 0.
         """
-        self.reserve(0, source.payments.item(0)[0])
+        if delayed := source.payments.item(0)[0]:
+            self.reserve(0, delayed)
         codes = _SAME_CODES if self.ids is source.ids else self.ids.translation(source.ids)
         targets = places[rows]
         _paste(source.rows, source.payments, rows, places, codes, self.rows, self.payments)
@@ -151,13 +152,12 @@ class Log:
         This log stays as it is. Its closed steps are history in the successor, and its open steps
         move on whole, so each step is delivered once: by the log in which it closes.
         """
-        rows = self.needed_by(heads, history).nonzero()[0]
+        rows, places = _renumbered(self.rows, self.size, heads, history)
         successor = Log(self.obs_layout, self.action_layout, self.size * 9 // 8 + 8, self.ids)
-        successor.ticks = self.ticks
-        places = np.zeros(self.size, np.int64)
-        places[rows] = successor.append(len(rows))
+        successor.size, successor.ticks = len(rows) + 1, self.ticks
         successor.paste(self, rows, places)
-        successor.status[successor.closed()] = rules.HISTORY
+        if history:
+            successor.status[successor.closed()] = rules.HISTORY
         return successor, places[heads]
 
     def sharing(self) -> "Log":
@@ -296,6 +296,15 @@ def _needed(rows: Array, size: int, roots: Array, history: int) -> Array:
             row, left = rows[row].prev, left - 1
     needed[0] = False
     return needed
+
+
+@kernel
+def _renumbered(rows: Array, size: int, roots: Array, history: int) -> tuple[Array, Array]:
+    """The rows that `roots` need, and for each of all [size] its number among them, from 1."""
+    kept, places = _needed(rows, size, roots, history).nonzero()[0], np.zeros(size, np.int64)
+    for place, row in enumerate(kept):
+        places[row] = place + 1
+    return kept, places
 
 
 @kernel

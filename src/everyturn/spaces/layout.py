@@ -175,7 +175,7 @@ class Leaf:
             with np.errstate(all="ignore"):
                 column = given.astype(self.dtype)
         floats = column if self.dtype.kind == "f" else given
-        if floats.dtype.kind == "f" and np.count_nonzero(np.isfinite(floats)) < floats.size:
+        if floats.dtype.kind == "f" and 0 in np.isfinite(floats).tobytes():  # quicker than all()
             return None, "holds NaN or infinity"
         if column is not given and self.dtype.kind != "f" and (column != given).any():
             return None, f"holds a value that {self.dtype} cannot represent"
@@ -215,6 +215,8 @@ class Layout:
 
     def stack(self, values: Sequence[Tree]) -> list[Array]:
         """N values as one checked array [N, ...] per leaf."""
+        if not self.nested:
+            return [self.leaves[0].column(values)]
         return [leaf.column(_pick(values, leaf.path)) for leaf in self.leaves]
 
     def unstack(self, columns: Sequence[Array], rows: int = 0) -> list[Tree]:
@@ -222,10 +224,12 @@ class Layout:
 
         A space without leaves, such as `Dict({})`, has no column to count, so it needs `rows`.
         """
+        if not self.nested:
+            return self.leaves[0].values(columns[0])
         if not self.leaves:
             return [self.join([]) for _ in range(rows)]
         items = [leaf.values(column) for leaf, column in zip(self.leaves, columns, strict=True)]
-        return [self.join(row) for row in zip(*items, strict=True)] if self.nested else items[0]
+        return [self.join(row) for row in zip(*items, strict=True)]
 
     def zeros(self, rows: int) -> list[Array]:
         return [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves]
