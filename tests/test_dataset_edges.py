@@ -152,11 +152,12 @@ SOME, NOTHING = spaces.Discrete(9), spaces.Dict({})
     [
         spaces.Dict({(0, "a"): SOME, (1, "b"): spaces.Dict({((2,), 3): SOME})}),
         spaces.Dict({1: SOME, "1": spaces.Discrete(9, start=10), "1 (int)": SOME}),
+        spaces.Dict({np.int64(1): SOME, np.int64(2): spaces.Dict({(np.int8(3), "a"): SOME})}),
         NOTHING,
         spaces.Tuple([]),
         spaces.Dict(a=NOTHING, b=spaces.Tuple([NOTHING, SOME]), c=spaces.Box(0, 1, (0,))),
     ],
-    ids=["tuple keys", "keys with one text", "empty dict", "empty tuple", "empty parts"],
+    ids=["tuple keys", "keys with one text", "NumPy keys", "empty dict", "empty tuple", "parts"],
 )
 def test_spaces_with_odd_keys_and_empty_parts_come_back(space, tmp_path):
     space.seed(0)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from everyturn.datasets.object_columns import _decode, _encode
 from everyturn.errors import UsageError, require
+from everyturn.spaces.codec import plain_key
 from everyturn.spaces.layout import Array, BadValueError, Layout, Leaf, leaf_name, objects
 
 pa: Any = require("pyarrow", "datasets")
@@ -32,7 +33,7 @@ def to_arrow(layout: Layout, columns: Sequence[Array], rows: int) -> Any:
 def _field_names(layout: Layout) -> dict[Any, str]:
     keys = dict.fromkeys(leaf.path[0] for leaf in layout.leaves)
     taken = {key for key in keys if isinstance(key, str)}
-    return {key: key if isinstance(key, str) else claim_name(key, taken) for key in keys}
+    return {key: key if isinstance(key, str) else claim_name(plain_key(key), taken) for key in keys}
 
 
 def claim_name(key: Any, taken: set[str]) -> str:

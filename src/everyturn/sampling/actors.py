@@ -115,7 +115,7 @@ class FunctionActor(Actor):
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         agents, layout = log.agent_id(rows), self.spaces.obs
-        observations = layout.unstack(layout.split(log.read("obs", rows)))
+        observations = layout.unstack(layout.split(log.read("obs", rows)), len(rows))
         actions = [self.function(*pair) for pair in zip(agents, observations, strict=True)]
         try:
             columns = self.spaces.actions.stack(actions)

@@ -38,7 +38,7 @@ def encode_space(space: Space | None, contents: bool = True, depth: int = 0) -> 
 
     if (parts := children(space)) is not None:
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
-        return {"type": kind, "parts": [[key, inner(part)] for key, part in parts]}
+        return {"type": kind, "parts": [[plain_key(key), inner(part)] for key, part in parts]}
     if isinstance(space, spaces.Text):
         lengths = {"min_length": space.min_length, "max_length": space.max_length}
         return {"type": "Text", **lengths, "charset": "".join(sorted(space.character_set))}
@@ -70,7 +70,7 @@ def decode_space(data: Any) -> Any:
         return None
     match data["type"]:
         case "Dict":
-            return spaces.Dict({key: decode_space(part) for key, part in data["parts"]})
+            return spaces.Dict({_key(key): decode_space(part) for key, part in data["parts"]})
         case "Tuple":
             return spaces.Tuple([decode_space(part) for _, part in data["parts"]])
         case "Text":
@@ -105,6 +105,18 @@ def decode_space(data: Any) -> Any:
 def signature(*group: Space | None) -> str:
     """A key that is the same for equal spaces, and for stored ones that lack their contents."""
     return json.dumps([encode_space(space, contents=False) for space in group])
+
+
+def plain_key(key: Any) -> Any:
+    """A NumPy scalar as the Python value that finds the same entry of a dict."""
+    if isinstance(key, tuple):
+        return tuple(map(plain_key, key))
+    return key.item() if isinstance(key, np.generic) else key
+
+
+def _key(stored: Any) -> Any:
+    """JSON has no tuples, and a list is no key."""
+    return tuple(map(_key, stored)) if isinstance(stored, list) else stored
 
 
 def _bound(values: Array, bounded: Array, infinity: str) -> Any:
