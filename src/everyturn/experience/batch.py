@@ -7,10 +7,9 @@ import numpy as np
 import optree
 
 from everyturn.errors import UsageError
-from everyturn.experience import rules
 from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
 from everyturn.experience.log import Log
-from everyturn.experience.returns import step_rewards
+from everyturn.experience.returns import spans
 from everyturn.experience.ticks import SharedRows
 from everyturn.experience.views import Views
 from everyturn.spaces.codec import signature
@@ -35,30 +34,31 @@ def read_batch(
     log: Log,
     rows: Array,
     views: Views,
-    following: Array | None = None,
     tick_discount: float | None = None,
+    n_step: int = 1,
+    gamma: float | None = None,
 ) -> Batch:
-    """The closed steps `rows`, leading to the rows `following` (by default the next ones).
+    """The closed steps `rows`. Each column of `observed` comes with a `new_` twin.
 
-    Each column of `observed` comes with a `new_` twin. With `tick_discount`, a step's reward
-    weighs what was paid on its k-th tick by `tick_discount ** k`.
+    With `tick_discount`, what was paid on a step's k-th tick is weighed by `tick_discount ** k`.
+    With `gamma`, a row spans up to `n_step` steps, and has the `discounts` of what follows them.
     """
-    following = log.next[rows] if following is None else following
+    by_tick = tick_discount is not None
+    discount = float(tick_discount or 0) if by_tick else float(gamma or 0)
+    integers, floats, flags = spans(log.rows, log.payments, rows, n_step, discount, by_tick)
     batch = observed(log, rows, views)
-    for name, column in observed(log, following, views).items():
+    for name, column in observed(log, integers[0], views).items():
         batch["new_" + name] = column
-    ends = log.status[following]
-    batch["actions"] = log.read("actions", rows)
-    batch["rewards"] = step_rewards(log, rows, tick_discount).astype(np.float32)
-    batch["terminateds"] = ends == rules.TERMINATED
-    batch["truncateds"] = ends == rules.TRUNCATED
-    batch["durations"] = log.tick[following] - log.tick[rows]
-    batch["t"] = log.t[rows]
-    batch["eps_id"] = log.eps_id(rows)
-    batch["agent_id"] = log.agent_id(rows)
+    batch["actions"], batch["rewards"] = log.read("actions", rows), floats[0]
+    batch["terminateds"], batch["truncateds"] = flags[0], flags[1]
+    batch["durations"], batch["t"] = integers[1], integers[2]
+    ids = log.ids.values.take(integers[3:])
+    batch["eps_id"], batch["agent_id"] = ids[0], ids[1]
     for name, column in log.extras.items():
         if name not in OBSERVED:
             batch[name] = column.take(rows, axis=0)
+    if gamma is not None:
+        batch["discounts"] = floats[1]
     return batch
 
 

@@ -15,6 +15,7 @@ from everyturn.spaces.layout import Array, Layout, Tree, leaf_name
 from everyturn.spaces.masks import MASK
 from everyturn.storage.codec import from_json, to_json
 
+_FIELDS = ROW.names or ()
 _SAME_CODES = np.zeros(0, np.int32)
 _ENDS = {"terminateds": rules.TERMINATED, "truncateds": rules.TRUNCATED}
 
@@ -186,7 +187,7 @@ class Log:
 
     def _named(self) -> dict[str, Array]:
         """Every column that has one entry per row."""
-        named = {f"rows/{name}": self.rows[name] for name in ROW.names or ()}
+        named = {f"rows/{name}": self.rows[name] for name in _FIELDS}
         for root, layout, columns in (
             ("obs", self.obs_layout, self.obs),
             ("actions", self.action_layout, self.actions),
@@ -243,7 +244,7 @@ class Log:
     def __getstate__(self) -> dict[str, Any]:
         """Only the rows in use travel to another process."""
         size = self.size
-        return {name: each for name, each in vars(self).items() if name not in ROW.names} | {
+        return {name: each for name, each in vars(self).items() if name not in _FIELDS} | {
             "rows": self.rows[:size],
             "obs": [column[:size] for column in self.obs],
             "actions": [column[:size] for column in self.actions],

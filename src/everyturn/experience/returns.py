@@ -2,40 +2,70 @@
 
 import numpy as np
 
-from everyturn.experience.log import Log
+from everyturn.experience.rules import CLOSED, TERMINATED, TRUNCATED
 from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array
 
 
-def step_rewards(log: Log, rows: Array, tick_discount: float | None) -> Array:
-    """The rewards [N] of steps, with what was paid on a step's k-th tick weighed by discount^k."""
-    if tick_discount is None:
-        return log.rewards[rows]
-    return _discounted_within(log.rows, log.payments, rows, float(tick_discount))
-
-
 @kernel
-def _discounted_within(rows: Array, payments: Array, chosen: Array, discount: float) -> Array:
-    rewards = np.empty(len(chosen))
-    for i, row in enumerate(chosen):
-        rewards[i], entry = rows[row].rewards, rows[row].payment
-        while entry:
-            rewards[i] += payments[entry].amount * (discount ** payments[entry].delay - 1)
-            entry = payments[entry].earlier
-    return rewards
+def spans(
+    rows: Array, payments: Array, firsts: Array, n_step: int, gamma: float, by_tick: bool
+) -> tuple[Array, Array, Array]:
+    """Add up runs of up to `n_step` closed steps, which begin at `firsts` [N].
+
+    Returns integers [5, N]: the row that a run leads to, its duration, and its first step's number,
+    episode and agent. Then floats [2, N]: its discounted reward, and the discount of what follows.
+    Then flags [2, N]: terminated and truncated. `by_tick` discounts per tick, not per step.
+    """
+    count = len(firsts)
+    integers, flags = np.empty((5, count), np.int64), np.empty((2, count), np.bool_)
+    floats, later = np.empty((2, count), np.float32), np.zeros(count)
+    lengths, following = np.zeros(count, np.int64), integers[0]
+    following[:] = firsts
+    for done in range(n_step):  # outermost, so that the processor fetches many rows at once
+        going_on = False
+        for i in range(count):
+            step = rows[following[i]]
+            if done and step.status != CLOSED:
+                continue
+            reward, entry = step.rewards, step.payment
+            while by_tick and entry:
+                reward += payments[entry].amount * (gamma ** payments[entry].delay - 1)
+                entry = payments[entry].earlier
+            if done:
+                later[i] += reward * gamma ** (
+                    step.tick - rows[firsts[i]].tick if by_tick else done
+                )
+            else:
+                floats[0, i] = reward
+            following[i], lengths[i], going_on = step.next, done + 1, True
+        if not going_on:
+            break
+    for i in range(count):
+        first, last = rows[firsts[i]], rows[following[i]]
+        integers[1, i], integers[2, i] = last.tick - first.tick, first.t
+        integers[3, i], integers[4, i] = first.episode, first.agent
+        flags[0, i], flags[1, i] = last.status == TERMINATED, last.status == TRUNCATED
+        floats[0, i] += later[i]
+        floats[1, i] = 0 if flags[0, i] else gamma ** (integers[1, i] if by_tick else lengths[i])
+    return integers, floats, flags
 
 
 def discounted_sums(values: Array, factors: Array) -> Array:
     """Solve `sums[i] = values[i] + factors[i] * sums[i + 1]`, all of shape [N].
 
-    A factor of 0 ends a chain. Each pass doubles the reach, so a chain of T takes log2(T) passes.
+    A factor of 0 ends a chain.
     """
-    sums, factors = values.astype(np.float64), factors.astype(np.float64)
-    reach = 1
-    while reach < len(sums) and factors[:-reach].any():
-        sums[:-reach] += factors[:-reach] * sums[reach:]
-        factors[:-reach] *= factors[reach:].copy()
-        reach *= 2
+    if values.shape != factors.shape:
+        raise ValueError(f"Values of shape {values.shape} got factors of shape {factors.shape}.")
+    return _summed_backwards(values.astype(np.float64), factors.astype(np.float64))
+
+
+@kernel
+def _summed_backwards(sums: Array, factors: Array) -> Array:
+    for i in range(len(sums) - 2, -1, -1):
+        if factors[i]:
+            sums[i] += factors[i] * sums[i + 1]
     return sums
 
 

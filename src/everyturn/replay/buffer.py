@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from everyturn.errors import UsageError, suggest, whole_number
-from everyturn.experience.batch import Batch, steps_of, take_rows
+from everyturn.experience.batch import Batch, read_batch, steps_of, take_rows
 from everyturn.experience.columns import INFOS
 from everyturn.experience.log import Log
 from everyturn.experience.views import View, Views, history_of, spaces_of_extras
 from everyturn.replay.ring import Ring, check_memory, check_room
-from everyturn.replay.spans import read_spans, steps_of_spans
+from everyturn.replay.spans import steps_of_spans
 from everyturn.replay.sum_tree import SumTree
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, Layout
@@ -84,13 +84,14 @@ class ReplayBuffer:
                 f"Unknown discount_by={discount_by!r}. {suggest(discount_by, _CLOCKS)}"
             )
         log, views, rows, drawn = self._draw(n, beta)
-        return read_spans(log, rows, views, n_step, gamma, discount_by == "env_step") | drawn
+        by_tick = gamma if discount_by == "env_step" else None
+        return read_batch(log, rows, views, by_tick, n_step, gamma) | drawn
 
     def _sample_steps(self, n: int, n_step: int, gamma: float, beta: float, clock: str) -> Batch:
         """The steps of `n` spans, one per row, with the `places` that `spans.fold` reads."""
         log, views, rows, drawn = self._draw(n, beta)
         rows, places = steps_of_spans(log, rows, n_step)
-        steps = read_spans(log, rows, views, 1, gamma, clock == "env_step")
+        steps = read_batch(log, rows, views, gamma if clock == "env_step" else None, 1, gamma)
         return steps | take_rows(drawn, places // (n_step + 1)) | {"places": places}
 
     def _draw(self, n: int, beta: float) -> tuple[Log, Views, Array, Batch]:
@@ -101,21 +102,19 @@ class ReplayBuffer:
         if n > 10_000:
             check_memory(f"A sample of {n:,} steps", 2 * n * ring.row_bytes)
 
-        size, fractions = len(ring), self._rng.random(n)
+        fractions = self._rng.random(n)
         if self._priorities is None:
-            slots, weights = (fractions * size).astype(np.int64), np.ones(n, np.float32)
+            slots, weights = (fractions * len(ring)).astype(np.int64), np.ones(n, np.float32)
         else:
             slots = self._priorities.find(fractions)
             weights = self._priorities.weights(slots, beta)
-        # An index counts all steps ever added, so that it cannot mean a step's replacement.
-        oldest = ring.added - size
-        indexes = (slots - oldest) % size + oldest if oldest else slots
-        return ring.log, self._views, ring.rows[slots], {"indexes": indexes, "weights": weights}
+        drawn = {"indexes": ring.numbers(slots), "weights": weights}
+        return ring.log, self._views, ring.rows.take(slots), drawn
 
     def update_priorities(self, indexes: ArrayLike, td_errors: ArrayLike) -> None:
         """Set the priorities of sampled steps. Steps that were replaced since are skipped."""
         try:
-            steps, errors = np.ravel(indexes), np.ravel(td_errors).astype(np.float64)
+            steps, errors = np.asarray(indexes).ravel(), np.asarray(td_errors).astype(float).ravel()
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"indexes and td_errors must be arrays of numbers: {error}") from None
         if len(steps) != len(errors):
@@ -124,16 +123,14 @@ class ReplayBuffer:
             )
         if not len(steps):
             return
-        if not np.isfinite(errors).all():
+        if 0 in np.isfinite(errors).tobytes():
             raise UsageError("td_errors holds NaN or infinity. No priority was changed.")
-        added = 0 if self._ring is None else self._ring.added
-        if steps.dtype.kind not in "iu" or (lowest := steps.min()) < 0 or steps.max() >= added:
+        ring = self._ring
+        slots = ring.slots(steps) if ring is not None and steps.dtype.kind in "iu" else None
+        if slots is None:
             raise UsageError('indexes must come from the "indexes" of a sample of this buffer.')
         if self._priorities is not None:
-            if lowest < added - self._capacity:
-                stored = steps >= added - self._capacity
-                steps, errors = steps[stored], errors[stored]
-            self._priorities.update(steps.astype(np.int64, copy=False) % self._capacity, errors)
+            self._priorities.update(slots, errors)
 
     def _reserve(self, obs: Layout, actions: Layout) -> None:
         """Fix the spaces of an empty buffer now, or raise if its capacity cannot fit in memory."""
@@ -167,7 +164,7 @@ class ReplayBuffer:
                 del log.extras[INFOS]
             slots = ring.add(log, steps)
             if self._priorities is not None:
-                self._priorities.assign(slots, self._priorities.highest)
+                self._priorities.assign(slots, np.full(len(slots), self._priorities.highest))
 
     def _views_of(self, log: Log, extras: Mapping[str, Array]) -> Views:
         spaces = spaces_of_extras(extras)

@@ -45,6 +45,17 @@ class Ring:
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
+    def numbers(self, slots: Array) -> Array:
+        """The numbers of the steps in `slots`. A number never comes to mean another step."""
+        if self.added <= self.capacity:
+            return slots
+        return _numbers(slots, self.added, self.capacity)
+
+    def slots(self, numbers: Array) -> Array | None:
+        """The slots of steps, with -1 for one since replaced. None if any was never added."""
+        slots = numbers.astype(np.int64)
+        return slots if _to_slots(slots, self.added, self.capacity) else None
+
     def add(self, source: Log, steps: Array) -> Array:
         """Store the closed `steps` of `source`, given oldest first. Returns the slots they took."""
         log = self.log
@@ -172,6 +183,21 @@ def check_memory(what: str, needed: int) -> None:
 
 def _with_spare(rows: int) -> int:
     return rows + int(rows * _SPARE) + 32
+
+
+@kernel
+def _numbers(slots: Array, added: int, capacity: int) -> Array:
+    newest = added % capacity
+    return slots + (added - newest) - capacity * (slots >= newest)
+
+
+@kernel
+def _to_slots(numbers: Array, added: int, capacity: int) -> bool:
+    for i, number in enumerate(numbers):
+        if not 0 <= number < added:
+            return False
+        numbers[i] = number % capacity if number >= added - capacity else -1
+    return True
 
 
 @kernel

@@ -1,43 +1,16 @@
-"""n-step rows: runs of one agent's steps, as single rows of a batch."""
-
-from typing import Any
+"""n-step rows in two stages, so that learner connectors can see the single steps in between."""
 
 import numpy as np
 
 from everyturn.experience import rules
-from everyturn.experience.batch import Batch, read_batch, take_rows
+from everyturn.experience.batch import Batch, take_rows
 from everyturn.experience.log import Log
-from everyturn.experience.returns import discounted_sums, step_rewards
-from everyturn.experience.views import Views
+from everyturn.experience.returns import discounted_sums
 from everyturn.spaces.layout import Array
 
 
-def read_spans(
-    log: Log, rows: Array, views: Views, n_step: int, gamma: float, by_tick: bool
-) -> Batch:
-    """A batch whose rows [N] each span up to `n_step` closed steps."""
-    tick_discount = gamma if by_tick else None
-    following = log.next[rows]
-    spanned: Any = 1
-    later: Any = 0.0
-    for done in range(1, n_step):
-        goes_on = log.status[following] == rules.CLOSED
-        if not np.count_nonzero(goes_on):
-            break
-        factors = gamma ** (log.tick[following] - log.tick[rows] if by_tick else done)
-        later = later + np.where(goes_on, factors * step_rewards(log, following, tick_discount), 0)
-        following = np.where(goes_on, log.next[following], following)
-        spanned = spanned + goes_on
-    batch = read_batch(log, rows, views, following, tick_discount)
-    if n_step > 1:
-        batch["rewards"] += later
-    discounts = np.float32(gamma ** (batch["durations"] if by_tick else spanned))
-    batch["discounts"] = ~batch["terminateds"] * discounts
-    return batch
-
-
 def steps_of_spans(log: Log, rows: Array, n_step: int) -> tuple[Array, Array]:
-    """The steps [M] that `read_spans` would add up, and their places [M] for `fold`.
+    """The steps [M] that `read_batch` would add up, and their places [M] for `fold`.
 
     Step j of span i has the place `i * (n_step + 1) + j`, so two spans are never adjacent.
     """

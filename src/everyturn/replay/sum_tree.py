@@ -31,14 +31,13 @@ class SumTree:
         self.values = self._sums[:slots]
 
     def update(self, slots: Array, errors: Array) -> None:
-        """Set priorities from finite errors of either sign."""
+        """Set priorities from finite errors of either sign. A slot of -1 is skipped."""
         values = (np.minimum(np.abs(errors), self._largest_error) + _SMALLEST_ERROR) ** self.alpha
-        self.highest = float(values.max(initial=self.highest))
-        self.assign(slots, values)
+        self.highest = max(self.highest, self.assign(slots, values))
 
-    def assign(self, slots: Array, values: Array | float) -> None:
-        self._sums[slots] = self._minima[slots] = values
-        _recompute(self._sums, self._minima, self._starts, slots)
+    def assign(self, slots: Array, values: Array) -> float:
+        """Returns the highest of the values that it set."""
+        return _assign(self._sums, self._minima, self._starts, slots, values)
 
     def find(self, fractions: Array) -> Array:
         """The slots that lie at `fractions` [N] of the total, each in [0, 1). None is empty."""
@@ -51,9 +50,17 @@ class SumTree:
 
 
 @kernel
-def _recompute(sums: Array, minima: Array, starts: Array, slots: Array) -> None:
-    nodes = slots.copy()
+def _assign(sums: Array, minima: Array, starts: Array, slots: Array, values: Array) -> float:
+    highest = 0.0
+    for i, slot in enumerate(slots):
+        if slot >= 0:
+            sums[slot] = minima[slot] = values[i]
+            highest = max(highest, values[i])
+    nodes = slots[slots >= 0]
     for level in range(len(starts) - 1):
+        size = starts[level + 1] - starts[level]
+        if size <= len(nodes) * _FANOUT // 2:  # near the root, most are there twice
+            nodes = np.arange(0, size, _FANOUT)
         for i in range(len(nodes)):
             nodes[i] //= _FANOUT
             if i and nodes[i] == nodes[i - 1]:
@@ -62,6 +69,7 @@ def _recompute(sums: Array, minima: Array, starts: Array, slots: Array) -> None:
             for child in range(first, first + _FANOUT):
                 total, least = total + sums[child], min(least, minima[child])
             sums[starts[level + 1] + nodes[i]], minima[starts[level + 1] + nodes[i]] = total, least
+    return highest
 
 
 @kernel
