@@ -41,7 +41,7 @@ $(VENV)/.dev $(VENV)/.pettingzoo: $(VENV)/.%: pyproject.toml
 $(PEERS)/.installed: pyproject.toml
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
-	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 cpprb
+	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 sbx-rl cpprb
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact pin. The bounds are those for Python 3.11.

@@ -28,6 +28,7 @@ from benchmarks.workloads import WORKLOADS, start  # noqa: E402
 ROOT = Path(__file__).parents[1]
 ROUNDS, TURN_SECONDS, WARM_UP_SECONDS = 3, 0.2, 0.5
 PACKAGES = ("torch", "numpy", "gymnasium", "pettingzoo", "ray", "stable-baselines3", "cpprb")
+PACKAGES += ("sbx-rl", "jax", "numba")
 
 
 class System(NamedTuple):
@@ -108,10 +109,12 @@ def report(workload, systems, seconds, cache):
     for name in systems:
         ratios = [each[name] / each[base] for each in rounds]
         found[name] = median(ratios)
+        shares = [each[name] / each["limit"] for each in rounds if "limit" in each]
         print(
             f"{workload:18}{name:18}{median(each[name] for each in rounds):12,.1f}/s"
             f"{found[name]:8.2f} x {base} ({min(ratios):.2f} to {max(ratios):.2f})"
-            f"{memory[name]:7.0f} MB  start {startup[name]:.0f} s",
+            f"{memory[name]:7.0f} MB  start {startup[name]:4.1f} s"
+            + (f"{median(shares):6.2f} of the limit" if shares else ""),
             flush=True,
         )
     return found
@@ -174,6 +177,7 @@ def chart(results, path):
         "compiled": "everyturn, compiled",
         "bare": "bare loop",
         "sb3": "Stable-Baselines3",
+        "sbx": "SBX",
         "rllib": "RLlib",
         "env": "environment alone",
     }
@@ -183,14 +187,14 @@ def chart(results, path):
     for colour, (system, label) in enumerate(names.items()):
         rows = [
             (
-                i + 0.17 * [kind for kind in names if kind in each].index(system),
+                i + 0.15 * [kind for kind in names if kind in each].index(system),
                 each[system] / each["rllib"],
             )
             for i, each in enumerate(results.values())
             if system in each
         ]
         if rows:
-            bars = axes.barh(*zip(*rows, strict=True), height=0.16, label=label, color=f"C{colour}")
+            bars = axes.barh(*zip(*rows, strict=True), height=0.14, label=label, color=f"C{colour}")
             axes.bar_label(bars, fmt="{:,.1f}", fontsize=7, padding=2)
     axes.set_yticks([i + 0.25 for i in range(len(results))], list(results))
     axes.set(

@@ -2,7 +2,9 @@
 environment steps that each stretch of work took."""
 
 import functools
+import importlib
 import itertools
+import os
 
 import numpy as np
 
@@ -14,11 +16,13 @@ ZOO = {
     "ppo-connect-four": ("aec", "classic/connect_four-v3"),
     "ppo-spread": ("parallel", "mpe/simple_spread-v4"),
 }
+# The learner's arithmetic for one environment step, in millions of floating-point operations.
+MFLOP = {"ppo-cartpole": 0.23, "dqn-cartpole": 0.58, "sac-pendulum": 37}
 # The peers of each workload. Ratios are to the first.
 WORKLOADS = {
-    "ppo-cartpole": ["bare", "sb3", "rllib"],
-    "dqn-cartpole": ["bare", "sb3", "rllib"],
-    "sac-pendulum": ["bare", "sb3", "rllib"],
+    "ppo-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
+    "dqn-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
+    "sac-pendulum": ["bare", "limit", "sb3", "sbx", "rllib"],
     "ppo-connect-four": ["env", "rllib"],
     "ppo-spread": ["env", "rllib"],
     "ppo-crowd": ["rllib"],
@@ -39,7 +43,9 @@ def start(workload, system):
         return getattr(bare_loops, workload[:3])()
     if system in ("eager", "compiled"):
         return everyturn(workload, system == "compiled")
-    return {"sb3": sb3, "rllib": rllib, "env": environment_alone}[system](workload)
+    if system in ("sb3", "sbx"):
+        return baselines(workload, system)
+    return {"rllib": rllib, "env": environment_alone, "limit": limit}[system](workload)
 
 
 def gym_id(workload):
@@ -81,11 +87,14 @@ def everyturn(workload, compiled, env=None, num_envs=ENVS):
         yield steps
 
 
-def sb3(workload):
-    import stable_baselines3
+def baselines(workload, system):
+    """Stable-Baselines3, or SBX, which is its version in JAX."""
     from stable_baselines3.common.env_util import make_vec_env
 
-    kind, env = getattr(stable_baselines3, workload[:3].upper()), gym_id(workload)
+    if system == "sbx":  # JAX starts a thread for each core that it may use
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    library = importlib.import_module("sbx" if system == "sbx" else "stable_baselines3")
+    kind, env = getattr(library, workload[:3].upper()), gym_id(workload)
     if workload.startswith("ppo"):
         model = kind(
             "MlpPolicy",
@@ -209,3 +218,29 @@ def environment_alone(workload):
             legal = obs["action_mask"].nonzero()[0]
             env.step(None if any(ends) else int(legal[rng.integers(len(legal))]))
             yield int(not any(ends))
+
+
+def limit(workload):
+    """The environment's own steps, and the learner's arithmetic done as large matrix products."""
+    import torch
+
+    rows, weights, out = torch.randn(2048, 64), torch.randn(64, 64), torch.empty(2048, 64)
+    products, owed = MFLOP[workload] * 1e6 / (2 * rows.numel() * 64), 0.0
+    for steps in random_steps(workload):
+        whole, owed = divmod(owed + steps * products, 1)
+        for _ in range(int(whole)):
+            torch.mm(rows, weights, out=out)
+        yield steps
+
+
+def random_steps(workload, stretch=256):
+    import gymnasium
+
+    env = gymnasium.make(gym_id(workload))
+    actions = [env.action_space.sample() for _ in range(stretch)]
+    env.reset()
+    while True:
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
+        yield stretch
