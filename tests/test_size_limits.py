@@ -39,6 +39,7 @@ TOO_LARGE = {
     ),
     "bits": (lambda: trainer(obs=spaces.MultiBinary(10**10)), "limit is 10,000,000"),
     "action": (lambda: trainer("dqn", actions=HUGE), "limit is 10,000,000"),
+    "random action": (lambda: et.Runner(lambda: Toy(actions=HUGE)), "limit is 10,000,000"),
     "deep observation": (lambda: trainer(obs=nested(1000)), "64 levels"),
     "deep action": (lambda: trainer(actions=nested(1000)), "64 levels"),
 }

@@ -13,7 +13,7 @@ from everyturn.experience.columns import LOGP
 from everyturn.experience.log import Log
 from everyturn.experience.views import View
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Leaf, Space, Tree, leaf_name
+from everyturn.spaces.layout import Array, BadValueError, Leaf, Space, Tree, leaf_name, require_few
 from everyturn.spaces.masks import MASK
 
 
@@ -64,6 +64,10 @@ class PerSpaces:
 class RandomActor(Actor):
     """Uniform over the legal actions."""
 
+    def __init__(self, name: str, spaces: AgentSpaces) -> None:
+        super().__init__(name, spaces)
+        require_few(spaces.masks.width, "The action space")
+
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         count, start = len(rows), 0
         legal = log.read(MASK, rows) if MASK in log.extras else None
@@ -73,15 +77,15 @@ class RandomActor(Actor):
                 column, density = _undivided(leaf, count, rng)
                 logp += density
             else:
-                picks = np.empty((count, leaf.size), np.int64)
+                chosen = np.empty((count, leaf.size), np.int64)
                 for entry, width in enumerate(leaf.counts.tolist()):
                     allowed = (
                         np.ones((1, width)) if legal is None else legal[:, start : start + width]
                     )
-                    picks[:, entry] = ((1 + rng.random((count, width))) * allowed).argmax(axis=1)
+                    chosen[:, entry] = ((1 + rng.random((count, width))) * allowed).argmax(axis=1)
                     logp -= np.log(allowed.sum(axis=1))
                     start += width
-                column = (picks + leaf.starts).reshape(count, *leaf.shape).astype(leaf.dtype)
+                column = (chosen + leaf.starts).reshape(count, *leaf.shape).astype(leaf.dtype)
             columns.append(column)
         return Choice(columns, columns, {LOGP: logp.astype(np.float32)})
 
