@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from everyturn.datasets.parquet import read_dataset as read_dataset
     from everyturn.datasets.parquet import write_dataset as write_dataset
     from everyturn.datasets.recording import record as record
+    from everyturn.envs.array_env import ArrayEnv as ArrayEnv
+    from everyturn.envs.array_env import ArrayTick as ArrayTick
     from everyturn.episodes import MultiAgentEpisode as MultiAgentEpisode
     from everyturn.episodes import SingleAgentEpisode as SingleAgentEpisode
     from everyturn.episodes import to_batch as to_batch
@@ -44,6 +46,7 @@ _HOMES = {
     "experience.views": ["View"],
     "episodes": ["SingleAgentEpisode", "MultiAgentEpisode", "to_batch"],
     "replay.buffer": ["ReplayBuffer"],
+    "envs.array_env": ["ArrayEnv", "ArrayTick"],
     "connectors.observations": ["DropObservations", "FlattenObservations", "NormalizeObservations"],
     "connectors.rewards": ["ClipRewards", "NormalizeRewards"],
     "connectors.actions": ["ClipActions", "FlattenActions", "RescaleActions"],

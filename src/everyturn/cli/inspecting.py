@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from everyturn.cli.display import number, table
 from everyturn.connectors.observations import dotted
 from everyturn.connectors.pipelines import LISTS
+from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.ids import UnknownEnvError, factory_of
 from everyturn.episodes.logs import agent_of, members_of
 from everyturn.errors import UsageError
@@ -197,9 +198,8 @@ class _Named:
 def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
     """It plays at random. A breach of the contract is raised, after what was seen so far."""
     mapping, seeds = mapping_of(None), np.random.SeedSequence(0)
-    with closing(
-        Collector(factory_of(env_id, env_args), lambda *_: mapping, 1, seeds)
-    ) as collector:
+    factory = factory_of(env_id, env_args)
+    with closing(Collector(factory, lambda *_: mapping, 1, seeds)) as collector:
         adapter = (
             collector.envs.group.adapters[0] if hasattr(collector.envs, "group") else collector.envs
         )
@@ -254,17 +254,25 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
             f"{len(rollout._uncredited):,} rewards came before an agent's first action or after "
             "its end (see late_rewards)."
         )
-    if _trial(env_id, env_args) != _trial(env_id, env_args):
+    copies = 1
+    if isinstance(collector.envs, ArrayEnvs):  # one copy would hide axes that are mixed up
+        copies = 5 if len(collector.agents) == 3 else 3
+        options: Any = {"late_rewards": True, "state": True}
+        with closing(Collector(factory, lambda *_: mapping, copies, seeds, **options)) as several:
+            several.sample(_TRIAL_STEPS // 5)
+        yield f"{copies} copies at once kept the contract too."
+    if _trial(factory, copies) != _trial(factory, copies):
         yield (
             "The environment ignores its seed: the same seed and actions gave other steps, so runs "
-            "cannot be repeated. Draw all its randomness from a generator that reset(seed) seeds."
+            "cannot be repeated. Draw all its randomness from a generator that "
+            f"{'start' if copies > 1 else 'reset'}(seed) seeds."
         )
     yield "Nothing that stops training was found."
 
 
-def _trial(env_id: str, env_args: Mapping[str, Any]) -> list[bytes]:
+def _trial(factory: Callable[[], Any], copies: int) -> list[bytes]:
     """The observations and rewards of a short run with seed 0."""
-    with Runner(env_id, env_args=env_args, late_rewards=True) as runner:
+    with Runner(factory, num_envs=copies, late_rewards=True) as runner:
         logs = runner.sample(_TRIAL_STEPS // 5).logs
     return [
         column[1 : log.size].tobytes()
@@ -279,5 +287,6 @@ _KINDS = {
     "ParallelAdapter": "PettingZoo, in parallel",
     "RLlibAdapter": "the multi-agent dict protocol",
     "OpenSpielAdapter": "OpenSpiel",
+    "ArrayEnvs": "an array environment",
     "VectorEnvs": "a Gymnasium vector environment",
 }

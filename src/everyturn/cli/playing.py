@@ -8,6 +8,8 @@ from gymnasium import spaces as gym_spaces
 
 from everyturn.cli.display import number, say, table
 from everyturn.envs.ids import factory_of
+from everyturn.envs.slots import SlottedEnvs
+from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.log import Log
 from everyturn.policies.league import result_of
@@ -24,9 +26,13 @@ class _Quit(Exception):
 
 
 class _Person(Actor):
-    def __init__(self, spaces: AgentSpaces, adapter: Any) -> None:
+    def __init__(self, spaces: AgentSpaces, envs: Envs) -> None:
         super().__init__("you", spaces)
-        self._adapter, self._space = adapter, spaces.actions.space
+        self._envs, self._space = envs, spaces.actions.space
+        self._adapter = envs.group.adapters[0] if isinstance(envs, SlottedEnvs) else None
+        self._game = game = getattr(envs.objects[0], "unwrapped", envs.objects[0])
+        if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
+            game.render_mode = "ansi"
         if not isinstance(self._space, gym_spaces.Discrete):
             raise UsageError(f"play needs a Discrete action space, not {self._space}.")
 
@@ -35,13 +41,9 @@ class _Person(Actor):
         allowed = log.read(MASK, rows)[0] if MASK in log.extras else np.ones(space.n)
         legal = (np.flatnonzero(allowed) + space.start).tolist()
         position = getattr(self._adapter, "position", None)
+        seat = self._envs.agents.index(log.agent_id(rows[0]))
         names = {
-            str(move): position.action_to_string(
-                self._adapter.agents.index(log.agent_id(rows[0])), move
-            )
-            if position
-            else ""
-            for move in legal
+            str(move): position.action_to_string(seat, move) if position else "" for move in legal
         }
         say(f"\n{self.board(log, rows)}")
         say(
@@ -58,11 +60,10 @@ class _Person(Actor):
 
     def board(self, log: Log, rows: Array) -> str:
         """The game's own text if it has one, or else the observation."""
-        game = getattr(self._adapter.env, "unwrapped", self._adapter.env)
-        draws = hasattr(game, "render") or hasattr(self._adapter, "position")
-        if draws and getattr(game, "render_mode", "ansi") == "ansi":
+        draws = hasattr(self._game, "render") or hasattr(self._adapter, "position")
+        if draws and getattr(self._game, "render_mode", "ansi") == "ansi":
             with suppress(NotImplementedError):
-                if isinstance(text := self._adapter.render(), str):
+                if isinstance(text := self._envs.render(), str):
                     return text
         leaves = zip(log.obs_layout.leaves, log.obs, strict=True)
         return "\n".join(
@@ -111,21 +112,14 @@ def play_game(
         seats |= {str(agent): agent for agent in collector.agents}
         if seat not in seats:
             raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
-        you, adapter = seats[seat], collector.envs.group.adapters[0]
-        game = getattr(adapter.env, "unwrapped", adapter.env)
-        if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
-            game.render_mode = "ansi"
-        person = _Person(collector.spaces(you), adapter)
-        reset = adapter.reset
+        you = seats[seat]
+        person = _Person(collector.spaces(you), collector.envs)
 
-        def before_next_game(seed: int | None) -> Any:
-            """The runner starts a new game at once, so this is the last look at the old one."""
-            if collector.results:
-                log = collector.writer_of(person).log
-                say(f"\n{person.board(log, np.array([log.size - 1]))}")
-            return reset(seed)
+        def show_the_end() -> None:
+            log = collector.writer_of(person).log
+            say(f"\n{person.board(log, np.array([log.size - 1]))}")
 
-        adapter.reset = before_next_game
+        collector.before_restart = show_the_end
         say(f"You are {you}. Type a move's number, or q to quit.")
         try:
             while not collector.results:

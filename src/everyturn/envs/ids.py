@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from everyturn.envs.adapters.openspiel import load_game
+from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.errors import MissingExtraError, UsageError, require, suggest
 
 EnvSource: TypeAlias = str | Callable[..., Any]
@@ -17,6 +18,7 @@ EnvSource: TypeAlias = str | Callable[..., Any]
 # Packages that an extra installs, and how their Gymnasium ids begin.
 _REGISTRARS = {"minigrid": ("MiniGrid-", "BabyAI-"), "popgym": ("popgym-",)}
 _REGISTERED_BY: dict[str, set[str]] = {}
+_GAMES = {"connect_four": ConnectFour}
 
 
 class UnknownEnvError(UsageError):
@@ -38,15 +40,16 @@ def factory_of(env: EnvSource, args: Mapping[str, Any] | None = None) -> Callabl
 def names_user_code(env_id: str) -> bool:
     """Whether making `env_id` imports a module of the user's choosing."""
     module, colon, name = env_id.partition(":")
-    known = module in ("pettingzoo", "openspiel") or name.startswith(_REGISTRARS.get(module, ()))
+    known = module in _LIBRARIES or name.startswith(_REGISTRARS.get(module, ()))
     return bool(colon) and not known
 
 
 def _make(env_id: str, args: dict[str, Any]) -> Any:
-    module, _, name = env_id.rpartition(":")
-    if env_id.startswith("openspiel:"):
-        return load_game(env_id.removeprefix("openspiel:"), **args)
-    make = _pettingzoo(name) if module == "pettingzoo" else _from_module(module, name)
+    library, colon, name = env_id.partition(":")
+    if colon and library in _LIBRARIES:
+        make = _LIBRARIES[library](name)
+    else:
+        make = _from_module(*env_id.rpartition(":")[::2])
     try:
         return make(**args)
     except TypeError as error:
@@ -67,7 +70,7 @@ def _from_module(module: str, name: str) -> Callable[..., Any]:
         try:
             imported, registered = _imported(module)
         except (ModuleNotFoundError, TypeError) as error:
-            hint = suggest(module, ["pettingzoo", "openspiel", *_REGISTRARS], listed=False)
+            hint = suggest(module, [*_LIBRARIES, *_REGISTRARS], listed=False)
             raise UsageError(
                 f"Cannot import {module!r} for {module}:{name}: {error}. {hint}"
             ) from error
@@ -85,7 +88,8 @@ def _from_module(module: str, name: str) -> Callable[..., Any]:
         hint = suggest(name, [*gymnasium.registry, *own], listed=False)
         raise UnknownEnvError(
             f"Unknown environment {name!r}. {hint}{' ' * bool(hint)}An id is "
-            "a Gymnasium id, pettingzoo:FAMILY/NAME, openspiel:NAME or module:name."
+            "a Gymnasium id, pettingzoo:FAMILY/NAME, module:name, or a name after everyturn:, "
+            "openspiel:, pgx:, vmas: or envpool:."
         )
     # The runner checks the contract itself, and Gymnasium's checker refuses several agents.
     return functools.partial(gymnasium.make, name, disable_env_checker=True)
@@ -134,3 +138,17 @@ def _pettingzoo(name: str) -> Callable[..., Any]:
         raise UsageError(f"PettingZoo has no environment {name!r}. {hint}")
 
     return make
+
+
+def _own_game(name: str) -> Callable[..., Any]:
+    if name not in _GAMES:
+        raise UsageError(f"everyturn has no game {name!r}. {suggest(name, _GAMES)}")
+    return _GAMES[name]
+
+
+# By the prefix of an id: from the rest of it to a function that makes the environment.
+_LIBRARIES: dict[str, Callable[[str], Callable[..., Any]]] = {
+    "everyturn": _own_game,
+    "pettingzoo": _pettingzoo,
+    "openspiel": lambda name: functools.partial(load_game, name),
+}

@@ -6,12 +6,14 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.adapters.base import Adapter, AdapterGroup
 from everyturn.envs.adapters.gym import GymAdapter
 from everyturn.envs.adapters.gym_vector import VectorEnvs
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter
 from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
 from everyturn.envs.adapters.rllib import RLlibAdapter, behind_make
+from everyturn.envs.array_env import ArrayEnv
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
 from everyturn.envs.single_agent import GymEnvs
@@ -37,7 +39,7 @@ def _protocol(env: Any) -> type[Adapter]:
             return GymAdapter
     raise UsageError(
         f"{env!r:.100} is not an environment. It needs reset(), step() and spaces, as in "
-        "Gymnasium, PettingZoo or RLlib's multi-agent protocol."
+        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv."
     )
 
 
@@ -46,6 +48,13 @@ def make_envs(
 ) -> Envs:
     """`count` environments. A vector environment is made once, and brings its own number."""
     first = factory()
+    if isinstance(first, ArrayEnv):
+        if processes:
+            raise UsageError(
+                "An array environment steps all its copies at once, so it takes no processes=. "
+                "To use more cores, give workers=."
+            )
+        return ArrayEnvs(first, count, keep_infos)
     if isinstance(first, VectorEnv):
         if processes:
             raise UsageError("A vector environment steps itself, so it takes no processes=.")

@@ -106,5 +106,8 @@ class GymEnvs(SingleAgentEnvs):
     def states(self, envs: Array) -> list[Any]:
         return self.group.states(envs)
 
+    def render(self) -> Any:
+        return self.group.adapters[0].render()
+
     def close(self) -> None:
         self.group.close()

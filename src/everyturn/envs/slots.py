@@ -152,5 +152,8 @@ class SlottedEnvs(Envs):
     def states(self, envs: Array) -> list[Any]:
         return self.group.states(envs)
 
+    def render(self) -> Any:
+        return self.group.adapters[0].render()
+
     def close(self) -> None:
         self.group.close()

@@ -30,14 +30,16 @@ class GlobalState:
         if self._width is None and given[0] is None:
             self._joined = _JoinedObservations(self._envs)
             return self.of(tick, beginning)
-        states = [_vector(each) for each in given]
+        states = given if isinstance(given, np.ndarray) else [_vector(each) for each in given]
         self._width = len(states[0]) if self._width is None else self._width
-        for env, state in zip(tick.envs.tolist(), states, strict=True):
-            if len(state) != self._width:
-                raise ContractError(env, None, f"state() no longer has {self._width} entries")
-            if not np.isfinite(state).all():
-                raise ContractError(env, None, "state() holds NaN or infinity")
-        return np.array(states)
+        for index in np.flatnonzero(np.fromiter(map(len, states), int) != self._width):
+            problem = f"state() no longer has {self._width} entries"
+            raise ContractError(tick.envs.item(index), None, problem)
+        stacked = np.asarray(states)
+        for index in np.flatnonzero(~np.isfinite(stacked).all(axis=1)):
+            env = tick.envs.item(index)
+            raise ContractError(env, None, f"state() holds NaN or infinity in environment {env}")
+        return stacked
 
 
 class _JoinedObservations:

@@ -22,11 +22,19 @@ SeedOf: TypeAlias = Callable[[int], int | None]  # of the episode that an enviro
 
 
 class ContractError(EnvError):
-    """An environment gave an agent something wrong. The collector adds the step."""
+    """An environment gave an agent something wrong. The collector adds the step.
 
-    def __init__(self, env: int, agent: Agent, problem: object) -> None:
-        super().__init__(env, agent, str(problem))
-        self.env, self.agent, self.problem = env, agent, problem
+    `slot` is for environments whose authors think in slots.
+    """
+
+    def __init__(self, env: int, agent: Agent, problem: object, slot: int | None = None) -> None:
+        super().__init__(env, agent, str(problem), slot)
+        self.env, self.agent, self.problem, self.slot = env, agent, problem, slot
+
+    def at(self, step: int) -> EnvError:
+        who = "The environment" if self.agent is None else f"Agent {self.agent!r}"
+        where = "" if self.slot is None else f" (environment {self.env}, slot {self.slot})"
+        return EnvError(f"{who}{where} at step {step} of its episode: {self.problem}.")
 
 
 class Observations(NamedTuple):
@@ -42,6 +50,27 @@ class Observations(NamedTuple):
         masks, infos = (None if each is None else each[chosen] for each in self[3:])
         obs = [column[chosen] for column in self.obs]
         return Observations(self.spaces, self.places[chosen], obs, masks, infos)
+
+    @staticmethod
+    def joined(parts: Sequence["Observations"]) -> "Observations":
+        """`parts` have equal spaces. In a part without masks, every action is allowed."""
+        if len(parts) == 1:
+            return parts[0]
+        spaces, places, obs, masks, infos = zip(*parts, strict=True)
+
+        def filled(columns: Any, blank: Array) -> Array | None:
+            if all(each is None for each in columns):
+                return None
+            pairs = zip(columns, map(len, places), strict=True)
+            return np.concatenate([blank.repeat(n, 0) if x is None else x for x, n in pairs])
+
+        return Observations(
+            spaces[0],
+            np.concatenate(places),
+            [np.concatenate(columns) for columns in zip(*obs, strict=True)],
+            filled(masks, np.ones((1, spaces[0].masks.width), bool)),
+            filled(infos, objects([{}])),
+        )
 
 
 class Actions(NamedTuple):
@@ -78,6 +107,8 @@ class Envs(ABC):
     agents: list[Agent]  # those that the environment declares; others may still appear
     single_agent: bool
     objects: list[Any]  # the user's environments that live in this process
+    lockstep = False  # whether they can only step all at once
+    one_seed = False  # whether they take seeds only when all are reset
 
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...
@@ -97,9 +128,13 @@ class Envs(ABC):
         Returns the tick of the environments that begin an episode now, if any do.
         """
 
-    def states(self, envs: Array) -> list[Any]:
-        """Each one's `state()`, or None where it has none."""
+    def states(self, envs: Array) -> list[Any] | Array:
+        """Each one's `state()`, or None where it has none; or else all as float32 [N, S]."""
         return [None] * len(envs)
+
+    def render(self) -> Any:
+        """The first environment as a picture or as text, if it can draw itself."""
+        return None
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,10 +1,12 @@
 """Judging a policy with OpenSpiel's own tools: its MCTS bot, and exploitability."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapters.openspiel import OpenSpielAdapter
+from everyturn.envs.adapters.openspiel import OpenSpielAdapter, load_game
+from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
@@ -27,31 +29,49 @@ def _adapters(collector: Any, purpose: str) -> list[OpenSpielAdapter]:
     return adapters
 
 
+def _positions(collector: Collector) -> tuple[Any, Callable[[int], Any]]:
+    """OpenSpiel's game, and a function from an environment's index to its position in that."""
+    own = collector.envs.objects[0]
+    if not isinstance(own, ConnectFour):
+        adapters = _adapters(collector, "The MCTS opponent")
+        return adapters[0].env, lambda env: adapters[env].position
+    game = load_game("connect_four")
+
+    def replayed(env: int) -> Any:
+        position = game.new_initial_state()
+        for move in own.history(env):
+            position.apply_action(move)
+        return position
+
+    return game, replayed
+
+
 class _Searcher(Actor):
     def __init__(
-        self, spaces: AgentSpaces, adapters: list[OpenSpielAdapter], simulations: int
+        self, spaces: AgentSpaces, game: Any, position_in: Callable[[int], Any], simulations: int
     ) -> None:
         super().__init__("opponent", spaces)
-        self._adapters, self._simulations = adapters, simulations
+        self._game, self._position_in, self._simulations = game, position_in, simulations
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         import pyspiel
 
-        game, seed = self._adapters[0].env, int(rng.integers(2**31))
+        game, seed = self._game, int(rng.integers(2**31))
         evaluator = pyspiel.RandomRolloutEvaluator(1, seed)
         bot = pyspiel.MCTSBot(game, evaluator, 2.0, self._simulations, 1000, True, seed, False)
         envs = log.rows["order"][rows] >> 32
-        moves = [np.array([bot.step(self._adapters[env].position) for env in envs])]
+        moves = [np.array([bot.step(self._position_in(env)) for env in envs])]
         return Choice(moves, moves, {})
+
+
+def names_mcts(opponent: Any) -> bool:
+    return isinstance(opponent, str) and opponent.partition(":")[0] == "mcts"
 
 
 def searcher(name: str, collector: Collector) -> PolicyMapping:
     """`name` is "mcts" or "mcts:SIMULATIONS". The bot values a leaf by one random playout."""
-    adapters, simulations = (
-        _adapters(collector, "The MCTS opponent"),
-        name.partition(":")[2] or "100",
-    )
-    game = adapters[0].env
+    game, position_in = _positions(collector)
+    simulations = name.partition(":")[2] or "100"
     if not simulations.isdecimal() or not 2 <= int(simulations) <= 10**7:
         raise UsageError(f"Write mcts, or mcts:N with 2 to 10,000,000 simulations, not {name!r}.")
     kind = game.get_type()
@@ -59,7 +79,7 @@ def searcher(name: str, collector: Collector) -> PolicyMapping:
         raise UsageError(
             "The MCTS opponent needs a game with nothing hidden, which pays at its end."
         )
-    return PerSpaces(lambda spaces: _Searcher(spaces, adapters, int(simulations)))
+    return PerSpaces(lambda spaces: _Searcher(spaces, game, position_in, int(simulations)))
 
 
 def exploitability(policy_set: PolicySet, collector: Collector) -> float:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapters.gym_vector import VectorEnvs
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation import openspiel
@@ -43,7 +42,7 @@ def evaluate(
 ) -> dict[str, Any]:
     episodes = whole_number("episodes", episodes, 1)
     seeds = seed_for(whole_number("seed", seed), "evaluate")
-    searching = isinstance(opponent, str) and opponent.partition(":")[0] == "mcts"
+    searching = openspiel.names_mcts(opponent)
     rival = opponent if opponent is None or searching else player_of(opponent)
     explore = isinstance(rival, PolicySet) if explore is None else explore
     own, seats = policy_set.seated(explore), list[Agent]()
@@ -112,8 +111,8 @@ class _SeededByEpisode(Actor):
 
 def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
     """The episodes that begin first. Taking those that end first would favour short ones."""
-    # A vector environment takes seeds only when all of it is reset, so it plays in waves.
-    wave = collector.size if isinstance(collector.envs, VectorEnvs) else episodes
+    # Environments that take seeds only when all are reset play in waves.
+    wave = collector.size if collector.envs.one_seed else episodes
     found: dict[int, EpisodeResult] = {}
     for first in range(0, episodes, wave):
         wanted = range(first, min(first + wave, episodes))

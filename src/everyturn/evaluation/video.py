@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from everyturn.envs.ids import EnvSource, factory_of
-from everyturn.envs.making import adapt
 from everyturn.errors import UsageError, require
+from everyturn.evaluation import openspiel
 from everyturn.evaluation.generators import generators_restored
 from everyturn.policies.policy_set import PolicySet, player_of
 from everyturn.policies.spec import seed_for
@@ -33,41 +33,31 @@ def record_video(
     """With an opponent, the run has the first seat. It needs `render_mode="rgb_array"`."""
     images = require("PIL.Image", "plot")
     frames: list[Any] = []
-    made: list[Any] = []
     factory = factory_of(env, {**args, "render_mode": "rgb_array"})
-    own = policy_set.seated(explore)
-    others = own if opponent is None else mapping_of(player_of(opponent), "opponent", explore)
+    own = others = policy_set.seated(explore)
 
     def shoot() -> None:
-        pixels = adapt(made[0]).render()
+        pixels = collector.envs.render()
         if not (isinstance(pixels, np.ndarray) and pixels.ndim == 3):
             raise UsageError('A GIF needs an environment that draws with render_mode="rgb_array".')
         frames.append(images.fromarray(pixels.astype(np.uint8)))
         frames[-1].thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
 
-    def make() -> Any:
-        made.append(game := factory())
-        reset = game.reset
-
-        def before_next_episode(*arguments: Any, **keywords: Any) -> Any:
-            """The runner starts one at once, so this is the last look at the one that ended."""
-            if frames:
-                shoot()
-            return reset(*arguments, **keywords)
-
-        game.reset = before_next_episode
-        return game
-
     def mapping(agent: Any, spaces: Any) -> Any:
         return (own if agent in collector.agents[:1] else others)(agent, spaces)
 
     seeds = seed_for(seed, "film")
-    with closing(Collector(make, lambda *_: mapping, 1, seeds, late_rewards=True)) as collector:
+    with closing(Collector(factory, lambda *_: mapping, 1, seeds, late_rewards=True)) as collector:
+        if openspiel.names_mcts(opponent):
+            others = openspiel.searcher(opponent, collector)
+        elif opponent is not None:
+            others = mapping_of(player_of(opponent), "opponent", explore)
+        collector.before_restart = shoot
         collector.advance(0)
         while not collector.results and len(frames) < MOST_FRAMES:
             shoot()
             collector.advance(1)
-    rate = getattr(made[0], "metadata", {}).get("render_fps") or 10
+    rate = getattr(collector.envs.objects[0], "metadata", {}).get("render_fps") or 10
     path.parent.mkdir(parents=True, exist_ok=True)
     frames[0].save(
         path, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rate), loop=0

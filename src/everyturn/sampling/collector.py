@@ -98,6 +98,7 @@ class Collector:
         self._uncredited: list[UncreditedReward] = []
         self._env_steps, self._clocks_at_cut = 0, dict[str, int]()
         self._running = self._warned = False
+        self.before_restart: Callable[[], None] | None = None  # a last look at ended episodes
         self._owed = 0  # negative where dummy steps have put a vector environment out of step
 
     def _take_slots(self, slots: Array) -> None:
@@ -131,9 +132,7 @@ class Collector:
                 self._owed -= len(playing)
                 self._env_steps += len(playing)
         except ContractError as error:
-            who = "The environment" if error.agent is None else f"Agent {error.agent!r}"
-            step = self._clocks["now"][error.env] + 1
-            raise EnvError(f"{who} at step {step} of its episode: {error.problem}.") from None
+            raise error.at(self._clocks["now"].item(error.env) + 1) from None
         self._running = True
 
     def _start(self) -> None:
@@ -162,9 +161,13 @@ class Collector:
         for _ in range(MOST_IDLE_TICKS):
             tick, beginning = waiting.popleft()
             ended, idle = self._write(tick, beginning)
+            if len(ended) and self.before_restart:
+                self.before_restart()
             resting = not beginning and len(self._episodes) < self.size
             if (len(ended) or resting) and (first := self.envs.restart(ended, self._seed_of)):
                 waiting.append((first, True))
+            if self.envs.lockstep:  # an idle one steps with the others, unless all are idle
+                idle = _NOBODY if waiting or self._due else self._all
             if len(idle):
                 waiting.append((self.envs.step(idle, []), False))
             if not waiting:

@@ -61,6 +61,12 @@ class Masks:
                 raise BadValueError(i, error.path, error.problem) from None
         return masks
 
+    def read_batch(self, obs: Sequence[Array], given: Tree, rows: int) -> Array | None:
+        """Like `read`, where the infos' masks are `given` as one batch, or are None."""
+        if self.in_obs or given is None or not self.width:
+            return self.read(obs, ())
+        return self._flat(given, rows, self._actions, (), self.width)
+
     def check(self, masks: Array, must_act: Array | bool = True) -> None:
         """Raise if a row that must act has no legal value for some choice."""
         possible = np.logical_or.reduceat(masks, self._choice_starts, axis=1)

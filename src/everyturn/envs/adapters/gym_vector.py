@@ -22,6 +22,8 @@ _FINAL = ("final_obs", "final_info")
 class VectorEnvs(SingleAgentEnvs):
     """It restarts its environments itself, so only the first reset of all takes seeds."""
 
+    one_seed = True
+
     def __init__(self, env: Any, keep_infos: bool) -> None:
         spaces = AgentSpaces(env.single_observation_space, env.single_action_space)
         super().__init__(env.num_envs, spaces, keep_infos)

@@ -1,0 +1,1 @@
+"""Games that come with everyturn, as array environments."""
