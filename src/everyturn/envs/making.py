@@ -8,12 +8,14 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.adapters.base import Adapter, AdapterGroup
+from everyturn.envs.adapters.game import GameAdapter
 from everyturn.envs.adapters.gym import GymAdapter
 from everyturn.envs.adapters.gym_vector import VectorEnvs
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter
 from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
 from everyturn.envs.adapters.rllib import RLlibAdapter, behind_make
 from everyturn.envs.array_env import ArrayEnv
+from everyturn.envs.game import Game
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
 from everyturn.envs.single_agent import GymEnvs
@@ -27,6 +29,8 @@ def adapt(env: Any, keep_infos: bool = True) -> Adapter:
 
 
 def _protocol(env: Any) -> type[Adapter]:
+    if isinstance(env, Game):
+        return GameAdapter
     if hasattr(env, "new_initial_state"):
         return OpenSpielAdapter
     if hasattr(env, "reset") and hasattr(env, "step"):
@@ -39,7 +43,7 @@ def _protocol(env: Any) -> type[Adapter]:
             return GymAdapter
     raise UsageError(
         f"{env!r:.100} is not an environment. It needs reset(), step() and spaces, as in "
-        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv."
+        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv or et.Game."
     )
 
 

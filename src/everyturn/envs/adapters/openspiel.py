@@ -92,7 +92,7 @@ class OpenSpielAdapter(Adapter):
 
     def _answer(self) -> Answer:
         position = self.position
-        _resolve_chance(position, self._rng)
+        resolve_chance(position, self._rng)
         # `rewards()` repeats across chance nodes; the change in `returns()` does not.
         before, self._paid = self._paid, position.returns()
         changes = zip(self._players, self._paid, before, strict=True)
@@ -119,7 +119,7 @@ class OpenSpielAdapter(Adapter):
         return str(position)
 
 
-def _resolve_chance(position: Any, rng: np.random.Generator) -> None:
+def resolve_chance(position: Any, rng: np.random.Generator) -> None:
     while position.is_chance_node():
         results, odds = zip(*position.chance_outcomes(), strict=True)
         bounds = np.cumsum(odds)
@@ -188,7 +188,7 @@ def _positions(game: Any, plays: int = 12, moves: int = 30) -> Iterator[Any]:
     for _ in range(plays):
         position = game.new_initial_state()
         for _ in range(moves):
-            _resolve_chance(position, rng)
+            resolve_chance(position, rng)
             yield position
             if position.is_terminal():
                 break

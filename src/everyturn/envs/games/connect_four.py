@@ -84,6 +84,33 @@ def _observe_all(
                 observe(positions[env], seat, planes[env, seat], masks[env, seat])
 
 
+@kernel
+def play_copies(positions: Array, columns: Array) -> tuple[Array, Array]:
+    """For search: the positions [N, 3] after a move in each, and the rewards [N, 2].
+
+    Where the game is over, the number of moves becomes -1.
+    """
+    after, rewards = positions.copy(), np.empty((len(positions), 2))
+    for i, position in enumerate(after):
+        if play(position, columns[i], rewards[i]):
+            position[_MOVES] = -1
+    return after, rewards
+
+
+@kernel
+def observe_movers(positions: Array) -> tuple[Array, Array, Array]:
+    """For search: the movers [N], with -1 where the game is over, and their planes and masks."""
+    movers, count = np.full(len(positions), -1), 0
+    planes = np.empty((len(positions), ROWS, COLUMNS, 2), np.int8)
+    masks = np.empty((len(positions), COLUMNS), np.bool_)
+    for i, position in enumerate(positions):
+        if position[_MOVES] >= 0:
+            movers[i] = mover(position)
+            observe(position, movers[i], planes[count], masks[count])
+            count += 1
+    return movers, planes[:count], masks[:count]
+
+
 class ConnectFour(ArrayEnv):
     possible_agents = ("player_0", "player_1")
     metadata: ClassVar = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}

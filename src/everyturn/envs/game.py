@@ -1,0 +1,47 @@
+"""The public protocol for a turn-based game that can be copied, and so searched."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from everyturn.spaces.layout import Array
+
+
+class Game(ABC):
+    """One position of a game in which the players take turns and nothing is hidden.
+
+    All chance must be drawn from `rng` at the moment when it is revealed. A copy of a deck that
+    was shuffled in advance would show search the future.
+    """
+
+    num_players: int = 2
+    num_actions: int
+    mover: int = 0
+    """The seat of the player to move, from 0. A player may move several times in a row."""
+
+    @abstractmethod
+    def reset(self, rng: np.random.Generator) -> None:
+        """Set up a new game."""
+
+    @abstractmethod
+    def legal_actions(self) -> Iterable[int]:
+        """What the mover may do. The game is over when there is nothing."""
+
+    @abstractmethod
+    def play(self, action: int, rng: np.random.Generator) -> Sequence[float] | None:
+        """Make a move. Returns a reward for each seat, or None if nobody is paid."""
+
+    @abstractmethod
+    def observation(self) -> Any:
+        """The position as the mover sees it: an array, and [rows, columns, planes] for a board."""
+
+    def symmetries(self, obs: Array, moves: Array) -> Iterable[tuple[Array, Array]]:
+        """Rearrangements of an observation and of an array by action that leave the rules alone."""
+        return ()
+
+    def copy(self) -> Self:
+        """Search makes one copy per simulation, so a faster method than this one pays off."""
+        return copy.deepcopy(self)

@@ -1,0 +1,65 @@
+"""Find the simulator of a game, or say why it has none."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from everyturn.envs.adapters.game import GameAdapter
+from everyturn.envs.adapters.openspiel import OpenSpielAdapter
+from everyturn.envs.game import Game
+from everyturn.envs.games.connect_four import ConnectFour
+from everyturn.envs.slots import SlottedEnvs
+from everyturn.envs.tick import Envs
+from everyturn.errors import UsageError
+from everyturn.search.connect_four import ConnectFourSimulator
+from everyturn.search.objects import GameSimulator, OpenSpielSimulator, copy_of
+from everyturn.search.simulator import Positions, Simulator, refusal
+
+
+def simulator_of(envs: Envs) -> Simulator:
+    """The simulator that looks ahead from the live positions of `envs`."""
+    if not envs.objects:
+        raise UsageError("Search copies the games of its own process. Leave out processes=.")
+    env, adapters = (
+        envs.objects[0],
+        envs.group.adapters if isinstance(envs, SlottedEnvs) else [None],
+    )
+    if isinstance(env, ConnectFour):
+        return ConnectFourSimulator(env)
+    if isinstance(adapters[0], OpenSpielAdapter):
+        return OpenSpielSimulator(adapters)  # type: ignore[arg-type]
+    if isinstance(adapters[0], GameAdapter):
+        simulator = GameSimulator(adapters)  # type: ignore[arg-type]
+        simulator.require_fair_copies()
+        return simulator
+    leaves = [leaf for agent in envs.agents[:1] for leaf in envs.spaces(agent).actions.leaves]
+    if any(leaf.counts is None for leaf in leaves):
+        raise refusal("this environment", "its actions are continuous", "Use et.SAC or et.PPO")
+    raise refusal(
+        "this environment",
+        "it cannot be copied",
+        "Use everyturn:connect_four, a game after openspiel: or pgx:, or a subclass of et.Game. "
+        "et.PPO trains on any environment",
+    )
+
+
+def positions_of(given: Sequence[Any]) -> Positions:
+    """Positions of one game that a user holds. The first tells which game it is."""
+    first = given[0]
+    simulator: Simulator
+    if isinstance(first, Game):
+        simulator = GameSimulator([GameAdapter(copy_of(first))])
+        simulator.require_fair_copies(starts=2, moves=2)
+    elif hasattr(first, "get_game"):
+        simulator = OpenSpielSimulator([OpenSpielAdapter(first.get_game())])
+    elif hasattr(first, "env_id"):
+        from everyturn.search.pgx import simulator_named
+
+        simulator = simulator_named(first.env_id)
+    elif hasattr(first, "__len__") and not isinstance(first, Mapping):
+        simulator = ConnectFourSimulator(ConnectFour())
+    else:
+        raise UsageError(
+            "A position is an et.Game, a state of OpenSpiel or pgx, or for everyturn:connect_four "
+            f"the list of the columns played. It is not {first!r:.60}."
+        )
+    return Positions(simulator, simulator.rows(given))

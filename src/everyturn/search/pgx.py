@@ -1,0 +1,85 @@
+"""The simulator of pgx's games. A position is a record, with a field for each leaf of a state."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pgx
+
+from everyturn.errors import UsageError
+from everyturn.search.simulator import (
+    SYMMETRIES,
+    GameSpec,
+    Simulator,
+    Turns,
+    cells_of,
+    hidden_information,
+    orders_of,
+)
+from everyturn.spaces.layout import Array
+
+# pgx does not say which of its games hide something, or draw on chance.
+_WITH_CHANCE = {"2048", "backgammon"}
+_WITHOUT_CHANCE = {
+    *("animal_shogi", "chess", "connect_four", "gardner_chess", "go_9x9", "go_19x19", "hex"),
+    *("othello", "shogi", "tic_tac_toe"),
+}
+_LEAST_BATCH = 16
+
+
+class PgxSimulator(Simulator):
+    def __init__(self, game: Any, live: Callable[[], Any]) -> None:
+        """`live` gives the batched state of the environments."""
+        if game.id not in _WITH_CHANCE | _WITHOUT_CHANCE:
+            raise hidden_information(f"pgx:{game.id}")
+        self._id, self._live, self._step = game.id, live, jax.jit(jax.vmap(game.step))
+        one = jax.eval_shape(game.init, jax.random.PRNGKey(0))
+        leaves, tree = jax.tree_util.tree_flatten_with_path(one)
+        fields = [(jax.tree_util.keystr(path), x.dtype, x.shape) for path, x in leaves]
+        self._dtype = np.dtype(fields, align=True)
+        self._fields = jax.tree.unflatten(tree, [name for name, *_ in fields])  # a state of names
+        cells = cells_of(one.observation.shape)
+        orders = orders_of(SYMMETRIES.get(game.id), cells, cells.size, game.num_actions)
+        stake = {"2048": None, "backgammon": 3.0}.get(game.id, 1.0)
+        self.spec = GameSpec(game.num_players, stake, cells if cells.ndim == 3 else None, *orders)
+
+    def _records(self, state: Any) -> Array:
+        records = np.empty(np.shape(state.current_player), self._dtype)
+        for name, leaf in zip(self._dtype.names or (), jax.tree.leaves(state), strict=True):
+            records[name] = leaf
+        return records
+
+    def live(self, envs: Array) -> Array:
+        return self._records(self._live())[envs]
+
+    def rows(self, positions: Sequence[Any]) -> Array:
+        for each in positions:
+            if getattr(each, "env_id", None) != self._id or np.ndim(each.current_player):
+                raise UsageError(f"Each position must be one state of pgx:{self._id}, not a batch.")
+        return np.array([self._records(each) for each in positions], self._dtype)
+
+    def play(
+        self, positions: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        # JAX compiles for each size, so batches are padded to a power of two.
+        count = len(positions)
+        index = np.arange(max(_LEAST_BATCH, 1 << (count - 1).bit_length())) % count
+        state = jax.tree.map(lambda name: positions[name][index], self._fields)
+        keys = rng.integers(2**32, size=(len(index), 2), dtype=np.uint32)
+        after = self._records(self._step(state, actions[index], keys))[:count]
+        return after, after[self._fields.rewards], np.full(count, self._id in _WITH_CHANCE)
+
+    def turns(self, positions: Array) -> Turns:
+        fields = self._fields
+        going = ~(positions[fields.terminated] | positions[fields.truncated])
+        movers = np.where(going, positions[fields.current_player], -1).astype(np.int64)
+        seen = (positions[name][going] for name in (fields.observation, fields.legal_action_mask))
+        return Turns(movers, *seen)
+
+
+@functools.cache
+def simulator_named(name: str) -> PgxSimulator:
+    """For positions that a user holds. It is kept, since each one compiles its own step."""
+    return PgxSimulator(pgx.make(name), lambda: None)

@@ -1,0 +1,122 @@
+"""What search needs of a game: its positions as the rows of an array, and moves on many at once."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from everyturn.errors import EnvError, UsageError
+from everyturn.spaces.layout import Array
+
+Symmetries: TypeAlias = Callable[[Array, Array], Iterable[tuple[Array, Array]]]
+
+
+@dataclass(frozen=True)
+class GameSpec:
+    """What an algorithm that searches may know of its game. A checkpoint stores it."""
+
+    num_players: int
+    stake: float | None
+    """For a zero-sum game of two players, the most that one can win. Otherwise None."""
+    board: Array | None
+    """[rows, columns, planes]: where each cell's planes lie in the flattened observation."""
+    obs_orders: Array
+    """[S, size]: for each symmetry, an index that rearranges the flattened observation."""
+    action_orders: Array
+    """[S, actions]: the index that goes with it, for a mask or a policy. Row 0 changes nothing."""
+
+
+class Turns(NamedTuple):
+    """Whose turn it is in N positions, and what the M movers see."""
+
+    movers: Array  # [N], with -1 where the game is over
+    observations: Array  # [M, ...]
+    masks: Array  # [M, actions]
+
+
+class Simulator(ABC):
+    spec: GameSpec
+
+    @abstractmethod
+    def live(self, envs: Array) -> Array:
+        """[N, ...]: the positions that the environments `envs` are in now."""
+
+    @abstractmethod
+    def rows(self, positions: Sequence[Any]) -> Array:
+        """[N, ...]: positions that a user gave, in the game's own form."""
+
+    @abstractmethod
+    def play(
+        self, positions: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array]:
+        """New positions, rewards [N, P], and [N] whether chance had a part in each."""
+
+    @abstractmethod
+    def turns(self, positions: Array) -> Turns: ...
+
+
+class Positions(NamedTuple):
+    """Some positions of one game, in each of which a player must move."""
+
+    simulator: Simulator
+    rows: Array
+
+
+def refusal(game: str, reason: str, advice: str) -> UsageError:
+    return UsageError(f"Search cannot play {game}, because {reason}. {advice}.")
+
+
+def hidden_information(game: str, reason: str = "it has hidden information") -> UsageError:
+    return refusal(game, reason, "Use et.PPO(magnet=0.2) for such games")
+
+
+def orders_of(
+    symmetries: Symmetries | None, cells: Array, size: int, actions: int
+) -> tuple[Array, Array]:
+    """The orders of a `GameSpec`. `cells` indexes the start of `size` flattened entries."""
+    moves = np.arange(actions)
+    obs_orders, action_orders = [np.arange(size)], [moves]
+    for new_cells, new_moves in symmetries(cells.copy(), moves.copy()) if symmetries else ():
+        for name, new, old in (("obs", new_cells, cells), ("moves", new_moves, moves)):
+            if np.shape(new) != old.shape or not np.array_equal(_sorted(new), _sorted(old)):
+                raise EnvError(
+                    f"The game's symmetries() must only rearrange the entries of {name}, and keep "
+                    f"its shape {old.shape}."
+                )
+        obs_orders.append(np.arange(size))
+        obs_orders[-1][cells] = new_cells
+        action_orders.append(np.asarray(new_moves, np.int64))
+    return np.stack(obs_orders), np.stack(action_orders)
+
+
+def _sorted(values: Any) -> Array:
+    return np.sort(values, axis=None)
+
+
+def cells_of(shape: Iterable[int]) -> Array:
+    sides = tuple(shape)
+    return np.arange(math.prod(sides)).reshape(sides)
+
+
+def mirror(board: Array, moves: Array) -> Iterable[tuple[Array, Array]]:
+    """For games in which a move is a column."""
+    yield board[:, ::-1], moves[::-1]
+
+
+def square(board: Array, moves: Array) -> Iterable[tuple[Array, Array]]:
+    """For games in which a move is a cell of a square board, or else comes after all those."""
+    grid = cells_of(board.shape[:2])
+    for flip in (1, -1):
+        for quarters in range(flip == 1, 4):
+            turned, cells = (np.rot90(each[::flip], quarters) for each in (board, grid))
+            yield turned, np.concatenate([cells.ravel(), moves[grid.size :]])
+
+
+# By the name that OpenSpiel and pgx give a game.
+SYMMETRIES: dict[str, Symmetries] = {
+    "connect_four": mirror,
+    **dict.fromkeys(("tic_tac_toe", "othello", "go", "go_9x9", "go_19x19"), square),
+}

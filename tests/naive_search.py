@@ -1,0 +1,78 @@
+"""Gumbel search of one position with a tree of objects, written straight from the formulas."""
+
+import math
+
+import numpy as np
+
+
+def softmax(logits):
+    odds = np.exp(logits - logits.max())
+    return odds / odds.sum()
+
+
+class Node:
+    def __init__(self, game, network):
+        self.game, self.children, self.legal = game, {}, list(game.legal_actions())
+        self.visits = np.zeros(game.num_actions)
+        self.totals = np.zeros((game.num_actions, game.num_players))
+        self.values = np.zeros(game.num_players)
+        if self.legal:
+            logits, values = network({"observation": np.float32([game.observation()])})
+            self.logits = np.full(game.num_actions, -np.inf)
+            self.logits[self.legal] = logits[0, self.legal]
+            self.values = np.roll(values[0], game.mover).astype(float)
+
+    def improved_logits(self):
+        seat, tried, prior = self.game.mover, self.visits > 0, softmax(self.logits)
+        q = self.totals[:, seat] / np.maximum(self.visits, 1)
+        known = np.average(q[tried], weights=prior[tried]) if tried.any() else 0
+        mixed = (self.values[seat] + self.visits.sum() * known) / (1 + self.visits.sum())
+        completed = np.where(tried, q, mixed)
+        scaled = (completed - completed.min()) / max(np.ptp(completed), 1e-8)
+        return self.logits + (50 + self.visits.max()) * 0.1 * scaled
+
+    def simulate(self, network, gamma, action=None):
+        """Each player's return from here."""
+        if not self.legal:
+            return self.values
+        if action is None:
+            lag = softmax(self.improved_logits()) - self.visits / (1 + self.visits.sum())
+            action = max(self.legal, key=lag.__getitem__)
+        if action in self.children:
+            child, rewards = self.children[action]
+            ahead = child.simulate(network, gamma)
+        else:
+            game = self.game.copy()
+            rewards = np.array(game.play(action, None) or np.zeros(game.num_players))
+            self.children[action] = Node(game, network), rewards
+            ahead = self.children[action][0].values
+        self.visits[action] += 1
+        self.totals[action] += rewards + gamma * ahead
+        return rewards + gamma * ahead
+
+
+def search(game, network, simulations, noise, gamma):
+    """The move, the improved policy and the values. It halves an explicit list of candidates."""
+    root, left = Node(game, network), simulations
+
+    def best_first(moves):
+        return sorted(moves, key=(-noise - root.improved_logits()).__getitem__)
+
+    candidates = best_first(root.legal)[:16]
+    phases = max(1, math.ceil(math.log2(len(candidates))))
+    width = len(candidates)
+    # In the first round, any move that is still untried may be the next one.
+    candidates = root.legal
+    while left:
+        for _ in range(max(1, simulations // (phases * width))):
+            waiting, visited = list(candidates), []
+            while left and len(visited) < width:
+                visited.append(best_first(waiting)[0])
+                waiting.remove(visited[-1])
+                root.simulate(network, gamma, visited[-1])
+                left -= 1
+            candidates = visited or candidates
+        width = min(width, max(2, width // 2))
+    weights, tried = softmax(root.improved_logits()), root.visits > 0
+    values = np.average(root.totals[tried] / root.visits[tried, None], 0, weights[tried])
+    return best_first(candidates)[0], weights, np.roll(values, -game.mover)
