@@ -14,9 +14,9 @@ from minari.data_collector import EpisodeBuffer
 
 import everyturn as et
 from everyturn.datasets import parquet
-from everyturn.episodes.logs import members_of
 from tests.episode_model import Episodes, plain
 from tests.random_spaces import random_space
+from tests.release.golden import members_of
 from tests.schedules import Schedules
 from tests.toys import QUICK, Toy, loaded
 
@@ -30,10 +30,10 @@ def contents(episodes):
         return [flat(each) for each in value] if isinstance(value, list | tuple) else plain(value)
 
     def fields(member):
-        chain = {name: flat(column) for name, column in vars(member._chain).items()}
-        del chain["status"][0]  # that of "no row" means nothing
+        rows = member._rows.to_rows()
         return (
-            chain,
+            [{name: flat(value) for name, value in row.items()} for row in rows],
+            (member.t_started, member.actions.lookback, list(member.extra_model_outputs)),
             member.id_,
             member.agent_id,
             member.module_id,
@@ -50,7 +50,7 @@ def contents(episodes):
             each.is_truncated,
             each.get_return(),
             str(each.custom_data),
-            [fields(one) for one in members_of(each)],
+            [fields(one) for one in members_of(each).values()],
         )
         for each in episodes
     ]
@@ -149,7 +149,7 @@ def rewritten(path, **changes):
             lambda path: pd.read_parquet(path).assign(rewards=np.nan).to_parquet(path),
             "rewards has empty cells",
         ),
-        (lambda path: rewritten(path, format_version=2), "newer"),
+        (lambda path: rewritten(path, format_version=3), "newer"),
         (rewritten, "metadata"),
     ],
 )

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from everyturn.datasets.recording import record as record
     from everyturn.envs.array_env import ArrayEnv as ArrayEnv
     from everyturn.envs.array_env import ArrayTick as ArrayTick
-    from everyturn.episodes import MultiAgentEpisode as MultiAgentEpisode
-    from everyturn.episodes import SingleAgentEpisode as SingleAgentEpisode
-    from everyturn.episodes import to_batch as to_batch
+    from everyturn.episodes.multi import MultiAgentEpisode as MultiAgentEpisode
+    from everyturn.episodes.records import to_batch as to_batch
+    from everyturn.episodes.single import SingleAgentEpisode as SingleAgentEpisode
     from everyturn.errors import UsageError as UsageError
     from everyturn.evaluation.tournament import round_robin as round_robin
     from everyturn.experience.views import View as View
@@ -44,7 +44,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "errors": ["UsageError"],
     "experience.views": ["View"],
-    "episodes": ["SingleAgentEpisode", "MultiAgentEpisode", "to_batch"],
+    "episodes.single": ["SingleAgentEpisode"],
+    "episodes.multi": ["MultiAgentEpisode"],
+    "episodes.records": ["to_batch"],
     "replay.buffer": ["ReplayBuffer"],
     "envs.array_env": ["ArrayEnv", "ArrayTick"],
     "connectors.observations": ["DropObservations", "FlattenObservations", "NormalizeObservations"],

@@ -14,8 +14,9 @@ from everyturn.connectors.observations import dotted
 from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.ids import UnknownEnvError, factory_of
-from everyturn.episodes.logs import agent_of, members_of
+from everyturn.episodes.records import ChunkRecord
 from everyturn.errors import UsageError
+from everyturn.experience import rules
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import Runner, mapping_of
 from everyturn.spaces.layout import Layout, leaf_name
@@ -60,15 +61,13 @@ def _dataset(path: Path, shown: int) -> Iterator[str]:
 
     dataset, chosen, count = read_dataset(path), None, 0
     steps, returns = Counter[Any](), defaultdict[Any, list[float]](list)
-    for count, episode in enumerate(dataset, 1):
-        chosen = episode if count == shown + 1 else chosen
-        strays = getattr(episode, "_strays", ())
-        for member in members_of(episode):
-            if (agent := agent_of(member)) in steps or len(steps) < _MOST_AGENTS:
-                steps[agent] += len(member)
-                returns[agent].append(
-                    member.get_return() + sum(paid for _, to, paid in strays if to == agent)
-                )
+    for count, chunk in enumerate(dataset._records(), 1):
+        chosen = chunk if count == shown + 1 else chosen
+        for member in chunk.agents:
+            if (agent := member.agent) in steps or len(steps) < _MOST_AGENTS:
+                own, others = member.rows, [x for _, to, x in chunk.uncredited if to == agent]
+                steps[agent] += own.steps
+                returns[agent].append(own.log.rewards[own.first : own.head].sum() + sum(others))
     if chosen is None and (count or shown):
         raise UsageError(
             f"{path} has {count:,} episodes, numbered from 0, so none is number {shown}."
@@ -92,48 +91,31 @@ def _dataset(path: Path, shown: int) -> Iterator[str]:
         yield f"\nEpisode {shown} ({chosen.id_}):\n{_timeline(chosen)}"
 
 
-def _timeline(episode: Any) -> str:
+def _timeline(chunk: ChunkRecord) -> str:
     """A row for each tick, and in it what happened to each agent, in order."""
-    members = members_of(episode)[:_MOST_AGENTS]
+    members = {each.agent: each.rows for each in chunk.agents[:_MOST_AGENTS]}
     events: dict[int, dict[Any, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for member in members:
-        chain, agent = member._chain, agent_of(member)
-        for row in range(chain.first, chain.head + 1):
-            if chain.outputs[row] is not None:
-                action = " ".join(str(chain.actions[row]).split())
-                events[chain.acted[row]][agent].append(f"acts {action:.24}")
-            for tick, reward in chain.paid[row]:
-                events[tick][agent].append(f"paid {number(reward)}")
-    for tick, agent, reward in getattr(episode, "_strays", ()):
+    for tick, agent, reward in chunk.uncredited:
         events[tick][agent].append(f"paid {number(reward)} (no step)")
-    start = getattr(episode, "env_t_started", None)
-    ticks = sorted(
-        {
-            *events,
-            *(
-                tick
-                for each in members
-                for tick in each._chain.tick[each._chain.first :]
-                if start is None or tick >= start
-            ),
-        }
-    )
-    rows: list[list[Any]] = [["tick", *map(agent_of, members)]]
-    for tick in (
-        ticks if len(ticks) <= _MOST_TICKS else [*ticks[: _MOST_TICKS - 5], None, *ticks[-5:]]
-    ):
-        if tick is None:
-            rows.append(["..."] + [""] * len(members))
-            continue
-        rows.append([tick])
-        for member in members:
-            cell = events[tick][agent_of(member)] + ["observes"] * (
-                bool(member._chain.between(tick, tick, "obs"))
-            )
-            if member.is_done and member._chain.ended == tick:
-                cell.append("terminated" if member.is_terminated else "truncated")
-            rows[-1].append(", ".join(cell))
-    return table(rows)
+    for agent, own in members.items():
+        for row in own.to_rows()[own.first - 1 :]:
+            tick, later = row["tick"], row.get("payments", [])
+            for seen in [*(each[0] for each in row.get("earlier", ())), tick]:
+                if not chunk.clock or seen >= chunk.clock[0]:
+                    events[seen][agent].append("observes")
+            if "actions" in row:
+                action = " ".join(str(row["actions"]).split())
+                events[row.get("acted", tick + 1)][agent].insert(0, f"acts {action:.24}")
+            for delay, reward, *_ in [(0, later[0][2] if later else row["rewards"]), *later]:
+                if reward:
+                    events[tick + 1 + delay][agent].append(f"paid {number(reward)}")
+        if own.done:
+            end = "terminated" if own.status == rules.TERMINATED else "truncated"
+            events[own.when("ended", own.head)][agent].append(end)
+    rows = [[tick, *(", ".join(events[tick][x]) for x in members)] for tick in sorted(events)]
+    if len(rows) > _MOST_TICKS:
+        rows[_MOST_TICKS - 5 : -5] = [["..."] + [""] * len(members)]
+    return table([["tick", *members], *rows])
 
 
 def _run(folder: Path) -> Iterator[str]:

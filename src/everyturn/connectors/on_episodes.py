@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from everyturn.connectors.base import name_of
-from everyturn.episodes.logs import Episode, members_of
+from everyturn.episodes.multi import Episode
 from everyturn.episodes.single import SingleAgentEpisode
 from everyturn.errors import UsageError
 from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
@@ -70,7 +70,10 @@ def rewritten(
 
 
 def _members(chunks: list[Episode]) -> list[SingleAgentEpisode]:
-    return [member for chunk in chunks for member in members_of(chunk) if len(member)]
+    groups = (
+        [x] if isinstance(x, SingleAgentEpisode) else x.agent_episodes.values() for x in chunks
+    )
+    return [member for group in groups for member in group if len(member)]
 
 
 def _rows_with(name: str, members: list[SingleAgentEpisode]) -> int:

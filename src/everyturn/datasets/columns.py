@@ -1,17 +1,16 @@
 """Nested values as Arrow columns, and back."""
 
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from everyturn.datasets.object_columns import _decode, _encode
 from everyturn.errors import UsageError, require
 from everyturn.spaces.codec import plain_key
 from everyturn.spaces.layout import Array, BadValueError, Layout, Leaf, leaf_name, objects
+from everyturn.storage.codec import to_json
 
 pa: Any = require("pyarrow", "datasets")
 
@@ -56,11 +55,11 @@ def _leaf_to_arrow(leaf: Leaf, column: Array) -> Any:
     return pa.LargeListArray.from_arrays(np.arange(len(column) + 1) * leaf.size, flat)
 
 
-def from_arrow(layout: Layout, column: Any, name: str) -> list[Array]:
+def from_arrow(layout: Layout, column: Any, name: str, decode: Callable[[str], Any]) -> list[Array]:
     """The inverse of `to_arrow`, checked. It takes any numeric types that hold the same values."""
     if not layout.nested:
         try:
-            return [_leaf_from_arrow(layout.leaves[0], column)]
+            return [_leaf_from_arrow(layout.leaves[0], column, decode)]
         except BadValueError as error:
             raise UsageError(f"the column {name} {error.problem}") from None
     found = []
@@ -69,11 +68,11 @@ def from_arrow(layout: Layout, column: Any, name: str) -> list[Array]:
         if not pa.types.is_struct(column.type) or column.type.get_field_index(field) < 0:
             raise UsageError(f"the column {where} is missing")
         part = column.flatten()[column.type.get_field_index(field)]
-        found += from_arrow(layout.at((key,)), part, where)
+        found += from_arrow(layout.at((key,)), part, where, decode)
     return found
 
 
-def _leaf_from_arrow(leaf: Leaf, column: Any) -> Array:
+def _leaf_from_arrow(leaf: Leaf, column: Any, decode: Callable[[str], Any]) -> Array:
     rows = len(column)
     if not (rows and leaf.size):
         return np.zeros((rows, *leaf.shape), leaf.dtype)
@@ -87,54 +86,7 @@ def _leaf_from_arrow(leaf: Leaf, column: Any) -> Array:
     if not leaf.numeric:
         texts = column.cast(pa.large_string()).to_pylist()
         is_text = isinstance(leaf.space, spaces.Text)
-        return objects(texts if is_text else [from_json(text) for text in texts])
+        return objects(texts if is_text else list(map(decode, texts)))
     values = column.to_numpy(zero_copy_only=False)
     fits = len(values) == rows * math.prod(leaf.shape)
     return leaf.column(values.reshape(rows, *leaf.shape) if fits else values)
-
-
-def to_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so these become arrays that hold them as text."""
-    data = encode(value)
-    try:
-        return json.dumps(data, allow_nan=False)
-    except ValueError:
-        return json.dumps(_spelled(data))
-
-
-def _spelled(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _spelled(item) for key, item in data.items()}
-    if isinstance(data, list) and data[:1] in (["array"], ["scalar"]):
-        kind, entries, *rest = data
-        return [kind, [str(each) if _not_finite(each) else each for each in entries], *rest]
-    if isinstance(data, list):
-        return list(map(_spelled, data))
-    return ["scalar", [str(data)], "<f8", []] if _not_finite(data) else data
-
-
-def _not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
-
-
-def from_json(text: str) -> Any:
-    return decode(json.loads(text))
-
-
-def encode(value: Any) -> Any:
-    """A value as JSON data that keeps its types. Dicts with text keys stay plain objects."""
-    if isinstance(value, dict) and all(type(key) is str for key in value):
-        return {key: encode(item) for key, item in value.items()}
-    try:
-        return _encode(value)
-    except UsageError:
-        raise UsageError(
-            f"A dataset cannot store {value!r:.100}: values must be made of numbers, text, arrays, "
-            "tuples, lists and dicts."
-        ) from None
-
-
-def decode(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: decode(item) for key, item in data.items()}
-    return _decode(data)

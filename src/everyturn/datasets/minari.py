@@ -14,12 +14,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from everyturn.datasets.parquet import Dataset, read_dataset, write_episodes
-from everyturn.episodes import SingleAgentEpisode
-from everyturn.episodes.logs import episodes_in, values_of
+from everyturn.datasets.parquet import Dataset, read_dataset, write_chunks
+from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.records import AgentRecord, ChunkRecord, records_in
 from everyturn.errors import UsageError, require
+from everyturn.experience import rules
+from everyturn.experience.columns import INFOS
+from everyturn.experience.log import Log
+from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import signature
-from everyturn.spaces.layout import Layout, children, leaf_name
+from everyturn.spaces.layout import Layout, children, leaf_name, objects, tree_map
 
 
 def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
@@ -36,7 +40,7 @@ def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
     if spec is not None and not spec.additional_wrappers:
         env_id, args = spec.id, {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}
         args.pop("render_mode", None)
-    return write_episodes(_episodes_of(data), out, env_id, args, keep_partial=False)
+    return write_chunks(_chunks_of(data), out, env_id, args, keep_partial=False)
 
 
 def _load(source: str | os.PathLike[str]) -> Any:
@@ -61,30 +65,29 @@ def _load(source: str | os.PathLike[str]) -> Any:
         raise UsageError(f"Cannot read the Minari dataset in {folder}: {error}") from error
 
 
-def _episodes_of(data: Any) -> Iterator[SingleAgentEpisode]:
-    obs, actions = Layout(data.observation_space), Layout(data.action_space)
-
-    def rows(layout: Layout, tree: Any, count: int) -> list[Any]:
-        pairs = zip(layout.leaves, layout.split(tree), strict=True)
-        return values_of(layout, [leaf.column(part) for leaf, part in pairs], count)
-
+def _chunks_of(data: Any) -> Iterator[ChunkRecord]:
+    given = data.observation_space, data.action_space
+    spaces = AgentSpaces.shared(*given)
     try:
         for episode in data.iterate_episodes():
-            terminated = bool(episode.terminations[-1:].any())
-            yield SingleAgentEpisode(
-                f"{data.id}-{episode.id}",
-                observations=rows(obs, episode.observations, len(episode) + 1),
-                observation_space=obs.space,
-                infos=[
-                    _info_at(episode.infos or {}, t, len(episode)) for t in range(len(episode) + 1)
-                ],
-                actions=rows(actions, episode.actions, len(episode)),
-                action_space=actions.space,
-                rewards=episode.rewards.tolist(),
-                terminated=terminated,
-                truncated=not terminated,
-                len_lookback_buffer=0,
-            )
+            steps, terminated = len(episode), bool(episode.terminations[-1:].any())
+            log = Log(spaces.obs, spaces.actions, steps + 2)
+            log.size, rows = log.capacity, AgentLog(0, log)
+            rows.spaces, rows.given, rows.keys = spaces, given, ()
+            for layout, columns, tree, count in (
+                (spaces.obs, log.obs, episode.observations, steps + 1),
+                (spaces.actions, log.actions, episode.actions, steps),
+            ):
+                for leaf, column, part in zip(
+                    layout.leaves, columns, layout.split(tree), strict=True
+                ):
+                    column[1 : count + 1] = leaf.column(part).reshape(count, *leaf.shape)
+            infos = [_info_at(episode.infos or {}, t, steps) for t in range(steps + 1)]
+            log.write_extra(INFOS, slice(1, None), objects(infos))
+            rules.write_steps(log.rows, 1, np.array(episode.rewards, float).reshape(steps))
+            rows.end(rules.ending(terminated, True, False, False), steps)
+            agent = AgentRecord(rows, f"{data.id}-{episode.id}", None, None, None, *given)
+            yield ChunkRecord(agent.id_, [agent], (terminated, not terminated))
     except (OSError, ValueError, LookupError) as error:
         raise UsageError(f"Cannot read the Minari dataset {data.id!r}: {error}") from error
 
@@ -114,7 +117,7 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
             f"{dataset_id!r} is not a Minari id, such as 'cartpole/expert-v0' or 'expert-v0'."
         ) from None
     source = read_dataset(episodes) if isinstance(episodes, str | os.PathLike) else episodes
-    stream = (episode for episode in episodes_in(source) if len(episode))
+    stream = (x for x in records_in(source) if x.clock or x.agents[0].rows.steps)
     first = next(stream, None)
     if first is None:
         raise UsageError("There are no steps to write, and Minari has no empty episodes.")
@@ -125,12 +128,12 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
         raise UsageError(f"The Minari dataset {dataset_id!r} exists, at {home}. Choose another id.")
 
     def buffers() -> Iterator[Any]:
-        episode: Any
-        for episode in itertools.chain([first], stream):
-            mine = episode.observation_space, episode.action_space
-            if signature(*mine) != signature(obs.space, actions.space):
-                raise UsageError(f"Episode {episode.id_!r} has other spaces than the first one.")
-            yield minari.data_collector.EpisodeBuffer(**_fields_of(episode, obs, actions))
+        for chunk in itertools.chain([first], stream):
+            if signature(*(x.space for x in _layouts_of(chunk))) != signature(
+                obs.space, actions.space
+            ):
+                raise UsageError(f"Episode {chunk.id_!r} has other spaces than the first one.")
+            yield minari.data_collector.EpisodeBuffer(**_fields_of(chunk))
 
     try:
         with warnings.catch_warnings():
@@ -152,13 +155,13 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
     return minari.load_dataset(dataset_id)
 
 
-def _layouts_of(episode: Any) -> tuple[Layout, Layout]:
-    if not isinstance(episode, SingleAgentEpisode):
+def _layouts_of(chunk: ChunkRecord) -> tuple[Layout, Layout]:
+    if chunk.clock:
         raise UsageError(
             "Minari holds single-agent episodes only. For one agent's part, pass "
             "(episode.agent_episodes[agent] for episode in dataset)."
         )
-    layouts = Layout(episode.observation_space), Layout(episode.action_space)
+    layouts = Layout(chunk.agents[0].observation_space), Layout(chunk.agents[0].action_space)
     for name, layout in zip(("obs", "actions"), layouts, strict=True):
         for leaf in layout.leaves:
             if not (leaf.numeric or isinstance(leaf.space, gymnasium.spaces.Text)):
@@ -183,19 +186,21 @@ def _is_name(key: Any) -> bool:
     return isinstance(key, str) and "/" not in key and key not in ("", ".")
 
 
-def _fields_of(episode: SingleAgentEpisode, obs: Layout, actions: Layout) -> dict[str, Any]:
-    def tree(layout: Layout, values: Any) -> Any:
-        columns = layout.stack(list(values))
-        return layout.join([each.tolist() if each.dtype.hasobject else each for each in columns])
+def _fields_of(chunk: ChunkRecord) -> dict[str, Any]:
+    rows, terminated = chunk.agents[0].packed(), chunk.end[0]
+    log, seen = rows.log, np.arange(rows.first, rows.head + 1)
 
-    last = np.arange(len(episode)) == len(episode) - 1
+    def listed(name: str, at: Any) -> Any:
+        return tree_map(lambda x: x.tolist() if x.dtype.hasobject else x, log.read(name, at))
+
+    last = seen[1:] == rows.head
     return {
-        "observations": tree(obs, episode.observations),
-        "actions": tree(actions, episode.actions),
-        "rewards": np.array(list(episode.rewards), float),
-        "terminations": last & episode.is_terminated,
-        "truncations": last & (not episode.is_terminated),
-        "infos": _stacked(list(episode.infos)),
+        "observations": listed("obs", seen),
+        "actions": listed("actions", seen[:-1]),
+        "rewards": log.rewards[seen[:-1]],
+        "terminations": last & terminated,
+        "truncations": last & (not terminated),
+        "infos": _stacked(rows.infos()[rows.first - 1 :]),
     }
 
 

@@ -1,7 +1,7 @@
 """Datasets: folders of Parquet files, each of which holds whole episodes and can be read alone."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,27 +9,24 @@ from typing import Any
 import numpy as np
 
 from everyturn import __version__
-from everyturn.datasets.columns import decode, pa, to_json
+from everyturn.datasets.columns import pa
 from everyturn.datasets.folder import DatasetFolder
-from everyturn.datasets.schema import widened
-from everyturn.datasets.tables import TableWriter, episodes_of, require_columns
-from everyturn.episodes.logs import (
-    Episode,
-    agent_of,
-    episodes_in,
-    members_of,
-    spaces_of,
-    to_logs,
-)
+from everyturn.datasets.reading import TableReader
+from everyturn.datasets.schema import fixed_columns, widened
+from everyturn.datasets.writing import TableWriter
+from everyturn.episodes.multi import Episode, episode_of
+from everyturn.episodes.records import ChunkRecord, records_in
 from everyturn.errors import UsageError, require
 from everyturn.experience.log import Log
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space
+from everyturn.storage import format1
+from everyturn.storage.codec import decode, encode
 from everyturn.storage.files import FilePath
 
 pq: Any = require("pyarrow.parquet", "datasets")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A file ends with the episode that passes either. Reading needs the memory of one file.
 ROWS_PER_FILE, BYTES_PER_FILE = 32_768, 32 * 2**20
 # Parquet spends a dozen bytes on each entry of an array while it codes it, so it gets few at once.
@@ -43,16 +40,11 @@ def write_dataset(episodes: Any, out: FilePath) -> "Dataset":
     A failure leaves nothing, unless `episodes` is an iterator, which cannot give them again.
     """
     once = isinstance(episodes, Iterator)
-    return write_episodes(episodes_in(episodes), out, None, {}, keep_partial=once)
+    return write_chunks(records_in(episodes), out, None, {}, keep_partial=once)
 
 
-def write_episodes(
-    episodes: Iterable[Episode],
-    out: FilePath,
-    env_id: str | None,
-    env_args: Mapping[str, Any],
-    *,
-    keep_partial: bool,
+def write_chunks(
+    chunks: Iterable[ChunkRecord], out: FilePath, env_id: Any, env_args: Any, *, keep_partial: bool
 ) -> "Dataset":
     """With `keep_partial`, a failure or an interrupt leaves the episodes so far as a dataset."""
     folder, writer = DatasetFolder(Path(out).expanduser(), keep_partial), TableWriter()
@@ -61,7 +53,7 @@ def write_episodes(
         "format_version": FORMAT_VERSION,
         "everyturn": __version__,
         "env_id": env_id,
-        "env_args": json.loads(to_json(dict(env_args))),
+        "env_args": encode(env_args, where="env_args"),
     }
 
     def write(number: int, table: Any, metadata: dict[str, Any]) -> None:
@@ -85,14 +77,15 @@ def write_episodes(
         last_schema, last = written[-1]
         for number, (schema, own) in enumerate(written):
             if schema != last_schema:
-                table = _table_of(folder.parts[number])
+                with _opened(folder.parts[number]) as source:
+                    table = pa.Table.from_batches(_batches(source), schema)
                 table = widened(table, own["outputs"], last_schema, last["outputs"])
                 write(number, table, last | {"stepless": own["stepless"]})
 
     with folder:
         try:
-            for episode in episodes:
-                writer.add(episode)
+            for chunk in chunks:
+                writer.add(chunk)
                 rows = max(writer.rows, writer.episodes)
                 if rows >= ROWS_PER_FILE or writer.bytes >= BYTES_PER_FILE:
                     flush()
@@ -118,21 +111,19 @@ class Dataset:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._files = (
-            [path]
-            if path.is_file()
-            else sorted(each for each in path.glob("*.parquet") if each.name[0] != ".")
-        )
+        parts = sorted(each for each in path.glob("*.parquet") if each.name[0] != ".")
+        self._files = [path] if path.is_file() else parts
         if not self._files:
             raise UsageError(f"{path} is not a dataset: it has no .parquet files.")
         self.agent_steps = 0
         known: dict[str, Any] = {}
         for file in self._files:
-            with _blamed(file), pq.ParquetFile(file) as source:
+            with _opened(file) as source:
                 metadata = _metadata(source.schema_arrow)
                 self.agent_steps += source.metadata.num_rows
                 known |= {json.dumps(pair): pair for pair in metadata["spaces"]}
-                self.env_id, self.env_args = metadata["env_id"], decode(metadata["env_args"])
+                decoded = format1.decode_value if metadata["format_version"] == 1 else decode
+                self.env_id, self.env_args = metadata["env_id"], decoded(metadata["env_args"])
         self.spaces = [tuple(map(decode_space, pair)) for pair in known.values()]
         self._only_block: list[Log] | None = None
 
@@ -143,49 +134,60 @@ class Dataset:
         """The number of episodes."""
         total = 0
         for file in self._files:
-            with _blamed(file), pq.ParquetFile(file) as source:
+            with _opened(file) as source:
                 total += len(source.read(["episode"])["episode"].unique())
                 total += len(_metadata(source.schema_arrow)["stepless"])
         return total
 
     def __iter__(self) -> Iterator[Episode]:
+        return map(episode_of, self._records())
+
+    def _records(self) -> Iterator[ChunkRecord]:
         for file in self._files:
-            yield from _read(file)
+            records = _read(file).records()
+            with _blamed(file):
+                yield from records
 
     def _blocks(self, rng: np.random.Generator | None = None) -> Iterator[list[Log]]:
         """The logs of each file, in order or shuffled."""
         if len(self._files) == 1:
-            self._only_block = self._only_block or to_logs(_read(self._files[0]))
+            self._only_block = self._only_block or _read(self._files[0]).logs()
             yield self._only_block
             return
         for i in range(len(self._files)) if rng is None else rng.permutation(len(self._files)):
-            yield to_logs(_read(self._files[i]))
+            yield _read(self._files[i]).logs()
 
     def _agents(self) -> dict[Any, AgentSpaces]:
-        """Those that act in the first file."""
-        members = {
-            agent_of(each): each
-            for episode in _read(self._files[0])
-            for each in members_of(episode)
-            if len(each)
-        }
-        return {agent: AgentSpaces.shared(*spaces_of(member)) for agent, member in members.items()}
+        """Those that act in the first file, in order of appearance."""
+        found: list[Any] = []
+        for log in next(self._blocks()):
+            pair: Any = log.obs_layout.space, log.action_layout.space
+            spaces, rows = AgentSpaces.shared(*pair), log.closed()
+            firsts = rows[np.unique(log.rows["agent"][rows], return_index=True)[1]]
+            found += [
+                (*log.rows[["order", "rank"]].item(x), log.agent_id(x), spaces) for x in firsts
+            ]
+        return {agent: spaces for *_, agent, spaces in sorted(found)}
 
 
-def _read(file: Path) -> Iterator[Episode]:
-    with _blamed(file):
-        table = _table_of(file)
-        yield from episodes_of(table, _metadata(table.schema))
+def _read(file: Path) -> TableReader:
+    with _opened(file) as source:
+        metadata = _metadata(source.schema_arrow)
+        return TableReader(lambda name: (x[name] for x in _batches(source, [name])), metadata)
 
 
-def _table_of(file: Path) -> Any:
-    streamed = {"buffer_size": 2**20, "pre_buffer": False}
-    with pq.ParquetFile(file, page_checksum_verification=True, **streamed) as source:
-        groups = map(source.metadata.row_group, range(source.num_row_groups))
-        entries = sum(each.column(i).num_values for each in groups for i in range(each.num_columns))
-        rows = _rows_at_once(source.metadata.num_rows, entries)
-        batches = source.iter_batches(rows, use_threads=False)
-        return pa.Table.from_batches(batches, source.schema_arrow)
+def _batches(source: Any, columns: list[str] | None = None) -> Iterator[Any]:
+    groups = map(source.metadata.row_group, range(source.num_row_groups))
+    entries = sum(each.column(i).num_values for each in groups for i in range(each.num_columns))
+    rows = _rows_at_once(source.metadata.num_rows, entries)
+    return source.iter_batches(rows, columns=columns, use_threads=False)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    options = {"page_checksum_verification": True, "buffer_size": 2**20, "pre_buffer": False}
+    with _blamed(file), pq.ParquetFile(file, **options) as source:
+        yield source
 
 
 def _metadata(schema: Any) -> dict[str, Any]:
@@ -202,7 +204,9 @@ def _metadata(schema: Any) -> dict[str, Any]:
             f"its format version is {metadata['format_version']}, newer than the {FORMAT_VERSION} "
             f"that everyturn {__version__} reads. Upgrade everyturn"
         )
-    require_columns(schema.names, metadata)
+    needed = (*fixed_columns(len(metadata["spaces"])), *metadata["outputs"])
+    if missing := [each for each in needed if each not in schema.names]:
+        raise UsageError(f"it lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}")
     return metadata
 
 

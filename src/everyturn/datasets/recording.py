@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.datasets.parquet import Dataset, write_episodes
+from everyturn.datasets.parquet import Dataset, write_chunks
 from everyturn.envs.ids import EnvSource, factory_of
-from everyturn.episodes.logs import Episode
+from everyturn.episodes.records import ChunkRecord
 from everyturn.errors import whole_number
 from everyturn.experience.columns import LOGP, STATE_OUT
 from everyturn.experience.log import Log
@@ -43,7 +43,7 @@ def record(
     played = play(factory_of(env, env_args), mapping, episodes, seed, late_rewards)
     env_id, args = (env, env_args or {}) if isinstance(env, str) else (None, {})
     with closing(played):
-        return write_episodes(played, out, env_id, args, keep_partial=True)
+        return write_chunks(played, out, env_id, args, keep_partial=True)
 
 
 def play(
@@ -52,7 +52,7 @@ def play(
     episodes: int,
     seed: int,
     late_rewards: bool = False,
-) -> Generator[Episode, None, None]:
+) -> Generator[ChunkRecord, None, None]:
     """Whole episodes, in the order in which they end."""
     episodes = whole_number("episodes", episodes, 1)
     seeds = np.random.SeedSequence(whole_number("seed", seed))
@@ -61,28 +61,36 @@ def play(
     def noted(agent: Any, spaces: Any) -> Actor:
         return noting(mapping(agent, spaces))
 
-    running: dict[str, Any] = {}
-    with closing(
-        Collector(factory, lambda *_: noted, 1, seeds, late_rewards=late_rewards)
-    ) as collector:
+    running: dict[str, ChunkRecord] = {}
+    collector = Collector(factory, lambda *_: noted, 1, seeds, late_rewards=late_rewards)
+    with closing(collector):
         left = episodes
         while left:
             rollout = collector.sample(128)
             require_an_end(rollout)
-            rollout._parts = list(
-                map(_as_sent, rollout._parts, (each.actor for each in collector.writers.values()))
-            )
+            actors = (each.actor for each in collector.writers.values())
+            rollout._parts = list(map(_as_sent, rollout._parts, actors))
             numbers = {each.eps_id: each.number for each in rollout._results}
-            for chunk in rollout.episodes():
-                if (episode := running.setdefault(chunk.id_, chunk)) is not chunk:
-                    episode.concat_episode(chunk)
-                if (
-                    chunk.is_done
-                    and running.pop(chunk.id_) is episode
-                    and numbers[chunk.id_] < episodes
-                ):
+            for chunk in rollout._records():
+                whole = _joined(running.pop(chunk.id_), chunk) if chunk.id_ in running else chunk
+                if chunk.id_ not in numbers:
+                    running[chunk.id_] = whole
+                elif numbers[chunk.id_] < episodes:
                     left -= 1
-                    yield episode
+                    yield whole
+
+
+def _joined(whole: ChunkRecord, later: ChunkRecord) -> ChunkRecord:
+    known = {agent.id_: agent.rows for agent in whole.agents}
+    for agent in later.agents:
+        if agent.id_ in known:
+            known[agent.id_].extend(agent.rows)
+        else:
+            whole.agents.append(agent)
+    if whole.clock and later.clock:
+        whole.clock = whole.clock[0], *later.clock[1:]
+    whole.end, whole.uncredited = later.end, whole.uncredited + later.uncredited
+    return whole
 
 
 class _Noting(Actor):

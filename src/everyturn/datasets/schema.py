@@ -1,4 +1,4 @@
-"""One schema for all files of a dataset, whose spaces and model outputs may first appear late."""
+"""The columns of a dataset. All its files share them, though spaces and outputs may appear late."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,51 +6,63 @@ from typing import Any
 import numpy as np
 
 from everyturn.datasets.columns import from_arrow, pa, to_arrow
-from everyturn.episodes.getters import stack
 from everyturn.experience.views import box_of
 from everyturn.spaces.codec import decode_space
-from everyturn.spaces.layout import Layout, Space, objects
+from everyturn.spaces.layout import Array, Layout, Space, objects
+from everyturn.storage.codec import from_json
+
+NESTED = ("obs", "actions", "new_obs")
+NUMBERS: dict[str, Any] = {
+    **dict.fromkeys(("episode", "agent", "t", "tick", "durations"), np.int64),
+    "rewards": np.float64,
+    **dict.fromkeys(("terminateds", "truncateds"), np.bool_),
+}
+TEXTS = ("eps_id", "agent_id", "infos", "step_notes", "episode_notes")
 
 
-def output_space(values: Sequence[Any]) -> Space | None:
-    """The space of a model output's `values`. None stands for JSON, which holds any."""
-    column = stack(values)
-    numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
-    return box_of(column.shape[1:], column.dtype) if numeric and np.isfinite(column).all() else None
+def suffixed(name: str, group: int) -> str:
+    """Agents with other spaces than the first have columns of their own, such as obs_1."""
+    return f"{name}_{group}" if group else name
 
 
-def common_space(one: Space | None, other: Space | None) -> Space | None:
-    if one is None or other is None or one.shape != other.shape:
-        return None
-    return box_of(one.shape or (), np.promote_types(np.dtype(one.dtype), np.dtype(other.dtype)))
+def fixed_columns(groups: int) -> list[str]:
+    return [
+        *(suffixed(name, group) for group in range(groups) for name in NESTED),
+        *NUMBERS,
+        *TEXTS,
+    ]
 
 
-def output_column(space: Space | None, by_row: Mapping[int, Any], length: int) -> Any:
-    values = list(by_row.values())
-    column = objects(values) if space is None else np.array(values, space.dtype)
-    return spread(to_arrow(Layout(space), [column], len(values)), list(by_row), length)
+def output_space(parts: Sequence[Array]) -> Space | None:
+    """The space of a model output, from `parts` of its column. None stands for JSON."""
+    if all(x.dtype.kind in "biuf" and x.shape[1:] == parts[0].shape[1:] for x in parts):
+        column = np.concatenate(parts)
+        return box_of(column.shape[1:], column.dtype) if np.isfinite(column).all() else None
+    return None
 
 
-def spread(column: Any, rows: Sequence[int], length: int) -> Any:
-    """`column` at `rows` of a table with `length` of them, and null elsewhere."""
-    if len(rows) == length:
-        return column
-    places = np.full(length, -1)
-    places[list(rows)] = np.arange(len(rows))
-    return column.take(pa.array(places, mask=places < 0))
+def spread(space: Space | None, parts: Sequence[tuple[Array, Any]], length: int) -> Any:
+    """A column of `length` rows from (rows, one array per leaf), and null elsewhere."""
+    layout, places = Layout(space), np.full(length, -1)
+    rows = np.concatenate([np.arange(0), *(rows for rows, _ in parts)])
+    if space is None:
+        parts = [(rows, [objects(values)]) for rows, (values,) in parts]
+    leaves = zip(layout.zeros(0), *(leaves for _, leaves in parts), strict=True)
+    column = to_arrow(layout, list(map(np.concatenate, leaves)), len(rows))
+    places[rows] = np.arange(len(rows))
+    return column if len(rows) == length else column.take(pa.array(places, mask=places < 0))
 
 
 def widened(table: Any, outputs: Mapping[str, Any], schema: Any, wider: Mapping[str, Any]) -> Any:
     """`table` in a later file's `schema`. `outputs` and `wider` are their encoded output spaces."""
-    columns = {name: table[name] for name in table.column_names}
-    columns |= {
-        new.name: pa.nulls(len(table), new.type) for new in schema if new.name not in columns
-    }
+    columns = {new.name: pa.nulls(len(table), new.type) for new in schema}
+    columns |= {name: table[name] for name in table.column_names}
     for key, space in outputs.items():
         if space != wider[key]:
-            rows = np.flatnonzero(table[key].is_valid().to_numpy()).tolist()
+            rows = np.flatnonzero(table[key].is_valid().to_numpy())
             stored = table[key].drop_null().combine_chunks()
-            (values,) = from_arrow(Layout(decode_space(space)), stored, key)
-            by_row = dict(zip(rows, values, strict=True))
-            columns[key] = output_column(decode_space(wider[key]), by_row, len(table))
+            values = from_arrow(Layout(decode_space(space)), stored, key, from_json)
+            columns[key] = spread(
+                decode_space(wider[key]), [(rows, values)] * bool(len(rows)), len(table)
+            )
     return pa.Table.from_pydict(columns, schema)

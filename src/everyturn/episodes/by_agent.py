@@ -1,12 +1,13 @@
 """The getters and setters of a multi-agent episode."""
 
 from collections.abc import Collection, Mapping
+from itertools import compress
 from typing import Any, TypeAlias
 
-from everyturn.episodes.chain import MISSING, OBSERVED, Chain
+from everyturn.episodes.agent_log import OBSERVED, OUTPUTS, AgentLog
 from everyturn.episodes.chunk import Chunk
 from everyturn.episodes.column import Column
-from everyturn.episodes.getters import select
+from everyturn.episodes.getters import MISSING, select
 from everyturn.episodes.single import SingleAgentEpisode
 
 ByAgent: TypeAlias = Mapping[Any, Any]
@@ -19,16 +20,13 @@ class ChunkByAgent(Chunk):
     is_reset: bool
     _reach: int  # how many env steps before index 0 every agent's data is complete
 
-    def _chains(self) -> dict[Any, Chain]:
-        return {agent: episode._chain for agent, episode in self.agent_episodes.items()}
+    def _agent_logs(self) -> dict[Any, AgentLog]:
+        return {agent: episode._rows for agent, episode in self.agent_episodes.items()}
 
     def _carried(self) -> set[int]:
         """Where each agent's first step opened. Getters reach it, however short the lookback."""
-        return {
-            chain.tick[chain.first] - self.env_t_started
-            for chain in self._chains().values()
-            if chain.head and chain.outputs[chain.first] is not None
-        }
+        acted = (rows for rows in self._agent_logs().values() if rows.first <= rows.last_step)
+        return {rows.log.tick.item(rows.first) - self.env_t_started for rows in acted}
 
     def get_observations(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
         """`{agent: item or batch}`, on the environment's clock, or each agent's own.
@@ -53,24 +51,22 @@ class ChunkByAgent(Chunk):
     ) -> Any:
         """With no `key`, each agent's value is a dict of all its outputs."""
         chosen = self._chosen(agent_ids)
-        known = [chain.keys for chain in self._chains().values() if chain.keys is not None]
+        known = [rows.keys for rows in self._agent_logs().values() if rows.keys is not None]
         keys = dict.fromkeys(name for each in known for name in each)
 
         def get(name: str) -> Any:
             """An agent that has yet to act could have any key."""
             having = {
-                a: each
-                for a, each in chosen.items()
-                if each._chain.keys is None or name in each._chain.keys
+                a: x for a, x in chosen.items() if x._rows.keys is None or name in x._rows.keys
             }
-            return self._get("outputs", name, indices, having, **options)
+            return self._get(OUTPUTS, name, indices, having, **options)
 
         if key is not None:
             if known and key not in keys:
                 raise KeyError(f"{self._where()}: there is no extra model output {key!r}.")
             return get(key)
         listed = options.get("return_list")
-        empty = self._get("outputs", None, indices, {}, **options)
+        empty = self._get(OUTPUTS, None, indices, {}, **options)
         merged = empty if listed else [empty]
         for name in keys:
             for target, found in zip(merged, get(name) if listed else [get(name)], strict=True):
@@ -117,7 +113,11 @@ class ChunkByAgent(Chunk):
 
         zero, reach = self.env_t_started, self._reach
         length = self.env_t - zero + (name in OBSERVED and self.is_reset)
-        carried, lenient = self._carried(), padded or return_list
+        lenient = padded or return_list
+        recent = indices is None or (
+            type(indices) is int and indices == -1 and length > 0 and not neg_index_as_lookback
+        )
+        carried = set() if recent else self._carried()
         oldest = min([-reach, *carried])
         places, single = select(indices, length, -oldest, neg_index_as_lookback, lenient, where)
         if not (lenient or isinstance(places, range)):
@@ -129,16 +129,16 @@ class ChunkByAgent(Chunk):
         ticks = [zero + place for place in places]
         first, last = max(min(ticks), zero + oldest), max(ticks)
         for agent, member in members.items():
-            held = member._chain.between(first, last, name, key)
+            held = member._rows.between(first, last, name)
             if not (held or padded):
                 continue
-            styled = Column(member, name, key).styled
+            column, present = Column(member, name, key), [padded or tick in held for tick in ticks]
+            items = column.picked([held.get(tick, MISSING) for tick in compress(ticks, present)])
             if return_list:
-                for row, tick in zip(rows, ticks, strict=True):
-                    if padded or tick in held:
-                        row[agent] = styled([held.get(tick, MISSING)], True, fill, one_hot_discrete)
-            elif items := [held.get(tick, MISSING) for tick in ticks if padded or tick in held]:
-                found[agent] = styled(items, single, fill, one_hot_discrete)
+                for row, item in zip(compress(rows, present), items, strict=True):
+                    row[agent] = column.styled([item], True, fill, one_hot_discrete)
+            elif items:
+                found[agent] = column.styled(items, single, fill, one_hot_discrete)
         return rows
 
     def set_observations(
@@ -154,7 +154,7 @@ class ChunkByAgent(Chunk):
         self._set("rewards", None, new_data, **options)
 
     def set_extra_model_outputs(self, *, key: str, new_data: ByAgent, **options: Any) -> None:
-        self._set("outputs", key, new_data, **options)
+        self._set(OUTPUTS, key, new_data, **options)
 
     def _set(
         self,

@@ -3,12 +3,16 @@
 import copy
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from everyturn.episodes.records import records_in, to_logs
+from everyturn.experience.log import Log
+
 Bounds = slice  # the classes have a method of that name
+_RENAMED = {"_chain": "_rows", "_strays": "_uncredited"}  # since the states of release 0.1
 
 
 class Chunk:
@@ -21,18 +25,14 @@ class Chunk:
         self.is_numpy = False
         self._began = self._latest = time.time()
 
-    def __len__(self) -> int:
-        raise NotImplementedError
-
-    def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
-        raise NotImplementedError
+    # Each class defines these. `_where` says who and when, for errors.
+    __len__: Callable[[], int]
+    slice: Callable[..., Self]
+    _where: Callable[[], str]
+    _clone: Callable[[], Self]
 
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("An episode is not iterable. Use its getters.")
-
-    def _where(self) -> str:
-        """Who and when, for errors."""
-        raise NotImplementedError
 
     @property
     def is_done(self) -> bool:
@@ -57,16 +57,21 @@ class Chunk:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         episode = cls.__new__(cls)
-        vars(episode).update(state)
+        episode.__setstate__(state)
         return episode._clone()
 
-    def _logs(self) -> Any:
-        from everyturn.episodes.logs import to_logs
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
 
-        return to_logs(self)
+    def _logs(self) -> list[Log]:
+        return to_logs(records_in(self))
 
-    def _clone(self) -> Self:
-        raise NotImplementedError
+    def _successor(self, lookback: Any) -> Self:
+        successor = self.slice(
+            Bounds(len(self), None), len_lookback_buffer=self._lookback(lookback)
+        )
+        successor._began = successor._latest = time.time()
+        return successor
 
     def _shell(self) -> Self:
         """A copy that still shares the steps."""
@@ -96,6 +101,14 @@ class Chunk:
         if not (isinstance(steps, (int, np.integer)) and steps >= 0):
             raise self._error(f"len_lookback_buffer must be a whole number from 0, not {steps!r}")
         return int(steps)
+
+    def _given_lookback(self, lookback: Any, observations: int, lengths: Mapping[str, int]) -> int:
+        """Check the `lengths` of a constructor's lists, and return how many steps are lookback."""
+        steps = max(observations - 1, 0)
+        for name, length in lengths.items():
+            if length != (observations if name == "infos" else steps):
+                raise self._error(f"{observations} observations do not fit the number of {name}")
+        return steps if lookback == "auto" else min(self._lookback(lookback), steps)
 
     def _require_successor(self, other: Any, mine: int, theirs: int) -> None:
         self._require(other.id_ == self.id_, f"cannot append the other episode {other.id_!r}")

@@ -1,15 +1,15 @@
 """One kind of an agent's data, read and written by index."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from everyturn.episodes.chain import MISSING, OBSERVED
-from everyturn.episodes.getters import Style, same, select, unstack
+import numpy as np
+
+from everyturn.episodes.agent_log import OBSERVED, OUTPUTS, AgentLog
+from everyturn.episodes.getters import MISSING, select, styled
+from everyturn.episodes.values import same, unstack
 from everyturn.experience import rules
 from everyturn.spaces.layout import copied
-
-if TYPE_CHECKING:
-    from everyturn.episodes.single import SingleAgentEpisode
 
 
 class Column:
@@ -17,20 +17,20 @@ class Column:
 
     __slots__ = ("_episode", "_key", "_name")
 
-    def __init__(self, episode: "SingleAgentEpisode", name: str, key: str | None = None) -> None:
+    def __init__(self, episode: Any, name: str, key: str | None = None) -> None:
+        """`episode` is a `SingleAgentEpisode`."""
         self._episode, self._name, self._key = episode, name, key
 
     @property
     def lookback(self) -> int:
-        return self._episode._chain.first - 1
+        return self._episode._rows.first - 1
 
     def __len__(self) -> int:
-        chain = self._episode._chain
-        return max(len(chain.status) - chain.first - (self._name not in OBSERVED), 0)
+        rows = self._episode._rows
+        return max(rows.head - rows.first + (self._name in OBSERVED), 0)
 
     def __iter__(self) -> Iterator[Any]:
-        chain = self._episode._chain
-        return (chain.value(self._name, chain.first + i, self._key) for i in range(len(self)))
+        return iter(self.items(None, False, False)[0])
 
     def __eq__(self, other: object) -> bool:
         """Columns are equal if their items and lookback are. A list is compared with the items."""
@@ -52,45 +52,48 @@ class Column:
         fill: Any = None,
         one_hot_discrete: bool = False,
     ) -> Any:
+        episode, name, plain = self._episode, self._name, fill is None and not one_hot_discrete
+        if plain and episode.is_numpy and episode._rows.spaces and name in ("obs", "actions"):
+            places, single = self._select(indices, neg_index_as_lookback)
+            rows = np.array(places, np.int64) + episode._rows.first
+            return episode._rows.log.read(name, rows[0] if single else rows)
         items, single = self.items(indices, neg_index_as_lookback, fill is not None)
         return self.styled(items, single, fill, one_hot_discrete)
+
+    def _select(self, indices: Any, from_start: bool) -> tuple[Any, bool]:
+        return select(indices, len(self), self.lookback, from_start, False, self._where)
 
     def items(
         self, indices: Any, from_start: bool, pad: bool, open_step: bool = False
     ) -> tuple[list[Any], bool]:
         """The items, MISSING outside the data, and whether an int was asked for."""
-        chain, key = self._episode._chain, self._key
-        first, length, values = chain.first, len(self), getattr(chain, self._name)
-        if open_step and self._name not in OBSERVED and chain.state == rules.OPEN:
-            length += 1
+        rows: AgentLog = self._episode._rows
+        first, values = rows.first, rows.values(self._name)
+        length = len(self) + (
+            open_step and self._name not in OBSERVED and rows.status == rules.OPEN
+        )
         places, single = select(indices, length, first - 1, from_start, pad, self._where)
-        if single and not pad:
-            items = [values[first + places[0]]]
-        elif isinstance(places, range) and places.step == 1 and not pad:
-            items = values[first + places.start : first + max(places.stop, places.start)]
+        if isinstance(places, range) and places.step == 1 and not pad:
+            items = values[first + places.start : first + max(places.stop, places.start)].tolist()
         else:
-            items = [values[first + at] if -first < at < length else MISSING for at in places]
-        if key is not None:
-            items = [item if item is MISSING else item[key] for item in items]
-        return items, single
+            items = [values.item(first + at) if -first < at < length else MISSING for at in places]
+        return self.picked(items), single
+
+    def picked(self, items: list[Any]) -> list[Any]:
+        """From the dicts of all outputs, this column's."""
+        key = self._key
+        return items if key is None else [x if x is MISSING else x[key] for x in items]
 
     def styled(self, items: list[Any], single: bool, fill: Any, one_hot: bool) -> Any:
-        episode, chain = self._episode, self._episode._chain
+        episode, name = self._episode, self._name
         if fill is None and not (one_hot or episode.is_numpy):
             return items[0] if single else items
-        space = {"obs": episode.observation_space, "actions": episode.action_space}.get(self._name)
+        space = {"obs": episode.observation_space, "actions": episode.action_space}.get(name)
         episode._require(space is not None or not one_hot, "one_hot_discrete needs the space")
-
-        def example() -> Any:
-            stored = (
-                chain.head > 1
-                or chain.state == rules.OPEN
-                or (chain.head and self._name in OBSERVED)
-            )
-            return chain.value(self._name, 1, self._key) if stored else MISSING
-
-        return Style(space, fill, one_hot, episode.is_numpy and self._name != "infos").apply(
-            items, single, example
+        stored = episode._rows.head if name in OBSERVED else episode._rows.last_step
+        (like,) = self.picked([episode._rows.values(name).item(1) if stored else MISSING])
+        return styled(
+            items, single, space, like, fill, one_hot, episode.is_numpy and name != "infos"
         )
 
     def set(
@@ -100,32 +103,21 @@ class Column:
 
     def plan(self, new_data: Any, indices: Any, from_start: bool) -> list[tuple[int, Any]]:
         """The checked rows and values that `set` would write."""
-        episode = self._episode
-        positions, single = select(
-            indices, len(self), self.lookback, from_start, False, self._where
-        )
-        listed = isinstance(new_data, list) or (
-            isinstance(new_data, tuple) and not episode.is_numpy
-        )
+        episode, (places, single) = self._episode, self._select(indices, from_start)
+        listed = isinstance(new_data, list if episode.is_numpy else list | tuple)
         items = [new_data] if single else list(new_data) if listed else unstack(new_data)
-        if len(items) != len(positions):
-            raise IndexError(
-                f"{self._where()}: got {len(items)} items for {len(positions)} places."
-            )
-        convert = episode._reward if self._name == "rewards" else copied
-        return [
-            (episode._chain.first + place, convert(item))
-            for place, item in zip(positions, items, strict=True)
-        ]
+        if len(items) != len(places):
+            raise IndexError(f"{self._where()}: got {len(items)} items for {len(places)} places.")
+        values = map(episode._reward if self._name == "rewards" else copied, items)
+        return [(episode._rows.first + at, x) for at, x in zip(places, values, strict=True)]
 
     def commit(self, plan: list[tuple[int, Any]]) -> None:
-        chain = self._episode._chain
+        rows = self._episode._rows
+        values = rows.values(self._name)
         for row, value in plan:
-            getattr(chain, self._name)[row] = (
-                value if self._key is None else chain.outputs[row] | {self._key: value}
-            )
+            values[row] = values[row] | {self._key: value} if self._name == OUTPUTS else value
             if self._name == "rewards":
-                chain.delayed[row] = None  # the new reward has no parts to discount
+                rows.log.rows["payment"][row] = 0  # the new reward has no parts to discount
 
     def __getitem__(self, indices: Any) -> Any:
         return self.get(indices)

@@ -1,15 +1,17 @@
-"""What all getters and setters share: the index arithmetic, fills, one-hot codes and stacking."""
+"""What all getters and setters share: the index arithmetic, fills and one-hot codes."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from everyturn.episodes.chain import MISSING
+from everyturn.episodes.values import stack
 from everyturn.spaces.flat import LeafCode
-from everyturn.spaces.layout import Layout, Space, Tree, objects
+from everyturn.spaces.layout import Layout, Space, tree_map
+
+MISSING: Any = object()
 
 
 def select(
@@ -47,55 +49,41 @@ def _position(index: Any, end: int) -> int:
     return index if index >= 0 else end + index
 
 
-class Style(NamedTuple):
-    """How a getter's items are returned."""
-
-    space: Space | None
-    fill: Any
-    one_hot: bool
-    numpy: bool
-
-    def apply(self, items: list[Any], single: bool, example: Callable[[], Any]) -> Any:
-        """`items` may hold MISSING. `example()` is any stored item, or MISSING, for its shapes."""
-        layout = None if self.space is None else Layout(self.space)
-        code = _one_hot_code(layout) if self.one_hot else lambda item: item
-        items = [item if item is MISSING else code(item) for item in items]
-        if (self.numpy and not items) or any(item is MISSING for item in items):
-            like = (
-                example()
-                if layout is None
-                else layout.join([each[0, ...] for each in layout.zeros(1)])
-            )
-            like = like if like is MISSING else code(like)
-            if not items:
-                return (
-                    np.zeros(0)
-                    if like is MISSING
-                    else _mapped(lambda leaf: leaf[:0], stack([like]))
-                )
-            items = [self._filler(like, single) if item is MISSING else item for item in items]
-        if not self.numpy:
-            return items[0] if single else items
-        return _mapped(lambda leaf: leaf[0], stack(items)) if single else stack(items)
-
-    def _filler(self, like: Any, single: bool) -> Any:
-        number = isinstance(self.fill, Number | np.bool_)
-        shaped = (self.space is not None and number) or (self.numpy and (number or not single))
-        return _spread(self.fill, like) if shaped and like is not MISSING else self.fill
+def styled(
+    items: list[Any],
+    single: bool,
+    space: Space | None,
+    like: Any,
+    fill: Any,
+    one_hot: bool,
+    numpy: bool,
+) -> Any:
+    """What a getter returns. `items` may hold MISSING, and `like` is a stored item or MISSING."""
+    blank = not items or any(item is MISSING for item in items)
+    if space is not None and (blank or one_hot):
+        layout = Layout(space)
+        like = layout.join([each[0, ...] for each in layout.zeros(1)])
+        if one_hot:
+            like, *items = _one_hot([like, *items], layout)
+    if numpy and not items:
+        return np.zeros(0) if like is MISSING else tree_map(lambda leaf: leaf[:0], stack([like]))
+    number = isinstance(fill, Number | np.bool_)
+    shaped = like is not MISSING and (
+        (space is not None and number) or (numpy and (number or not single))
+    )
+    items = [x if x is not MISSING else _spread(fill, like) if shaped else fill for x in items]
+    if not numpy:
+        return items[0] if single else items
+    return tree_map(lambda leaf: leaf[0], stack(items)) if single else stack(items)
 
 
 def _spread(fill: Any, like: Any) -> Any:
     """`fill` in the structure and shapes of `like`, and in its dtypes where they can hold it."""
     if isinstance(like, Mapping):
-        return {
-            key: _spread(fill.get(key) if isinstance(fill, Mapping) else fill, part)
-            for key, part in like.items()
-        }
+        fills = fill if isinstance(fill, Mapping) else dict.fromkeys(like, fill)
+        return {key: _spread(fills.get(key), part) for key, part in like.items()}
     if isinstance(like, tuple):
-        return tuple(
-            _spread(fill[i] if isinstance(fill, tuple) else fill, part)
-            for i, part in enumerate(like)
-        )
+        return tuple(map(_spread, fill if isinstance(fill, tuple) else [fill] * len(like), like))
     like, value = np.asarray(like), np.asarray(fill)
     if value.dtype.kind not in "biuf" or like.dtype.kind not in "biuf":
         return np.full(like.shape, fill, object) if like.shape and not value.ndim else fill
@@ -104,62 +92,13 @@ def _spread(fill: Any, like: Any) -> Any:
     return np.full(like.shape, value, like.dtype if fits else value.dtype)
 
 
-def _one_hot_code(layout: Layout | None) -> Callable[[Any], Any]:
-    assert layout is not None
+def _one_hot(items: list[Any], layout: Layout) -> list[Any]:
     codes = [LeafCode(leaf) for leaf in layout.leaves]
 
     def encode(item: Any) -> Any:
         pairs = zip(codes, layout.split(item), strict=True)
         return layout.join(
-            [code.encode(np.array([part]))[0] if code.one_hot else part for code, part in pairs]
+            [x.encode(np.array([part]))[0] if x.one_hot else part for x, part in pairs]
         )
 
-    return encode
-
-
-def _mapped(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    if isinstance(tree, Mapping):
-        return {key: _mapped(function, part) for key, part in tree.items()}
-    return (
-        tuple(_mapped(function, part) for part in tree)
-        if isinstance(tree, tuple)
-        else function(tree)
-    )
-
-
-def same(one: Any, other: Any) -> bool:
-    """Whether two items hold the same values, however they are nested. NaN is the same as NaN."""
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
-    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
-        return len(one) == len(other) and all(map(same, one, other))
-    one, other = np.asarray(one), np.asarray(other)
-    return np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
-
-
-def stack(items: Sequence[Any]) -> Tree:
-    """Items as arrays with time on axis 0, in their own structure. What does not fit is objects."""
-    first = items[0]
-    if isinstance(first, Mapping) and all(
-        isinstance(each, Mapping) and each.keys() == first.keys() for each in items
-    ):
-        return {key: stack([item[key] for item in items]) for key in first}
-    if isinstance(first, tuple) and all(
-        isinstance(each, tuple) and len(each) == len(first) for each in items
-    ):
-        return tuple(stack(part) for part in zip(*items, strict=True))
-    try:
-        array = np.array(items)
-    except ValueError:
-        return objects(items)
-    return objects(items) if array.dtype.kind in "US" else array
-
-
-def unstack(batch: Any) -> list[Any]:
-    """The items of a list, an array, or a structure of arrays."""
-    if isinstance(batch, Mapping):
-        return [dict(zip(batch, row, strict=True)) for row in unstack(tuple(batch.values()))]
-    nested = isinstance(batch, tuple) and all(
-        isinstance(part, np.ndarray | Mapping | tuple) for part in batch
-    )
-    return list(zip(*map(unstack, batch), strict=True)) if nested else list(batch)
+    return [item if item is MISSING else encode(item) for item in items]

@@ -1,4 +1,4 @@
-"""The episode of several agents: one chain each, and the environment's clock."""
+"""The episode of several agents: one log each, and the environment's clock."""
 
 import time
 from collections import defaultdict
@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from everyturn.episodes.by_agent import ByAgent, ChunkByAgent
 from everyturn.episodes.chunk import Bounds
-from everyturn.episodes.getters import same
-from everyturn.episodes.single import SingleAgentEpisode
+from everyturn.episodes.records import ChunkRecord
+from everyturn.episodes.single import SingleAgentEpisode, member_of
+from everyturn.episodes.values import same
 from everyturn.experience import rules
 
 ALL = "__all__"
@@ -53,19 +54,16 @@ class MultiAgentEpisode(ChunkByAgent):
         self._modules = dict(agent_module_ids or {})
         self._episode_ids = dict(agent_episode_ids or {})
         self._first_t = dict(agent_t_started or {})
-        self._strays: list[tuple[int, Any, float]] = []  # (tick, agent, reward) that no step got
+        self._uncredited: list[
+            tuple[int, Any, float]
+        ] = []  # (tick, agent, reward) that no step got
 
         seen, steps = list(observations or ()), max(len(observations or ()) - 1, 0)
         notes = list(infos or [{}] * len(seen))
         moves, paid = list(actions or ()), list(rewards or ())
         outputs = list(extra_model_outputs or [{}] * steps)
-        lengths = {"infos": len(notes) - bool(seen), "actions": len(moves), "rewards": len(paid)}
-        for name, length in (lengths | {"extra_model_outputs": len(outputs)}).items():
-            self._require(
-                length == steps, f"{len(seen)} observations do not fit the number of {name}"
-            )
-        lookback = steps if len_lookback_buffer == "auto" else self._lookback(len_lookback_buffer)
-        self._reach = min(lookback, steps)
+        lengths = dict(zip(_STEP[1:], map(len, (moves, paid, notes, outputs)), strict=True))
+        self._reach = self._given_lookback(len_lookback_buffer, len(seen), lengths)
         self.env_t -= self._reach
         last_seen = {agent: i for i, each in enumerate(seen) for agent in each}
         last_acted = {agent: i for i, each in enumerate(moves) for agent in each}
@@ -75,18 +73,13 @@ class MultiAgentEpisode(ChunkByAgent):
                 self._step(obs, moves[i - 1], paid[i - 1], notes[i], outputs[i - 1])
             else:
                 self.add_env_reset(observations=obs, infos=notes[0])
-            silent = [
-                agent for agent in obs if last_acted.get(agent, -1) < i == last_seen[agent] < steps
-            ]
-            self._end_agents(
-                {a: True for a in silent if ended.get(a) or not stopped.get(a)},
-                dict.fromkeys(silent, True),
-            )
+            for agent in obs:
+                if last_acted.get(agent, -1) < i == last_seen[agent] < steps:  # it left in silence
+                    self._end_agent(agent, ended.get(agent), stopped.get(agent), True, False)
         self._end(ended, stopped)
-        self._strays = [each for each in self._strays if each[0] > self.env_t_started]
-        for agent, chain in self._chains().items():
-            chain.begin_at(max(chain.row_at(self.env_t_started), 1))
-            chain.renumber(self._first_t.get(agent, 0))
+        self._uncredited = [each for each in self._uncredited if each[0] > self.env_t_started]
+        for agent, rows in self._agent_logs().items():
+            rows.begin_at(max(rows.row_at(self.env_t_started), 1), self._first_t.get(agent, 0))
         self._latest = self._began
 
     def __len__(self) -> int:
@@ -132,16 +125,6 @@ class MultiAgentEpisode(ChunkByAgent):
             multi_agent_episode_id=self.id_,
         )
         return episode.to_numpy() if self.is_numpy else episode
-
-    def _adopt(self, agent: Any, member: SingleAgentEpisode) -> None:
-        """Take in an agent whose steps were gathered elsewhere."""
-        self.agent_episodes[agent], self._modules[agent] = member, member.module_id
-        for spaces, space in (
-            (self.observation_space, member.observation_space),
-            (self.action_space, member.action_space),
-        ):
-            if space is not None:
-                spaces[agent] = space
 
     def add_env_reset(self, *, observations: ByAgent, infos: ByAgent | None = None) -> None:
         self._require(not (self.is_reset or self.is_done), "it was reset already")
@@ -195,22 +178,22 @@ class MultiAgentEpisode(ChunkByAgent):
         for agent in seen:
             if agent not in members:
                 joining[agent] = self._member(agent)
-            elif members[agent]._chain.done:
+            elif members[agent]._rows.done:
                 raise self._error(_ENDED.format(agent))
 
         self.env_t = now = self.env_t + 1
         for agent in actions:
-            members[agent]._chain.act(actions[agent], outputs.get(agent, {}), now)
+            members[agent]._rows.act(actions[agent], outputs.get(agent, {}), now)
         for agent, reward in paid:
-            if reward and not (agent in members and members[agent]._chain.pay(reward, now)):
-                self._strays.append((now, agent, reward))
+            if reward and not (agent in members and members[agent]._rows.pay(reward, now)):
+                self._uncredited.append((now, agent, reward))
         members |= joining
         self._observe(seen, infos or {})
 
     def _require_action(self, agent: Any, outputs: Any) -> None:
         if (member := self.agent_episodes.get(agent)) is None:
             raise self._error(f"agent {agent!r} acts, but has not observed")
-        if member._chain.status[-1] != rules.SEEN:
+        if member._rows.status != rules.SEEN:
             again = "agent {!r} acts again before its next observation"
             raise self._error((_ENDED if member.is_done else again).format(agent))
         if not (type(outputs) is dict or isinstance(outputs, Mapping)):
@@ -219,56 +202,51 @@ class MultiAgentEpisode(ChunkByAgent):
 
     def _observe(self, observations: ByAgent, infos: ByAgent) -> None:
         for agent, obs in observations.items():
-            self.agent_episodes[agent]._chain.observe(obs, infos.get(agent), self.env_t)
+            self.agent_episodes[agent]._rows.observe(obs, infos.get(agent), self.env_t)
 
-    def _end_agents(self, terminateds: ByAgent, truncateds: ByAgent) -> None:
-        for agent in [*terminateds, *truncateds]:
-            member, terminated = self.agent_episodes.get(agent), terminateds.get(agent, False)
-            if member is not None and not member.is_done and (terminated or truncateds.get(agent)):
-                member._chain.end(terminated, self.env_t)
+    def _end_agent(self, agent: Any, *flags: Any) -> None:
+        """`flags` are those of `rules.ending`."""
+        rows = self.agent_episodes[agent]._rows
+        if not rows.done and (status := rules.ending(*map(bool, flags))):
+            rows.end(status, self.env_t)
 
     def _end(self, terminateds: ByAgent, truncateds: ByAgent) -> None:
-        self._end_agents(terminateds, truncateds)
-        members = self.agent_episodes.values()
+        members, for_all = self.agent_episodes.values(), (terminateds.get(ALL), truncateds.get(ALL))
+        for agent in self.agent_episodes.keys() & {*terminateds, *truncateds}:
+            self._end_agent(agent, terminateds.get(agent), truncateds.get(agent), False, False)
         everyone = bool(members) and all(each.is_done for each in members)
-        if everyone or terminateds.get(ALL) or truncateds.get(ALL):
-            terminated = everyone or bool(terminateds.get(ALL))
-            self._end_agents(
-                dict.fromkeys(self.agent_episodes, terminated),
-                dict.fromkeys(self.agent_episodes, True),
-            )
+        if everyone or any(for_all):
+            terminated = everyone or bool(for_all[0])
+            for agent in self.agent_episodes:
+                self._end_agent(agent, False, False, *for_all)
             # The agents' own flags outrank the one for all.
             only_truncated = bool(members) and all(each.is_truncated for each in members)
             self.is_terminated = terminated and not only_truncated
             self.is_truncated = not self.is_terminated
 
     def get_terminateds(self) -> dict[Any, bool]:
-        return {agent: each.is_terminated for agent, each in self.agent_episodes.items()} | {
-            ALL: self.is_terminated
+        return {
+            key: each.is_terminated for key, each in (self.agent_episodes | {ALL: self}).items()
         }
 
     def get_truncateds(self) -> dict[Any, bool]:
-        return {agent: each.is_truncated for agent, each in self.agent_episodes.items()} | {
-            ALL: self.is_truncated
-        }
+        return {key: each.is_truncated for key, each in (self.agent_episodes | {ALL: self}).items()}
 
     def get_return(self, include_hanging_rewards: bool = False) -> float:
         """All closed steps, and the rewards that found no step. Optionally the open steps too."""
         total = sum((each.get_return() for each in self.agent_episodes.values()), 0.0)
-        total += sum(reward for *_, reward in self._strays)
+        total += sum(reward for *_, reward in self._uncredited)
         if include_hanging_rewards:
-            total += sum(chain.rewards[-1] for chain in self._chains().values())
+            total += sum(rows.log.rewards.item(rows.head) for rows in self._agent_logs().values())
         return total
 
     def get_agents_that_stepped(self) -> set[Any]:
-        return {agent for agent, chain in self._chains().items() if chain.tick[-1] == self.env_t}
+        return {
+            a for a, rows in self._agent_logs().items() if rows.log.tick[rows.head] == self.env_t
+        }
 
     def get_agents_to_act(self) -> set[Any]:
-        return {
-            agent
-            for agent in self.get_agents_that_stepped()
-            if not self.agent_episodes[agent].is_done
-        }
+        return {a for a in self.get_agents_that_stepped() if not self.agent_episodes[a].is_done}
 
     def agent_steps(self) -> int:
         return sum(map(len, self.agent_episodes.values()))
@@ -277,14 +255,11 @@ class MultiAgentEpisode(ChunkByAgent):
         for episode in self.agent_episodes.values():
             episode.validate()
 
-    def _set_numpy(self, on: bool) -> None:
-        self.is_numpy = on
-        for member in self.agent_episodes.values():
-            member.is_numpy = on
-
     def to_numpy(self) -> Self:
         """From now on, batches are arrays with time on axis 0."""
-        self._set_numpy(True)
+        self.is_numpy = True
+        for member in self.agent_episodes.values():
+            member.to_numpy()
         return self
 
     def print(self) -> None:
@@ -293,8 +268,8 @@ class MultiAgentEpisode(ChunkByAgent):
         width = max([2, *(len(str(place)) for place in places[:: max(len(places) - 1, 1)])]) + 2
         margin = max([1, *(len(str(agent)) for agent in self.agent_episodes)]) + 2
         print(("ts".ljust(margin) + "".join(str(place).ljust(width) for place in places)).rstrip())
-        for agent, chain in self._chains().items():
-            seen = chain.between(self.env_t_started - self._reach, self.env_t, "obs")
+        for agent, rows in self._agent_logs().items():
+            seen = rows.between(self.env_t_started - self._reach, self.env_t, "obs")
             marks = (" x" * (self.env_t_started + place in seen) for place in places)
             print((str(agent).ljust(margin) + "".join(x.ljust(width) for x in marks)).rstrip())
 
@@ -303,37 +278,31 @@ class MultiAgentEpisode(ChunkByAgent):
 
         Each agent brings up to `len_lookback_buffer` of its own closed steps, however old.
         """
-        self._require(
-            not self.is_done, f"it is done, and cannot be cut (agents {list(self.agent_episodes)})"
-        )
-        successor = self.slice(
-            Bounds(len(self), None), len_lookback_buffer=self._lookback(len_lookback_buffer)
-        )
-        successor._set_numpy(False)
-        successor._began = successor._latest = time.time()
+        if self.is_done:
+            raise self._error(f"it is done, and cannot be cut (agents {list(self.agent_episodes)})")
+        successor = self._successor(len_lookback_buffer)
+        for each in (successor, *successor.agent_episodes.values()):
+            each.is_numpy = False
         return successor
 
     def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
         """A new chunk with the env steps i to j - 1, as the episode stood after them."""
         start, stop, stride = slice_.indices(len(self))
         if stride != 1:
-            raise NotImplementedError(
-                "A multi-agent episode can be sliced with a stride of 1 only."
-            )
-        own = max([self._reach, *(chain.first - 1 for chain in self._chains().values())])
+            raise NotImplementedError("A multi-agent episode takes slices with a stride of 1 only.")
+        own = max([self._reach, *(rows.first - 1 for rows in self._agent_logs().values())])
         lookback = own if len_lookback_buffer is None else self._lookback(len_lookback_buffer)
         other = self._shell()
-        other._reach = min(
-            self._reach if len_lookback_buffer is None else lookback, self._reach + start
-        )
+        if len_lookback_buffer is not None:
+            other._reach = min(lookback, self._reach + start)
         other.env_t_started = begin = self.env_t_started + start
         other.env_t = end = self.env_t_started + max(start, stop)
-        other._strays = [each for each in self._strays if begin < each[0] <= end]
+        other._uncredited = [each for each in self._uncredited if begin < each[0] <= end]
         if end < self.env_t:
             other.is_terminated = other.is_truncated = False
-        for agent, chain in self._chains().items():
-            if last := chain.row_at(end):
-                window = chain.window(max(chain.row_at(begin), 1), last, lookback)
+        for agent, rows in self._agent_logs().items():
+            if last := rows.row_at(end):
+                window = rows.window(max(rows.row_at(begin), 1), last, lookback)
                 window.rewind(end)
                 other.agent_episodes[agent] = self.agent_episodes[agent]._with(window)
         return other
@@ -342,7 +311,7 @@ class MultiAgentEpisode(ChunkByAgent):
         other = super()._shell()
         other.agent_episodes = {}
         other._modules = dict(self._modules)
-        other._strays = list(self._strays)
+        other._uncredited = list(self._uncredited)
         return other
 
     def _clone(self) -> Self:
@@ -356,27 +325,59 @@ class MultiAgentEpisode(ChunkByAgent):
         self._require_successor(other, self.env_t, other.env_t_started)
         for agent, theirs in other.agent_episodes.items():
             if (mine := self.agent_episodes.get(agent)) is not None:
-                mine._require(
-                    mine.t == theirs.t_started,
-                    f"cannot append steps from timestep {theirs.t_started}",
-                )
-                mine._require_keys(theirs._chain.keys)
-                left = mine._chain.action_by(mine._chain.head, self.env_t)
-                carried = theirs._chain.action_by(theirs._chain.first, self.env_t)
+                problem = f"cannot append steps from timestep {theirs.t_started}"
+                mine._require(mine.t == theirs.t_started, problem)
+                mine._require_keys(theirs._rows.keys)
+                left = mine._rows.action_by(mine._rows.head, self.env_t)
+                carried = theirs._rows.action_by(theirs._rows.first, self.env_t)
                 if not same(left, carried):
                     raise mine._error(
-                        f"its open actions are {list(left)!r:.60}, but the chunk to append starts "
-                        f"with {list(carried)!r:.60}"
+                        f"its open actions are {left!r:.60}, but the chunk to append starts "
+                        f"with {carried!r:.60}"
                     )
-        for agent, theirs in other._clone().agent_episodes.items():
+        for agent, theirs in other.agent_episodes.items():
             if agent in self.agent_episodes:
-                self.agent_episodes[agent]._chain.extend(theirs._chain)
+                self.agent_episodes[agent]._rows.extend(theirs._rows)
             else:
-                self.agent_episodes[agent], theirs.is_numpy = theirs, self.is_numpy
+                joining = self.agent_episodes[agent] = theirs._clone()
+                joining.is_numpy = self.is_numpy
         self.env_t, self.is_reset = other.env_t, self.is_reset or other.is_reset
         self.is_terminated, self.is_truncated = other.is_terminated, other.is_truncated
-        self._strays, self._modules = self._strays + other._strays, other._modules | self._modules
+        self._uncredited, self._modules = (
+            self._uncredited + other._uncredited,
+            other._modules | self._modules,
+        )
         self._absorb(other)
+
+    def _records(self) -> list[ChunkRecord]:
+        agents = [member._agent_record() for member in self.agent_episodes.values()]
+        clock = self.env_t_started, self.env_t, self._reach, self.is_reset
+        end = self.is_terminated, self.is_truncated
+        return [ChunkRecord(self.id_, agents, end, clock, self._uncredited, self.custom_data)]
+
+
+Episode = SingleAgentEpisode | MultiAgentEpisode
+
+
+def episode_of(record: ChunkRecord) -> Episode:
+    """The episode object that takes over the rows of `record`."""
+    members = {each.agent_id: member_of(each) for each in record.agents}
+    if record.clock is None:
+        (episode,) = members.values()
+        episode._flags = (False, False) if episode.is_reset else record.end
+        episode.custom_data = record.custom_data
+        return episode
+    multi = MultiAgentEpisode(
+        record.id_, agent_module_ids={a: x.module_id for a, x in members.items()}
+    )
+    multi.env_t_started, multi.env_t, multi._reach, multi.is_reset = record.clock
+    multi.is_terminated, multi.is_truncated = record.end
+    multi.agent_episodes, multi._uncredited = members, record.uncredited
+    multi.custom_data = record.custom_data
+    for name in ("observation_space", "action_space"):
+        spaces = {agent: getattr(member, name) for agent, member in members.items()}
+        setattr(multi, name, {agent: each for agent, each in spaces.items() if each is not None})
+    return multi
 
 
 def _default_module(agent: Any, episode: MultiAgentEpisode) -> str:

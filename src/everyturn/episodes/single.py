@@ -2,16 +2,21 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from everyturn.episodes.chain import OBSERVED, Chain
+from everyturn.episodes.agent_log import OBSERVED, OUTPUTS, TIMING, VALUES, AgentLog
 from everyturn.episodes.chunk import Bounds, Chunk
 from everyturn.episodes.column import Column
-from everyturn.episodes.getters import unstack
+from everyturn.episodes.records import AgentRecord, ChunkRecord
+from everyturn.episodes.values import stack, unstack
+from everyturn.errors import UsageError
 from everyturn.experience import rules
-from everyturn.spaces.layout import Space
+from everyturn.spaces.layout import Space, copied, tree_map
+
+_PENDING = {name: place for place, name in enumerate((*VALUES, "rewards"))}
 
 
 class SingleAgentEpisode(Chunk):
@@ -44,36 +49,29 @@ class SingleAgentEpisode(Chunk):
         self.observation_space, self.action_space = observation_space, action_space
         self.agent_id, self.module_id = agent_id, module_id
         self.multi_agent_episode_id = multi_agent_episode_id
-        self._chain = chain = Chain(t_started or 0)
+        self._rows = rows = AgentLog(t_started or 0)
         self._flags = False, False  # of an episode with no observation to carry them
         seen, moves, paid = (_items(each) for each in (observations, actions, rewards))
         notes = [None] * len(seen) if infos is None else list(infos)
         outputs = {key: _items(each) for key, each in (extra_model_outputs or {}).items()}
-        steps = max(len(seen) - 1, 0)
-        lengths = {"infos": len(notes) - bool(seen), "actions": len(moves), "rewards": len(paid)}
-        for name, length in [
-            *lengths.items(),
-            *((key, len(each)) for key, each in outputs.items()),
-        ]:
-            self._require(
-                length == steps, f"{len(seen)} observations do not fit the number of {name}"
-            )
-        lookback = steps if len_lookback_buffer == "auto" else self._lookback(len_lookback_buffer)
+        lists = {"infos": notes, "actions": moves, "rewards": paid, **outputs}
+        lengths = {name: len(each) for name, each in lists.items()}
+        lookback = self._given_lookback(len_lookback_buffer, len(seen), lengths)
+        rows.keys = tuple(outputs) or None
         if seen:
             self.add_env_reset(seen[0], notes[0])
-        for i in range(steps):
+        for i, action in enumerate(moves):
             extras = {key: each[i] for key, each in outputs.items()}
             self.add_env_step(
-                seen[i + 1], moves[i], paid[i], notes[i + 1], extra_model_outputs=extras
+                seen[i + 1], action, paid[i], notes[i + 1], extra_model_outputs=extras
             )
-        chain.keys = chain.keys or tuple(outputs) or chain.keys
-        chain.begin_at(min(lookback, steps) + 1)
-        chain.renumber(t_started or 0)
+        if lookback:
+            rows.begin_at(lookback + 1, t_started or 0)
         self._set_end(terminated, truncated)
         self._latest = self._began
 
     def __len__(self) -> int:
-        return self._chain.steps
+        return self._rows.steps
 
     def __repr__(self) -> str:
         return (
@@ -97,19 +95,19 @@ class SingleAgentEpisode(Chunk):
     @property
     def t_started(self) -> int:
         """The timestep of index 0. Setting it or `t` moves both."""
-        return self._chain.t[0] + self._chain.first
+        return self._rows.t_started
 
     @t_started.setter
     def t_started(self, t: int) -> None:
-        self._chain.renumber(t)
+        self._rows.begin_at(self._rows.first, t)
 
     @property
     def is_reset(self) -> bool:
-        return self._chain.head > 0
+        return self._rows.head > 0
 
     @property
     def is_terminated(self) -> bool:
-        return self._chain.state == rules.TERMINATED or self._flags[0]
+        return self._rows.status == rules.TERMINATED or self._flags[0]
 
     @is_terminated.setter
     def is_terminated(self, flag: bool) -> None:
@@ -117,20 +115,21 @@ class SingleAgentEpisode(Chunk):
 
     @property
     def is_truncated(self) -> bool:
-        return self._chain.state == rules.TRUNCATED or self._flags[1]
+        return self._rows.status == rules.TRUNCATED or self._flags[1]
 
     @is_truncated.setter
     def is_truncated(self, flag: bool) -> None:
         self._set_end(self.is_terminated, flag)
 
     def _set_end(self, terminated: bool, truncated: bool) -> None:
-        chain = self._chain
-        if not chain.head:
+        rows, head = self._rows, self._rows.head
+        if not head:
             self._flags = bool(terminated), bool(truncated and not terminated)
         elif terminated or truncated:
-            chain.end(terminated, max(chain.tick[-1], chain.ended) + (chain.state == rules.OPEN))
-        elif chain.done:
-            chain.status[-1] = rules.SEEN
+            status = rules.ending(bool(terminated), bool(truncated), False, False)
+            rows.end(status, rows.when("acted" if rows.status == rules.OPEN else "ended", head))
+        elif rows.done:
+            rows.log.status[head] = rules.SEEN
 
     observations = property(lambda self: Column(self, "obs"))
     infos = property(lambda self: Column(self, "infos"))
@@ -139,15 +138,15 @@ class SingleAgentEpisode(Chunk):
 
     @property
     def extra_model_outputs(self) -> dict[str, Column]:
-        return {key: Column(self, "outputs", key) for key in self._chain.keys or ()}
+        return {key: Column(self, OUTPUTS, key) for key in self._rows.keys or ()}
 
     def _output(self, key: str) -> Column:
-        if key not in (self._chain.keys or ()):
+        if key not in (self._rows.keys or ()):
             raise KeyError(f"{self._where()}: there is no extra model output {key!r}.")
-        return Column(self, "outputs", key)
+        return Column(self, OUTPUTS, key)
 
     def _require_keys(self, keys: Any) -> None:
-        known = self._chain.keys
+        known = self._rows.keys
         if not (known is None or keys is None or tuple(keys) == known or set(keys) == set(known)):
             raise self._error(
                 f"the extra model outputs must be {list(known)} at every step, not {list(keys)}"
@@ -155,7 +154,7 @@ class SingleAgentEpisode(Chunk):
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
         self._require(not (self.is_reset or self.is_done), "it was reset already")
-        self._chain.observe(observation, infos, self.t)
+        self._rows.observe(observation, infos, self.t)
         self._began = self._latest = time.time()
 
     def add_env_step(
@@ -170,18 +169,22 @@ class SingleAgentEpisode(Chunk):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Store an action, with the reward and the observation that follow it."""
-        chain, outputs = self._chain, extra_model_outputs or {}
-        if chain.status[-1] != rules.SEEN or not chain.head:
-            self._require(chain.head, "add_env_reset must come before the first step")
-            self._require(not chain.done, "it is done, and takes no more steps")
-            raise self._error("it has an open step in its multi-agent episode")
-        self._require_keys(outputs)
-        reward, now = self._reward(reward), chain.tick[-1] + 1
-        chain.act(action, outputs, now)
-        chain.pay(reward, now)
-        chain.observe(observation, infos, now)
+        rows, outputs = self._rows, copied({**extra_model_outputs}) if extra_model_outputs else {}
+        if not rows.pending:  # or else this was checked
+            self._require(rows.head, "add_env_reset must come before the first step")
+            self._require(not rows.done, "it is done, and takes no more steps")
+            self._require(
+                rows.status == rules.SEEN, "it has an open step in its multi-agent episode"
+            )
+        if type(reward) is not float:
+            reward = self._reward(reward)
+        if (*outputs,) != rows.keys:
+            self._require_keys(outputs)
+            rows.keys = rows.keys or (*outputs,)
+        infos = {} if infos is None else copied(infos)
+        rows.pending.append((copied(observation), infos, copied(action), outputs, reward))
         if terminated or truncated:
-            chain.end(terminated, now)
+            self._set_end(terminated, truncated)
         self._latest = time.time()
 
     def get_observations(self, indices: Any = None, **options: Any) -> Any:
@@ -203,10 +206,12 @@ class SingleAgentEpisode(Chunk):
         return self._get("infos", indices, options)
 
     def _get(self, name: str, indices: Any, options: dict[str, Any]) -> Any:
+        rows = self._rows
         if type(indices) is int and indices == -1 and not (options or self.is_numpy):
-            values = getattr(self._chain, name)  # the latest item, which each step asks for
-            if len(values) > 2:
-                return values[-1 if name in OBSERVED else -2]
+            if rows.pending:  # a loop may ask for the latest item at each step
+                return rows.pending[-1][_PENDING[name]]
+            if rows.head > 1:
+                return rows.values(name).item(rows.head - (name not in OBSERVED))
         return Column(self, name).get(indices, **options)
 
     def get_extra_model_outputs(self, key: str, indices: Any = None, **options: Any) -> Any:
@@ -251,59 +256,82 @@ class SingleAgentEpisode(Chunk):
 
     def validate(self) -> None:
         """Raise if the lengths of the data disagree."""
-        chain = self._chain
-        lengths = {len(column) for column in vars(chain).values() if isinstance(column, list)}
+        log = self._rows.log
+        lengths = {len(x) for x in (log.rows, *log.obs, *log.actions, *log.extras.values())}
         self._require(len(lengths) == 1, "its columns differ in length")
 
     def to_numpy(self) -> Self:
         """From now on, batches are arrays with time on axis 0."""
-        self.is_numpy = True
+        self.is_numpy, rows = True, self._rows
+        if rows.last_step and not rows.spaces:
+            with suppress(UsageError):  # values that are not of the spaces stay as they are
+                packed = self._agent_record().packed()
+                ends = {"obs": rows.head, "actions": rows.last_step}
+                if all(
+                    _dtypes(stack(rows.values(name)[1 : end + 1]))
+                    == _dtypes(packed.log.read(name, np.arange(0)))
+                    for name, end in ends.items()
+                ):
+                    self._rows = packed
         return self
 
     def cut(self, len_lookback_buffer: int = 0) -> Self:
         """A successor of length 0 that starts at the latest observation."""
         self._require(not self.is_done, "it is done, and cannot be cut")
-        successor = self.slice(
-            Bounds(len(self), None), len_lookback_buffer=self._lookback(len_lookback_buffer)
-        )
-        successor._began = successor._latest = time.time()
-        return successor
+        return self._successor(len_lookback_buffer)
 
     def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
         """A new chunk with the steps i to j - 1, and by default as much lookback as this one."""
-        chain, (start, stop, stride) = self._chain, slice_.indices(len(self))
+        rows, (start, stop, stride) = self._rows, slice_.indices(len(self))
         self._require(stride > 0, "a slice cannot run backward")
-        lookback = (
-            chain.first - 1 if len_lookback_buffer is None else self._lookback(len_lookback_buffer)
-        )
-        last = min(chain.first + max(start, stop), chain.head)
-        window = chain.window(chain.first + start, last, lookback)
-        if window.head and not (last == chain.head and chain.done):
-            window.rewind(window.tick[-1])
-        if stride > 1:
-            window.thin(stride)
+        lookback = rows.first - 1 if len_lookback_buffer is None else len_lookback_buffer
+        last = min(rows.first + max(start, stop), rows.head)
+        window = rows.window(rows.first + start, last, self._lookback(lookback), stride)
+        if window.head and not window.done:
+            window.rewind(window.log.tick[window.head])
         return self._with(window)
 
-    def _with(self, chain: Chain) -> Self:
+    def _with(self, rows: AgentLog) -> Self:
         other = self._shell()
-        other._chain = chain
+        other._rows = rows
         return other
 
     def _clone(self) -> Self:
-        chain = self._chain
-        return self._with(chain.window(chain.first, chain.head, chain.first))
+        return self._with(self._rows.copy())
 
     def concat_episode(self, other: "SingleAgentEpisode") -> None:
         """Append the chunk that starts where this one stops."""
         self._require(isinstance(other, SingleAgentEpisode), f"cannot append {other!r:.60}")
         self._require_successor(other, self.t, other.t_started)
-        self._require_keys(other._chain.keys)
-        later = other._clone()._chain
-        if later.head and self.is_reset:
-            later.delay(self._chain.tick[-1] - later.tick[later.first])
-        self._chain.extend(later)
+        self._require_keys(other._rows.keys)
+        rows, later = self._rows, other._rows.copy()
+        delay = rows.log.tick[rows.head] - later.log.tick[min(later.first, later.head)]
+        if delay and later.head and rows.head:  # one that was built from lists has its own clock
+            later.log.tick[1 : later.head + 1] += delay
+            later.values(TIMING)[:] = None
+        rows.extend(later)
         self._set_end(other.is_terminated, other.is_truncated)
         self._absorb(other)
+
+    def _agent_record(self) -> AgentRecord:
+        return AgentRecord(self._rows, *(getattr(self, name) for name in AgentRecord._fields[1:]))
+
+    def _records(self) -> list[ChunkRecord]:
+        end = self.is_terminated, self.is_truncated
+        return [ChunkRecord(self.id_, [self._agent_record()], end, None, [], self.custom_data)]
+
+
+def member_of(record: AgentRecord) -> SingleAgentEpisode:
+    """The episode object that takes over the rows of `record`."""
+    attributes = record._asdict()
+    rows = attributes.pop("rows")
+    episode = SingleAgentEpisode(**attributes)
+    episode._rows = rows
+    return episode
+
+
+def _dtypes(batch: Any) -> Any:
+    return tree_map(lambda leaf: leaf.dtype, batch)
 
 
 def _items(given: Any) -> list[Any]:

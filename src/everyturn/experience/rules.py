@@ -127,6 +127,16 @@ def end(rows: Array, head: int, spare: int, status: int, now: int) -> int:
 
 
 @kernel
+def write_steps(rows: Array, head: int, rewards: Array) -> None:
+    """Steps of one tick each, from `head` on. The rows right after it are their observations."""
+    no_payments = np.zeros(1, PAYMENT)
+    for row in range(head, head + len(rewards)):
+        now, rows[row].status = rows[row].tick + 1, OPEN
+        pay(rows, no_payments, row, rewards[row - head], now)
+        observe(rows, row, row + 1, now)
+
+
+@kernel
 def _identify(row: Array, who: Array) -> None:
     row["order"], row["rank"] = who["order"], who["rank"]
     row["episode"], row["agent"] = who["episode"], who["agent"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from everyturn.connectors.on_episodes import rewritten
-from everyturn.episodes import to_logs
+from everyturn.episodes.records import records_in, to_logs
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, concat_batches, continues, read_batch, take_rows
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
@@ -98,7 +98,9 @@ class Learner(ABC):
         needed &= {name for log in rollout.logs for name in log.extras} | {GLOBAL_STATE}
         for connector in policy.pipelines.on_episodes:
             episodes = rewritten(connector, episodes, sorted(needed), bool(policy.history))
-        return to_logs(episodes, (self.policy.spaces.obs.space, self.policy.sampled.space))
+        return to_logs(
+            records_in(episodes), (self.policy.spaces.obs.space, self.policy.sampled.space)
+        )
 
     def new_batch(self, logs: Sequence[Log]) -> Batch | None:
         """The steps of `logs` after the connectors, each agent's in a row. None for no rows."""

@@ -1,13 +1,24 @@
 """What one call of `Runner.sample` gathered."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from everyturn.envs.tick import Agent
+from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.multi import episode_of
+from everyturn.episodes.records import AgentRecord, ChunkRecord
+from everyturn.experience import rules
 from everyturn.experience.batch import Batch, gather
+from everyturn.experience.columns import GLOBAL_STATE, INFOS, OBSERVED
 from everyturn.experience.log import Log
 from everyturn.experience.views import Views
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import objects
+from everyturn.spaces.masks import MASK
 
 
 class ActorLog(NamedTuple):
@@ -76,6 +87,53 @@ class Rollout:
 
     def episodes(self) -> list[Any]:
         """The same steps as SingleAgentEpisode or MultiAgentEpisode chunks."""
-        from everyturn.sampling.chunks import chunks_of
+        return list(map(episode_of, self._records()))
 
-        return chunks_of(self)
+    def _records(self) -> Iterator[ChunkRecord]:
+        """One for each episode that moved on, in the order of `batch()`."""
+        found, uncredited = defaultdict(list), defaultdict(list)
+        for actor, log, _ in self._parts:
+            for row, rows in _agent_logs(log):
+                eps_id, rank = log.eps_id(row), log.rows["rank"].item(row)
+                names = f"{eps_id}-{rank}", log.agent_id(row), actor, eps_id
+                names = (eps_id, None, None, None) if self._single_agent else names
+                record = AgentRecord(rows, *names, *rows.given)
+                found[log.rows["order"][row], eps_id].append((rank, record))
+        for eps_id, agent, tick, reward in self._uncredited:
+            uncredited[eps_id].append((max(tick, 1), agent, reward))
+        results = {each.eps_id: each for each in self._results}
+        for (_, eps_id), ranked in sorted(found.items()):
+            agents, result = [record for _, record in sorted(ranked)], results.get(eps_id)
+            logs, start = [each.rows for each in agents], self._clocks_before.get(eps_id, 0)
+            end = (result.terminated, not result.terminated) if result else (False, False)
+            if self._single_agent:
+                yield from [ChunkRecord(eps_id, agents, end)] * bool(logs[0].steps)
+                continue
+            for rows in logs:
+                if rows.steps and rows.when("born", rows.head) <= start:  # held for late rewards
+                    rows.note(rows.head, born=start + 1, ended=start + 1)
+            latest = max(start, *(rows.log.tick.item(rows.head) for rows in logs))  # after an error
+            now = result.ticks if result else self._clocks_after.get(eps_id, latest)
+            if now > start or result or uncredited[eps_id]:
+                yield ChunkRecord(eps_id, agents, end, (start, now, 0, True), uncredited[eps_id])
+
+
+def _agent_logs(source: Log) -> Iterator[tuple[int, AgentLog]]:
+    """A copy of each agent's rows, and where the first lies. Infos take the global state."""
+    log = source.sharing()
+    log.extras.pop(MASK, None)
+    if source.ticks:
+        infos = log.extras.get(INFOS, [None] * log.size)[: log.size]
+        pairs = zip(infos, log.rows["joint"][: log.size], strict=True)
+        states, log.ticks = source.ticks.state, None
+        log.extras[INFOS] = objects([{**(x or {}), GLOBAL_STATE: states[i]} for x, i in pairs])
+    whole, places = AgentLog(0, log), np.zeros(log.size, np.int64)
+    whole.given = log.obs_layout.space, log.action_layout.space
+    whole.spaces = AgentSpaces.shared(*whole.given)
+    whole.keys = tuple(name for name in log.extras if name not in OBSERVED)
+    rows = log.in_order(np.arange(1, log.size))
+    # With late rewards, an agent whose last step is still open has not ended yet.
+    rows = rows[(log.status[log.prev[rows]] != rules.OPEN) | (log.prev[rows] == 0)]
+    for own in np.split(rows, np.flatnonzero(log.prev[rows] == 0))[1:]:
+        lookback = int(np.count_nonzero(log.status[own] == rules.HISTORY))
+        yield own[0], whole.take(own, lookback + 1, log.t.item(own[0]) + lookback, places)

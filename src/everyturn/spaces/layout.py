@@ -64,9 +64,17 @@ def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> An
 def copied(value: Any) -> Any:
     """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
     kind = type(value)
-    if kind is dict:
-        return {key: copied(each) for key, each in value.items()} if value else {}
-    return value if kind in _PLAIN else snapshot(value, _shared)
+    if kind in _PLAIN:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is not dict:
+        return snapshot(value, _shared)
+    value = value.copy()
+    for key, each in value.items():
+        if type(each) not in _PLAIN:
+            value[key] = copied(each)
+    return value
 
 
 def _shared(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Reading what format 1 of checkpoints and datasets stored in other ways than today's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from gymnasium.spaces import GraphInstance
 from everyturn.spaces.layout import Array, Layout, leaf_name, objects
 
 _BUILDERS: dict[str, Any] = {"dict": dict, "graph": GraphInstance._make, "tuple": tuple}
+_ENDED = 4  # the least status of an agent's final row
 _NUMBERS = ("status", "prev", "next", "t", "tick", "order", "rank", "rewards")
 
 
@@ -70,3 +72,40 @@ def _payments(delayed: Array, rewards: Array) -> tuple[Array, dict[str, Array]]:
     entries[0] = len(entries) - 1, 0, 0.0, 0.0
     columns = map(np.array, zip(*entries, strict=True))
     return latest, dict(zip(("earlier", "delay", "amount", "before"), columns, strict=True))
+
+
+def episode_notes(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """A dataset's `episode_notes` in today's form."""
+    agents = []
+    for agent in notes["agents"].values():
+        t, _, steps, ended, keys = agent["chain"]
+        others = rows(agent["rows"].values(), ended)
+        agents.append(agent | {"t": t, "steps": steps, "outputs": keys, "rows": others})
+    same = {name: notes.get(name) for name in ("end", "clock", "custom_data")}
+    return same | {"id_": notes["id"], "agents": agents, "uncredited": notes.get("strays", [])}
+
+
+def rows(stored: Iterable[Mapping[str, Any]], ended: int) -> list[dict[str, Any]]:
+    """Rows of one agent, which end with its latest. `ended` is the tick of its end, if any."""
+    converted = list(map(row, stored))
+    if converted and converted[-1]["status"] >= _ENDED and ended != converted[-1]["tick"]:
+        converted[-1]["ended"] = ended
+    return converted
+
+
+def row(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Any entries of an episode's row, with its tick and reward, in today's form."""
+    tick, acted = stored["tick"], stored.get("outputs", {}) is not None
+    names = ["status", "tick", "rewards", "obs", "infos"] + ["actions"] * acted
+    usual = {"born": tick, "earlier": ()} | ({"acted": tick + 1} if acted else {})
+    found = {name: stored[name] for name in names if name in stored}
+    found |= {name: stored[name] for name, x in usual.items() if stored.get(name, x) != x}
+    if acted and "outputs" in stored:
+        found["extra_model_outputs"] = stored["outputs"]
+    if delayed := stored.get("delayed"):
+        before = stored["rewards"] - sum(amount for _, amount in delayed)
+        if "paid" in stored:  # free of rounding
+            before = sum((amount for when, amount in stored["paid"] if when == tick + 1), 0.0)
+        totals = accumulate((amount for _, amount in delayed), initial=before)
+        found["payments"] = [(*each, total) for each, total in zip(delayed, totals, strict=False)]
+    return found
