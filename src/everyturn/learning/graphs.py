@@ -21,6 +21,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
+from everyturn.learning import products
 from everyturn.learning.optimizer import Knobs, Optimizer
 
 # From the leaves of a batch, followed by the knobs [K], to the loss's reports.
@@ -104,8 +105,9 @@ def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: lis
 
     # Tracing runs the update, so it gets copies. oneDNN's LSTM cannot be traced backward.
     examples = [each.clone() for each in optimizer.tensors + optimizer.buffers() + leaves]
+    rewrites = products.DECOMPOSITIONS | {torch.ops.aten.native_batch_norm.default: _batch_norm}
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        traced = make_fx(update, {torch.ops.aten.native_batch_norm.default: _batch_norm})(*examples)
+        traced = make_fx(update, rewrites)(*examples)
     traced.graph.eliminate_dead_code()
     for node in traced.graph.nodes:
         node.meta.clear()  # Inductor makes its own stand-ins for the tensors
@@ -130,7 +132,7 @@ def _library(traced: Any, examples: list[Tensor]) -> Path:
     machine = torch.__version__, cpu, platform.libc_ver(), torch.get_num_threads()
     facts = traced.code, [(each.shape, each.dtype) for each in examples], constants, machine
     folder = Path(os.environ.get("EVERYTURN_CACHE") or user_cache_path("everyturn"))
-    key = _digest(repr(facts).encode())
+    key = _digest(repr((facts, products.C_SHIMS[products.small_bmm])).encode())
 
     def place_for(library: Path) -> Path:
         return folder / f"{key}-{_digest(library.read_bytes())}.so"
@@ -149,6 +151,7 @@ def _library(traced: Any, examples: list[Tensor]) -> Path:
     ):
         options: dict[str, Any] = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
         options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
+        options["aot_inductor.custom_ops_to_c_shims"] = products.C_SHIMS
         warnings.simplefilter("ignore")  # torch's own, about torch's own code
         built = Path(aot_compile(traced, tuple(examples), options=options))  # type: ignore[arg-type]
         return built.replace(place_for(built))
