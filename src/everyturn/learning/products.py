@@ -31,7 +31,7 @@ def _product(left: Tensor, right: Tensor) -> Any:
         return NotImplemented
     if min(rows, depth, columns) <= _THIN:
         return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
-    if columns < _TILE or depth * columns > _CACHED or sys.platform == "win32":  # GNU C++
+    if columns < _TILE or depth * columns > _CACHED or sys.platform != "linux":  # as tested
         return NotImplemented
     if left.ndim == 2:
         return small_bmm(left[None], right.contiguous()[None])[0]

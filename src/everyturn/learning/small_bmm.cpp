@@ -31,14 +31,18 @@ aoti_torch_cpu_small_bmm(AtenTensorHandle left, AtenTensorHandle right, AtenTens
         const int64_t j = column + WIDE * LANES > N ? N - WIDE * LANES : column;
         Vector sums[TALL][WIDE] = {};
         for (int64_t k = 0; k < K; k++)
+#pragma GCC unroll 4
           for (int x = 0; x < WIDE; x++) {
             Vector factor = ((Vector*)(b + k * N + j))[x];
 #ifdef __AVX__
             asm("" : "+v"(factor));  // or GCC loads it again for each row
 #endif
+#pragma GCC unroll 4
             for (int y = 0; y < TALL; y++) sums[y][x] += a[(i + y) * down + k * across] * factor;
           }
+#pragma GCC unroll 4
         for (int y = 0; y < TALL; y++)
+#pragma GCC unroll 4
           for (int x = 0; x < WIDE; x++) ((Vector*)(c + (i + y) * N + j))[x] = sums[y][x];
       }
   return AOTI_TORCH_SUCCESS;
