@@ -144,8 +144,9 @@ class Log:
             mine[targets] = theirs.take(rows, axis=0)
         for name, column in source.extras.items():
             self.write_extra(name, targets, column.take(rows, axis=0))
-        for name in self.extras.keys() - source.extras.keys():
-            self.extras[name][targets] = _resized(self.extras[name][:0], 1, name)
+        if len(self.extras) > len(source.extras):
+            for name in self.extras.keys() - source.extras.keys():
+                self.extras[name][targets] = _resized(self.extras[name][:0], 1, name)
 
     def cut(self, heads: Array, history: int) -> tuple["Log", Array]:
         """A successor with `heads` and their history, and where `heads` lie in it.
@@ -153,18 +154,22 @@ class Log:
         This log stays as it is. Its closed steps are history in the successor, and its open steps
         move on whole, so each step is delivered once: by the log in which it closes.
         """
-        rows, places = _renumbered(self.rows, self.size, heads, history)
-        successor = Log(self.obs_layout, self.action_layout, self.size * 9 // 8 + 8, self.ids)
-        successor.size, successor.ticks = len(rows) + 1, self.ticks
-        successor.paste(self, rows, places)
-        if history:
-            successor.status[successor.closed()] = rules.HISTORY
-        return successor, places[heads]
+        new = self.sharing()
+        new.payments = np.zeros(self.payments.item(0)[0] + 8, PAYMENT)
+        new._take_rows(np.zeros(self.size * 9 // 8 + 8, ROW))
+        origins, heads = np.zeros(len(new.rows), np.int64), heads.copy()
+        new.size = _carry(
+            self.rows, self.size, self.payments, heads, history, new.rows, new.payments, origins
+        )
+        new.obs = [column.take(origins, 0) for column in self.obs]  # row 0 is blank
+        new.actions = [column.take(origins, 0) for column in self.actions]
+        new.extras = {name: column.take(origins, 0) for name, column in self.extras.items()}
+        return new, heads
 
     def sharing(self) -> "Log":
         """A log with the same arrays, whose columns can be replaced without changing this one."""
         other = object.__new__(Log)
-        vars(other).update(vars(self), extras=dict(self.extras))
+        other.__dict__ = {**self.__dict__, "extras": dict(self.extras)}
         return other
 
     def delivering(self, steps: Array) -> "Log":
@@ -300,12 +305,27 @@ def _needed(rows: Array, size: int, roots: Array, history: int) -> Array:
 
 
 @kernel
-def _renumbered(rows: Array, size: int, roots: Array, history: int) -> tuple[Array, Array]:
-    """The rows that `roots` need, and for each of all [size] its number among them, from 1."""
-    kept, places = _needed(rows, size, roots, history).nonzero()[0], np.zeros(size, np.int64)
-    for place, row in enumerate(kept):
-        places[row] = place + 1
-    return kept, places
+def _carry(
+    rows: Array,
+    size: int,
+    payments: Array,
+    heads: Array,
+    history: int,
+    new_rows: Array,
+    new_payments: Array,
+    origins: Array,
+) -> int:
+    """Copy what `heads` need to new rows from 1 on, and renumber `heads`. Returns the new size."""
+    kept, places = _needed(rows, size, heads, history).nonzero()[0], np.zeros(size, np.int64)
+    for i, row in enumerate(kept):
+        places[row], origins[i + 1] = i + 1, row
+    _paste(rows, payments, kept, places, np.zeros(0, np.int32), new_rows, new_payments)
+    for row in range(1, len(kept) + 1):
+        if new_rows[row].status == rules.CLOSED:
+            new_rows[row].status = rules.HISTORY
+    for i, head in enumerate(heads):
+        heads[i] = places[head]
+    return len(kept) + 1
 
 
 @kernel

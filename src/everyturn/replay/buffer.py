@@ -162,8 +162,9 @@ class ReplayBuffer:
             if INFOS in log.extras:  # no sample shows them, and they can outweigh the steps
                 log = log.sharing()
                 del log.extras[INFOS]
-            slots = ring.add(log, steps)
+            ring.add(log, steps)
             if self._priorities is not None:
+                slots = ring.newest(len(steps))
                 self._priorities.assign(slots, np.full(len(slots), self._priorities.highest))
 
     def _views_of(self, log: Log, extras: Mapping[str, Array]) -> Views:

@@ -56,8 +56,8 @@ class Ring:
         slots = numbers.astype(np.int64)
         return slots if _to_slots(slots, self.added, self.capacity) else None
 
-    def add(self, source: Log, steps: Array) -> Array:
-        """Store the closed `steps` of `source`, given oldest first. Returns the slots they took."""
+    def add(self, source: Log, steps: Array) -> None:
+        """Store the closed `steps` of `source`, given oldest first."""
         log = self.log
         copied, firsts, tails = _runs(source.rows, source.size, steps)
         joins, unjoined = [], []
@@ -72,11 +72,11 @@ class Ring:
         if unjoined and self.history:
             copied |= source.needed_by(np.array(unjoined), self.history)
 
-        new = copied.nonzero()[0]
-        if len(new) > len(self._free):
-            self._reclaim(len(steps), len(new), [tail for _, _, tail, _ in joins])
+        count = np.count_nonzero(copied)
+        if count > len(self._free):
+            self._reclaim(len(steps), count, [tail for _, _, tail, _ in joins])
         places = np.zeros(source.size, np.int64)
-        places[new], self._free = self._free[: len(new)], self._free[len(new) :]
+        places[copied], self._free = self._free[:count], self._free[count:]
         for _, first, tail, _ in joins:
             places[first] = tail
         log.paste(source, places.nonzero()[0], places)
@@ -87,11 +87,12 @@ class Ring:
             if source.status[tail] < rules.TERMINATED:
                 self._tails[_key(source, tail)] = int(places[tail])
 
+        _enter(self.rows, self.added, places, steps)
         self.added += len(steps)
-        steps = steps[-self.capacity :]
-        slots = np.arange(self.added - len(steps), self.added) % self.capacity
-        self.rows[slots] = places[steps]
-        return slots
+
+    def newest(self, count: int) -> Array:
+        """The slots of the last `count` steps, or of all if fewer are left. Oldest first."""
+        return np.arange(self.added - min(count, len(self)), self.added) % self.capacity
 
     def check_history(self, parts: Sequence[tuple[Log, Array]], views: Views) -> None:
         """Raise if a run of steps about to be added neither brings its history nor joins a tail."""
@@ -114,7 +115,7 @@ class Ring:
     def _reclaim(self, arriving: int, wanted: int, joining: list[int]) -> None:
         """Free what nothing reaches once `arriving` steps are in, and offer `wanted` rows."""
         staying = min(len(self), max(self.capacity - arriving, 0))
-        steps = self.rows[np.arange(self.added - staying, self.added) % self.capacity]
+        steps = self.rows[self.newest(staying)]
         orphans = list(self._tails.values())[-_ORPHANS:] if self.history else []
         roots = np.concatenate([steps, np.array(orphans + joining, np.int64)])
         needed = self.log.needed_by(roots, self.history)
@@ -183,6 +184,12 @@ def check_memory(what: str, needed: int) -> None:
 
 def _with_spare(rows: int) -> int:
     return rows + int(rows * _SPARE) + 32
+
+
+@kernel
+def _enter(rows: Array, added: int, places: Array, steps: Array) -> None:
+    for i, step in enumerate(steps):
+        rows[(added + i) % len(rows)] = places[step]
 
 
 @kernel
