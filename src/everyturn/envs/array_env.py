@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from everyturn.envs.tick import Agent
 from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.layout import Array, Space, Tree
@@ -73,3 +75,9 @@ class ArrayEnv(ABC):
 
     def close(self) -> None:  # noqa: B027 (most have nothing to close)
         pass
+
+
+def for_all_slots(value: Any, slots: int) -> Array:
+    """A view [E, slots, ...] of `value` [E, ...]."""
+    array = np.asarray(value)
+    return np.broadcast_to(array[:, None], (len(array), slots, *array.shape[1:]))

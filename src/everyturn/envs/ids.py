@@ -9,7 +9,10 @@ from typing import Any, TypeAlias
 
 import gymnasium
 
+from everyturn.envs.adapters.envpool import EnvPool
 from everyturn.envs.adapters.openspiel import load_game
+from everyturn.envs.adapters.pgx import Pgx
+from everyturn.envs.adapters.vmas import Vmas
 from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.errors import MissingExtraError, UsageError, require, suggest
 
@@ -151,4 +154,7 @@ _LIBRARIES: dict[str, Callable[[str], Callable[..., Any]]] = {
     "everyturn": _own_game,
     "pettingzoo": _pettingzoo,
     "openspiel": lambda name: functools.partial(load_game, name),
+    "pgx": lambda name: functools.partial(Pgx, name),
+    "vmas": lambda name: functools.partial(Vmas, name),
+    "envpool": lambda name: functools.partial(EnvPool, name),
 }
