@@ -6,6 +6,7 @@ nav:
   - Guides:
       - Command line and configs: command-line.md
       - Environments: environments.md
+      - Array environments: arrays.md
       - Spaces and models: spaces.md
       - Views and memory: views.md
       - Connectors: connectors.md

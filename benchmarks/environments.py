@@ -54,6 +54,29 @@ class Crowd:
         return self.observe(), dict.fromkeys(actions, 1.0), ends, {"__all__": False}, {}
 
 
+def array_crowd(agents=32, length=128, floats=8):
+    """`Crowd` as arrays. The class is made here, since revisions to compare with lack its base."""
+    import everyturn as et
+
+    class ArrayCrowd(et.ArrayEnv):
+        possible_agents = tuple(f"a{i}" for i in range(agents))
+        observation_space, action_space = spaces.Box(-1, 1, (floats,)), spaces.Discrete(4)
+
+        def start(self, num_envs, seed):
+            self.clocks = np.zeros(num_envs, int)
+            self.views = np.zeros((num_envs, agents, floats), np.float32)
+
+        def reset(self, envs):
+            self.clocks[envs] = 0
+            return et.ArrayTick(self.views)
+
+        def step(self, actions):
+            self.clocks += 1
+            return et.ArrayTick(self.views, np.ones(actions.shape), self.clocks == length)
+
+    return ArrayCrowd()
+
+
 class Waiting(gymnasium.Wrapper):
     """CartPole behind a simulator that takes 5 ms to answer."""
 

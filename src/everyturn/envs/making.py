@@ -9,7 +9,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.adapters.base import Adapter, AdapterGroup
 from everyturn.envs.adapters.game import GameAdapter
-from everyturn.envs.adapters.gym import GymAdapter
+from everyturn.envs.adapters.gym import GymAdapter, GymEnvs
 from everyturn.envs.adapters.gym_vector import VectorEnvs
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter
 from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
@@ -18,7 +18,6 @@ from everyturn.envs.array_env import ArrayEnv
 from everyturn.envs.game import Game
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
-from everyturn.envs.single_agent import GymEnvs
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError

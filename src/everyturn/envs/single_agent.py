@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapters.base import AdapterGroup
 from everyturn.envs.tick import (
-    Actions,
     Agent,
     ContractError,
     Envs,
     Info,
-    SeedOf,
     Tick,
     checked_observations,
     checked_reward,
@@ -76,38 +73,3 @@ class SingleAgentEnvs(Envs):
         spread = self._unpaid.copy()
         spread[envs, 0] = rewards
         return spread
-
-
-class GymEnvs(SingleAgentEnvs):
-    """Plain Gymnasium environments: a group of `GymAdapter`s."""
-
-    def __init__(self, group: AdapterGroup, keep_infos: bool) -> None:
-        super().__init__(group.size, AgentSpaces(*group.spaces(0, SINGLE_AGENT)), keep_infos)
-        self.group, self.objects = group, group.objects
-
-    def reset(self, seed_of: SeedOf) -> Tick:
-        return self.restart(self._all, seed_of)
-
-    def restart(self, ended: Array, seed_of: SeedOf) -> Tick:
-        seeds = [(env, seed_of(env)) for env in ended.tolist()]
-        obs, infos = zip(*self.group.call("reset", seeds), strict=True)
-        return self._first(ended, obs, infos, False)
-
-    def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
-        given = dict.fromkeys(range(self.size))
-        for spaces, places, columns in actions:
-            values = spaces.actions.unstack(columns, len(places))
-            given.update(zip(places.tolist(), values, strict=True))
-        obs, paid, ends, cuts, infos = zip(*self.group.call("step", given.items()), strict=True)
-        terminated = np.array(ends, bool) if any(ends) else self._none_ended
-        truncated = np.array(cuts, bool) if any(cuts) else self._none_ended
-        return self._later(envs, obs, infos, False, paid, terminated, truncated)
-
-    def states(self, envs: Array) -> list[Any]:
-        return self.group.states(envs)
-
-    def render(self) -> Any:
-        return self.group.adapters[0].render()
-
-    def close(self) -> None:
-        self.group.close()

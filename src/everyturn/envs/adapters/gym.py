@@ -1,6 +1,6 @@
 """A Gymnasium environment: the case of one agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,18 @@ from everyturn.envs.adapters.base import (
     RESET,
     STEP,
     Adapter,
+    AdapterGroup,
     Agent,
     Info,
     checked_flag,
     copy_info,
     unpack,
 )
+from everyturn.envs.single_agent import SingleAgentEnvs
+from everyturn.envs.tick import Actions, SeedOf, Tick
 from everyturn.experience.columns import SINGLE_AGENT
-from everyturn.spaces.layout import Space, Tree, snapshot
+from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.layout import Array, Space, Tree, snapshot
 from everyturn.spaces.masks import MASK
 
 
@@ -66,3 +70,38 @@ def _mask_method(env: Any) -> Callable[[], Any] | None:
     except AttributeError:
         method = getattr(env, "action_masks", None)
     return method if callable(method) else None
+
+
+class GymEnvs(SingleAgentEnvs):
+    """Plain Gymnasium environments: a group of `GymAdapter`s."""
+
+    def __init__(self, group: AdapterGroup, keep_infos: bool) -> None:
+        super().__init__(group.size, AgentSpaces(*group.spaces(0, SINGLE_AGENT)), keep_infos)
+        self.group, self.objects = group, group.objects
+
+    def reset(self, seed_of: SeedOf) -> Tick:
+        return self.restart(self._all, seed_of)
+
+    def restart(self, ended: Array, seed_of: SeedOf) -> Tick:
+        seeds = [(env, seed_of(env)) for env in ended.tolist()]
+        obs, infos = zip(*self.group.call("reset", seeds), strict=True)
+        return self._first(ended, obs, infos, False)
+
+    def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
+        given = dict.fromkeys(range(self.size))
+        for spaces, places, columns in actions:
+            values = spaces.actions.unstack(columns, len(places))
+            given.update(zip(places.tolist(), values, strict=True))
+        obs, paid, ends, cuts, infos = zip(*self.group.call("step", given.items()), strict=True)
+        terminated = np.array(ends, bool) if any(ends) else self._none_ended
+        truncated = np.array(cuts, bool) if any(cuts) else self._none_ended
+        return self._later(envs, obs, infos, False, paid, terminated, truncated)
+
+    def states(self, envs: Array) -> list[Any]:
+        return self.group.states(envs)
+
+    def render(self) -> Any:
+        return self.group.adapters[0].render()
+
+    def close(self) -> None:
+        self.group.close()
