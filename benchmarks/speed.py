@@ -111,7 +111,7 @@ def report(workload, systems, seconds, cache):
         found[name] = median(ratios)
         shares = [each[name] / each["limit"] for each in rounds if "limit" in each]
         print(
-            f"{workload:18}{name:18}{median(each[name] for each in rounds):12,.1f}/s"
+            f"{workload:24}{name:12}{median(each[name] for each in rounds):12,.1f}/s"
             f"{found[name]:8.2f} x {base} ({min(ratios):.2f} to {max(ratios):.2f})"
             f"{memory[name]:7.0f} MB  start {startup[name]:4.1f} s"
             + (f"{median(shares):6.2f} of the limit" if shares else ""),
@@ -132,7 +132,7 @@ def against_peers(options, cache):
         results[workload] = report(workload, systems, options.seconds, cache)
         if len(results) == 1 and "compiled" in systems:  # only this one began with an empty cache
             startup = measure(workload, {"again": System("compiled")}, 0.01, cache)[0]["again"]
-            print(f"{workload:18}compiled, start {startup:.0f} s once cached")
+            print(f"{workload:24}compiled, start {startup:.0f} s once cached")
     mine, theirs = import_seconds("everyturn"), import_seconds("stable_baselines3")
     print(f"import everyturn: {mine * 1000:.0f} ms, {mine / theirs:.3f} x stable_baselines3's")
     if options.chart:
@@ -181,7 +181,9 @@ def chart(results, path):
         "rllib": "RLlib",
         "env": "environment alone",
     }
-    results = {name: each for name, each in results.items() if not name.startswith("replay")}
+    results = {
+        name: each for name, each in results.items() if "rllib" in each and "replay" not in name
+    }
     figure = Figure(figsize=(7.5, 6), layout="constrained")
     axes = figure.subplots()
     for colour, (system, label) in enumerate(names.items()):

@@ -8,7 +8,7 @@ import os
 
 import numpy as np
 
-from benchmarks.environments import Crowd
+from benchmarks.environments import Crowd, array_crowd
 
 ENVS, ROLLOUT, EPOCHS, MINIBATCH = 16, 128, 4, 512
 TARGET_EVERY = 400  # environment steps between two copies of DQN's target network
@@ -16,8 +16,15 @@ ZOO = {
     "ppo-connect-four": ("aec", "classic/connect_four-v3"),
     "ppo-spread": ("parallel", "mpe/simple_spread-v4"),
 }
+# The environment and its copies, and the workload that plays the same through dicts.
+ARRAYS = {
+    "ppo-connect-four-array": ("everyturn:connect_four", 1024, "ppo-connect-four"),
+    "ppo-crowd-array": (array_crowd, 32, "ppo-crowd"),
+}
+ARRAY_ROLLOUT, ARRAY_MINIBATCH = 32, 2048
 # The learner's arithmetic for one environment step, in millions of floating-point operations.
 MFLOP = {"ppo-cartpole": 0.23, "dqn-cartpole": 0.58, "sac-pendulum": 37}
+MFLOP["ppo-connect-four-array"] = 0.51
 # The peers of each workload. Ratios are to the first.
 WORKLOADS = {
     "ppo-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
@@ -27,6 +34,8 @@ WORKLOADS = {
     "ppo-spread": ["env", "rllib"],
     "ppo-crowd": ["rllib"],
     "ppo-crowd-turns": ["rllib"],
+    "ppo-connect-four-array": ["dicts", "limit"],
+    "ppo-crowd-array": ["dicts"],
     "replay": ["cpprb", "rllib"],
     "replay-add": ["cpprb", "rllib"],
 }
@@ -41,6 +50,8 @@ def start(workload, system):
         from benchmarks import bare_loops
 
         return getattr(bare_loops, workload[:3])()
+    if system == "dicts":
+        return everyturn(ARRAYS[workload][2], False)
     if system in ("eager", "compiled"):
         return everyturn(workload, system == "compiled")
     if system in ("sb3", "sbx"):
@@ -52,16 +63,20 @@ def gym_id(workload):
     return "Pendulum-v1" if "pendulum" in workload else "CartPole-v1"
 
 
-def everyturn_ppo():
+def everyturn_ppo(rollout=ROLLOUT, minibatch=MINIBATCH):
     import everyturn as et
 
-    return et.PPO(lr=3e-4, rollout_steps=ROLLOUT, epochs=EPOCHS, minibatch_size=MINIBATCH)
+    return et.PPO(lr=3e-4, rollout_steps=rollout, epochs=EPOCHS, minibatch_size=minibatch)
 
 
 def everyturn(workload, compiled, env=None, num_envs=ENVS):
     import everyturn as et
 
-    if workload in ZOO:
+    ppo = everyturn_ppo()
+    if workload in ARRAYS:
+        env, num_envs, _ = ARRAYS[workload]
+        ppo = everyturn_ppo(ARRAY_ROLLOUT, ARRAY_MINIBATCH)
+    elif workload in ZOO:
         env = f"pettingzoo:{ZOO[workload][1]}"
     elif "crowd" in workload:
         env = env or functools.partial(Crowd, turns="turns" in workload)
@@ -74,7 +89,7 @@ def everyturn(workload, compiled, env=None, num_envs=ENVS):
         "hidden": (64, 64),
     }
     algorithm, num_envs, steps = {
-        "ppo": (everyturn_ppo(), num_envs, num_envs * ROLLOUT),
+        "ppo": (ppo, num_envs, num_envs * ppo.rollout_steps),
         "dqn": (et.DQN(batch_size=64, train_every=4, learning_starts=100, **plain_dqn), 1, 1000),
         "sac": (
             et.SAC(batch_size=256, train_every=1, learning_starts=100, hidden=(64, 64)),
@@ -226,11 +241,28 @@ def limit(workload):
 
     rows, weights, out = torch.randn(2048, 64), torch.randn(64, 64), torch.empty(2048, 64)
     products, owed = MFLOP[workload] * 1e6 / (2 * rows.numel() * 64), 0.0
-    for steps in random_steps(workload):
+    for steps in random_games() if workload in ARRAYS else random_steps(workload):
         whole, owed = divmod(owed + steps * products, 1)
         for _ in range(int(whole)):
             torch.mm(rows, weights, out=out)
         yield steps
+
+
+def random_games():
+    """The array game replays moves that were drawn beforehand, so that only the game is timed."""
+    from everyturn.envs.games.connect_four import ConnectFour
+
+    game, rng, moves = ConnectFour(), np.random.default_rng(0), []
+    count = ARRAYS["ppo-connect-four-array"][1]
+    while True:
+        game.start(count, 0)
+        tick = game.reset(np.arange(count))
+        for step in range(64):
+            if step == len(moves):
+                legal = tick.obs["action_mask"]
+                moves.append(((1 + rng.random(legal.shape)) * legal).argmax(axis=2))
+            tick = game.reset(game.step(moves[step]).terminated.nonzero()[0])
+            yield count
 
 
 def random_steps(workload, stretch=256):
