@@ -55,6 +55,7 @@ def serve(pipe, workload, system, cache):
     sys.path.insert(0, str(system.source))
     os.environ["EVERYTURN_CACHE"] = str(cache / "-".join(system.source.parts[-2:]))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "torch")
+    os.environ["NUMBA_CACHE_DIR"] = str(cache / "numba")
     began, work = time.perf_counter(), start(workload, system.kind)
     next(work)
     startup = time.perf_counter() - began
@@ -81,11 +82,13 @@ def one_round(pipes, seconds):
     return {name: done[name] / spent[name] for name in pipes}
 
 
-def measure(workload, systems, seconds, cache):
+def measure(workload, systems, seconds, cache, warm=True):
     """By name: the seconds until the first stretch of work ended, each round's rate, peak MB."""
     context, pipes, processes, startup = multiprocessing.get_context("spawn"), {}, [], {}
     try:
         for name, system in systems.items():
+            if warm and system.kind in ("eager", "compiled"):
+                start_seconds(workload, system, cache)
             pipes[name], theirs = context.Pipe()
             processes.append(context.Process(target=serve, args=(theirs, workload, system, cache)))
             processes[-1].start()
@@ -102,6 +105,10 @@ def measure(workload, systems, seconds, cache):
             process.join()
 
 
+def start_seconds(workload, system, cache):
+    return measure(workload, {"only": system}, 0.001, cache, warm=False)[0]["only"]
+
+
 def report(workload, systems, seconds, cache):
     """Prints the rows of one workload, and returns each system's ratio to the first."""
     startup, rounds, memory = measure(workload, systems, seconds, cache)
@@ -111,7 +118,7 @@ def report(workload, systems, seconds, cache):
         found[name] = median(ratios)
         shares = [each[name] / each["limit"] for each in rounds if "limit" in each]
         print(
-            f"{workload:24}{name:12}{median(each[name] for each in rounds):12,.1f}/s"
+            f"{workload:24}{name:10}{median(each[name] for each in rounds):12,.1f}/s"
             f"{found[name]:8.2f} x {base} ({min(ratios):.2f} to {max(ratios):.2f})"
             f"{memory[name]:7.0f} MB  start {startup[name]:4.1f} s"
             + (f"{median(shares):6.2f} of the limit" if shares else ""),
@@ -130,9 +137,9 @@ def against_peers(options, cache):
         kinds = WORKLOADS[workload][: 1 if options.quick else None] + modes(workload)
         systems = {kind: System(kind) for kind in kinds}
         results[workload] = report(workload, systems, options.seconds, cache)
-        if len(results) == 1 and "compiled" in systems:  # only this one began with an empty cache
-            startup = measure(workload, {"again": System("compiled")}, 0.01, cache)[0]["again"]
-            print(f"{workload:24}compiled, start {startup:.0f} s once cached")
+    for mode in modes(first := options.workloads[0]):
+        cold = start_seconds(first, System(mode), cache / f"empty-{mode}")
+        print(f"{first:24}{mode:10} start {cold:.1f} s with empty caches")
     mine, theirs = import_seconds("everyturn"), import_seconds("stable_baselines3")
     print(f"import everyturn: {mine * 1000:.0f} ms, {mine / theirs:.3f} x stable_baselines3's")
     if options.chart:
@@ -145,6 +152,13 @@ def against_revision(options, cache):
         for mode in modes(workload, options.compiled):
             systems = {options.against: System(mode, source), mode: System(mode)}
             report(workload, systems, options.seconds, cache)
+            if workload == options.workloads[0]:
+                starts = [
+                    [start_seconds(workload, system, cache) for system in systems.values()]
+                    for _ in range(ROUNDS)
+                ]
+                ratio = median(new / old for old, new in starts)
+                print(f"{workload:24}{mode:10} starts in {ratio:.2f} x the time, with warm caches")
 
 
 def extract(revision, folder):
