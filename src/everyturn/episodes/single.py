@@ -14,7 +14,7 @@ from everyturn.episodes.records import AgentRecord, ChunkRecord
 from everyturn.episodes.values import stack, unstack
 from everyturn.errors import UsageError
 from everyturn.experience import rules
-from everyturn.spaces.layout import Space, copied, tree_map
+from everyturn.spaces.layout import PLAIN, Space, copied, tree_map
 
 _PENDING = {name: place for place, name in enumerate((*VALUES, "rewards"))}
 
@@ -169,23 +169,32 @@ class SingleAgentEpisode(Chunk):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Store an action, with the reward and the observation that follow it."""
-        rows, outputs = self._rows, copied({**extra_model_outputs}) if extra_model_outputs else {}
-        if not rows.pending:  # or else this was checked
-            self._require(rows.head, "add_env_reset must come before the first step")
-            self._require(not rows.done, "it is done, and takes no more steps")
-            self._require(
-                rows.status == rules.SEEN, "it has an open step in its multi-agent episode"
-            )
-        if type(reward) is not float:
-            reward = self._reward(reward)
-        if (*outputs,) != rows.keys:
-            self._require_keys(outputs)
-            rows.keys = rows.keys or (*outputs,)
+        rows, outputs = self._rows, {**extra_model_outputs} if extra_model_outputs else {}
+        if not (rows.pending and type(reward) is float and (*outputs,) == rows.keys):
+            reward = self._check_step(reward, outputs)
+        for each in outputs.values():  # calls of `copied` would take half of the time
+            if type(each) not in PLAIN:
+                outputs = copied(outputs)
+                break
+        numeric = type(observation) is np.ndarray and not observation.dtype.hasobject
+        observation = observation.copy() if numeric else copied(observation)
+        action = action if type(action) in PLAIN else copied(action)
         infos = {} if infos is None else copied(infos)
-        rows.pending.append((copied(observation), infos, copied(action), outputs, reward))
+        rows.pending.append((observation, infos, action, outputs, reward))
         if terminated or truncated:
             self._set_end(terminated, truncated)
         self._latest = time.time()
+
+    def _check_step(self, reward: Any, outputs: Mapping[str, Any]) -> float:
+        rows = self._rows
+        if not rows.pending:
+            self._require(rows.head, "add_env_reset must come before the first step")
+            self._require(not rows.done, "it is done, and takes no more steps")
+            self._require(rows.status == rules.SEEN, "its multi-agent episode has its open step")
+        self._require_keys(outputs)
+        reward = self._reward(reward)
+        rows.keys = rows.keys or (*outputs,)
+        return reward
 
     def get_observations(self, indices: Any = None, **options: Any) -> Any:
         """One item for an int, and a batch for a list, a slice or None (the whole chunk).
@@ -268,7 +277,7 @@ class SingleAgentEpisode(Chunk):
                 packed = self._agent_record().packed()
                 ends = {"obs": rows.head, "actions": rows.last_step}
                 if all(
-                    _dtypes(stack(rows.values(name)[1 : end + 1]))
+                    _dtypes(stack(rows.values(name)[1 : end + 1].tolist()))
                     == _dtypes(packed.log.read(name, np.arange(0)))
                     for name, end in ends.items()
                 ):

@@ -21,7 +21,7 @@ Space: TypeAlias = spaces.Space[Any]
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 DEEPEST = 64  # levels of Dict and Tuple
 MOST_VALUES = 10_000_000  # of discrete spaces, wherever each takes an entry of an array
-_PLAIN = {int, float, bool, str, type(None)}  # quicker to test for than the next
+PLAIN = {int, float, bool, str, type(None)}  # quicker to test for than the next
 _IMMUTABLE = (int, float, str, bytes, np.generic, type(None))
 
 
@@ -64,7 +64,7 @@ def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> An
 def copied(value: Any) -> Any:
     """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
@@ -72,7 +72,7 @@ def copied(value: Any) -> Any:
         return snapshot(value, _shared)
     value = value.copy()
     for key, each in value.items():
-        if type(each) not in _PLAIN:
+        if type(each) not in PLAIN:
             value[key] = copied(each)
     return value
 
