@@ -14,6 +14,7 @@ from minari.data_collector import EpisodeBuffer
 
 import everyturn as et
 from everyturn.datasets import parquet
+from everyturn.episodes.row_dicts import to_rows
 from tests.episode_model import Episodes, plain
 from tests.random_spaces import random_space
 from tests.release.golden import members_of
@@ -30,7 +31,7 @@ def contents(episodes):
         return [flat(each) for each in value] if isinstance(value, list | tuple) else plain(value)
 
     def fields(member):
-        rows = member._rows.to_rows()
+        rows = to_rows(member._rows)
         return (
             [{name: flat(value) for name, value in row.items()} for row in rows],
             (member.t_started, member.actions.lookback, list(member.extra_model_outputs)),

@@ -15,6 +15,7 @@ from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.ids import UnknownEnvError, factory_of
 from everyturn.episodes.records import ChunkRecord
+from everyturn.episodes.row_dicts import to_rows
 from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.sampling.collector import Collector
@@ -98,7 +99,7 @@ def _timeline(chunk: ChunkRecord) -> str:
     for tick, agent, reward in chunk.uncredited:
         events[tick][agent].append(f"paid {number(reward)} (no step)")
     for agent, own in members.items():
-        for row in own.to_rows()[own.first - 1 :]:
+        for row in to_rows(own)[own.first - 1 :]:
             tick, later = row["tick"], row.get("payments", [])
             for seen in [*(each[0] for each in row.get("earlier", ())), tick]:
                 if not chunk.clock or seen >= chunk.clock[0]:
@@ -112,7 +113,7 @@ def _timeline(chunk: ChunkRecord) -> str:
         if own.done:
             end = "terminated" if own.status == rules.TERMINATED else "truncated"
             events[own.when("ended", own.head)][agent].append(end)
-    rows = [[tick, *(", ".join(events[tick][x]) for x in members)] for tick in sorted(events)]
+    rows: Any = [[tick, *(", ".join(events[tick][x]) for x in members)] for tick in sorted(events)]
     if len(rows) > _MOST_TICKS:
         rows[_MOST_TICKS - 5 : -5] = [["..."] + [""] * len(members)]
     return table([["tick", *members], *rows])

@@ -16,6 +16,7 @@ import numpy as np
 
 from everyturn.datasets.parquet import Dataset, read_dataset, write_chunks
 from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.packing import infos_of
 from everyturn.episodes.records import AgentRecord, ChunkRecord, records_in
 from everyturn.errors import UsageError, require
 from everyturn.experience import rules
@@ -72,8 +73,7 @@ def _chunks_of(data: Any) -> Iterator[ChunkRecord]:
         for episode in data.iterate_episodes():
             steps, terminated = len(episode), bool(episode.terminations[-1:].any())
             log = Log(spaces.obs, spaces.actions, steps + 2)
-            log.size, rows = log.capacity, AgentLog(0, log)
-            rows.spaces, rows.given, rows.keys = spaces, given, ()
+            log.size, rows = log.capacity, AgentLog(log, (), spaces, given)
             for layout, columns, tree, count in (
                 (spaces.obs, log.obs, episode.observations, steps + 1),
                 (spaces.actions, log.actions, episode.actions, steps),
@@ -200,7 +200,7 @@ def _fields_of(chunk: ChunkRecord) -> dict[str, Any]:
         "rewards": log.rewards[seen[:-1]],
         "terminations": last & terminated,
         "truncations": last & (not terminated),
-        "infos": _stacked(rows.infos()[rows.first - 1 :]),
+        "infos": _stacked(infos_of(log)[rows.first - 1 :]),
     }
 
 

@@ -26,11 +26,7 @@ def suffixed(name: str, group: int) -> str:
 
 
 def fixed_columns(groups: int) -> list[str]:
-    return [
-        *(suffixed(name, group) for group in range(groups) for name in NESTED),
-        *NUMBERS,
-        *TEXTS,
-    ]
+    return [*NUMBERS, *TEXTS, *(suffixed(name, i) for i in range(groups) for name in NESTED)]
 
 
 def output_space(parts: Sequence[Array]) -> Space | None:
@@ -61,8 +57,6 @@ def widened(table: Any, outputs: Mapping[str, Any], schema: Any, wider: Mapping[
         if space != wider[key]:
             rows = np.flatnonzero(table[key].is_valid().to_numpy())
             stored = table[key].drop_null().combine_chunks()
-            values = from_arrow(Layout(decode_space(space)), stored, key, from_json)
-            columns[key] = spread(
-                decode_space(wider[key]), [(rows, values)] * bool(len(rows)), len(table)
-            )
+            parts = [(rows, from_arrow(Layout(decode_space(space)), stored, key, from_json))]
+            columns[key] = spread(decode_space(wider[key]), parts if len(rows) else [], len(table))
     return pa.Table.from_pydict(columns, schema)

@@ -10,18 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.datasets import schema
 from everyturn.datasets.columns import claim_name, pa
-from everyturn.datasets.schema import (
-    NESTED,
-    NUMBERS,
-    TEXTS,
-    fixed_columns,
-    output_space,
-    spread,
-    suffixed,
-)
+from everyturn.datasets.schema import NESTED, NUMBERS, TEXTS, suffixed
 from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.packing import infos_of, is_blank
 from everyturn.episodes.records import AgentRecord, ChunkRecord
+from everyturn.episodes.row_dicts import notes_of, to_rows
 from everyturn.errors import UsageError
 from everyturn.spaces.codec import encode_space
 from everyturn.spaces.layout import Array, Layout, Space
@@ -32,7 +27,7 @@ class TableWriter:
     """Gathers episodes until `flush`. Each table has the columns of all earlier ones."""
 
     def __init__(self) -> None:
-        self._spaces: dict[str, tuple[Space, Space]] = {}  # by their signature
+        self._spaces: dict[str, list[Space]] = {}  # pairs, by their signature
         self._outputs: dict[str, list[Array]] = {}  # a blank row of the kind of the earlier values
         self._agent_names: dict[Any, str] = {}
         self._taken_names: set[str] = set()
@@ -50,7 +45,7 @@ class TableWriter:
         packed = [agent.packed() for agent in chunk.agents]
         agents = list(map(self._notes_of, chunk.agents, packed))
         keys = dict.fromkeys(key for rows in packed for key in rows.keys or ())
-        for key in {*keys, *self._outputs}.intersection(fixed_columns(len(self._spaces))):
+        for key in {*keys, *self._outputs}.intersection(schema.fixed_columns(len(self._spaces))):
             raise UsageError(f"The extra model output {key!r} has the name of a dataset's column.")
         text, first = to_json(vars(chunk) | {"agents": agents}), self.rows
         notes = [_step_texts(rows) for rows in packed]
@@ -72,13 +67,10 @@ class TableWriter:
         """All about one agent but its steps."""
         source, first, head, spaces = agent.rows, packed.first, packed.head, packed.spaces
         assert spaces is not None
-        inferred: Any = spaces.obs.space, spaces.actions.space
-        pair: Any = [
-            x if own is None else own for own, x in zip(packed.given, inferred, strict=True)
-        ]
-        self._spaces.setdefault(spaces.key, pair)
-        rows = source.window(first, first, first).to_rows()[:-1] if first > 1 else []
-        rows += source.window(head, head, 0).to_rows() if head else []
+        pairs: Any = zip(packed.given, (spaces.obs.space, spaces.actions.space), strict=True)
+        self._spaces.setdefault(spaces.key, [x if own is None else own for own, x in pairs])
+        rows = to_rows(source.window(first, first, first))[:-1] if first > 1 else []
+        rows += to_rows(source.window(head, head, 0)) if head else []
         for row in rows:
             row["infos"] = decode(encode(row["infos"], other=_as_text))
         if packed.steps:
@@ -116,16 +108,14 @@ class TableWriter:
         for group, (obs, actions) in enumerate(self._spaces.values()):
             for name, space in zip(NESTED, (obs, actions, obs), strict=True):
                 name = suffixed(name, group)
-                columns[name] = spread(space, self._nested[name], self.rows)
+                columns[name] = schema.spread(space, self._nested[name], self.rows)
         columns |= {name: np.array(self._flat[name], dtype) for name, dtype in NUMBERS.items()}
         for key, earlier in self._outputs.items():
             parts = [*earlier, *(values for _, (values,) in self._nested[key])]
-            kind = output_space(parts) if parts else None
+            kind = schema.output_space(parts) if parts else None
             self._outputs[key] = Layout(kind).zeros(1) if parts else []
-            columns[key], outputs[key] = (
-                spread(kind, self._nested[key], self.rows),
-                encode_space(kind),
-            )
+            columns[key] = schema.spread(kind, self._nested[key], self.rows)
+            outputs[key] = encode_space(kind)
         spaces = [list(map(encode_space, pair)) for pair in self._spaces.values()]
         metadata = {"spaces": spaces, "outputs": outputs, "stepless": self._stepless}
         self._clear()
@@ -133,10 +123,10 @@ class TableWriter:
 
 
 def _step_texts(rows: AgentLog) -> dict[str, list[Any]]:
-    infos = rows.infos()[rows.first - 1 : -1]
-    notes = map(rows.notes_of, range(rows.first, rows.head))
+    infos = infos_of(rows.log)[rows.first - 1 : -1]
+    notes = (notes_of(rows, row) for row in range(rows.first, rows.head))
     return {
-        "infos": [None if type(x) is dict and not x else to_json(x, _as_text) for x in infos],
+        "infos": [None if is_blank(x) else to_json(x, _as_text) for x in infos],
         "step_notes": [to_json(each, _as_text) if each else None for each in notes],
     }
 

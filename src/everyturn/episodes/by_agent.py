@@ -1,13 +1,13 @@
 """The getters and setters of a multi-agent episode."""
 
-from collections.abc import Collection, Mapping
-from itertools import compress
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from everyturn.episodes.agent_log import OBSERVED, OUTPUTS, AgentLog
+from everyturn.episodes.agent_log import OBSERVED, AgentLog
 from everyturn.episodes.chunk import Chunk
 from everyturn.episodes.column import Column
 from everyturn.episodes.getters import MISSING, select
+from everyturn.episodes.packing import OUTPUT
 from everyturn.episodes.single import SingleAgentEpisode
 
 ByAgent: TypeAlias = Mapping[Any, Any]
@@ -25,7 +25,7 @@ class ChunkByAgent(Chunk):
 
     def _carried(self) -> set[int]:
         """Where each agent's first step opened. Getters reach it, however short the lookback."""
-        acted = (rows for rows in self._agent_logs().values() if rows.first <= rows.last_step)
+        acted = (rows for rows in self._agent_logs().values() if rows.first <= rows.acted)
         return {rows.log.tick.item(rows.first) - self.env_t_started for rows in acted}
 
     def get_observations(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
@@ -35,38 +35,37 @@ class ChunkByAgent(Chunk):
         `return_list=True` for one dict per position. The other getters work alike: a step's action,
         outputs and whole reward sit where its observation does.
         """
-        return self._get("obs", None, indices, self._chosen(agent_ids), **options)
+        return self._get("obs", indices, self._chosen(agent_ids), **options)
 
     def get_actions(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        return self._get("actions", None, indices, self._chosen(agent_ids), **options)
+        return self._get("actions", indices, self._chosen(agent_ids), **options)
 
     def get_rewards(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        return self._get("rewards", None, indices, self._chosen(agent_ids), **options)
+        return self._get("rewards", indices, self._chosen(agent_ids), **options)
 
     def get_infos(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        return self._get("infos", None, indices, self._chosen(agent_ids), **options)
+        return self._get("infos", indices, self._chosen(agent_ids), **options)
 
     def get_extra_model_outputs(
         self, key: str | None = None, indices: Any = None, agent_ids: Any = None, **options: Any
     ) -> Any:
         """With no `key`, each agent's value is a dict of all its outputs."""
         chosen = self._chosen(agent_ids)
-        known = [rows.keys for rows in self._agent_logs().values() if rows.keys is not None]
-        keys = dict.fromkeys(name for each in known for name in each)
+        known = {a: rows.keys for a, rows in self._agent_logs().items() if rows.keys is not None}
+        keys = dict.fromkeys(name for each in known.values() for name in each)
 
         def get(name: str) -> Any:
             """An agent that has yet to act could have any key."""
-            having = {
-                a: x for a, x in chosen.items() if x._rows.keys is None or name in x._rows.keys
-            }
-            return self._get(OUTPUTS, name, indices, having, **options)
+            others = {a for a, x in known.items() if name not in x}
+            having = {agent: each for agent, each in chosen.items() if agent not in others}
+            return self._get(f"{OUTPUT}{name}", indices, having, **options)
 
         if key is not None:
             if known and key not in keys:
                 raise KeyError(f"{self._where()}: there is no extra model output {key!r}.")
             return get(key)
         listed = options.get("return_list")
-        empty = self._get(OUTPUTS, None, indices, {}, **options)
+        empty = self._get(OUTPUT, indices, {}, **options)
         merged = empty if listed else [empty]
         for name in keys:
             for target, found in zip(merged, get(name) if listed else [get(name)], strict=True):
@@ -78,16 +77,13 @@ class ChunkByAgent(Chunk):
         members = self.agent_episodes
         if agent_ids is None:
             return members
-        many = isinstance(agent_ids, Collection) and not isinstance(agent_ids, str)
-        if many and isinstance(agent_ids, tuple) and agent_ids in members:
-            many = False
-        wanted = set(agent_ids) if many else {agent_ids}
+        one = isinstance(agent_ids, str) or (isinstance(agent_ids, tuple) and agent_ids in members)
+        wanted = set(agent_ids) if isinstance(agent_ids, Collection) and not one else {agent_ids}
         return {agent: each for agent, each in members.items() if agent in wanted or not wanted}
 
     def _get(
         self,
         name: str,
-        key: str | None,
         indices: Any,
         members: Mapping[Any, SingleAgentEpisode],
         env_steps: bool = True,
@@ -96,80 +92,60 @@ class ChunkByAgent(Chunk):
         one_hot_discrete: bool = False,
         return_list: bool = False,
     ) -> Any:
-        padded, found = fill is not None, {}
+        padded, from_start, found = fill is not None, neg_index_as_lookback, {}
         if not env_steps:
             self._require(not return_list, "return_list needs env_steps=True")
             for agent, member in members.items():
-                column = Column(member, name, key)
-                items, single = column.items(
-                    indices, neg_index_as_lookback, padded, indices is not None
-                )
+                column = Column(member, name)
+                items, single = column.items(indices, from_start, padded, indices is not None)
                 if items:
                     found[agent] = column.styled(items, single, fill, one_hot_discrete)
             return found
 
         def where() -> str:
-            return f"{self._where()}, {key or name} of the agents {list(members)}"
+            return f"{self._where()}, {name} of the agents {list(members)}"
 
-        zero, reach = self.env_t_started, self._reach
+        zero, reach, lenient = self.env_t_started, self._reach, padded or return_list
         length = self.env_t - zero + (name in OBSERVED and self.is_reset)
-        lenient = padded or return_list
-        recent = indices is None or (
-            type(indices) is int and indices == -1 and length > 0 and not neg_index_as_lookback
-        )
-        carried = set() if recent else self._carried()
+        inside = type(indices) is int and indices >= (0 if from_start else -length)
+        carried = set() if inside or indices is None else self._carried()
         oldest = min([-reach, *carried])
-        places, single = select(indices, length, -oldest, neg_index_as_lookback, lenient, where)
-        if not (lenient or isinstance(places, range)):
+        places, single = select(indices, length, -oldest, from_start, lenient, where)
+        if not (inside or lenient or isinstance(places, range)):
             for place in {each for each in places if each < -reach} - carried:
                 raise IndexError(f"{where()}: {-place} steps back is past its {reach} of lookback.")
         rows: Any = [{} for _ in places] if return_list else found
-        if not places:
-            return rows
         ticks = [zero + place for place in places]
-        first, last = max(min(ticks), zero + oldest), max(ticks)
-        for agent, member in members.items():
-            held = member._rows.between(first, last, name)
-            if not (held or padded):
-                continue
-            column, present = Column(member, name, key), [padded or tick in held for tick in ticks]
-            items = column.picked([held.get(tick, MISSING) for tick in compress(ticks, present)])
+        for agent, member in members.items() if ticks else ():
+            held = member._rows.between(max(min(ticks), zero + oldest), max(ticks), name)
+            styled = Column(member, name).styled
             if return_list:
-                for row, item in zip(compress(rows, present), items, strict=True):
-                    row[agent] = column.styled([item], True, fill, one_hot_discrete)
-            elif items:
-                found[agent] = column.styled(items, single, fill, one_hot_discrete)
+                for row, tick in zip(rows, ticks, strict=True):
+                    if padded or tick in held:
+                        row[agent] = styled([held.get(tick, MISSING)], True, fill, one_hot_discrete)
+            elif items := [held.get(tick, MISSING) for tick in ticks if padded or tick in held]:
+                found[agent] = styled(items, single, fill, one_hot_discrete)
         return rows
 
     def set_observations(
         self, *, new_data: ByAgent, at_indices: Any = None, neg_index_as_lookback: bool = False
     ) -> None:
         """Overwrite items of closed steps, on each agent's own clock. Other setters are alike."""
-        self._set("obs", None, new_data, at_indices, neg_index_as_lookback)
+        options = {"at_indices": at_indices, "neg_index_as_lookback": neg_index_as_lookback}
+        self._set(lambda member: member.observations, new_data, options)
 
     def set_actions(self, *, new_data: ByAgent, **options: Any) -> None:
-        self._set("actions", None, new_data, **options)
+        self._set(lambda member: member.actions, new_data, options)
 
     def set_rewards(self, *, new_data: ByAgent, **options: Any) -> None:
-        self._set("rewards", None, new_data, **options)
+        self._set(lambda member: member.rewards, new_data, options)
 
     def set_extra_model_outputs(self, *, key: str, new_data: ByAgent, **options: Any) -> None:
-        self._set(OUTPUTS, key, new_data, **options)
+        self._set(lambda member: member._output(key), new_data, options)
 
-    def _set(
-        self,
-        name: str,
-        key: str | None,
-        new_data: ByAgent,
-        at_indices: Any = None,
-        neg_index_as_lookback: bool = False,
-    ) -> None:
-        plans = []
-        for agent, data in new_data.items():
-            if agent not in self.agent_episodes:
-                raise KeyError(f"{self._where()}: there is no agent {agent!r}.")
-            member = self.agent_episodes[agent]
-            column = Column(member, name) if key is None else member._output(key)
-            plans.append((column, column.plan(data, at_indices, neg_index_as_lookback)))
-        for column, plan in plans:
+    def _set(self, column_of: Callable[[Any], Column], new_data: ByAgent, options: Any) -> None:
+        for agent in new_data.keys() - self.agent_episodes.keys():
+            raise KeyError(f"{self._where()}: there is no agent {agent!r}.")
+        columns = [(column_of(self.agent_episodes[agent]), x) for agent, x in new_data.items()]
+        for column, plan in [(column, column.plan(data, **options)) for column, data in columns]:
             column.commit(plan)

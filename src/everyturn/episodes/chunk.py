@@ -67,9 +67,8 @@ class Chunk:
         return to_logs(records_in(self))
 
     def _successor(self, lookback: Any) -> Self:
-        successor = self.slice(
-            Bounds(len(self), None), len_lookback_buffer=self._lookback(lookback)
-        )
+        lookback = self._lookback(lookback)
+        successor = self.slice(Bounds(len(self), None), len_lookback_buffer=lookback)
         successor._began = successor._latest = time.time()
         return successor
 
@@ -102,11 +101,11 @@ class Chunk:
             raise self._error(f"len_lookback_buffer must be a whole number from 0, not {steps!r}")
         return int(steps)
 
-    def _given_lookback(self, lookback: Any, observations: int, lengths: Mapping[str, int]) -> int:
-        """Check the `lengths` of a constructor's lists, and return how many steps are lookback."""
+    def _given_lookback(self, lookback: Any, observations: int, lists: Mapping[str, Any]) -> int:
+        """Check the lengths of a constructor's `lists`, and return how many steps are lookback."""
         steps = max(observations - 1, 0)
-        for name, length in lengths.items():
-            if length != (observations if name == "infos" else steps):
+        for name, items in lists.items():
+            if len(items) != (observations if name == "infos" else steps):
                 raise self._error(f"{observations} observations do not fit the number of {name}")
         return steps if lookback == "auto" else min(self._lookback(lookback), steps)
 

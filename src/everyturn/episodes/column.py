@@ -1,25 +1,27 @@
 """One kind of an agent's data, read and written by index."""
 
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from everyturn.episodes.agent_log import OBSERVED, OUTPUTS, AgentLog
-from everyturn.episodes.getters import MISSING, select, styled
-from everyturn.episodes.values import same, unstack
+from everyturn.episodes.agent_log import OBSERVED, AgentLog
+from everyturn.episodes.getters import MISSING, as_in_space, filler, select
+from everyturn.episodes.packing import OUTPUT
+from everyturn.episodes.values import same, stack, unstack
 from everyturn.experience import rules
-from everyturn.spaces.layout import copied
+from everyturn.spaces.layout import copied, tree_map
 
 
 class Column:
     """The observations, infos, actions, rewards or one output of an episode, as a sequence."""
 
-    __slots__ = ("_episode", "_key", "_name")
+    __slots__ = ("_episode", "_name")
 
-    def __init__(self, episode: Any, name: str, key: str | None = None) -> None:
+    def __init__(self, episode: Any, name: str) -> None:
         """`episode` is a `SingleAgentEpisode`."""
-        self._episode, self._name, self._key = episode, name, key
+        self._episode, self._name = episode, name
 
     @property
     def lookback(self) -> int:
@@ -36,13 +38,11 @@ class Column:
         """Columns are equal if their items and lookback are. A list is compared with the items."""
         if not isinstance(other, Column):
             return same(list(self), other) if isinstance(other, list) else NotImplemented
-        mine, theirs = (
-            each.items(slice(-each.lookback, None), True, False)[0] for each in (self, other)
-        )
+        mine, theirs = (x.items(slice(-x.lookback, None), True, False)[0] for x in (self, other))
         return self.lookback == other.lookback and same(mine, theirs)
 
     def __repr__(self) -> str:
-        return f"{self._key or self._name}({list(self)}, lookback={self.lookback})"
+        return f"{self._name.removeprefix(OUTPUT)}({list(self)}, lookback={self.lookback})"
 
     def get(
         self,
@@ -69,41 +69,45 @@ class Column:
         """The items, MISSING outside the data, and whether an int was asked for."""
         rows: AgentLog = self._episode._rows
         first, values = rows.first, rows.values(self._name)
-        length = len(self) + (
-            open_step and self._name not in OBSERVED and rows.status == rules.OPEN
-        )
+        opened = open_step and self._name not in OBSERVED and rows.status == rules.OPEN
+        length = len(self) + opened
         places, single = select(indices, length, first - 1, from_start, pad, self._where)
         if isinstance(places, range) and places.step == 1 and not pad:
             items = values[first + places.start : first + max(places.stop, places.start)].tolist()
         else:
             items = [values.item(first + at) if -first < at < length else MISSING for at in places]
-        return self.picked(items), single
-
-    def picked(self, items: list[Any]) -> list[Any]:
-        """From the dicts of all outputs, this column's."""
-        key = self._key
-        return items if key is None else [x if x is MISSING else x[key] for x in items]
+        return items, single
 
     def styled(self, items: list[Any], single: bool, fill: Any, one_hot: bool) -> Any:
+        """What a getter returns for `items`."""
         episode, name = self._episode, self._name
-        if fill is None and not (one_hot or episode.is_numpy):
+        numpy = episode.is_numpy and name != "infos"
+        if fill is None and not (one_hot or numpy):
             return items[0] if single else items
         space = {"obs": episode.observation_space, "actions": episode.action_space}.get(name)
         episode._require(space is not None or not one_hot, "one_hot_discrete needs the space")
-        stored = episode._rows.head if name in OBSERVED else episode._rows.last_step
-        (like,) = self.picked([episode._rows.values(name).item(1) if stored else MISSING])
-        return styled(
-            items, single, space, like, fill, one_hot, episode.is_numpy and name != "infos"
-        )
+        stored = episode._rows.head if name in OBSERVED else episode._rows.acted
+        like = episode._rows.values(name).item(1) if stored else MISSING  # for the shapes
+        if space is not None and (one_hot or fill is not None or not items):
+            like, *items = as_in_space(space, items, one_hot)
+        if numpy and not items:
+            return np.zeros(0) if like is MISSING else tree_map(lambda x: x[:0], stack([like]))
+        number = isinstance(fill, Number | np.bool_)
+        shaped = (space is not None and number) or (numpy and (number or not single))
+        like = like if shaped else MISSING
+        items = [filler(fill, like) if item is MISSING else item for item in items]
+        if not numpy:
+            return items[0] if single else items
+        return tree_map(lambda leaf: leaf[0], stack(items)) if single else stack(items)
 
-    def set(
-        self, new_data: Any, *, at_indices: Any = None, neg_index_as_lookback: bool = False
-    ) -> None:
-        self.commit(self.plan(new_data, at_indices, neg_index_as_lookback))
+    def set(self, new_data: Any, **options: Any) -> None:
+        self.commit(self.plan(new_data, **options))
 
-    def plan(self, new_data: Any, indices: Any, from_start: bool) -> list[tuple[int, Any]]:
+    def plan(
+        self, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False
+    ) -> list[tuple[int, Any]]:
         """The checked rows and values that `set` would write."""
-        episode, (places, single) = self._episode, self._select(indices, from_start)
+        episode, (places, single) = self._episode, self._select(at_indices, neg_index_as_lookback)
         listed = isinstance(new_data, list if episode.is_numpy else list | tuple)
         items = [new_data] if single else list(new_data) if listed else unstack(new_data)
         if len(items) != len(places):
@@ -115,7 +119,7 @@ class Column:
         rows = self._episode._rows
         values = rows.values(self._name)
         for row, value in plan:
-            values[row] = values[row] | {self._key: value} if self._name == OUTPUTS else value
+            values[row] = value
             if self._name == "rewards":
                 rows.log.rows["payment"][row] = 0  # the new reward has no parts to discount
 
@@ -126,4 +130,4 @@ class Column:
         self.set(new_data, at_indices=indices)
 
     def _where(self) -> str:
-        return f"{self._episode._where()}, {self._key or self._name}"
+        return f"{self._episode._where()}, {self._name}"

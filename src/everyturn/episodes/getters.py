@@ -2,14 +2,12 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from everyturn.episodes.values import stack
 from everyturn.spaces.flat import LeafCode
-from everyturn.spaces.layout import Layout, Space, tree_map
+from everyturn.spaces.layout import Layout, Space
 
 MISSING: Any = object()
 
@@ -37,10 +35,8 @@ def select(
     for index in (indices,) if single else indices:
         positions.append(place := _position(index, end))
         if not (pad or -lookback <= place < length):
-            raise IndexError(
-                f"{where()}: index {index} is outside its {length} items and {lookback} of "
-                "lookback."
-            )
+            held = f"{length} items and {lookback} of lookback"
+            raise IndexError(f"{where()}: index {index} is outside its {held}.")
     return positions, single
 
 
@@ -49,41 +45,15 @@ def _position(index: Any, end: int) -> int:
     return index if index >= 0 else end + index
 
 
-def styled(
-    items: list[Any],
-    single: bool,
-    space: Space | None,
-    like: Any,
-    fill: Any,
-    one_hot: bool,
-    numpy: bool,
-) -> Any:
-    """What a getter returns. `items` may hold MISSING, and `like` is a stored item or MISSING."""
-    blank = not items or any(item is MISSING for item in items)
-    if space is not None and (blank or one_hot):
-        layout = Layout(space)
-        like = layout.join([each[0, ...] for each in layout.zeros(1)])
-        if one_hot:
-            like, *items = _one_hot([like, *items], layout)
-    if numpy and not items:
-        return np.zeros(0) if like is MISSING else tree_map(lambda leaf: leaf[:0], stack([like]))
-    number = isinstance(fill, Number | np.bool_)
-    shaped = like is not MISSING and (
-        (space is not None and number) or (numpy and (number or not single))
-    )
-    items = [x if x is not MISSING else _spread(fill, like) if shaped else fill for x in items]
-    if not numpy:
-        return items[0] if single else items
-    return tree_map(lambda leaf: leaf[0], stack(items)) if single else stack(items)
-
-
-def _spread(fill: Any, like: Any) -> Any:
+def filler(fill: Any, like: Any) -> Any:
     """`fill` in the structure and shapes of `like`, and in its dtypes where they can hold it."""
+    if like is MISSING:
+        return fill
     if isinstance(like, Mapping):
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(like, fill)
-        return {key: _spread(fills.get(key), part) for key, part in like.items()}
+        return {key: filler(fills.get(key), part) for key, part in like.items()}
     if isinstance(like, tuple):
-        return tuple(map(_spread, fill if isinstance(fill, tuple) else [fill] * len(like), like))
+        return tuple(map(filler, fill if isinstance(fill, tuple) else [fill] * len(like), like))
     like, value = np.asarray(like), np.asarray(fill)
     if value.dtype.kind not in "biuf" or like.dtype.kind not in "biuf":
         return np.full(like.shape, fill, object) if like.shape and not value.ndim else fill
@@ -92,13 +62,14 @@ def _spread(fill: Any, like: Any) -> Any:
     return np.full(like.shape, value, like.dtype if fits else value.dtype)
 
 
-def _one_hot(items: list[Any], layout: Layout) -> list[Any]:
-    codes = [LeafCode(leaf) for leaf in layout.leaves]
+def as_in_space(space: Space, items: list[Any], one_hot: bool) -> list[Any]:
+    """A blank item of `space` and then `items`, with their discrete leaves `one_hot` if asked."""
+    layout = Layout(space)
+    codes = [LeafCode(leaf) for leaf in layout.leaves] if one_hot else []
 
-    def encode(item: Any) -> Any:
+    def encoded(item: Any) -> Any:
         pairs = zip(codes, layout.split(item), strict=True)
-        return layout.join(
-            [x.encode(np.array([part]))[0] if x.one_hot else part for x, part in pairs]
-        )
+        return layout.join([c.encode(np.array([x]))[0] if c.one_hot else x for c, x in pairs])
 
-    return [item if item is MISSING else encode(item) for item in items]
+    blank = layout.join([each[0, ...] for each in layout.zeros(1)])
+    return [encoded(x) if one_hot and x is not MISSING else x for x in (blank, *items)]

@@ -54,16 +54,14 @@ class MultiAgentEpisode(ChunkByAgent):
         self._modules = dict(agent_module_ids or {})
         self._episode_ids = dict(agent_episode_ids or {})
         self._first_t = dict(agent_t_started or {})
-        self._uncredited: list[
-            tuple[int, Any, float]
-        ] = []  # (tick, agent, reward) that no step got
+        self._uncredited: list[Any] = []  # (tick, agent, reward) that no step got
 
         seen, steps = list(observations or ()), max(len(observations or ()) - 1, 0)
         notes = list(infos or [{}] * len(seen))
         moves, paid = list(actions or ()), list(rewards or ())
         outputs = list(extra_model_outputs or [{}] * steps)
-        lengths = dict(zip(_STEP[1:], map(len, (moves, paid, notes, outputs)), strict=True))
-        self._reach = self._given_lookback(len_lookback_buffer, len(seen), lengths)
+        lists = dict(zip(_STEP[1:], (moves, paid, notes, outputs), strict=True))
+        self._reach = self._given_lookback(len_lookback_buffer, len(seen), lists)
         self.env_t -= self._reach
         last_seen = {agent: i for i, each in enumerate(seen) for agent in each}
         last_acted = {agent: i for i, each in enumerate(moves) for agent in each}
@@ -86,11 +84,8 @@ class MultiAgentEpisode(ChunkByAgent):
         return self.env_t - self.env_t_started
 
     def __repr__(self) -> str:
-        return (
-            f"MultiAgentEpisode(id_={self.id_!r}, len={len(self)}, "
-            f"agents={list(self.agent_episodes)}, "
-            f"return={self.get_return():g}, done={self.is_done})"
-        )
+        facts = f"id_={self.id_!r}, len={len(self)}, agents={list(self.agent_episodes)}"
+        return f"MultiAgentEpisode({facts}, return={self.get_return():g}, done={self.is_done})"
 
     def _where(self) -> str:
         return f"Episode {self.id_!r} at env timestep {self.env_t}"
@@ -225,12 +220,10 @@ class MultiAgentEpisode(ChunkByAgent):
             self.is_truncated = not self.is_terminated
 
     def get_terminateds(self) -> dict[Any, bool]:
-        return {
-            key: each.is_terminated for key, each in (self.agent_episodes | {ALL: self}).items()
-        }
+        return {a: x.is_terminated for a, x in (self.agent_episodes | {ALL: self}).items()}
 
     def get_truncateds(self) -> dict[Any, bool]:
-        return {key: each.is_truncated for key, each in (self.agent_episodes | {ALL: self}).items()}
+        return {a: x.is_truncated for a, x in (self.agent_episodes | {ALL: self}).items()}
 
     def get_return(self, include_hanging_rewards: bool = False) -> float:
         """All closed steps, and the rewards that found no step. Optionally the open steps too."""
@@ -241,9 +234,7 @@ class MultiAgentEpisode(ChunkByAgent):
         return total
 
     def get_agents_that_stepped(self) -> set[Any]:
-        return {
-            a for a, rows in self._agent_logs().items() if rows.log.tick[rows.head] == self.env_t
-        }
+        return {a for a, x in self._agent_logs().items() if x.log.tick[x.head] == self.env_t}
 
     def get_agents_to_act(self) -> set[Any]:
         return {a for a in self.get_agents_that_stepped() if not self.agent_episodes[a].is_done}
@@ -281,8 +272,9 @@ class MultiAgentEpisode(ChunkByAgent):
         if self.is_done:
             raise self._error(f"it is done, and cannot be cut (agents {list(self.agent_episodes)})")
         successor = self._successor(len_lookback_buffer)
-        for each in (successor, *successor.agent_episodes.values()):
-            each.is_numpy = False
+        successor.is_numpy = False
+        for member in successor.agent_episodes.values():
+            member.is_numpy = False
         return successor
 
     def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
@@ -309,8 +301,7 @@ class MultiAgentEpisode(ChunkByAgent):
 
     def _shell(self) -> Self:
         other = super()._shell()
-        other.agent_episodes = {}
-        other._modules = dict(self._modules)
+        other.agent_episodes, other._modules = {}, dict(self._modules)
         other._uncredited = list(self._uncredited)
         return other
 
@@ -331,10 +322,8 @@ class MultiAgentEpisode(ChunkByAgent):
                 left = mine._rows.action_by(mine._rows.head, self.env_t)
                 carried = theirs._rows.action_by(theirs._rows.first, self.env_t)
                 if not same(left, carried):
-                    raise mine._error(
-                        f"its open actions are {left!r:.60}, but the chunk to append starts "
-                        f"with {carried!r:.60}"
-                    )
+                    problem = f"the chunk to append starts with {carried!r:.60}"
+                    raise mine._error(f"its open actions are {left!r:.60}, but {problem}")
         for agent, theirs in other.agent_episodes.items():
             if agent in self.agent_episodes:
                 self.agent_episodes[agent]._rows.extend(theirs._rows)
@@ -343,10 +332,8 @@ class MultiAgentEpisode(ChunkByAgent):
                 joining.is_numpy = self.is_numpy
         self.env_t, self.is_reset = other.env_t, self.is_reset or other.is_reset
         self.is_terminated, self.is_truncated = other.is_terminated, other.is_truncated
-        self._uncredited, self._modules = (
-            self._uncredited + other._uncredited,
-            other._modules | self._modules,
-        )
+        self._uncredited = self._uncredited + other._uncredited
+        self._modules = other._modules | self._modules
         self._absorb(other)
 
     def _records(self) -> list[ChunkRecord]:
@@ -367,9 +354,8 @@ def episode_of(record: ChunkRecord) -> Episode:
         episode._flags = (False, False) if episode.is_reset else record.end
         episode.custom_data = record.custom_data
         return episode
-    multi = MultiAgentEpisode(
-        record.id_, agent_module_ids={a: x.module_id for a, x in members.items()}
-    )
+    modules = {agent: member.module_id for agent, member in members.items()}
+    multi = MultiAgentEpisode(record.id_, agent_module_ids=modules)
     multi.env_t_started, multi.env_t, multi._reach, multi.is_reset = record.clock
     multi.is_terminated, multi.is_truncated = record.end
     multi.agent_episodes, multi._uncredited = members, record.uncredited

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from everyturn.episodes.agent_log import TIMING, AgentLog
+from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.packing import TIMING
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, gather
 from everyturn.experience.columns import GLOBAL_STATE, INFOS, LOGP, SINGLE_AGENT
@@ -107,8 +108,8 @@ def identify(log: Log, rows: slice, order: int, rank: int, agent: AgentRecord) -
 def for_learning(log: Log, spaces: AgentSpaces) -> Log:
     """Give a full `log` the masks and global states in its infos, in place of those infos."""
     log.extras.pop(TIMING, None)
-    stored = log.extras.pop(INFOS, [None])[1:]
-    infos = [each if isinstance(each, Mapping) else {} for each in stored]
+    log.extras[LOGP] = log.extras[LOGP].astype(np.float32, copy=False)
+    infos = [x if isinstance(x, Mapping) else {} for x in log.extras.pop(INFOS, [None])[1:]]
     if (durations := log.extras.pop("durations", None)) is not None:  # a connector merged steps
         steps = np.flatnonzero(log.next)
         lengths = np.where(durations[steps], durations[steps], log.read("durations", steps))

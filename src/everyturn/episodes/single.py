@@ -1,22 +1,22 @@
 """The episode of one agent."""
 
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from time import time
 from typing import Any, Self
 
 import numpy as np
+from numpy import ndarray
 
-from everyturn.episodes.agent_log import OBSERVED, OUTPUTS, TIMING, VALUES, AgentLog
+from everyturn.episodes.agent_log import OBSERVED, PENDING, AgentLog
 from everyturn.episodes.chunk import Bounds, Chunk
 from everyturn.episodes.column import Column
+from everyturn.episodes.packing import OUTPUT, TIMING
 from everyturn.episodes.records import AgentRecord, ChunkRecord
 from everyturn.episodes.values import stack, unstack
 from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.spaces.layout import PLAIN, Space, copied, tree_map
-
-_PENDING = {name: place for place, name in enumerate((*VALUES, "rewards"))}
 
 
 class SingleAgentEpisode(Chunk):
@@ -49,22 +49,19 @@ class SingleAgentEpisode(Chunk):
         self.observation_space, self.action_space = observation_space, action_space
         self.agent_id, self.module_id = agent_id, module_id
         self.multi_agent_episode_id = multi_agent_episode_id
-        self._rows = rows = AgentLog(t_started or 0)
+        self._rows = rows = AgentLog()
+        rows.t_started = t_started or 0
         self._flags = False, False  # of an episode with no observation to carry them
-        seen, moves, paid = (_items(each) for each in (observations, actions, rewards))
+        seen, moves, paid = map(_items, (observations, actions, rewards))
         notes = [None] * len(seen) if infos is None else list(infos)
         outputs = {key: _items(each) for key, each in (extra_model_outputs or {}).items()}
         lists = {"infos": notes, "actions": moves, "rewards": paid, **outputs}
-        lengths = {name: len(each) for name, each in lists.items()}
-        lookback = self._given_lookback(len_lookback_buffer, len(seen), lengths)
+        lookback = self._given_lookback(len_lookback_buffer, len(seen), lists)
         rows.keys = tuple(outputs) or None
         if seen:
             self.add_env_reset(seen[0], notes[0])
-        for i, action in enumerate(moves):
-            extras = {key: each[i] for key, each in outputs.items()}
-            self.add_env_step(
-                seen[i + 1], action, paid[i], notes[i + 1], extra_model_outputs=extras
-            )
+        for i, step in enumerate(zip(seen[1:], moves, paid, notes[1:], strict=True)):
+            self.add_env_step(*step, extra_model_outputs={k: x[i] for k, x in outputs.items()})
         if lookback:
             rows.begin_at(lookback + 1, t_started or 0)
         self._set_end(terminated, truncated)
@@ -74,10 +71,8 @@ class SingleAgentEpisode(Chunk):
         return self._rows.steps
 
     def __repr__(self) -> str:
-        return (
-            f"SingleAgentEpisode(id_={self.id_!r}, len={len(self)}, return={self.get_return():g}, "
-            f"done={self.is_done})"
-        )
+        facts = f"len={len(self)}, return={self.get_return():g}, done={self.is_done}"
+        return f"SingleAgentEpisode(id_={self.id_!r}, {facts})"
 
     def _where(self) -> str:
         who = "The agent" if self.agent_id is None else f"Agent {self.agent_id!r}"
@@ -138,24 +133,23 @@ class SingleAgentEpisode(Chunk):
 
     @property
     def extra_model_outputs(self) -> dict[str, Column]:
-        return {key: Column(self, OUTPUTS, key) for key in self._rows.keys or ()}
+        return {key: Column(self, f"{OUTPUT}{key}") for key in self._rows.keys or ()}
 
     def _output(self, key: str) -> Column:
         if key not in (self._rows.keys or ()):
             raise KeyError(f"{self._where()}: there is no extra model output {key!r}.")
-        return Column(self, OUTPUTS, key)
+        return Column(self, f"{OUTPUT}{key}")
 
     def _require_keys(self, keys: Any) -> None:
         known = self._rows.keys
         if not (known is None or keys is None or tuple(keys) == known or set(keys) == set(known)):
-            raise self._error(
-                f"the extra model outputs must be {list(known)} at every step, not {list(keys)}"
-            )
+            wanted = f"{list(known)} at every step"
+            raise self._error(f"the extra model outputs must be {wanted}, not {list(keys)}")
 
     def add_env_reset(self, observation: Any, infos: Any = None) -> None:
         self._require(not (self.is_reset or self.is_done), "it was reset already")
         self._rows.observe(observation, infos, self.t)
-        self._began = self._latest = time.time()
+        self._began = self._latest = time()
 
     def add_env_step(
         self,
@@ -169,21 +163,26 @@ class SingleAgentEpisode(Chunk):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Store an action, with the reward and the observation that follow it."""
-        rows, outputs = self._rows, {**extra_model_outputs} if extra_model_outputs else {}
-        if not (rows.pending and type(reward) is float and (*outputs,) == rows.keys):
+        # The step waits in a list until it is read. Each call saved here is a tenth of its time.
+        rows: Any = self._rows
+        outputs: Any = extra_model_outputs or ()
+        pending = rows.pending
+        if not (pending and type(reward) is float and len(outputs) == len(rows.keys)):
             reward = self._check_step(reward, outputs)
-        for each in outputs.values():  # calls of `copied` would take half of the time
-            if type(each) not in PLAIN:
-                outputs = copied(outputs)
-                break
-        numeric = type(observation) is np.ndarray and not observation.dtype.hasobject
-        observation = observation.copy() if numeric else copied(observation)
-        action = action if type(action) in PLAIN else copied(action)
-        infos = {} if infos is None else copied(infos)
-        rows.pending.append((observation, infos, action, outputs, reward))
+        try:
+            for key in rows.keys:
+                value = outputs[key]
+                pending.append(value if type(value) in PLAIN else copied(value))
+        except KeyError:
+            del pending[len(pending) - rows.keys.index(key) :]
+            self._require_keys(outputs)
+        pending.append(observation.copy() if type(observation) is ndarray else copied(observation))
+        pending.append(None if infos is None else copied(infos))
+        pending.append(action if type(action) in PLAIN else copied(action))
+        pending.append(reward)
         if terminated or truncated:
             self._set_end(terminated, truncated)
-        self._latest = time.time()
+        self._latest = time()
 
     def _check_step(self, reward: Any, outputs: Mapping[str, Any]) -> float:
         rows = self._rows
@@ -217,8 +216,8 @@ class SingleAgentEpisode(Chunk):
     def _get(self, name: str, indices: Any, options: dict[str, Any]) -> Any:
         rows = self._rows
         if type(indices) is int and indices == -1 and not (options or self.is_numpy):
-            if rows.pending:  # a loop may ask for the latest item at each step
-                return rows.pending[-1][_PENDING[name]]
+            if rows.pending and name != "infos":  # a loop may ask for the latest item at each step
+                return rows.pending[PENDING.index(name) - len(PENDING)]
             if rows.head > 1:
                 return rows.values(name).item(rows.head - (name not in OBSERVED))
         return Column(self, name).get(indices, **options)
@@ -230,9 +229,8 @@ class SingleAgentEpisode(Chunk):
         self, *, new_data: Any, at_indices: Any = None, neg_index_as_lookback: bool = False
     ) -> None:
         """Overwrite stored items, indexed as in the getters. The other setters work alike."""
-        self.observations.set(
-            new_data, at_indices=at_indices, neg_index_as_lookback=neg_index_as_lookback
-        )
+        column = self.observations
+        column.commit(column.plan(new_data, at_indices, neg_index_as_lookback))
 
     def set_actions(self, *, new_data: Any, **options: Any) -> None:
         self.actions.set(new_data, **options)
@@ -272,16 +270,13 @@ class SingleAgentEpisode(Chunk):
     def to_numpy(self) -> Self:
         """From now on, batches are arrays with time on axis 0."""
         self.is_numpy, rows = True, self._rows
-        if rows.last_step and not rows.spaces:
-            with suppress(UsageError):  # values that are not of the spaces stay as they are
+        if rows.acted and not rows.spaces:
+            with suppress(UsageError):  # values that packing would refuse or change stay unpacked
                 packed = self._agent_record().packed()
-                ends = {"obs": rows.head, "actions": rows.last_step}
-                if all(
-                    _dtypes(stack(rows.values(name)[1 : end + 1].tolist()))
-                    == _dtypes(packed.log.read(name, np.arange(0)))
-                    for name, end in ends.items()
-                ):
-                    self._rows = packed
+                ends = {"obs": rows.head + 1, "actions": rows.acted + 1}
+                mine = [stack(rows.values(name)[1:end].tolist()) for name, end in ends.items()]
+                theirs = [packed.log.read(name, np.arange(0)) for name in ends]
+                self._rows = packed if _dtypes(mine) == _dtypes(theirs) else rows
         return self
 
     def cut(self, len_lookback_buffer: int = 0) -> Self:
@@ -317,7 +312,7 @@ class SingleAgentEpisode(Chunk):
         delay = rows.log.tick[rows.head] - later.log.tick[min(later.first, later.head)]
         if delay and later.head and rows.head:  # one that was built from lists has its own clock
             later.log.tick[1 : later.head + 1] += delay
-            later.values(TIMING)[:] = None
+            later.log.extras.pop(TIMING, None)
         rows.extend(later)
         self._set_end(other.is_terminated, other.is_truncated)
         self._absorb(other)
@@ -332,10 +327,8 @@ class SingleAgentEpisode(Chunk):
 
 def member_of(record: AgentRecord) -> SingleAgentEpisode:
     """The episode object that takes over the rows of `record`."""
-    attributes = record._asdict()
-    rows = attributes.pop("rows")
-    episode = SingleAgentEpisode(**attributes)
-    episode._rows = rows
+    episode = SingleAgentEpisode(**dict(zip(record._fields[1:], record[1:], strict=True)))
+    episode._rows = record.rows
     return episode
 
 
@@ -344,6 +337,4 @@ def _dtypes(batch: Any) -> Any:
 
 
 def _items(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return unstack(given) if isinstance(given, Mapping) else list(given)
+    return [] if given is None else unstack(given) if isinstance(given, Mapping) else list(given)

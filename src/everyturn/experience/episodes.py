@@ -5,6 +5,7 @@ from typing import Any
 
 from everyturn.episodes import multi, single
 from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.row_dicts import from_rows
 from everyturn.storage import format1
 
 sys.modules[f"{__name__}.single"], sys.modules[f"{__name__}.multi"] = single, multi
@@ -19,4 +20,4 @@ class Chain(AgentLog):
         rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
         first, t = state["first"], state["t"][0] + state["first"]
         rows = format1.rows(rows, state["ended"])
-        vars(self).update(vars(AgentLog.from_rows(rows, first, t, state["keys"])))
+        vars(self).update(vars(from_rows(rows, first, t, state["keys"])))

@@ -42,5 +42,8 @@ class Ids:
 
     def absorb(self, other: "Ids", codes: Array) -> Array:
         """The codes here for `codes` there. Only those ids are added."""
-        used, places = np.unique(codes, return_inverse=True)
-        return np.fromiter(map(self.code, other.values[used]), np.int32, len(used))[places]
+        translated = np.zeros(len(other), np.int32)
+        translated[codes] = 1
+        used = translated.nonzero()[0]
+        translated[used] = np.fromiter(map(self.code, other.values[used]), np.int32, len(used))
+        return translated[codes]

@@ -95,7 +95,7 @@ class Rollout:
         for actor, log, _ in self._parts:
             for row, rows in _agent_logs(log):
                 eps_id, rank = log.eps_id(row), log.rows["rank"].item(row)
-                names = f"{eps_id}-{rank}", log.agent_id(row), actor, eps_id
+                names: Any = f"{eps_id}-{rank}", log.agent_id(row), actor, eps_id
                 names = (eps_id, None, None, None) if self._single_agent else names
                 record = AgentRecord(rows, *names, *rows.given)
                 found[log.rows["order"][row], eps_id].append((rank, record))
@@ -127,13 +127,13 @@ def _agent_logs(source: Log) -> Iterator[tuple[int, AgentLog]]:
         pairs = zip(infos, log.rows["joint"][: log.size], strict=True)
         states, log.ticks = source.ticks.state, None
         log.extras[INFOS] = objects([{**(x or {}), GLOBAL_STATE: states[i]} for x, i in pairs])
-    whole, places = AgentLog(0, log), np.zeros(log.size, np.int64)
-    whole.given = log.obs_layout.space, log.action_layout.space
-    whole.spaces = AgentSpaces.shared(*whole.given)
-    whole.keys = tuple(name for name in log.extras if name not in OBSERVED)
+    given: Any = log.obs_layout.space, log.action_layout.space
+    keys = tuple(name for name in log.extras if name not in OBSERVED)
+    whole = AgentLog(log, keys, AgentSpaces.shared(*given), given)
+    places = np.zeros(log.size, np.int64)
     rows = log.in_order(np.arange(1, log.size))
     # With late rewards, an agent whose last step is still open has not ended yet.
     rows = rows[(log.status[log.prev[rows]] != rules.OPEN) | (log.prev[rows] == 0)]
     for own in np.split(rows, np.flatnonzero(log.prev[rows] == 0))[1:]:
         lookback = int(np.count_nonzero(log.status[own] == rules.HISTORY))
-        yield own[0], whole.take(own, lookback + 1, log.t.item(own[0]) + lookback, places)
+        yield own[0], whole.take(own, places).begin_at(lookback + 1, log.t.item(own[lookback]))

@@ -28,6 +28,10 @@ def decode_value(data: Any) -> Any:
     return _BUILDERS.get(kind, list)(map(decode_value, parts))
 
 
+def from_json(text: str | bytes) -> Any:
+    return decode_value(json.loads(text))
+
+
 def log_state(ring: Mapping[str, Any], obs: Layout, actions: Layout) -> dict[str, Any]:
     """The state of a replay buffer's log, from columns that were stored by position.
 
@@ -74,9 +78,9 @@ def _payments(delayed: Array, rewards: Array) -> tuple[Array, dict[str, Array]]:
     return latest, dict(zip(("earlier", "delay", "amount", "before"), columns, strict=True))
 
 
-def episode_notes(notes: Mapping[str, Any]) -> dict[str, Any]:
+def episode_notes(text: str) -> dict[str, Any]:
     """A dataset's `episode_notes` in today's form."""
-    agents = []
+    notes, agents = from_json(text), []
     for agent in notes["agents"].values():
         t, _, steps, ended, keys = agent["chain"]
         others = rows(agent["rows"].values(), ended)
@@ -101,7 +105,7 @@ def row(stored: Mapping[str, Any]) -> dict[str, Any]:
     found = {name: stored[name] for name in names if name in stored}
     found |= {name: stored[name] for name, x in usual.items() if stored.get(name, x) != x}
     if acted and "outputs" in stored:
-        found["extra_model_outputs"] = stored["outputs"]
+        found |= {f"output {key}": value for key, value in stored["outputs"].items()}
     if delayed := stored.get("delayed"):
         before = stored["rewards"] - sum(amount for _, amount in delayed)
         if "paid" in stored:  # free of rounding
