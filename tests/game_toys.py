@@ -58,7 +58,7 @@ class Gamble(Game):
 class Nim(Game):
     """Take 1 to 3 stones. Whoever takes the last one wins, so a multiple of 4 is lost."""
 
-    num_actions = 3
+    num_actions, zero_sum = 3, True
 
     def __init__(self, stones=10):
         self.start = stones

@@ -1,6 +1,8 @@
 """The batched trees against a naive one, and against games whose answers are known."""
 
+import jax
 import numpy as np
+import pgx
 import pyspiel
 import pytest
 
@@ -89,7 +91,6 @@ def test_forced_moves_in_connect_four_need_no_training(columns, best, simulation
 
 
 def test_a_state_of_pgx_is_searched_like_the_same_position_of_our_own_game():
-    jax, pgx = map(pytest.importorskip, ("jax", "pgx"))
     game, lines = pgx.make("connect_four"), [[6, 1, 0, 1, 0, 1], [2, 2, 3], [0] * 6]
     step, states = jax.jit(game.step), []
     for seed, columns in enumerate(lines):  # the seed decides which player begins

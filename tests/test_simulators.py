@@ -21,6 +21,8 @@ SYMMETRIC = {
     "openspiel:tic_tac_toe": 8,
     "openspiel:othello": 8,
     "openspiel:go(board_size=5)": 8,
+    "pgx:connect_four": 2,
+    "pgx:tic_tac_toe": 8,
 }
 OTHERS = ["openspiel:mancala", "openspiel:cliff_walking", lambda: Tangle(players=3)]
 
@@ -82,17 +84,19 @@ def test_the_rules_are_the_same_under_each_symmetry(env, count):
         assert (rewards == rewards[0]).all()
 
 
-@pytest.mark.parametrize(("env", "outcomes"), [("openspiel:pig", 6), (Gamble, 2)])
+@pytest.mark.parametrize(
+    ("env", "outcomes"), [("openspiel:pig", {6}), (Gamble, {2}), ("pgx:2048", range(14, 31))]
+)
 def test_chance_is_drawn_anew_for_each_copy(env, outcomes):
     with collector_of(env, size=1) as collector:
         simulator = simulator_of(collector.envs)
         collector.advance(0)
         copies = simulator.live(np.zeros(200, int))
-    roll = np.full(200, env is Gamble, int)
+    roll = np.ones(200, int) if env is Gamble else simulator.turns(copies).masks.argmax(axis=1)
     after, rewards, by_chance = simulator.play(copies, roll, np.random.default_rng(0))
     results = rewards if env is Gamble else simulator.turns(after).observations
     assert by_chance.all()
-    assert len(np.unique(results, axis=0)) == outcomes
+    assert len(np.unique(results, axis=0)) in outcomes
 
 
 class Dealt(Gamble):
@@ -144,6 +148,7 @@ class Lopsided(Nim):
         ("openspiel:kuhn_poker", r"hidden information. Use et.PPO\(magnet"),
         ("openspiel:oshi_zumo", "move simultaneously"),
         ("openspiel:stones_and_gems", "future random draws"),
+        ("pgx:kuhn_poker", "hidden information"),
         ("Pendulum-v1", "continuous. Use et.SAC"),
         ("CartPole-v1", "cannot be copied.*et.Game"),
         ("pettingzoo:classic/connect_four-v3", "Use everyturn:connect_four"),
@@ -169,6 +174,7 @@ def test_a_game_that_search_cannot_play_fairly_is_refused(env, message):
         ({"legal_actions": lambda self: [True, False]}, "not actions below num_actions"),
         ({"play": lambda self, *_: setattr(self, "mover", 2)}, "mover is 2"),
         ({"play": lambda self, *_: 1.0}, "one reward for each player"),
+        ({"play": lambda self, *_: [1, 0]}, "do not add up to 0"),
         ({"observation": lambda self: {"stones": 1}}, "not an array of finite numbers"),
         ({"observation": lambda self: [1] * self.stones}, "changed its shape"),
     ],

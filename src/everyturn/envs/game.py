@@ -19,6 +19,8 @@ class Game(ABC):
 
     num_players: int = 2
     num_actions: int
+    zero_sum: bool = False
+    """Set it if the rewards of each move add up to 0. Two players then learn faster."""
     mover: int = 0
     """The seat of the player to move, from 0. A player may move several times in a row."""
 

@@ -14,7 +14,7 @@ from everyturn.spaces.layout import Array
 class ConnectFourSimulator(Simulator):
     def __init__(self, env: game.ConnectFour) -> None:
         self._env, board = env, cells_of((game.ROWS, game.COLUMNS, 2))
-        self.spec = GameSpec(2, 1.0, board, *orders_of(mirror, board, board.size, game.COLUMNS))
+        self.spec = GameSpec(2, True, board, *orders_of(mirror, board, board.size, game.COLUMNS))
 
     def live(self, envs: Array) -> Array:
         return self._env.positions[envs]

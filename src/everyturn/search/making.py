@@ -5,6 +5,7 @@ from typing import Any
 
 from everyturn.envs.adapters.game import GameAdapter
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter
+from everyturn.envs.adapters.pgx import Pgx
 from everyturn.envs.game import Game
 from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.envs.slots import SlottedEnvs
@@ -25,6 +26,8 @@ def simulator_of(envs: Envs) -> Simulator:
     )
     if isinstance(env, ConnectFour):
         return ConnectFourSimulator(env)
+    if isinstance(env, Pgx):
+        return _pgx_simulator(env)
     if isinstance(adapters[0], OpenSpielAdapter):
         return OpenSpielSimulator(adapters)  # type: ignore[arg-type]
     if isinstance(adapters[0], GameAdapter):
@@ -52,9 +55,7 @@ def positions_of(given: Sequence[Any]) -> Positions:
     elif hasattr(first, "get_game"):
         simulator = OpenSpielSimulator([OpenSpielAdapter(first.get_game())])
     elif hasattr(first, "env_id"):
-        from everyturn.search.pgx import simulator_named
-
-        simulator = simulator_named(first.env_id)
+        simulator = _pgx_simulator(Pgx(first.env_id))
     elif hasattr(first, "__len__") and not isinstance(first, Mapping):
         simulator = ConnectFourSimulator(ConnectFour())
     else:
@@ -63,3 +64,9 @@ def positions_of(given: Sequence[Any]) -> Positions:
             f"the list of the columns played. It is not {first!r:.60}."
         )
     return Positions(simulator, simulator.rows(given))
+
+
+def _pgx_simulator(env: Pgx) -> Simulator:
+    from everyturn.search.pgx import PgxSimulator  # it needs the extra "pgx"
+
+    return PgxSimulator(env)

@@ -52,7 +52,7 @@ class _ObjectSimulator(Simulator):
 class OpenSpielSimulator(_ObjectSimulator):
     def __init__(self, adapters: Sequence[OpenSpielAdapter]) -> None:
         self._adapters, game = adapters, adapters[0].env
-        kind, players = game.get_type(), game.num_players()
+        kind = game.get_type()
         name = kind.short_name
         if kind.dynamics.name != "SEQUENTIAL":
             raise hidden_information(name, "its players move simultaneously")
@@ -66,8 +66,7 @@ class OpenSpielSimulator(_ObjectSimulator):
         symmetries = None if board is None else SYMMETRIES.get(name)
         cells = np.arange(size) if board is None else board
         orders = orders_of(symmetries, cells, size, game.num_distinct_actions())
-        duel = players == 2 and kind.utility.name == "ZERO_SUM"
-        self.spec = GameSpec(players, game.max_utility() if duel else None, board, *orders)
+        self.spec = GameSpec(game.num_players(), kind.utility.name == "ZERO_SUM", board, *orders)
 
     def live(self, envs: Array) -> Array:
         return objects([self._adapters[env].position for env in envs.tolist()])
@@ -100,7 +99,8 @@ class GameSimulator(_ObjectSimulator):
         self._adapters, self._shape, game = adapters, adapters[0].shape, adapters[0].env
         cells = cells_of(self._shape)
         orders = orders_of(game.symmetries, cells, cells.size, game.num_actions)
-        self.spec = GameSpec(game.num_players, None, cells if cells.ndim == 3 else None, *orders)
+        board = cells if cells.ndim == 3 else None
+        self.spec = GameSpec(game.num_players, bool(game.zero_sum), board, *orders)
 
     def live(self, envs: Array) -> Array:
         return objects([self._adapters[env].env for env in envs.tolist()])

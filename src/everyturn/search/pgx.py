@@ -1,13 +1,14 @@
 """The simulator of pgx's games. A position is a record, with a field for each leaf of a state."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import pgx
 
+from everyturn.envs.adapters.pgx import Pgx
 from everyturn.errors import UsageError
 from everyturn.search.simulator import (
     SYMMETRIES,
@@ -30,20 +31,18 @@ _LEAST_BATCH = 16
 
 
 class PgxSimulator(Simulator):
-    def __init__(self, game: Any, live: Callable[[], Any]) -> None:
-        """`live` gives the batched state of the environments."""
-        if game.id not in _WITH_CHANCE | _WITHOUT_CHANCE:
-            raise hidden_information(f"pgx:{game.id}")
-        self._id, self._live, self._step = game.id, live, jax.jit(jax.vmap(game.step))
-        one = jax.eval_shape(game.init, jax.random.PRNGKey(0))
+    def __init__(self, env: Pgx) -> None:
+        if env.name not in _WITH_CHANCE | _WITHOUT_CHANCE:
+            raise hidden_information(f"pgx:{env.name}")
+        self._env, self._id, one = env, env.name, env.shapes
         leaves, tree = jax.tree_util.tree_flatten_with_path(one)
         fields = [(jax.tree_util.keystr(path), x.dtype, x.shape) for path, x in leaves]
         self._dtype = np.dtype(fields, align=True)
         self._fields = jax.tree.unflatten(tree, [name for name, *_ in fields])  # a state of names
         cells = cells_of(one.observation.shape)
-        orders = orders_of(SYMMETRIES.get(game.id), cells, cells.size, game.num_actions)
-        stake = {"2048": None, "backgammon": 3.0}.get(game.id, 1.0)
-        self.spec = GameSpec(game.num_players, stake, cells if cells.ndim == 3 else None, *orders)
+        orders = orders_of(SYMMETRIES.get(env.name), cells, cells.size, one.legal_action_mask.size)
+        board = cells if cells.ndim == 3 else None
+        self.spec = GameSpec(one.rewards.size, one.rewards.size > 1, board, *orders)
 
     def _records(self, state: Any) -> Array:
         records = np.empty(np.shape(state.current_player), self._dtype)
@@ -52,7 +51,7 @@ class PgxSimulator(Simulator):
         return records
 
     def live(self, envs: Array) -> Array:
-        return self._records(self._live())[envs]
+        return self._records(self._env.states)[envs]
 
     def rows(self, positions: Sequence[Any]) -> Array:
         for each in positions:
@@ -68,7 +67,7 @@ class PgxSimulator(Simulator):
         index = np.arange(max(_LEAST_BATCH, 1 << (count - 1).bit_length())) % count
         state = jax.tree.map(lambda name: positions[name][index], self._fields)
         keys = rng.integers(2**32, size=(len(index), 2), dtype=np.uint32)
-        after = self._records(self._step(state, actions[index], keys))[:count]
+        after = self._records(_batched_step(self._id)(state, actions[index], keys))[:count]
         return after, after[self._fields.rewards], np.full(count, self._id in _WITH_CHANCE)
 
     def turns(self, positions: Array) -> Turns:
@@ -80,6 +79,5 @@ class PgxSimulator(Simulator):
 
 
 @functools.cache
-def simulator_named(name: str) -> PgxSimulator:
-    """For positions that a user holds. It is kept, since each one compiles its own step."""
-    return PgxSimulator(pgx.make(name), lambda: None)
+def _batched_step(name: str) -> Any:
+    return jax.jit(jax.vmap(pgx.make(name).step))

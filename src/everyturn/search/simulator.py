@@ -19,8 +19,8 @@ class GameSpec:
     """What an algorithm that searches may know of its game. A checkpoint stores it."""
 
     num_players: int
-    stake: float | None
-    """For a zero-sum game of two players, the most that one can win. Otherwise None."""
+    zero_sum: bool
+    """Whether the players' rewards always add up to 0."""
     board: Array | None
     """[rows, columns, planes]: where each cell's planes lie in the flattened observation."""
     obs_orders: Array

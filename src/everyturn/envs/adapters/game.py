@@ -74,6 +74,8 @@ def checked_play(game: Game, action: int, rng: np.random.Generator) -> list[floa
         return [0.0] * game.num_players
     if (rewards := _numbers(game, "play()", given, np.float64)).shape != (game.num_players,):
         raise _broken(game, f"play() gave {given!r:.60}, not None or one reward for each player")
+    if game.zero_sum and abs(rewards.sum()) > 1e-6 * abs(rewards).max():
+        raise _broken(game, f"zero_sum is set, but the rewards {given!r:.60} do not add up to 0")
     return rewards.tolist()
 
 

@@ -17,6 +17,7 @@ class Pgx(ArrayEnv):
 
     def __init__(self, name: str, /) -> None:
         shapes, self._reset, self._step = _compiled(name)
+        self.name, self.shapes = name, shapes
         self._players = np.arange(shapes.rewards.size)
         if len(self._players) > 1:
             self.possible_agents = [f"player_{player}" for player in self._players]
@@ -31,16 +32,16 @@ class Pgx(ArrayEnv):
         import jax
 
         self._all = np.arange(num_envs)
-        self._keys, self._states = jax.random.split(jax.random.PRNGKey(seed), num_envs), None
+        self._keys, self.states = jax.random.split(jax.random.PRNGKey(seed), num_envs), None
 
     def reset(self, envs: Array) -> ArrayTick:
-        return self._tick(*self._reset(self._keys, self._states, np.isin(self._all, envs)))
+        return self._tick(*self._reset(self._keys, self.states, np.isin(self._all, envs)))
 
     def step(self, actions: Array) -> ArrayTick:
-        return self._tick(*self._step(self._keys, self._states, actions))
+        return self._tick(*self._step(self._keys, self.states, actions))
 
     def _tick(self, keys: Any, states: Any) -> ArrayTick:
-        self._keys, self._states = keys, states
+        self._keys, self.states = keys, states
         seen = {"observation": states.observation, MASK: states.legal_action_mask}
         obs = {key: for_all_slots(each, len(self._players)) for key, each in seen.items()}
         moves = np.asarray(states.current_player)[:, None] == self._players
