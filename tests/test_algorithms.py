@@ -6,27 +6,30 @@ import torch
 from gymnasium import spaces
 
 import everyturn as et
-from everyturn.algorithms.ppo import PPOLearner, sequences
-from everyturn.learning.optimizer import Optimizer
+from everyturn import toolkit as tk
+from everyturn.learning.epochs import sequences
+from everyturn.learning.updater import Updater
 from tests.schedules import Schedules, keys_of
 from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, network_of, target_of, weights_of
 
 
 @pytest.fixture
-def ppo_returns(monkeypatch):
+def ppo_returns():
     """The returns that PPO computes when an observation's value is the observation itself."""
-    found, targets = [], PPOLearner.targets
-    monkeypatch.setattr(
-        PPOLearner, "values", lambda _, tensors, rows: tensors["inputs"]["flat"][:, 0].numpy()
-    )
-    monkeypatch.setattr(
-        PPOLearner, "targets", lambda *given: found.append(targets(*given)) or found[-1]
-    )
+    found = []
+
+    class Known(et.PPO):
+        def network(self, spec):
+            net = super().network(spec)
+            net.critic.moments[1] = 1
+            net.critic.adapt = found.append
+            net.value = lambda batch, features=None: batch["inputs"]["flat"][:, 0]
+            return net
 
     def run(env, steps, others=None, **settings):
-        algorithm = et.PPO(**{"gamma": 0.9, "gae_lambda": 1} | settings)
+        algorithm = Known(**{"gamma": 0.9, "gae_lambda": 1} | settings)
         et.Trainer(env, {"a": algorithm, **(others or {})}, num_envs=1).train(steps)
-        return found[-1][1].tolist()
+        return found[-1].tolist()
 
     return run
 
@@ -108,20 +111,20 @@ def test_discounting_per_step_and_per_tick(ppo_returns, discount_by, expected):
 
 
 def test_ppos_loss_clips_and_ignores_rows_of_weight_0():
-    learner = et.Trainer(lambda: Toy(actions=spaces.Discrete(2)), et.PPO(entropy=0.1))._learners[
-        "policy"
-    ]
-    fix_outputs(learner.network.actor, [0.0, 0.0])
-    fix_outputs(learner.network.critic, [1.0])
+    algorithm, update = et.PPO(entropy=0.1), tk.Update(None)
+    network = network_of(et.Trainer(lambda: Toy(actions=spaces.Discrete(2)), algorithm))
+    fix_outputs(network.actor, [0.0, 0.0])
+    fix_outputs(network.critic, [1.0])
+    update.scheduled = algorithm.schedules(0)
     batch = {
         "inputs": {"flat": torch.zeros(3, 1)},
-        "picks": torch.zeros(3, 1, dtype=torch.long),
+        "discrete": torch.zeros(3, 1, dtype=torch.long),
         "action_logp": torch.tensor([0.25, 0.25, 0.1]).log(),  # ratios of 2, 2 and 5
         "advantages": torch.tensor([1.0, -1.0, 50.0]),
         "returns": torch.tensor([3.0, 1.0, 50.0]),
         "weights": torch.tensor([0.5, 0.5, 0.0]),
     }
-    loss, _ = learner.loss(batch, learner.knobs())
+    loss = algorithm.loss(network, tk.Batch(batch), update).total
     assert loss.item() == pytest.approx(-(1.2 - 2) / 2 + 0.5 * 4 / 2 - 0.1 * np.log(2))
 
 
@@ -200,20 +203,20 @@ def test_sacs_target_moves_by_tau_in_each_update():
 
 
 def test_each_of_sacs_losses_reaches_only_its_own_weights():
-    learner = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC())._learners["policy"]
-    network, zeros = learner.network, torch.zeros(1, 1)
+    trainer = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC())
+    network, zeros = network_of(trainer), torch.zeros(1, 1)
     fix_outputs(network.actor, [0.0, 0.0])
     fix_outputs(network.critics, [[[1.0]], [[2.0]]])
-    fix_outputs(learner.optimizer.target.network.critics, [[[7.0]], [[4.0]]])
+    fix_outputs(target_of(trainer).critics, [[[7.0]], [[4.0]]])
     batch = {
         "inputs": {"flat": zeros},
         "new_inputs": {"flat": zeros},
-        "reals": zeros,
+        "continuous": zeros,
         "noise": zeros,
         "new_noise": zeros,
     }
     batch |= {"rewards": torch.ones(1), "discounts": torch.tensor([0.5]), "weights": torch.ones(1)}
-    learner.loss(batch, {})[0].backward()
+    et.SAC().loss(network, tk.Batch(batch), tk.Update(target_of(trainer))).total.backward()
     entropy = 0.5 * np.log(2 * np.pi)  # minus the log-density of a standard normal at 0
     target = 1 + 0.5 * (4 + entropy)
     assert network.critics.tensors()[-1].grad.ravel().tolist() == pytest.approx(
@@ -223,16 +226,22 @@ def test_each_of_sacs_losses_reaches_only_its_own_weights():
     assert network.actor.tensors()[-1].grad.tolist() == pytest.approx([0, -1], abs=1e-5)
 
 
-def test_the_optimizer_equals_torchs_adam_with_clipping():
+@pytest.mark.parametrize("options", [{}, {"betas": (0.5, 0.9), "weight_decay": 0.3}])
+def test_our_adam_equals_torchs_with_clipping(options):
+    class Squares(et.Algorithm):
+        def optimizer(self, net):
+            return tk.Adam(eps=1e-5, **options)
+
+        def loss(self, net, batch, update):
+            return net(batch["x"]).square().sum()
+
     torch.manual_seed(0)
     mine, theirs, x = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2), torch.randn(8, 3)
     theirs.load_state_dict(mine.state_dict())
-    optimizer = Optimizer(
-        mine, lambda batch, _: (mine(batch["x"]).square().sum(), ()), 0.5, 1e-5, False
-    )
-    adam = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    updater = Updater(Squares(lr=0.01, max_grad_norm=0.5), mine)
+    adam = torch.optim.AdamW(theirs.parameters(), 0.01, eps=1e-5, **{"weight_decay": 0} | options)
     for _ in range(20):
-        optimizer.step({"x": x}, 0.01, {})
+        updater.step({"x": x}, {"lr": 0.01}, reporting=False)
         adam.zero_grad()
         theirs(x).square().sum().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)

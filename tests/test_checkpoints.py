@@ -73,9 +73,9 @@ def test_dqn_goes_on_with_its_schedules_target_and_buffer(save_buffer, tmp_path)
     trainer.train(600)
     trainer.save(tmp_path)
     again = et.Trainer.load(tmp_path)
-    targets = [each._learners["policy"].optimizer.target.flat for each in (trainer, again)]
+    targets = [each._learners["policy"].updater.target.blocks[0] for each in (trainer, again)]
     assert torch.equal(*targets)
-    assert network_of(again).epsilon == pytest.approx(0.43)
+    assert again._policy_set.policies["policy"].scheduled["epsilon"] == pytest.approx(0.43)
     found = again.train(0)["policies"]["policy"]
     assert (found["lr"], found["buffer_steps"]) == (pytest.approx(4e-4), 600 * save_buffer)
     metrics = again.train(400)

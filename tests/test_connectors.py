@@ -46,9 +46,9 @@ def test_normalisation_is_saved_and_stands_still_once_loaded(tmp_path, python):
     code = f"""
 import everyturn as et
 policy = et.load_policy({str(tmp_path)!r})
-network, seen = policy._actor.network, set()
-infer = network.infer
-network.infer = lambda batch: seen.add(round(float(batch["obs"][0, 0]), 4)) or infer(batch)
+inference, seen = policy._actor.inference, set()
+infer = inference.outputs
+inference.outputs = lambda batch: seen.add(round(float(batch["obs"][0, 0]), 4)) or infer(batch)
 print({{policy.act([110.0]) for _ in range(100)}}, seen)
 """
     assert python(code) == f"{{{odds.argmax()}}} {{1.0}}\n"

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import everyturn as et
-from everyturn.models.distributions import ILLEGAL, log_sum_exp
+from everyturn.models.actions import ILLEGAL
+from everyturn.models.distributions import log_sum_exp
 
 
 @pytest.mark.parametrize("rows", [1, 36, 37, 500])

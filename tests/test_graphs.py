@@ -50,7 +50,7 @@ def test_a_graph_equals_the_eager_update(env, algorithm, device):
     expected, found = (each.train(0)["policies"]["policy"] for each in (eager, graph))
     assert found.pop("return") == expected.pop("return")
     assert found == pytest.approx(expected, abs=1e-3, rel=1e-3)
-    assert len(graph._learners["policy"].optimizer.graph._graphs) == 1  # though the rows varied
+    assert len(graph._learners["policy"].updater.graph._graphs) == 1  # though the rows varied
     if device == "cpu":
         built = {
             path: path.stat().st_mtime_ns for path in Path(os.environ["EVERYTURN_CACHE"]).iterdir()
@@ -95,7 +95,7 @@ def test_without_a_compiler_the_default_is_eager_and_compile_true_says_so(monkey
     def mode(steps):
         trainer = et.Trainer("CartPole-v1", et.PPO())
         with trainer._learners.tuned(steps, 0):
-            return bool(trainer._learners["policy"].optimizer.graph)
+            return bool(trainer._learners["policy"].updater.graph)
 
     assert (mode(10_000), mode(10**8)) == (False, graphs.has_compiler())
     monkeypatch.setenv("CXX", "no-such-compiler")

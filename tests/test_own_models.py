@@ -89,7 +89,6 @@ class Trunk(nn.Linear):
         return super().forward(batch["obs"])
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the last optimizer owns the trunk")
 def test_each_policys_updates_reach_a_shared_trunk():
     def moves(*rates):
         trunk = Trunk(1, 3)

@@ -211,7 +211,7 @@ def test_a_target_network_starts_from_the_given_run_too(tmp_path, kind, env):
     first.save(tmp_path)
     second = et.Trainer(env, algorithm, start_from=tmp_path)
     theirs, mine = (each._learners["policy"] for each in (first, second))
-    assert torch.equal(mine.optimizer.target.flat, theirs.optimizer.weights.flat)
+    assert torch.equal(mine.updater.target.blocks[0], theirs.updater.weights.blocks[0])
     states = [each.policy.get_state()["connectors"]["learner"] for each in (mine, theirs)]
     np.testing.assert_equal(*states)
 

@@ -205,7 +205,7 @@ def test_a_second_ctrl_c_in_an_update_saves_the_last_whole_round(tmp_path, monke
     def impatient(*arguments, **keywords):
         if trainer._learners["policy"].env_steps == 64:
             with torch.no_grad():
-                trainer._learners["policy"].optimizer.weights.flat.add_(1)  # half an update
+                trainer._learners["policy"].updater.weights.blocks[0].add_(1)  # half an update
             signal.raise_signal(signal.SIGINT)
             signal.raise_signal(signal.SIGINT)
         return grad(*arguments, **keywords)

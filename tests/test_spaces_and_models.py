@@ -158,11 +158,11 @@ def test_text_passes_through_the_log_and_the_error_names_the_setting_that_drops_
 def test_acting_in_numpy_equals_the_torch_network():
     trainer = et.Trainer("CartPole-v1", et.PPO(**QUICK))
     trainer.train(256)
-    network = network_of(trainer)
+    inference = trainer._policy_set.policies["policy"].inference
     obs = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-    assert network._in_numpy
-    expected = network({"flat": torch.from_numpy(obs)})[0].detach().numpy()
-    assert network.infer({"obs": obs})[0] == pytest.approx(expected, abs=1e-6)
+    assert inference._mlp
+    expected = inference.network(inference.batch({"obs": obs})).detach().numpy()
+    assert inference.outputs({"obs": obs})[0] == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def network_of(trainer, name="policy"):
 
 
 def target_of(trainer, name="policy"):
-    return trainer._learners[name].optimizer.target.network
+    return trainer._learners[name].updater.target.network
 
 
 def fix_outputs(head, outputs):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from everyturn.errors import UsageError as UsageError
     from everyturn.evaluation.tournament import round_robin as round_robin
     from everyturn.experience.views import View as View
+    from everyturn.learning.algorithm import Algorithm as Algorithm
     from everyturn.policies.league import League as League
     from everyturn.policies.loading import load_policy as load_policy
     from everyturn.replay.buffer import ReplayBuffer as ReplayBuffer
@@ -57,6 +58,7 @@ _HOMES = {
     "datasets.parquet": ["read_dataset", "write_dataset"],
     "datasets.minari": ["from_minari", "to_minari"],
     "datasets.recording": ["record"],
+    "learning.algorithm": ["Algorithm"],
     "algorithms.ppo": ["PPO"],
     "algorithms.dqn": ["DQN"],
     "algorithms.sac": ["SAC"],

@@ -1,74 +1,88 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from everyturn.experience.batch import Batch
-from everyturn.learning.off_policy import OffPolicy, ReplayLearner
-from everyturn.learning.optimizer import Knobs
-from everyturn.learning.settings import Positive, Share, Whole
-from everyturn.models.networks import Body, SquashedNetwork
+from everyturn import toolkit as tk
+
+_LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
 
 
-class SAC(OffPolicy):
+class SACNetwork(tk.Network):
+    """The outputs are means and log deviations. It also has twin critics and the temperature."""
+
+    def __init__(self, spec: tk.Spec, temperature: float) -> None:
+        size = spec.require_bounded()
+        super().__init__(spec, 2 * size)
+        self.critics = spec.head(self.width + size, 1, copies=2)
+        self.log_temperature = nn.Parameter(torch.tensor(temperature).log())
+
+    def q(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
+        """[2, N]."""
+        return self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2)
+
+    def draw(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions [N, D] for standard normal `noise`, and their log-density [N]."""
+        mean, log_std = self.actor(features).chunk(2, dim=1)
+        return tk.squashed_normal(mean, log_std.clamp(_LEAST_LOG_STD, _MOST_LOG_STD), noise)
+
+
+class SAC(tk.OffPolicy):
     """Off-policy learning for bounded Box actions, in any nesting."""
 
-    learning_starts: Whole = 500
-    tau: Share = 0.005
+    learning_starts: tk.Whole = 500
+    tau: tk.Share = 0.005
     """How far each update moves the target critics toward the critics."""
-    temperature: Positive = 1.0
+    temperature: tk.Positive = 1.0
     """The first weight of the entropy."""
     target_entropy: float | None = None
     """What the temperature steers the entropy to. By default -1 per entry of the action."""
 
-    def _network(self, body: Body, state_width: int) -> SquashedNetwork:
-        return SquashedNetwork(body, self.temperature)
+    def data(self) -> tk.Replay:
+        return super().data().with_columns("noise", "new_noise")
 
-    def _learner(self) -> "type[SACLearner]":
-        return SACLearner
+    def network(self, spec: tk.Spec) -> SACNetwork:
+        return SACNetwork(spec, self.temperature)
 
+    def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
+        return tk.Polyak(self.tau)
 
-class SACLearner(ReplayLearner):
-    settings: SAC
-    reports = ("critic_loss", "actor_loss", "entropy", "temperature")
-
-    def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         """The sum of three losses, each of which reaches only its own weights."""
-        network, weights = self.network, batch["weights"]
-        target: Any = self.optimizer.target
         with torch.no_grad():
-            temperature = network.log_temperature.exp()
-            actions, logp = network.draw(network.encoder(batch["new_inputs"]), batch["new_noise"])
-            values = target.network.q(target.network.encoder(batch["new_inputs"]), actions).amin(0)
-            targets = batch["rewards"] + batch["discounts"] * (values - temperature * logp)
+            temperature, later, target = net.log_temperature.exp(), batch.next, update.target
+            actions, log_prob = net.draw(net.features(later), later["noise"])
+            values = target.q(target.features(later), actions).amin(0)
+            targets = batch["rewards"] + batch["discounts"] * (values - temperature * log_prob)
 
-        features = network.encoder(batch["inputs"])
-        errors = network.q(features, batch["reals"]) - targets
-        critic_loss = 0.5 * errors.square().sum(0).dot(weights)
+        features = net.features(batch)
+        errors = net.q(features, batch["continuous"]) - targets
+        critic_loss = 0.5 * batch.mean(errors.square().sum(0))
 
         features = features.detach()  # the critics alone train the encoder
-        actions, logp = network.draw(features, batch["noise"])
-        values = network.q(features, actions, frozen=True).amin(0)
-        actor_loss = (temperature * logp - values).dot(weights)
+        actions, log_prob = net.draw(features, batch["noise"])
+        values = net.q(features, actions, frozen=True).amin(0)
+        actor_loss = batch.mean(temperature * log_prob - values)
 
-        entropy = -logp.detach().dot(weights) / weights.sum()
-        wanted = self.settings.target_entropy
-        excess = entropy - (-network.actions.reals if wanted is None else wanted)
-        loss = critic_loss + actor_loss + network.log_temperature * excess
-        with torch.no_grad():
-            report = torch.stack([critic_loss, actor_loss, entropy, temperature])
-            return loss, (report, errors.abs().mean(0))
+        entropy = -batch.mean(log_prob.detach()) / batch["weights"].sum()
+        wanted = -net.actions.continuous if self.target_entropy is None else self.target_entropy
+        total = critic_loss + actor_loss + net.log_temperature * (entropy - wanted)
+        metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss}
+        metrics |= {"entropy": entropy, "temperature": temperature}
+        return tk.Loss(total, metrics, errors.detach().abs().mean(0) if self.prioritized else None)
 
-    def arrays(self, batch: Batch) -> Batch:
-        arrays = super().arrays(batch)
-        noise = self.rng.standard_normal((2, *arrays["reals"].shape), np.float32)
-        return arrays | {"noise": noise[0], "new_noise": noise[1]}
+    def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
+        size = net.actions.continuous
 
-    def knobs(self) -> dict[str, float]:
-        return {"tau": self.settings.tau}
+        def act(decision: tk.Decision) -> dict[str, Any]:
+            if decision.explore and decision.scheduled["warm_up"]:
+                return decision.uniform()
+            mean, log_std = decision.outputs[:, :size], decision.outputs[:, size:]
+            log_std = np.minimum(np.maximum(log_std, _LEAST_LOG_STD), _MOST_LOG_STD)
+            return decision.sample(mean, log_std, squash=True)
 
-    def epsilon(self) -> float:
-        return float(self.env_steps < self.settings.learning_starts)
+        return act

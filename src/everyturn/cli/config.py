@@ -13,7 +13,7 @@ from everyturn.errors import UsageError, suggest
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 _LARGEST = 2**20  # characters
-_CODE = ("model", "env_to_module", "module_to_env", "learner", "assign")
+_CODE = ("model", "env_to_module", "module_to_env", "learner", "assign", "algorithm")
 _NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
     r"env|out|dataset|start_from|eval_opponent|assign\..+|policies\.[^.]+\.frozen"
 )
@@ -93,7 +93,7 @@ def _check(value: Any, keys: tuple[Any, ...] = ()) -> None:
 
 
 def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Import the models, connectors and functions that the user has named as "module:name"."""
+    """Import the classes, functions and objects that the user has named as "module:name"."""
     return {key: _imported(key, each) if key in _CODE else each for key, each in settings.items()}
 
 
@@ -108,7 +108,7 @@ def _imported(key: str, value: Any) -> Any:
         found = pkgutil.resolve_name(value)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import {value!r} for {key}: {error}") from error
-    return found() if isinstance(found, type) and key != "model" else found
+    return found() if isinstance(found, type) and key not in ("model", "algorithm") else found
 
 
 def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -116,7 +116,7 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
     A policy's table goes before the flat keys, which apply to every policy that knows them.
     """
-    from everyturn.policies.config_io import algorithm_of
+    from everyturn.policies.config_io import class_of
     from everyturn.policies.spec import PolicySpec
     from everyturn.training.settings import RunSettings
 
@@ -137,7 +137,7 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
             for key in table.keys() - {"frozen"}:
                 raise UsageError(f"Policy {name!r} is frozen, so it takes no {key}.")
             continue
-        kind, table = type(algorithm_of(table.get("algo", algo))), dict(table)
+        kind, table = class_of(_imported("algorithm", table.get("algo", algo))), dict(table)
         table.pop("algo", None)
         for key in own:
             if key in table or key in settings:

@@ -35,7 +35,9 @@ Pairs = Annotated[
 Code = Annotated[
     list[str] | None,
     Option(
-        "--set", metavar="KEY=MODULE:NAME", help="Your own model or connectors, if the run had any."
+        "--set",
+        metavar="KEY=MODULE:NAME",
+        help="Your own algorithm, model or connectors, if the run had any.",
     ),
 ]
 Env = Annotated[str | None, Option(help="The environment, if it was your own code: MODULE:NAME.")]
@@ -70,7 +72,9 @@ def train(
             help="CartPole-v1, pettingzoo:classic/connect_four-v3, openspiel:NAME or MODULE:NAME."
         ),
     ] = None,
-    algo: Annotated[str | None, Option(help="ppo (the default), dqn, sac or bc.")] = None,
+    algo: Annotated[
+        str | None, Option(help="ppo (the default), dqn, sac, bc, or your MODULE:CLASS.")
+    ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,
     out: Annotated[
@@ -104,12 +108,13 @@ def train(
     algorithm, settings = trainer_arguments(chosen)
     if env is None and "dataset" not in settings:
         raise UsageError("Name an environment, as in: everyturn train CartPole-v1")
-    name = f"{env or 'dataset'}-{chosen.get('algo', 'ppo')}"
+    algo = str(chosen.get("algo", "ppo"))
+    name = f"{env or 'dataset'}-{algo.rpartition(':')[2]}"
     with (
         contextlib.nullcontext(settings["out"]) if "out" in settings else _new_folder(name) as out,
         Trainer(env, algorithm, **settings | {"out": out}) as trainer,
     ):
-        _run(trainer, count, out)
+        _run(trainer, count, out, algo if ":" in algo else None)
 
 
 @app.command()
@@ -125,7 +130,8 @@ def resume(
     """Go on from a run's last checkpoint."""
     from everyturn.training.trainer import Trainer
 
-    settings = with_imports(with_pairs({}, pairs or [])) | _given(env=env, workers=workers)
+    typed = with_pairs({}, pairs or [])
+    settings = with_imports(typed) | _given(env=env, workers=workers)
     settings.setdefault("out", folder)
     count = None if steps is None else whole_number("steps", steps)
     with Trainer.load(folder, **settings) as trainer:
@@ -139,14 +145,15 @@ def resume(
                 trainer._saver.finish()
                 say(f"Saved in {settings['out']}.")
         else:
-            _run(trainer, count or left, settings["out"])
+            _run(trainer, count or left, settings["out"], typed.get("algorithm"))
 
 
-def _run(trainer: Any, steps: int, folder: object) -> None:
+def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> None:
     from everyturn.envs.ids import names_user_code
 
     own_env = ["--env", trainer._env] if names_user_code(trainer._env or "") else []
-    quoted = shlex.join([str(folder), *own_env])
+    own = ["--set", f"algorithm={own_algorithm}"] if isinstance(own_algorithm, str) else []
+    quoted = shlex.join([str(folder), *own_env, *own])
     try:
         with progress(trainer, steps) as callback:
             metrics = trainer.train(steps, callback)
@@ -168,6 +175,7 @@ def _run(trainer: Any, steps: int, folder: object) -> None:
         return
     names = list(trainer._policy_set.policies)
     name = f", name={names[0]!r}" if len(names) > 1 else ""
+    name += f", algorithm={own[1].rpartition(':')[2]}" if own else ""
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
     say(f"  Evaluate it:  everyturn eval {quoted}")
     say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
@@ -197,7 +205,7 @@ def evaluate(
     from everyturn.envs.ids import factory_of
     from everyturn.evaluation import reports, video
     from everyturn.policies.saved_env import saved_env
-    from everyturn.training import ownership
+    from everyturn.storage import ownership
 
     if gif:
         ownership.require_free(gif)
@@ -314,11 +322,10 @@ def export(
 ) -> None:
     """Write a run's greedy policy as one ONNX graph."""
     from everyturn.policies.loading import load_policy
-    from everyturn.training.ownership import EXPORT, exporting
+    from everyturn.storage.ownership import EXPORT
 
     policy, out = load_policy(folder, name, **_code(code)), out or folder / EXPORT
-    with exporting(folder.expanduser(), out.expanduser()) as path:
-        ports = policy.export(path)
+    ports = policy.export(out)
     say(f"Wrote {out}\n{table(ports)}")
 
 
@@ -345,8 +352,10 @@ def _args(pairs: list[str] | None) -> dict[str, Any]:
 
 def _code(pairs: list[str] | None) -> dict[str, Any]:
     code = with_imports(with_pairs({}, pairs or []))
-    for key in code.keys() - {"model", "env_to_module", "module_to_env"}:
-        raise UsageError(f"Here --set takes model, env_to_module or module_to_env, not {key!r}.")
+    for key in code.keys() - {"algorithm", "model", "env_to_module", "module_to_env"}:
+        raise UsageError(
+            f"Here --set takes algorithm, model, env_to_module or module_to_env, not {key!r}."
+        )
     return code
 
 

@@ -14,8 +14,8 @@ from everyturn.spaces.layout import Array
 from everyturn.storage.checkpoints import read_checkpoint
 from everyturn.storage.files import replacing
 from everyturn.storage.json_text import json_text
+from everyturn.storage.ownership import require_free
 from everyturn.training.metrics import read_metrics, scalars
-from everyturn.training.ownership import require_free
 
 
 def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:

@@ -104,8 +104,8 @@ class Pipelines:
             batch = each.inverse(batch) if hasattr(each, "inverse") else batch
         return batch["actions"]
 
-    def for_learner(self, batch: Batch, update: bool = False) -> Batch:
-        """A batch of steps as the loss reads it. With `update`, statistics first take it in."""
+    def for_both_ends(self, batch: Batch, update: bool = False) -> Batch:
+        """`for_model` on the observations of a batch of steps, and on their `new_` twins."""
         if self.env_to_module:
             names = [name.removeprefix("new_") for name in batch if name.startswith("new_")]
             agents = {"agent_id": batch["agent_id"]}
@@ -113,6 +113,11 @@ class Pipelines:
                 seen = {name: batch.pop(prefix + name) for name in names} | agents
                 seen = self.for_model(seen, update and not prefix)
                 batch |= {prefix + name: seen[name] for name in seen if name not in agents}
+        return batch
+
+    def for_learner(self, batch: Batch, update: bool = False) -> Batch:
+        """A batch of steps as the loss reads it. With `update`, statistics first take it in."""
+        batch = self.for_both_ends(batch, update)
         bypass, self._bypass = self._bypass, None
         batch = _run(self.on_batches, batch, update, bypass)
         if bypass:

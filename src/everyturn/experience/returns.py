@@ -67,15 +67,3 @@ def _summed_backwards(sums: Array, factors: Array) -> Array:
         if factors[i]:
             sums[i] += factors[i] * sums[i + 1]
     return sums
-
-
-def advantages(
-    rewards: Array, values: Array, new_values: Array, discounts: Array, continues: Array, lam: float
-) -> Array:
-    """Generalised advantage estimates. Every array is [N], with an agent's steps in a row.
-
-    `new_values` values `new_obs`, and `discounts` multiplies it: 0 after termination. Where
-    `continues` is false (an end or a cut), the estimate stops at that bootstrap.
-    """
-    errors = rewards + discounts * new_values - values
-    return discounted_sums(errors, lam * discounts * continues).astype(np.float32)

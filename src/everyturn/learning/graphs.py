@@ -1,4 +1,4 @@
-"""An optimizer's update as one graph: compiled C++ on the CPU, a CUDA graph on a GPU."""
+"""An update as one graph: compiled C++ on the CPU, a CUDA graph on a GPU."""
 
 import hashlib
 import os
@@ -18,14 +18,14 @@ from numpy._core._multiarray_umath import __cpu_features__
 from platformdirs import user_cache_path
 from torch import Tensor
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
 
 from everyturn.errors import UsageError
-from everyturn.experience.batch import Batch
 from everyturn.learning import products
-from everyturn.learning.optimizer import Knobs, Optimizer
+from everyturn.learning.updater import Result, Updater
 
-# From the leaves of a batch, followed by the knobs [K], to the loss's reports.
-Graph: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
+# From the leaves of a batch, followed by the numbers [K] that change between updates.
+Graph: TypeAlias = Callable[[list[Tensor]], Result]
 
 
 def has_compiler() -> bool:
@@ -34,77 +34,97 @@ def has_compiler() -> bool:
 
 
 class Graphs:
-    """Stands in for `Optimizer.update`, with one graph for each shape of batch.
+    """Stands in for `Updater.update`, with a graph for each shape of batch and answer of `every`.
 
     Unless it is `required`, an update that cannot be made a graph runs eagerly.
     """
 
-    def __init__(self, optimizer: Optimizer, required: bool) -> None:
-        self._optimizer, self._required = optimizer, required
+    def __init__(self, updater: Updater, required: bool) -> None:
+        self._updater, self._required = updater, required
         self._graphs: dict[Any, Graph] = {}
 
-    def __call__(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, ...]:
-        optimizer = self._optimizer
+    def __call__(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
+        updater, facts = self._updater, self._updater.facts
         leaves, structure = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
-        key = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
-        leaves.append(torch.from_numpy(np.array(list(knobs.values()), np.float32)))
-        if key not in self._graphs:
-            build = _capture if leaves[0].is_cuda else _compile
+        shapes = structure, *numbers, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+        leaves.append(torch.from_numpy(np.array(list(numbers.values()), np.float32)))
+        graph = self._graphs.get((shapes, *map(facts.every, facts._periods)))
+        if not graph:
+            build = _capture if updater.tensors[0].is_cuda else _compile
             try:
-                self._graphs[key] = build(optimizer, structure, list(knobs), leaves)
+                graph = build(updater, structure, list(numbers), leaves)
+            except UsageError:
+                raise
             except Exception as error:
+                problem = f"The update with {updater.name}.loss could not be compiled"
                 if self._required:
                     raise UsageError(
-                        f"compile=True failed, so use compile=False. The cause: {error!s:.1000}"
+                        f"compile=True failed, so use compile=False. {problem}: {error!s:.1000}"
                     ) from error
                 warnings.warn(
-                    "The update could not be compiled, so it runs eagerly, which is slower. "
-                    f"compile=False skips the attempt. The cause: {error!s:.1000}",
+                    f"{problem}, so it runs eagerly, which is slower. compile=False skips the "
+                    f"attempt. The cause: {error!s:.1000}",
                     stacklevel=2,
                 )
-                optimizer.graph = None
-                return optimizer.update(optimizer.tensors, optimizer.weights.parts, batch, knobs)
-        return tuple(self._graphs[key](leaves))
+                updater.graph = None
+                return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+            self._graphs[shapes, *map(facts.every, facts._periods)] = graph  # they may have grown
+        return graph(leaves)
+
+
+def _others(updater: Updater) -> list[Tensor]:
+    return [owner[key] for owner, key in updater.other_slots()]
 
 
 @contextmanager
-def _with_buffers(optimizer: Optimizer, buffers: list[Tensor]) -> Iterator[None]:
-    """Layers use `buffers` in the block. What they assign to a buffer is written into it."""
-    slots, before = optimizer.buffer_slots(), optimizer.buffers()
+def _with_others(updater: Updater, tensors: list[Tensor]) -> Iterator[None]:
+    """Layers use these buffers in the block. What they assign to a buffer is written into it."""
+    slots, before = updater.other_slots(), _others(updater)
     try:
-        for (owner, key), buffer in zip(slots, buffers, strict=True):
-            owner[key] = buffer
+        for (owner, key), tensor in zip(slots, tensors, strict=True):
+            owner[key] = tensor
         yield
-        for (owner, key), buffer in zip(slots, buffers, strict=True):
-            if owner[key] is not buffer:
-                buffer.copy_(owner[key].detach())
+        for (owner, key), tensor in zip(slots, tensors, strict=True):
+            if owner[key] is not tensor:
+                tensor.copy_(owner[key].detach())
     finally:
-        for (owner, key), buffer in zip(slots, before, strict=True):
-            owner[key] = buffer
+        for (owner, key), tensor in zip(slots, before, strict=True):
+            owner[key] = tensor
 
 
-def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
+class _KeptInTorch(TorchFunctionMode):
+    """Values that leave torch while tracing would be frozen into the graph."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            raise TypeError(f"it reads the values of a tensor, with {function.__name__}")
+        return function(*args, **kwargs or {})
+
+
+def _compile(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    own = len(optimizer.tensors)
-    kept = own + len(optimizer.buffers())
+    own, count = len(updater.tensors), len(updater.weights.blocks)
+    kept, results = own + len(_others(updater)), []
 
     def update(*inputs: Tensor) -> tuple[Tensor, ...]:
         tensors, batch = list(inputs[:own]), structure.unflatten(inputs[kept:-1])
-        parts = [part.detach().requires_grad_() for part in optimizer.weights.split(tensors[0])]
-        swaps = [(optimizer.weights, parts)]
-        if optimizer.target:
-            swaps.append((optimizer.target, optimizer.target.split(tensors[3])))
+        parts = [part.detach().requires_grad_() for part in updater.weights.split(tensors[:count])]
+        swaps = [(updater.weights, parts)]
+        if updater.target:
+            swaps.append((updater.target, updater.target.split(tensors[count : 2 * count])))
         with ExitStack() as stack:
-            stack.enter_context(_with_buffers(optimizer, list(inputs[own:kept])))
+            stack.enter_context(_with_others(updater, list(inputs[own:kept])))
             for weights, views in swaps:
                 named = dict(zip(weights.names, views, strict=True))
                 stack.enter_context(_reparametrize_module(weights.network, named, tie_weights=True))
-            knobs = dict(zip(names, inputs[-1].unbind(), strict=True))
-            return optimizer.update(tensors, parts, batch, knobs)
+            stack.enter_context(_KeptInTorch())
+            numbers = dict(zip(names, inputs[-1].unbind(), strict=True))
+            results.append(updater.update(tensors, parts, batch, numbers))
+        return tuple(results[0].tensors)
 
     # Tracing runs the update, so it gets copies. oneDNN's LSTM cannot be traced backward.
-    examples = [each.clone() for each in optimizer.tensors + optimizer.buffers() + leaves]
+    examples = [each.detach().clone() for each in updater.tensors + _others(updater) + leaves]
     rewrites = products.DECOMPOSITIONS | {torch.ops.aten.native_batch_norm.default: _batch_norm}
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         traced = make_fx(update, rewrites)(*examples)
@@ -113,7 +133,13 @@ def _compile(optimizer: Optimizer, structure: Any, names: list[str], leaves: lis
         node.meta.clear()  # Inductor makes its own stand-ins for the tensors
     traced.recompile()
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(_library(traced, examples)), 1)
-    return lambda leaves: runner.run(optimizer.tensors + optimizer.buffers() + leaves)
+    _, metrics, reached = results[0]
+    slots = updater.other_slots()
+    return lambda leaves: Result(
+        runner.run(updater.tensors + [owner[key] for owner, key in slots] + leaves),
+        metrics,
+        reached,
+    )
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
@@ -161,30 +187,30 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _capture(optimizer: Optimizer, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
-    places = [
-        each.to(leaves[0].device, copy=True) for each in leaves
-    ]  # a CUDA graph reads fixed addresses
-    batch, knobs = structure.unflatten(places[:-1]), dict(zip(names, places[-1], strict=True))
-    buffers = optimizer.buffers()
-    changed = [*optimizer.tensors, *buffers]
+def _capture(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
+    device, others = updater.tensors[0].device, _others(updater)
+    places = [each.to(device, copy=True) for each in leaves]  # a CUDA graph reads fixed addresses
+    batch, numbers = structure.unflatten(places[:-1]), dict(zip(names, places[-1], strict=True))
+    changed = [each.detach() for each in updater.tensors + others]
     before = [each.clone() for each in changed]
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream), _with_buffers(optimizer, buffers):
-            for _ in range(3):  # libraries allocate on their first calls
-                optimizer.update(optimizer.tensors, optimizer.weights.parts, batch, knobs)
-        with torch.cuda.graph(graph, stream=stream), _with_buffers(optimizer, buffers):
-            reports = optimizer.update(optimizer.tensors, optimizer.weights.parts, batch, knobs)
-    finally:
-        torch.cuda.synchronize()
-        torch._foreach_copy_(changed, before)
+    with torch.cuda.device(device):  # streams and graphs belong to the current device
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream), _with_others(updater, others), _KeptInTorch():
+                for _ in range(3):  # libraries allocate on their first calls
+                    updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+            with torch.cuda.graph(graph, stream=stream), _with_others(updater, others):
+                result = updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+        finally:
+            torch.cuda.synchronize()
+            torch._foreach_copy_(changed, before)
 
-    def replay(leaves: list[Tensor]) -> list[Tensor]:
-        for place, leaf in zip(places, leaves, strict=True):
-            place.copy_(leaf)
-        graph.replay()
-        return [each.clone() for each in reports]
+    def replay(leaves: list[Tensor]) -> Result:
+        with torch.cuda.device(device):
+            for place, leaf in zip(places, leaves, strict=True):
+                place.copy_(leaf, non_blocking=True)
+            graph.replay()
+            return result._replace(tensors=[each.clone() for each in result.tensors])
 
     return replay

@@ -2,28 +2,37 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from everyturn.connectors.on_episodes import rewritten
 from everyturn.episodes.records import records_in, to_logs
-from everyturn.errors import UsageError
+from everyturn.errors import UsageError, suggest
 from everyturn.experience.batch import Batch, concat_batches, continues, read_batch, take_rows
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.log import Log
-from everyturn.experience.ticks import SharedRows
-from everyturn.learning.optimizer import Knobs, Optimizer
-from everyturn.learning.settings import value_at
-from everyturn.models.encoders import as_tensors
+from everyturn.learning.algorithm import Algorithm
+from everyturn.learning.updater import Result, Updater
+from everyturn.models.actions import CONTINUOUS
+from everyturn.models.batches import MethodError, Steps, as_tensors
+from everyturn.models.encoders import Encoder, LeafEncoder
+from everyturn.models.layers import MLP
 from everyturn.models.policy import Policy
 from everyturn.sampling.rollout import Rollout
-from everyturn.spaces.layout import Array, Tree
+from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
+
+NEW_MASK = f"new_{MASK}"
+_OPTIONAL = (MASK, NEW_MASK, STATE_IN, f"new_{STATE_IN}")
+_FOR_PREPARE = ("new_inputs", "rewards", "discounts", "terminateds", "truncateds", "continues")
+_FOR_PREPARE += ("durations", "t", "eps_id", "agent_id", *_OPTIONAL)  # type: ignore[assignment]
+_OWN_METRICS = {"agent_steps", "return", "updates", "buffer_steps"}
 
 
 class Round(NamedTuple):
@@ -36,63 +45,56 @@ class Round(NamedTuple):
 
 
 class Learner(ABC):
-    """Improves one policy. A subclass gives the loss, and says which rows it sees."""
+    """Improves one policy by its algorithm. A subclass says which rows each update sees."""
 
-    reports: tuple[str, ...]  # the names of the entries of the loss's first report
-    reporting = True  # whether the next updates count in the metrics
-    has_target = False
-    adam_eps = 1e-8
-
-    def __init__(self, settings: Any, policy: Policy, seed: np.random.SeedSequence) -> None:
-        self.settings, self.policy = settings, policy
-        self.network: Any = policy.network
-        self.rng = np.random.default_rng(seed)
-        self.optimizer = Optimizer(
-            self.network, self.loss, settings.max_grad_norm, self.adam_eps, self.has_target
-        )
+    def __init__(self, policy: Policy, data: Any, seed: np.random.SeedSequence) -> None:
+        self.policy, self.data, self.device = policy, data, policy.inference.device
+        self.algorithm: Algorithm = policy.algorithm
+        self.name, self.rng = type(self.algorithm).__name__, np.random.default_rng(seed)
+        self.updater = Updater(self.algorithm, policy.network)
         self.env_steps = 0  # the clock of the schedules
-        self._recent: deque[Tensor] = deque(maxlen=16)
-
-    @abstractmethod
-    def loss(self, batch: Batch, knobs: Knobs) -> tuple[Tensor, tuple[Tensor, ...]]: ...
+        self.prepares = type(self.algorithm).prepare is not Algorithm.prepare
+        self._recent: deque[Result] = deque(maxlen=16)
+        self._from_prepare: dict[str, float] = {}
+        self._unfinished: list[Log] = []
+        _, *parts = policy.network.modules()
+        # Switching between training and evaluation is slow, and our own layers ignore it.
+        self._modeless = all(isinstance(x, MLP | LeafEncoder | nn.ModuleList) for x in parts)
+        self._frozen = _frozen_parts(policy.network)
 
     @abstractmethod
     def take(self, logs: Sequence[Log], now: Round) -> None:
         """Take in new steps, and update if it is time."""
 
-    @abstractmethod
-    def updates_in(self, env_steps: int) -> float:
-        """About how many updates so many steps lead to."""
-
-    def knobs(self) -> dict[str, float]:
-        return {}
-
-    def extra_columns(self) -> list[str]:
-        """The log's extra columns that it reads, besides the mask and those of views."""
-        return []
-
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         """`rollouts` hold this policy's steps alone."""
-        self.env_steps = now.env_steps
+        self._set_clock(now.env_steps)
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]
         self.policy.masked |= any(MASK in log.extras for log in logs)
+        if getattr(self.data, "whole_episodes", False):
+            logs = self._finished(logs, {x.eps_id for each in rollouts for x in each._results})
+        before = self.updater.updates
         self.take(logs, now)
-        if self._recent:
-            self.require_finite(sum(self._recent[-1].tolist()))
+        if self.updater.updates > before:
+            self.require_finite(self._recent[-1].tensors[0].tolist()[0], f"{self.name}.loss is")
 
-    def require_finite(self, total: float) -> None:
+    def _set_clock(self, env_steps: int) -> None:
+        self.env_steps = env_steps
+        self.policy.scheduled |= self.algorithm.schedules(env_steps)
+
+    def require_finite(self, total: float, subject: str) -> None:
         if not math.isfinite(total):
             raise UsageError(
-                f"Policy {self.policy.name!r} diverged by step {self.env_steps:,}: its numbers are "
-                "no longer finite. Lower lr, set max_grad_norm or normalize_obs, and look for NaN "
-                "in your model and connectors."
+                f"Policy {self.policy.name!r} diverged by step {self.env_steps:,}: {subject} no "
+                "longer finite. Lower lr, set max_grad_norm or normalize_obs, and look for NaN in "
+                "your loss, model and connectors."
             )
 
     def _logs_of(self, rollout: Rollout) -> list[Log]:
         if not self.policy.pipelines.on_episodes:
             return rollout.logs
         policy, episodes = self.policy, rollout.episodes()
-        needed = {*self.extra_columns(), *(view.column for view in policy.views.values())}
+        needed = {*self.data.columns, *(view.column for view in policy.views.values())}
         if not policy.spaces.masks.in_obs:
             needed.add(MASK)
         needed &= {name for log in rollout.logs for name in log.extras} | {GLOBAL_STATE}
@@ -102,104 +104,150 @@ class Learner(ABC):
             records_in(episodes), (self.policy.spaces.obs.space, self.policy.sampled.space)
         )
 
-    def new_batch(self, logs: Sequence[Log]) -> Batch | None:
-        """The steps of `logs` after the connectors, each agent's in a row. None for no rows."""
-        discount = self.settings.gamma if self.settings.discount_by == "env_step" else None
-        batches = [
-            read_batch(log, log.in_order(rows), self.policy.reader, tick_discount=discount)
-            for log in logs
-            if len(rows := log.closed())
-        ]
-        if not batches:
-            return None
-        batch = batches[0] if len(batches) == 1 else _joined(concat_batches(batches))
-        return self.connect(batch, update=True)
+    def _finished(self, logs: list[Log], ended: set[str]) -> list[Log]:
+        """The steps of the episodes that have `ended`, from now and before. The others wait."""
+        logs, self._unfinished, finished = self._unfinished + logs, [], []
+        for log in logs:
+            rows = log.closed()
+            over = np.fromiter(map(ended.__contains__, log.eps_id(rows)), bool, len(rows))
+            for place, chosen in ((finished, over), (self._unfinished, ~over)):
+                if chosen.any():
+                    place.append(log if chosen.all() else log.delivering(rows[chosen]))
+        return finished
 
-    def connect(self, batch: Batch, update: bool = False) -> Batch | None:
+    def read(self, logs: Sequence[Log], sources: bool = False) -> Batch | None:
+        """The steps of `logs`, each agent's in a row. `sources` adds each one's log and row."""
+        discount = self.algorithm.gamma if self.algorithm.discount_by == "env_step" else None
+        batches = []
+        for number, log in enumerate(logs):
+            if len(rows := log.in_order(log.closed())):
+                batches.append(read_batch(log, rows, self.policy.reader, tick_discount=discount))
+                if sources:
+                    batches[-1]["sources"] = np.stack([np.full_like(rows, number), rows], axis=1)
+        return _joined(concat_batches(batches)) if batches[1:] else batches[0] if batches else None
+
+    def connect(self, steps: Batch | None, update: bool = False) -> Batch | None:
+        """The steps after the connectors. None for no rows."""
         pipelines = self.policy.pipelines
-        if not (pipelines.env_to_module or pipelines.learner):
-            return batch
-        needed = [name for name in batch if not name.endswith("obs")]
-        batch = pipelines.for_learner(batch, update)
-        for name in (
-            name for name in needed if name not in batch and name not in self.policy.views
-        ):
-            if name.removeprefix("new_") not in self.policy.views:
+        if not (steps and (pipelines.env_to_module or pipelines.learner)):
+            return steps
+        needed = [name for name in steps if not name.endswith("obs")]
+        steps = pipelines.for_learner(steps, update)
+        for name in needed:
+            if name not in steps and name.removeprefix("new_") not in self.policy.views:
                 raise UsageError(f"A learner connector removed the column {name!r}. Keep it.")
-        return batch if len(batch["t"]) else None
+        return steps if len(steps["t"]) else None
 
-    def arrays(self, batch: Batch) -> Batch:
-        """What every loss reads: the model's `inputs`, and `picks`, `reals` and `legal`."""
-        arrays = self.network.actions.matrices(batch["actions"])
-        arrays["inputs"] = self.network.encoder.prepare(batch)
-        if MASK in batch:
-            arrays["legal"] = batch[MASK]
+    def arrays(self, steps: Batch, names: Iterable[str]) -> Batch:
+        """The model's `inputs`, the actions as `discrete` and `continuous`, and `names`."""
+        arrays = self.policy.actions.matrices(steps["actions"])
+        arrays["inputs"] = self.policy.encoder.inputs(steps)  # type: ignore[assignment]
+        for name in names:
+            if name in steps:
+                arrays[name] = steps[name]
+            elif name not in _OPTIONAL and name not in arrays:
+                arrays[name] = self._derived(steps, name, arrays)
+        if NEW_MASK in arrays:  # a final observation may allow nothing
+            arrays[NEW_MASK] = arrays[NEW_MASK] | ~arrays[NEW_MASK].any(axis=1, keepdims=True)
         return arrays
 
-    def step(self, tensors: Batch) -> tuple[Tensor, ...]:
-        plain = self.network.encoder.weightless  # no layer cares, and switching is slow
-        if not plain:
-            self.network.train()
+    def _derived(self, steps: Batch, name: str, arrays: Batch) -> Any:
+        if name == "new_inputs":
+            return self.policy.encoder.inputs(steps, "new_")
+        if name in ("noise", "new_noise") and CONTINUOUS in arrays:
+            return self.rng.standard_normal(arrays[CONTINUOUS].shape, np.float32)
+        if name == "continues":
+            return continues(steps)
+        if name == "discounts":
+            powers = steps["durations"] if self.algorithm.discount_by == "env_step" else 1
+            return ~steps["terminateds"] * self.algorithm.gamma**powers
+        raise UsageError(
+            f"{self.name}.data asks for the column {name!r}, which neither the steps nor the actor "
+            f"give. {suggest(name, [*steps, 'new_inputs', 'discounts'])}"
+        )
+
+    def prepare(self, steps: Batch, piece: int) -> tuple[Steps, dict[str, Any]]:
+        """All columns after the algorithm's `prepare`, and those that it added or replaced."""
+        asked = self.data.columns
+        central = [f"new_{GLOBAL_STATE}"] if GLOBAL_STATE in asked else []
+        arrays = self.arrays(steps, dict.fromkeys((*asked, *_FOR_PREPARE, *central)))
+        before = as_tensors(arrays, self.device)
+        batch, rows, changed = Steps(before), len(steps["t"]), {}
+        batch.target, batch.scheduled = self.updater.facts.target, self.policy.scheduled
+        batch._piece = max(piece, 8192 * (self.policy.encoder.weightless and not central))
         try:
-            lr = value_at(self.settings.lr, self.env_steps)
-            report = self.optimizer.step(tensors, lr, self.knobs())
+            with torch.no_grad():
+                result = self.algorithm.prepare(self.policy.network, batch)
+            if not isinstance(result, Mapping):
+                raise MethodError(f"must return a dict of columns, not {result!r:.60}.")
+            for name, column in {**batch, **result}.items():
+                if column is before.get(name):
+                    continue
+                if name != "inputs" and name != "new_inputs":
+                    column = torch.as_tensor(column, device=self.device).detach()
+                    if not column.ndim:
+                        self._from_prepare[name] = column.item()
+                        continue
+                    if len(column) != rows:
+                        raise MethodError(f"gave {name!r} {len(column)} rows, not {rows}.")
+                changed[name] = column
+        except MethodError as error:
+            raise error.within(self.name, "prepare") from None
+        return batch | changed, changed
+
+    def step(self, tensors: Batch, reporting: bool = True) -> Result:
+        network = self.policy.network
+        if self._modeless:
+            vars(network)["training"] = True
+        else:
+            network.train()
+            for part in self._frozen:
+                part.eval()
+        try:
+            result = self.updater.step(tensors, self.policy.scheduled, reporting)
         finally:
-            if not plain:
-                self.network.eval()
-        if self.reporting:
-            self._recent.append(report[0])
-        return report
-
-    def run_epoch(self, tensors: Batch, grid: Array, size: int) -> None:
-        """One pass over the sequences `grid` [S, T] of rows, in minibatches of up to `size` rows.
-
-        -1 in the grid is padding. A graph needs one shape, so it gets whole sequences of padding.
-        """
-        most = max(1, size // grid.shape[1])
-        order, count = self.rng.permutation(len(grid)), -(-len(grid) // most)
-        width = most if self.optimizer.graph else -(-len(grid) // count)
-        rows = np.full((width * count, grid.shape[1]), -1)
-        rows[: len(grid)] = grid[order]
-        # Dealt out like cards, so that sizes differ by one at most: [count, T * width].
-        rows = rows.reshape(width, count, -1).transpose(1, 2, 0).reshape(count, -1)
-        shares = ((rows >= 0) / (rows >= 0).sum(1, keepdims=True)).astype(np.float32)
-        for index, weights in zip(
-            *as_tensors((rows.clip(0), shares), self.network.device), strict=True
-        ):
-            minibatch = rows_of(tensors, index)
-            if STATE_IN in minibatch:
-                minibatch[STATE_IN] = minibatch[STATE_IN][:width]
-            self.step(minibatch | {"weights": weights})
+            vars(network)["training"] = False
+            if not self._modeless:
+                network.eval()
+        if reporting:
+            self._recent.append(result)
+        return result
 
     def metrics(self) -> dict[str, Any]:
-        found = {
-            "updates": self.optimizer.updates,
-            "lr": value_at(self.settings.lr, self.env_steps),
-        }
-        if self._recent:
-            found |= zip(self.reports, torch.stack([*self._recent]).mean(0).tolist(), strict=True)
-        return found
+        """Each metric of the loss is its mean in the last 16 updates that reported."""
+        recent = defaultdict(list)
+        for result in self._recent:
+            for name, value in zip(result.metrics, result.tensors[0].tolist()[1:], strict=True):
+                recent[name].append(value)
+        found = self.algorithm.metrics(self.policy.network, self.policy.scheduled)
+        found = found | self._from_prepare | {name: fmean(each) for name, each in recent.items()}
+        for name in found.keys() & _OWN_METRICS:
+            raise UsageError(f"{self.name} reports the metric {name!r}, whose name is taken.")
+        return {"updates": self.updater.updates} | found
 
     def get_state(self) -> dict[str, Any]:
         rng = self.rng.bit_generator.state
-        return {"optimizer": self.optimizer.get_state(), "rng": rng, "env_steps": self.env_steps}
+        return {"optimizer": self.updater.get_state(), "rng": rng, "env_steps": self.env_steps}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.optimizer.set_state(state["optimizer"])
-        self.rng.bit_generator.state, self.env_steps = state["rng"], state["env_steps"]
+        self.updater.set_state(state["optimizer"])
+        self.rng.bit_generator.state = state["rng"]
+        self._set_clock(state["env_steps"])
 
 
-def rows_of(tree: Tree, index: Tensor) -> Tree:
-    """The rows `index` of nested tensors."""
-    if isinstance(tree, Tensor):
-        return tree.index_select(0, index)
-    if isinstance(tree, SharedRows):
-        return rows_of(tree.table, rows_of(tree.index, index))
-    if isinstance(tree, dict):
-        return {key: rows_of(part, index) for key, part in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(rows_of(part, index) for part in tree)
-    return tree[index.cpu().numpy()]
+def single_precision(column: Any) -> Any:
+    return (
+        column.float() if isinstance(column, Tensor) and column.dtype == torch.float64 else column
+    )
+
+
+def _frozen_parts(module: nn.Module) -> list[nn.Module]:
+    """The parts whose parameters are all frozen, which stay in eval mode. Encoders know theirs."""
+    if isinstance(module, Encoder):
+        return []
+    if {each.requires_grad for each in module.parameters()} == {False}:
+        return [module]
+    return [part for child in module.children() for part in _frozen_parts(child)]
 
 
 def chain_starts(linked: Array) -> Array:

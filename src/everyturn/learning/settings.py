@@ -1,18 +1,14 @@
-"""Frozen, validated settings, and those that every algorithm has."""
+"""Frozen, validated settings, and the types of their fields."""
 
 import warnings
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias, get_args
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from everyturn.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from everyturn.learning.learner import Learner
-    from everyturn.models.networks import Body, Network
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -53,13 +49,14 @@ def _as_list(value: Any) -> Any:
 
 Whole: TypeAlias = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Count: TypeAlias = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
-Size: TypeAlias = Annotated[Count, Field(le=65_536)]
+_Width: TypeAlias = Annotated[Count, Field(le=65_536)]
 BatchSize: TypeAlias = Annotated[Count, Field(le=10_000_000)]
 Positive: TypeAlias = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 Share: TypeAlias = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
-Schedule: TypeAlias = Annotated[float | tuple[tuple[int, float], ...], BeforeValidator(_schedule)]
+_SCHEDULE = BeforeValidator(_schedule)
+Schedule: TypeAlias = Annotated[float | tuple[tuple[int, float], ...], _SCHEDULE]
 OneOrMore = BeforeValidator(_as_list)
-Hidden: TypeAlias = Annotated[tuple[Size, ...], Field(max_length=1000), OneOrMore]
+Hidden: TypeAlias = Annotated[tuple[_Width, ...], Field(max_length=1000), OneOrMore]
 
 
 def value_at(schedule: Schedule, env_steps: int) -> float:
@@ -68,6 +65,12 @@ def value_at(schedule: Schedule, env_steps: int) -> float:
         return schedule
     steps, values = zip(*schedule, strict=True)
     return float(np.interp(env_steps, steps, values))
+
+
+def is_schedule(field: Any) -> bool:
+    """Whether a field has the type `Schedule`, or `Schedule | None`."""
+    inner = (mark for each in get_args(field.annotation) for mark in get_args(each))
+    return _SCHEDULE in [*field.metadata, *inner]
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Settings(BaseModel):
             for switch in (each.switch for each in field.metadata if isinstance(each, Needs)):
                 if changed and switch is None:
                     raise UsageError(f"{name} has no effect on {owner}. Leave it out.")
-                if changed and switch not in given and not getattr(self, switch):
+                if changed and switch and switch not in given and not getattr(self, switch):
                     raise UsageError(
                         f"{name} has no effect without {switch}. Set {switch} too, or leave {name} "
                         "out."
@@ -115,38 +118,3 @@ class Settings(BaseModel):
             return str(cause)
         problem = cause or error["msg"].replace("Input", "it")
         return f"{owner} cannot take {name}={error['input']!r:.80}: {problem}."
-
-
-class Algorithm(Settings):
-    """A subclass adds its own settings, and says which network and learner carry them out."""
-
-    lr: Schedule = 1e-3
-    """Adam's learning rate."""
-    gamma: Share = 0.99
-    """The discount."""
-    hidden: Hidden = (64, 64)
-    """The widths of the hidden layers."""
-    activation: Literal["tanh", "relu"] = "relu"
-    """What follows each hidden layer."""
-    max_grad_norm: Positive | None = None
-    """Longer gradients are shortened to this."""
-    normalize_obs: bool = False
-    """Adds the connector `NormalizeObservations`."""
-    normalize_rewards: bool = False
-    """Adds the connector `NormalizeRewards`."""
-    discount_by: Literal["own_step", "env_step"] = "own_step"
-    """Whether `gamma` applies per step of the agent, or per step of the environment."""
-
-    def _network(self, body: "Body", state_width: int) -> "Network":
-        raise NotImplementedError
-
-    def _learner(self) -> "type[Learner]":
-        raise NotImplementedError
-
-    def _num_envs(self) -> int:
-        """The default number of environments."""
-        return 1
-
-    def _round(self, num_envs: int) -> int:
-        """How many steps each environment takes between two rounds of learning."""
-        raise NotImplementedError

@@ -1,6 +1,6 @@
 """From nested observations to one vector of features per row.
 
-`prepare` does in NumPy what needs no weights, once per batch. `forward` does the rest.
+`inputs` does in NumPy what needs no weights, once per batch. `forward` does the rest.
 """
 
 import inspect
@@ -17,36 +17,20 @@ from everyturn.connectors.observations import require_numeric
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
 from everyturn.experience.columns import STATE_IN
-from everyturn.experience.ticks import SharedRows
+from everyturn.models.batches import CPU, as_tensors
 from everyturn.models.layers import CNN, Embeddings
 from everyturn.spaces.flat import LeafCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
 
 _MOST_ONE_HOT = 1024
-_CPU = torch.device("cpu")
-
-
-def as_tensors(tree: Tree, device: torch.device) -> Tree:
-    """Arrays of Python objects stay as they are."""
-    if isinstance(tree, dict):
-        return {key: as_tensors(part, device) for key, part in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(as_tensors(part, device) for part in tree)
-    if isinstance(tree, SharedRows):
-        tree = tree.trimmed()
-        return SharedRows(*as_tensors((tree.table, tree.index), device))
-    if tree.dtype.hasobject:
-        return tree
-    tensor = torch.from_numpy(tree if tree.flags.carray else tree.copy())
-    return tensor if device == _CPU else tensor.to(device)
 
 
 class Encoder(nn.Module):
     width: int  # of the features
     state_size = 0
-    weightless = False  # whether the features are `prepare(batch)["flat"]`
+    weightless = False  # whether the features are `inputs(batch)["flat"]`
 
-    def prepare(self, batch: Batch, prefix: str = "") -> Batch:
+    def inputs(self, batch: Batch, prefix: str = "") -> Batch:
         """The arrays that `forward` reads, from the columns whose names start with `prefix`."""
         raise NotImplementedError
 
@@ -90,7 +74,7 @@ class LeafEncoder(Encoder):
             return
         self._deep.append((name, leaf.path))
 
-    def prepare(self, batch: Batch, prefix: str = "") -> Batch:
+    def inputs(self, batch: Batch, prefix: str = "") -> Batch:
         flat = []
         for name, path, code, compressed in self._flat:
             values = code.encode(_at(batch[prefix + name], path))
@@ -128,12 +112,13 @@ class CustomEncoder(Encoder):
                 f"model= is a torch.nn.Module, or a class or function that makes one, not {name}."
             )
         self._in_eval = _parts_in_eval(model)
-        self.model, self._columns = model.cpu().eval(), list(columns)
+        self.model, self._columns = model.eval(), list(columns)
         self.state_size = int(getattr(model, "state_size", 0))
         if self.state_size:
-            example[STATE_IN] = np.zeros((2, self.state_size), np.float32)
+            example = example | {STATE_IN: np.zeros((2, self.state_size), np.float32)}
+        tensors = [*model.parameters(), *model.buffers()]  # another policy may have moved them
         with torch.no_grad():
-            result = model(as_tensors(example, torch.device("cpu")))
+            result = model(as_tensors(example, tensors[0].device if tensors else CPU))
         features = result[0] if self.state_size and isinstance(result, tuple) else result
         shapes = tree_map(lambda each: tuple(getattr(each, "shape", ())), result)
         fits = isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2
@@ -142,7 +127,7 @@ class CustomEncoder(Encoder):
             raise UsageError(f"Model {name} must return {wanted}. For 2 rows it gave {shapes}.")
         self.width = features.shape[1]
 
-    def prepare(self, batch: Batch, prefix: str = "") -> Batch:
+    def inputs(self, batch: Batch, prefix: str = "") -> Batch:
         return {name: batch[prefix + name] for name in self._columns}
 
     def forward(self, inputs: Batch) -> Any:

@@ -1,6 +1,7 @@
 """A policy's greedy choice as one ONNX graph, from raw observations to finished actions."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -17,10 +18,11 @@ from torch import Tensor, nn
 from everyturn.connectors.observations import dotted
 from everyturn.errors import UsageError, require
 from everyturn.experience.columns import STATE_IN, STATE_OUT
-from everyturn.models.networks import SquashedNetwork
+from everyturn.models.acting import Decision, Inference
+from everyturn.models.batches import CPU
 from everyturn.models.policy import Policy
 from everyturn.models.tracing import ROWS, Traced, torch_dtype
-from everyturn.spaces.layout import Array, Layout, Leaf, leaf_name, objects, tree_map
+from everyturn.spaces.layout import Array, Layout, Leaf, Tree, leaf_name, objects, tree_map
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import replacing
 
@@ -51,29 +53,44 @@ class _Unknown:
     __eq__ = __hash__ = __str__ = __bool__ = __getitem__ = _refuse
 
 
+class _Tracing(Inference):
+    """Runs the policy's own actor on stand-ins for arrays."""
+
+    tracing = True
+
+    def tensors(self, arrays: Tree) -> Tree:
+        return tree_map(lambda leaf: getattr(leaf, "tensor", leaf), arrays)
+
+    def array(self, values: Any) -> Any:
+        return Traced(values) if isinstance(values, Tensor) else values
+
+
 class _Greedy(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network, self._policy, masks = policy.network, policy, policy.spaces.masks
+        self.network = copy.deepcopy(policy.network)  # a live one stays where it is
+        self._inference = _Tracing(policy.algorithm, self.network, policy.encoder, policy.actions)
+        self._inference.place(CPU)
+        self._policy, masks = policy, policy.spaces.masks
         columns = {"obs": policy.spaces.obs.space, **policy.reader.spaces()}
         if policy.masked and not masks.in_obs:
             columns[MASK] = spaces.Box(0, 1, (masks.width,), np.bool_)
         self._layouts = {name: Layout(space) for name, space in columns.items()}
         outputs = {"action": policy.spaces.actions}
         # A view of actions holds them in the model's units, so the caller needs those too.
-        self._sampled = bool(self.network.actions.reals) and any(
+        self._sampled = bool(policy.actions.continuous) and any(
             view.column == "actions" for view in policy.views.values()
         )
         if self._sampled:
             outputs["sampled_action"] = policy.sampled
-        if self.network.state_size:
+        if policy.state_size:
             outputs[STATE_OUT] = self._layouts[STATE_IN]
         self.outputs = _ports(outputs)
         self.inputs = _ports(self._layouts, self.outputs)
         self._mask_places = _mask_places(policy) if masks.in_obs else None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        policy, code = self._policy, self.network.actions
+        policy = self._policy
         given = (Traced(each.clone()) for each in tensors)
         leaves = {
             name: [next(given) if leaf.numeric else None for leaf in each.leaves]
@@ -87,24 +104,15 @@ class _Greedy(nn.Module):
             always = parts[0][:, :1] | True
             seen[MASK] = np.concatenate([*parts, always], axis=1)[:, self._mask_places]
         seen = policy.pipelines.for_model(seen | {"agent_id": objects([_Unknown()] * ROWS)})
-        inputs = tree_map(
-            lambda leaf: getattr(leaf, "tensor", leaf), self.network.encoder.prepare(seen)
-        )
-        outputs, state = self.network(inputs, seen[STATE_IN].tensor if STATE_IN in seen else None)
-        picks = reals = None
-        if code.logits:
-            legal = seen[MASK].tensor if MASK in seen else None
-            picks = Traced(code.by_choice(outputs[:, : code.logits], legal).argmax(2))
-        if code.reals:
-            means = outputs[:, code.logits : code.logits + code.reals]
-            reals = Traced(means.tanh() if isinstance(self.network, SquashedNetwork) else means)
-        sampled, layout = code.columns(picks, reals, Traced(outputs)), policy.spaces.actions
+        decision = Decision(self._inference, seen, ROWS, None, False, policy.scheduled)
+        (sampled, extras), layout = decision._made(), policy.spaces.actions
         sent = layout.split(policy.pipelines.for_env(seen, layout.join(sampled)))
         found: list[Any] = [
             each.astype(leaf.dtype) for each, leaf in zip(sent, layout.leaves, strict=True)
         ]
         found += sampled * self._sampled
-        return *(each.tensor.clone() for each in found), *([] if state is None else [state])
+        found += [extras[STATE_OUT]] if policy.state_size else []
+        return tuple(each.tensor.clone() for each in found)
 
 
 def _mask_places(policy: Policy) -> Array:
@@ -135,7 +143,7 @@ def _mask_places(policy: Policy) -> Array:
 def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
     """Write the graph. Returns the direction, name, dtype and shape of its inputs and outputs."""
     require("onnxscript", "onnx")
-    if not (policy.network.actions.logits or policy.network.actions.reals):
+    if not (policy.actions.logits or policy.actions.continuous):
         raise UsageError(
             f"Policy {policy.name!r} has an empty action, so there is nothing to export."
         )
@@ -163,8 +171,8 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
         where = "".join(f"{note} " for note in getattr(error, "__notes__", ()))
         raise UsageError(
             f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. {where}"
-            "Your own connectors must be plain array arithmetic, and your model one that "
-            "torch.onnx exports."
+            f"Your own connectors, and {type(policy.algorithm).__name__}.actor when it does not "
+            "explore, must be plain array arithmetic, and your model one that torch.onnx exports."
         ) from error
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

@@ -86,6 +86,41 @@ class MLP(nn.Module):
         return self.__dict__ | {"_live": (0, [])}
 
 
+class PopArt(MLP):
+    """A value head, [N, sizes[0]] to [N], that predicts in units of the returns' deviation.
+
+    So no scale of rewards needs settings of its own (van Hasselt et al. 2016).
+    """
+
+    def __init__(self, sizes: Sequence[int], activation: str, gain: float) -> None:
+        super().__init__([*sizes, 1], activation, gain)
+        self.moments: Tensor  # the mean and deviation; 0 until the first returns
+        self.register_buffer("moments", torch.zeros(2))
+
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        return super().forward(x, frozen).squeeze(1)
+
+    def normalize(self, returns: Tensor) -> Tensor:
+        """From the rewards' units to those of the head."""
+        return (returns - self.moments[0]) / self.moments[1]
+
+    def denormalize(self, values: Tensor) -> Tensor:
+        return values * self.moments[1] + self.moments[0]
+
+    @torch.no_grad()
+    def adapt(self, returns: Tensor) -> None:
+        """Move the units toward those of `returns` [N], without changing any prediction."""
+        (mean, deviation), seen = self.moments.tolist(), returns.numpy(force=True)
+        share, gap = 0.1 if deviation else 1.0, float(seen.mean()) - mean
+        variance = (1 - share) * (deviation**2 + share * gap**2) + share * float(seen.var())
+        new_mean, new_deviation = mean + share * gap, max(variance**0.5, 1e-4)
+        if deviation:
+            weight, bias = self.tensors()[-2:]
+            weight.mul_(deviation / new_deviation)
+            bias.mul_(deviation).add_(mean - new_mean).div_(new_deviation)
+        self.moments.copy_(torch.tensor([new_mean, new_deviation]))
+
+
 class CNN(nn.Module):
     """Images whose height is axis `axis` of `shape`, followed by the width, to [N, 256].
 

@@ -1,58 +1,77 @@
 """A network with its views and connectors: the actor that training improves."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
+from torch import nn
 
 from everyturn.connectors.pipelines import Pipelines
 from everyturn.connectors.probing import Probe
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, observed
-from everyturn.experience.columns import LOGP, STATE_IN, STATE_OUT
+from everyturn.experience.columns import STATE_IN, STATE_OUT
 from everyturn.experience.log import Log
 from everyturn.experience.views import View, Views
-from everyturn.models.distributions import ActionCode
+from everyturn.models.acting import Decision, Inference
+from everyturn.models.actions import ActionCode
 from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
-from everyturn.models.networks import Network
+from everyturn.models.networks import Spec
 from everyturn.sampling.actors import Actor, Choice
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, BadValueError
-from everyturn.spaces.masks import MASK
 
 
 class Policy(Actor):
+    """With `private`, its network is a copy that shares no module with another policy."""
+
     def __init__(
         self,
         name: str,
         spaces: AgentSpaces,
-        make_network: Callable[[Encoder, ActionCode], Network],
+        algorithm: Any,
         views: Mapping[str, View],
         pipelines: Pipelines,
         probe: Probe,
         model: Any = None,
+        state_width: int = 0,
+        private: bool = False,
     ) -> None:
         super().__init__(name, spaces)
-        code = ActionCode(spaces.actions)
-        self.sampled, self.pipelines = code.layout, pipelines
+        self.algorithm, self.actions = algorithm, ActionCode(spaces.actions)
+        self.sampled, self.pipelines = self.actions.layout, pipelines
         self.explore = True
         self.masked = False  # whether it has learned from steps with masks
+        self.scheduled: dict[str, float] = algorithm.schedules(0)  # changed in place, for variants
         columns: Any = {"obs": spaces.obs.space, **Views(views, spaces.obs, self.sampled).spaces()}
         self.columns, example = pipelines.setup(columns, spaces, views, probe, model is None)
         self.probe = probe._replace(stages=pipelines.stages)
         stacked = [v.path for v in views.values() if v.column == "obs" and 0 in v.shifts]
-        encoder = (
-            LeafEncoder(self.columns, stacked)
-            if model is None
-            else CustomEncoder(model, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
-        )
-        self.network = make_network(encoder, code).eval()
-        self.views = dict(views)
-        if self.network.state_size:
-            self.outputs = {STATE_OUT: gym_spaces.Box(-np.inf, np.inf, (self.network.state_size,))}
+        encoders: list[Encoder] = []
+
+        def encoder() -> Encoder:
+            encoders.append(
+                LeafEncoder(self.columns, stacked)
+                if model is None
+                else CustomEncoder(model, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
+            )
+            return encoders[-1]
+
+        network = algorithm.network(Spec(algorithm, spaces, self.actions, encoder, state_width))
+        method = f"{type(algorithm).__name__}.network"
+        if not isinstance(network, nn.Module):
+            raise UsageError(f"{method} must return a torch.nn.Module, not {network!r:.60}.")
+        if model is not None and not {*encoders} & {*network.modules()}:
+            raise UsageError(f"model= has no effect, since {method} does not use spec.encoder().")
+        self.encoder = encoders[0] if encoders else encoder()  # for its `inputs`
+        self.network = (copy.deepcopy(network) if private else network).eval()
+        self.inference = Inference(algorithm, self.network, self.encoder, self.actions)
+        self.views, self.state_size = dict(views), int(getattr(network, "state_size", 0))
+        if self.state_size:
+            self.outputs = {STATE_OUT: gym_spaces.Box(-np.inf, np.inf, (self.state_size,))}
             self.views[STATE_IN] = View(STATE_OUT, shift=-1)
         self.reader = Views(self.views, spaces.obs, self.sampled, self.outputs)
         self.history = self.reader.history
@@ -71,15 +90,20 @@ class Policy(Actor):
         return self.pipelines.for_model(seen)
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
-        seen, network = self.see(log, rows), self.network
-        outputs, state = network.infer(seen)
-        picks, reals, logp = network.choose(outputs, seen.get(MASK), rng if self.explore else None)
-        extras = {LOGP: logp} if state is None else {LOGP: logp, STATE_OUT: state}
-        sampled = network.actions.columns(picks, reals, outputs)
+        seen = self.see(log, rows)
+        decision = Decision(self.inference, seen, len(rows), rng, self.explore, self.scheduled)
+        sampled, extras = decision._made()
         return Choice(sampled, self.to_env(sampled, seen), extras)
 
+    def probabilities(self, log: Log, rows: Array) -> Array:
+        """[N, n], for one Discrete action."""
+        seen, rng = self.see(log, rows), np.random.default_rng(0)
+        return Decision(
+            self.inference, seen, len(rows), rng, False, self.scheduled
+        )._probabilities()
+
     def to_env(self, sampled: list[Array], seen: Batch) -> list[Array]:
-        if not (self.pipelines.module_to_env or self.network.actions.reals):
+        if not (self.pipelines.module_to_env or self.actions.continuous):
             return sampled
         layout = self.spaces.actions
         actions = layout.join([column.copy() for column in sampled])
@@ -107,7 +131,7 @@ class Policy(Actor):
         return {
             "weights": {name: each.cpu().numpy().copy() for name, each in weights.items()},
             "connectors": copy.deepcopy(self.pipelines.get_state()),
-            "epsilon": self.network.epsilon,
+            "scheduled": dict(self.scheduled),
             "masked": self.masked,
         }
 
@@ -120,4 +144,5 @@ class Policy(Actor):
                 f"The stored weights do not fit the model of policy {self.name!r}. {error}"
             ) from None
         self.pipelines.set_state(state["connectors"])
-        self.network.epsilon, self.masked = state["epsilon"], state["masked"]
+        self.scheduled |= {k: v for k, v in state["scheduled"].items() if k in self.scheduled}
+        self.masked = state["masked"]

@@ -22,7 +22,7 @@ _RENAMED = {
 _METHODS = ("clip", "sum", "mean", "std", "var", "max", "min", "argmax", "squeeze", "round")
 # Other functions of the same name, such as median, differ between NumPy and torch.
 _FUNCTIONS = {*_METHODS, "where", "concatenate", "stack", "expand_dims", "transpose"}
-_FUNCTIONS |= {"zeros_like", "ones_like"}
+_FUNCTIONS |= {"zeros_like", "ones_like", "full_like"}
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:

@@ -18,7 +18,8 @@ from everyturn.connectors import actions, observations, rewards
 from everyturn.connectors.base import Connector, name_of
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.views import View
-from everyturn.learning.settings import Algorithm, Settings
+from everyturn.learning.algorithm import Algorithm
+from everyturn.learning.settings import Settings
 
 USER_CODE = "user_code"
 ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "bc": BC}
@@ -41,7 +42,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, Algorithm):
         shipped = type(value) in ALGORITHMS.values()
         name = type(value).__name__
-        return {"algo": name.lower(), **plain(dict(value))} if shipped else {USER_CODE: name}
+        return ({"algo": name.lower()} if shipped else {USER_CODE: name}) | plain(dict(value))
     if isinstance(value, Settings):
         return plain(dict(value))
     if isinstance(value, View):
@@ -76,9 +77,8 @@ def with_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     missing = {name: found for name, each in settings.items() if (found := code_in(each))}
     if missing:
         used = ", ".join(f"{name} ({', '.join(found)})" for name, found in missing.items())
-        flags = " ".join(
-            "--env MODULE:NAME" if name == "env" else f"--set {name}=..." for name in missing
-        )
+        ways = {"env": "--env MODULE:NAME", "algorithm": "--set algorithm=MODULE:CLASS"}
+        flags = " ".join(ways.get(name, f"--set {name}=...") for name in missing)
         raise UsageError(
             f"This run was made with your own {used}. Loading never imports code that a file "
             f"names, so pass {'=, '.join(missing)}= again (on the command line: {flags})."
@@ -86,17 +86,47 @@ def with_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     return settings
 
 
-def algorithm_of(form: Any) -> Algorithm:
-    """From an algorithm, its name, or a dict of `algo` and settings."""
-    if isinstance(form, Algorithm):
-        return form
-    settings = dict(form) if isinstance(form, Mapping) else {"algo": form}
-    name = settings.pop("algo", "ppo")
+def with_class(stored: Any, given: Any) -> Any:
+    """A stored algorithm under the one `given` now. A class gets the settings stored for it."""
+    if not isinstance(given, type):
+        return stored if given is None else given
+    if not (isinstance(stored, Mapping) and stored.get(USER_CODE) == given.__name__):
+        return stored
+    return {"algo": given} | {name: each for name, each in stored.items() if name != USER_CODE}
+
+
+def require_class_used(stored: Any, given: Any) -> None:
+    if isinstance(given, type) and given.__name__ not in code_in(stored):
+        raise UsageError(
+            f"The run has no algorithm of your class {given.__name__}. To use it in place of the "
+            f"stored one, give it with its settings: algorithm={given.__name__}(...)."
+        )
+
+
+def is_algorithm(form: Any) -> bool:
+    if isinstance(form, Mapping):
+        return isinstance(form.get("algo"), str | type)
+    return isinstance(form, Algorithm) or (isinstance(form, str) and form.lower() in ALGORITHMS)
+
+
+def class_of(name: Any) -> type[Algorithm]:
+    if isinstance(name, type) and issubclass(name, Algorithm):
+        return name
     if not isinstance(name, str):
         raise UsageError(f"The algorithm is an object such as et.PPO(), not {name!r:.80}.")
     if name.lower() not in ALGORITHMS:
         raise UsageError(f"Unknown algorithm {name!r}. {suggest(name, ALGORITHMS)}")
-    return ALGORITHMS[name.lower()](**settings)
+    return ALGORITHMS[name.lower()]
+
+
+def algorithm_of(form: Any) -> Algorithm:
+    """From an algorithm, its name, or a dict of `algo` and settings."""
+    if isinstance(form, Algorithm):
+        return form
+    if isinstance(form, type):
+        raise UsageError(f"The algorithm is an object such as et.PPO(), not {form!r:.80}.")
+    settings = dict(form) if isinstance(form, Mapping) else {"algo": form}
+    return class_of(settings.pop("algo", "ppo"))(**settings)
 
 
 def views_of(forms: Any) -> dict[str, View]:

@@ -11,6 +11,7 @@ from everyturn.envs.tick import Agent
 from everyturn.learning.settings import Count, Settings, Share
 from everyturn.models.policy import Policy
 from everyturn.sampling.rollout import EpisodeResult
+from everyturn.storage.format1 import policy_state
 
 RESULTS = ("losses", "draws", "wins")
 _ELO_STEP = 4.0
@@ -112,5 +113,6 @@ class SnapshotPool:
         """`state` may leave out the snapshots that this pool has."""
         self.rating = state["rating"]
         self.standings = {step: Standing(**each) for step, each in state["standings"].items()}
-        self.snapshots |= state["snapshots"]
+        for step, states in state["snapshots"].items():
+            self.snapshots[step] = {name: policy_state(each) for name, each in states.items()}
         self._retain(list(self.standings))

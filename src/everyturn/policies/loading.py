@@ -20,6 +20,7 @@ from everyturn.sampling.writer import LogWriter
 from everyturn.spaces.layout import Array, BadValueError, Tree
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import FilePath
+from everyturn.storage.ownership import exporting
 
 
 def load_policy(
@@ -34,7 +35,8 @@ def load_policy(
 ) -> "SavedPolicy":
     """The policy of a saved run; `name` picks one of several. `seed` is for exploring.
 
-    Pass the model, connectors and algorithm again where they were your own code.
+    Pass the model, connectors and algorithm again where they were your own code. The class of an
+    algorithm is enough, and gets its stored settings.
     """
     code = {"env_to_module": env_to_module, "module_to_env": module_to_env}
     policies = load_policy_set(folder, name, model=model, algorithm=algorithm, **code).policies
@@ -43,13 +45,16 @@ def load_policy(
             f"{folder} has the policies {list(policies)}. Pick one with name= (or --name)."
         )
     (policy,) = policies.values()
-    return SavedPolicy(policy, seed)
+    return SavedPolicy(policy, seed, Path(folder).expanduser().absolute())
 
 
 class SavedPolicy:
     """It keeps each agent's history in a log, as the runner does, so views and memory are equal."""
 
-    def __init__(self, policy: TrainedPolicy, seed: int | None = None) -> None:
+    def __init__(
+        self, policy: TrainedPolicy, seed: int | None = None, folder: Path | None = None
+    ) -> None:
+        self._policy, self._folder = policy, folder
         self._policy_set = PolicySet({policy.name: policy}, {}, {})
         self._actor = policy.variant(policy.name, explore=False)
         self._rng = np.random.default_rng(seed)
@@ -104,14 +109,14 @@ class SavedPolicy:
         agent, trial = SINGLE_AGENT if agent_id is None else agent_id, copy.copy(self._writer)
         trial.log, heads = trial.log.cut(np.array([self._heads.get(agent, 0)]), trial.history)
         rows = self._observe(trial, agent, heads.item(), obs, reward, info)
-        seen, network = self._actor.see(trial.log, rows), self._actor.network
-        return network.probabilities(network.infer(seen)[0], seen.get(MASK))[0]
+        return self._actor.probabilities(trial.log, rows)[0]
 
     def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
         """Write the greedy policy as an ONNX graph. Returns a row for each input and output."""
         from everyturn.models.export import export
 
-        return export(self._actor, Path(path).expanduser())
+        with exporting(self._folder, Path(path).expanduser()) as place:
+            return export(self._policy, place)
 
     def _observe(
         self, writer: LogWriter, agent: Agent, head: int, obs: Tree, reward: float, info: Any
@@ -123,7 +128,7 @@ class SavedPolicy:
             reward = checked_reward(reward)
         except BadValueError as error:
             raise UsageError(f"Policy {self._actor.name!r} cannot act: {error}.") from None
-        if self._actor.masked and seen.masks is None:
+        if self._policy.masked and seen.masks is None:
             raise UsageError(
                 f"Policy {self._actor.name!r} was trained with action masks, and could choose an "
                 f"illegal action without one. Pass info={{{MASK!r}: ...}}."

@@ -1,9 +1,8 @@
 """Several policies, and which agent each one plays."""
 
-import copy
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,7 +10,8 @@ from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.views import View
 from everyturn.policies import config_io
-from everyturn.policies.spec import TrainedPolicy
+from everyturn.policies.records import are_separate, read_records, require_distinct, stored_once
+from everyturn.policies.spec import Owners, TrainedPolicy
 from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.runner import mapping_of
 from everyturn.spaces.agent import AgentSpaces
@@ -34,13 +34,15 @@ class PolicySet:
         assign: Mapping[Any, str],
     ) -> None:
         self.policies, self.frozen = policies, dict(frozen)
-        self.patterns = {str(pattern): name for pattern, name in assign.items()}
+        self.patterns = {storable(pattern): name for pattern, name in assign.items()}
 
     def assigned(self, agent: Agent) -> str | None:
         """An exact id goes before patterns, and an earlier pattern before a later one."""
-        text = str(agent)
-        matches = (name for pattern, name in self.patterns.items() if fnmatchcase(text, pattern))
-        return self.patterns.get(text) or next(matches, None)
+        if exact := self.patterns.get(storable(agent)) or self.patterns.get(text := str(agent)):
+            return exact
+        alike = (name for each, name in self.patterns.items() if str(each) == text)
+        matches = (name for each, name in self.patterns.items() if fnmatchcase(text, str(each)))
+        return next(alike, None) or next(matches, None)
 
     def trained_for(self, agent: Agent, spaces: AgentSpaces) -> TrainedPolicy:
         named = self.policies.get(self.assigned(agent) or "")
@@ -93,16 +95,34 @@ class PolicySet:
             for name, each in self.frozen.items()
         }
         policies = {name: policy.record() for name, policy in self.policies.items()}
+        policies = stored_once(policies, self.policies)
         return {"policies": policies, "frozen": frozen, "assign": self.patterns}
 
     @staticmethod
-    def restored(record: Mapping[str, Any], code: Mapping[str, Any]) -> "PolicySet":
-        own, names = first_use(), [*record["policies"], *record["frozen"]]
+    def restored(
+        record: Mapping[str, Any], code: Mapping[str, Any], only: str | None = None
+    ) -> "PolicySet":
+        """All of the stored policies, or the one called `only`."""
+        records, names = read_records(record["policies"]), [*record["policies"], *record["frozen"]]
+        stored = [each["recipe"]["algorithm"] for each in records.values()]
+        config_io.require_class_used(stored, code.get("algorithm"))
+        own = Owners(are_separate(records))
         policies = {
             name: TrainedPolicy.restored(name, each, settings_for(name, code, names), own)
-            for name, each in record["policies"].items()
+            for name, each in records.items()
+            if only in (None, name)
         }
+        if only is not None:
+            return PolicySet(policies, {}, {})
+        require_distinct(records, policies)
         return PolicySet(policies, record["frozen"], record["assign"])
+
+
+def storable(agent: Agent) -> Any:
+    """An id as a checkpoint keeps it. One of the user's own class is known by its text."""
+    if type(agent) in (str, int):
+        return agent
+    return str(agent) if config_io.code_in(form := config_io.plain(agent)) else form
 
 
 def load_policy_set(folder: FilePath, name: str | None = None, **code: Any) -> PolicySet:
@@ -110,13 +130,10 @@ def load_policy_set(folder: FilePath, name: str | None = None, **code: Any) -> P
     sections = read_checkpoint(folder, "policies")
     with damage_reported(folder):
         record = sections["policies"]
-        if name is not None:
-            if name not in record["policies"]:
-                hint = suggest(name, record["policies"])
-                raise UsageError(f"{folder} has no trained policy {name!r}. {hint}")
-            code = settings_for(name, code, list(record["policies"]))
-            record = {"policies": {name: record["policies"][name]}, "frozen": {}, "assign": {}}
-        return PolicySet.restored(record, code)
+        if name is not None and name not in record["policies"]:
+            hint = suggest(name, record["policies"])
+            raise UsageError(f"{folder} has no trained policy {name!r}. {hint}")
+        return PolicySet.restored(record, code, name)
 
 
 def player_of(source: Any) -> Any:
@@ -155,13 +172,3 @@ def by_policy(key: str, value: Any, names: list[str]) -> bool:
         )
         return any(isinstance(part, View | Mapping) for part in inner)
     return not value.keys() & {"connector", config_io.USER_CODE} and key != "algorithm"
-
-
-def first_use() -> Callable[[Any], Any]:
-    """A function that returns an object itself the first time, and later a copy of it."""
-    used: dict[int, Any] = {}
-
-    def own(thing: Any) -> Any:
-        return copy.deepcopy(thing) if id(thing) in used else used.setdefault(id(thing), thing)
-
-    return own

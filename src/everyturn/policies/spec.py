@@ -1,5 +1,6 @@
 """All that is needed to build a policy, and a policy that remembers it."""
 
+import copy
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -15,9 +16,9 @@ from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.probing import Probe
 from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
-from everyturn.experience.columns import SINGLE_AGENT
+from everyturn.experience.columns import GLOBAL_STATE, SINGLE_AGENT
+from everyturn.learning.algorithm import data_of
 from everyturn.learning.settings import OneOrMore, Settings
-from everyturn.models.networks import Body
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
 from everyturn.spaces.agent import AgentSpaces
@@ -61,10 +62,29 @@ def seed_for(seed: int, purpose: str) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), 0))
 
 
+class Owners:
+    """Hands the user's objects to policies. Each gets its own connectors, and all share a model.
+
+    With `separate`, as for a checkpoint whose policies share no weights, models are copied too.
+    """
+
+    def __init__(self, separate: bool = False) -> None:
+        self.separate = separate
+        self._used: dict[int, Any] = {}
+
+    def __call__(self, thing: Any) -> Any:
+        """The object itself the first time, and later a copy of it."""
+        used = self._used
+        return copy.deepcopy(thing) if id(thing) in used else used.setdefault(id(thing), thing)
+
+    def model(self, model: Any) -> Any:
+        return self(model) if self.separate else model
+
+
 class TrainedPolicy(Policy):
     """Its first weights depend on `seed` and `name` alone, so every process builds the same.
 
-    `own` gives each object of the user's, or a copy where another policy already holds it.
+    `own` hands out the user's objects. Without it, the policy is a copy that shares nothing.
     """
 
     def __init__(
@@ -73,21 +93,18 @@ class TrainedPolicy(Policy):
         spaces: AgentSpaces,
         spec: PolicySpec,
         state_width: int,
-        own: Callable[[Any], Any],
+        own: Owners | None,
         probe: Probe,
         seed: int = 0,
     ) -> None:
         self.spec, self.state_width = spec, state_width
-        algorithm = spec.algorithm
-
-        def network(encoder: Any, actions: Any) -> Any:
-            body = Body(encoder, actions, algorithm.hidden, algorithm.activation)
-            return algorithm._network(body, state_width)
-
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
-            pipelines = spec.pipelines(spaces, own)
-            super().__init__(name, spaces, network, spec.views, pipelines, probe, own(spec.model))
+            pipelines = spec.pipelines(spaces, own or copy.deepcopy)
+            model = own.model(spec.model) if own else spec.model
+            parts = spec.algorithm, spec.views, pipelines, probe, model
+            asked = GLOBAL_STATE in data_of(spec.algorithm).columns
+            super().__init__(name, spaces, *parts, state_width * asked, private=not own)
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {
@@ -110,10 +127,12 @@ class TrainedPolicy(Policy):
         name: str,
         record: Mapping[str, Any],
         code: Mapping[str, Any],
-        own: Callable[[Any], Any],
+        own: Owners,
     ) -> "TrainedPolicy":
         """For acting, so it needs none of the learner's connectors."""
-        spec = PolicySpec(**config_io.with_code({**record["recipe"], "learner": []}, code))
+        algorithm = config_io.with_class(record["recipe"]["algorithm"], code.get("algorithm"))
+        given = {**code, "algorithm": algorithm, "learner": []}
+        spec = PolicySpec(**config_io.with_code(record["recipe"], given))
         policy = cls(name, spaces_in(record), spec, record["state_width"], own, probe_in(record))
         policy.set_state(for_acting(record["state"]))
         return policy

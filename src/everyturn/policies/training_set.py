@@ -1,6 +1,5 @@
 """The policies of a training run. They are built as their agents appear."""
 
-import copy
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,39 +12,37 @@ import torch
 from everyturn.connectors.probing import Probe
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
-from everyturn.learning.settings import Algorithm
+from everyturn.experience.columns import GLOBAL_STATE
+from everyturn.learning.algorithm import data_of
+from everyturn.models.batches import CPU
 from everyturn.policies import config_io
 from everyturn.policies.league import SnapshotPool
-from everyturn.policies.policy_set import PolicySet, by_policy, first_use, player_of, settings_for
+from everyturn.policies.policy_set import PolicySet, by_policy, player_of, settings_for, storable
 from everyturn.policies.settings import PolicySettings
-from everyturn.policies.spec import PolicySpec, TrainedPolicy, probe_in, spaces_in
+from everyturn.policies.spec import Owners, PolicySpec, TrainedPolicy, probe_in, spaces_in
 from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import mapping_of
 from everyturn.spaces.agent import AgentSpaces
+from everyturn.storage.json_text import labels
 
 SHARED = "policy"
 _MOST_POLICIES = 1000
 _BY_POLICY = [key for key in PolicySpec.model_fields if key != "algorithm"]
 
 
-def is_algorithm(form: Any) -> bool:
-    if isinstance(form, Mapping):
-        return isinstance(form.get("algo"), str)
-    return isinstance(form, Algorithm) or (
-        isinstance(form, str) and form.lower() in config_io.ALGORITHMS
-    )
-
-
 class TrainingSet(PolicySet):
     """`algorithm` is one for all policies, or a dict of algorithms and frozen players by name."""
 
     def __init__(self, algorithm: Any, settings: PolicySettings, device: str = "cpu") -> None:
-        self.named = isinstance(algorithm, Mapping) and not is_algorithm(algorithm)
+        self.named = isinstance(algorithm, Mapping) and not config_io.is_algorithm(algorithm)
         players = dict(algorithm) if self.named else {SHARED: config_io.algorithm_of(algorithm)}
         self.algorithms = {
-            n: config_io.algorithm_of(each) for n, each in players.items() if is_algorithm(each)
+            n: config_io.algorithm_of(each)
+            for n, each in players.items()
+            if config_io.is_algorithm(each)
         }
+        self.data = {name: data_of(each) for name, each in self.algorithms.items()}
         frozen = {
             name: each if isinstance(each, Mapping) else player_of(each)
             for name, each in players.items()
@@ -62,7 +59,7 @@ class TrainingSet(PolicySet):
         self._by_spaces: dict[str, str] | None = {} if assign is None else None
         self._names = list(players) if self.named else list(self.patterns.values())
         self._frozen_mappings = {name: mapping_of(self.player(name), name) for name in frozen}
-        self._own = first_use()
+        self.owners = Owners()
         self.agents: list[Agent] = []  # those that the environment declares
         self.state_width = 0
         self.pool = (
@@ -75,7 +72,7 @@ class TrainingSet(PolicySet):
 
     @property
     def central(self) -> bool:
-        return any(getattr(each, "central_critic", False) for each in self.algorithms.values())
+        return any(GLOBAL_STATE in each.columns for each in self.data.values())
 
     def collector(self, factory: Callable[[], Any], seed: np.random.SeedSequence) -> Collector:
         settings = self.settings
@@ -154,9 +151,9 @@ class TrainingSet(PolicySet):
         if len(self.policies) >= _MOST_POLICIES:
             raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
         policy = TrainedPolicy(
-            name, spaces, self._spec(name), self.state_width, self._own, probe, self.settings.seed
+            name, spaces, self._spec(name), self.state_width, self.owners, probe, self.settings.seed
         )
-        policy.network.place(self._device)
+        policy.inference.place(self._device)
         self.policies[name] = policy
         if self._by_spaces is not None:
             self._by_spaces[spaces.key] = name
@@ -165,7 +162,8 @@ class TrainingSet(PolicySet):
     def _restore_snapshot(self, name: str, state: Any) -> TrainedPolicy:
         live = self.policies[name]
         probe = live.probe._replace(new_run=False)
-        policy = TrainedPolicy(name, live.spaces, live.spec, self.state_width, copy.deepcopy, probe)
+        policy = TrainedPolicy(name, live.spaces, live.spec, self.state_width, None, probe)
+        policy.inference.place(CPU)
         policy.set_state(state)
         return policy
 
@@ -181,16 +179,15 @@ class TrainingSet(PolicySet):
                 key: str(agent).rstrip("0123456789").rstrip("_-") for key, agent in firsts.items()
             }
             distinct = len({stem for stem in stems.values() if stem}) == len(stems)
-            self._by_spaces = (
-                stems if distinct else {key: str(each) for key, each in firsts.items()}
-            )
+            whole = dict(zip(firsts, labels(firsts.values()), strict=True))
+            self._by_spaces = stems if distinct else whole
         for agent, spaces in agents.items():
             self.actor(agent, spaces)
             if self._choose:  # a saved run cannot call it
-                self.patterns[str(agent)] = self._choose(agent)
+                self.patterns[storable(agent)] = self._choose(agent)
         ids = list(map(str, self.agents))
         for pattern in self.patterns if ids and self.settings.assign else ():
-            if pattern not in ids and not any(fnmatchcase(each, pattern) for each in ids):
+            if str(pattern) not in ids and not any(fnmatchcase(each, str(pattern)) for each in ids):
                 warnings.warn(
                     f"The pattern {pattern!r} of policy {self.patterns[pattern]!r} matches none of "
                     f"the environment's agents. {suggest(pattern, ids)}",

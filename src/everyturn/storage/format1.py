@@ -60,6 +60,24 @@ def log_state(ring: Mapping[str, Any], obs: Layout, actions: Layout) -> dict[str
     }
 
 
+def policy_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state of a policy of any format. Format 1 had one number for all exploring."""
+    if "scheduled" in state:
+        return state
+    renamed = {"return_moments": "critic.moments"}
+    weights = {renamed.get(name, name): each for name, each in state["weights"].items()}
+    scheduled = dict.fromkeys(("epsilon", "warm_up"), state["epsilon"])
+    return {**state, "weights": weights, "scheduled": scheduled}
+
+
+def optimizer_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state of a learner's optimizers in any format. Format 1 had one Adam."""
+    if "optimizers" in state:
+        return state
+    adam = {"kind": "Adam", "steps": state["updates"], "moments": state["moments"]}
+    return {**state, "optimizers": [adam]}
+
+
 def _objects(packed: Mapping[str, Any]) -> Array:
     table = objects([decode_value(value) for value in json.loads(packed["table"].tobytes())])
     return table[np.asarray(packed["codes"])]

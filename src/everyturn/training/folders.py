@@ -18,8 +18,7 @@ from everyturn.errors import UsageError, require
 from everyturn.storage.checkpoints import INDEX, write_checkpoint
 from everyturn.storage.files import sync
 from everyturn.storage.json_text import json_text
-from everyturn.training.metrics import METRICS, line_of, read_metrics, scalars
-from everyturn.training.ownership import (
+from everyturn.storage.ownership import (
     BEST,
     CORE,
     EXPORT,
@@ -31,6 +30,7 @@ from everyturn.training.ownership import (
     RunFiles,
     in_the_way,
 )
+from everyturn.training.metrics import METRICS, line_of, read_metrics, scalars
 
 _IN_USE: "weakref.WeakValueDictionary[Path, RunFolder]" = weakref.WeakValueDictionary()
 

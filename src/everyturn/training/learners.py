@@ -1,6 +1,7 @@
 """The learners of a run's policies, and how they use the machine."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,9 +10,13 @@ from typing import Any
 import torch
 
 from everyturn.errors import UsageError
+from everyturn.learning.algorithm import data_of
+from everyturn.learning.data import Replay
+from everyturn.learning.epochs import EpochLearner
 from everyturn.learning.graphs import Graphs, has_compiler
 from everyturn.learning.learner import Learner, Round
-from everyturn.learning.off_policy import ReplayLearner
+from everyturn.learning.replaying import ReplayLearner
+from everyturn.models.encoders import CustomEncoder
 from everyturn.policies.spec import seed_for
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
@@ -46,8 +51,10 @@ def usable(settings: RunSettings, loading: bool) -> str:
 class Learners(dict[str, Learner]):
     """By the names of their policies."""
 
-    def __init__(self, policy_set: TrainingSet, start: StartingRun | None = None) -> None:
-        self._policy_set, self._start = policy_set, start
+    def __init__(
+        self, policy_set: TrainingSet, settings: RunSettings, start: StartingRun | None = None
+    ) -> None:
+        self._policy_set, self._settings, self._start = policy_set, settings, start
         self._planned = 0  # environment steps in this call of `train`
 
     def catch_up(self) -> None:
@@ -56,15 +63,14 @@ class Learners(dict[str, Learner]):
             if name not in self:
                 if self._start:  # first, so that a target network is a copy of these weights
                     self._start.copy_to(policy)
-                algorithm, seed = policy.spec.algorithm, self._policy_set.settings.seed
-                self[name] = algorithm._learner()(
-                    algorithm, policy, seed_for(seed, f"learn {name}")
-                )
+                data = data_of(policy.algorithm)
+                kind: Any = ReplayLearner if isinstance(data, Replay) else EpochLearner
+                self[name] = kind(policy, data, seed_for(self._settings.seed, f"learn {name}"))
                 self._choose_mode(self[name])
 
     def ticks(self, num_envs: int) -> int:
         """The length of a round: the shortest that any algorithm asks for."""
-        return min(each._round(num_envs) for each in self._policy_set.algorithms.values())
+        return min(each._ticks(num_envs) for each in self._policy_set.data.values())
 
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         self.catch_up()
@@ -86,7 +92,7 @@ class Learners(dict[str, Learner]):
             yield
         except BaseException:
             for learner, policy, state in before:
-                if learner.optimizer.weights.flat.isfinite().all():  # else the run has diverged
+                if math.isfinite(learner.updater.total_weight()):  # else the run has diverged
                     learner.policy.set_state(policy)
                     learner.set_state(state)
             raise
@@ -97,7 +103,7 @@ class Learners(dict[str, Learner]):
 
     def fill_buffers(self, open_dataset: Callable[[], DatasetSource]) -> None:
         """Apply the setting `dataset` to a new run."""
-        if self._policy_set.settings.dataset and (buffered := self._buffered()):
+        if self._settings.dataset and (buffered := self._buffered()):
             for part, rows in open_dataset().once():
                 if part.actor in buffered:
                     buffered[part.actor].remember([part.log.delivering(rows)])
@@ -105,12 +111,12 @@ class Learners(dict[str, Learner]):
     @contextmanager
     def tuned(self, steps: int, env_steps: int) -> Iterator[None]:
         """Set torch up for `steps` of training, and leave it as it was."""
-        self._planned, settings = steps, self._policy_set.settings
+        self._planned, settings = steps, self._settings
         for learner in self.values():
             self._choose_mode(learner)
         small = all(
-            each.optimizer.weights.flat.numel() < _SMALL_NETWORK
-            and not any(isinstance(part, torch.nn.Conv2d) for part in each.network.modules())
+            sum(map(len, each.updater.weights.blocks)) < _SMALL_NETWORK
+            and not any(isinstance(part, torch.nn.Conv2d) for part in each.policy.network.modules())
             for each in self.values()
         )
         before = torch.get_num_threads()
@@ -125,23 +131,19 @@ class Learners(dict[str, Learner]):
 
     def _choose_mode(self, learner: Learner) -> None:
         """The default rests on the length of the run, not on timing, so that seeds reproduce."""
-        wanted, network = self._policy_set.settings.compile, learner.network
-        if wanted is None and network.device.type == "cuda":
-            wanted = learner.policy.spec.model is None  # type: ignore[attr-defined]
+        wanted, policy = self._settings.compile, learner.policy
+        if wanted is None and learner.device.type == "cuda":
+            wanted = not isinstance(policy.encoder, CustomEncoder)
         elif wanted is None:
-            long = learner.updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
-            wanted = (
-                long and network.encoder.weightless and not network.state_size and has_compiler()
-            )
-        if wanted and not learner.optimizer.graph:
-            learner.optimizer.graph = Graphs(
-                learner.optimizer, bool(self._policy_set.settings.compile)
-            )
+            long = learner.data._updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
+            wanted = long and policy.encoder.weightless and not policy.state_size and has_compiler()
+        if wanted and not learner.updater.graph:
+            learner.updater.graph = Graphs(learner.updater, bool(self._settings.compile))
 
     def require_finite(self) -> None:
         """Weights that have diverged must not replace a checkpoint."""
         for learner in self.values():
-            learner.require_finite(learner.optimizer.weights.flat.sum().item())
+            learner.require_finite(learner.updater.total_weight(), "its weights are")
 
     def metrics(self) -> dict[str, dict[str, Any]]:
         return {name: learner.metrics() for name, learner in self.items()}
@@ -160,7 +162,6 @@ class Learners(dict[str, Learner]):
         for name, learner in self.items():
             learner.set_state(states[name])
         for name, each in self._buffered().items():
-            each.network.epsilon = each.epsilon()
             each.restore_buffer(buffers.get(name))
 
 

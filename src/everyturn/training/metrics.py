@@ -13,8 +13,8 @@ from typing import Any
 from everyturn.sampling.rollout import Rollout
 from everyturn.storage.files import FilePath
 from everyturn.storage.json_text import json_text
+from everyturn.storage.ownership import METRICS
 
-METRICS = "metrics.jsonl"
 _WINDOW = 100  # episodes
 _MOST_BYTES = 2**22  # of rows in memory; more move to a temporary file
 

@@ -1,23 +1,23 @@
 """The description of a run that a checkpoint holds, and checks on how a run is set up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import optree
 
-from everyturn.algorithms.bc import BC
 from everyturn.connectors.on_episodes import OnEpisodes
 from everyturn.envs.ids import factory_of, names_user_code
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
 from everyturn.evaluation.survey import survey
-from everyturn.learning.off_policy import OffPolicy
-from everyturn.learning.settings import Algorithm
+from everyturn.learning.data import Offline, Replay
 from everyturn.policies import config_io
+from everyturn.policies.config_io import is_algorithm
+from everyturn.policies.policy_set import storable
 from everyturn.policies.saved_env import env_form, same_env
-from everyturn.policies.training_set import SHARED, TrainingSet, is_algorithm
+from everyturn.policies.training_set import SHARED, TrainingSet
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.storage.checkpoints import checkpoint_files
 from everyturn.training.settings import UNSTORED, RunSettings, names_a_run
@@ -26,11 +26,8 @@ from everyturn.training.settings import UNSTORED, RunSettings, names_a_run
 def described(env: Any, policy_set: TrainingSet, settings: RunSettings) -> dict[str, Any]:
     algorithm = policy_set.algorithms | dict.fromkeys(policy_set.frozen, "frozen")
     stored = {name: each for name, each in settings if name not in UNSTORED}
-    if isinstance(settings.assign, dict):  # an id of the user's own class is matched by its text
-        stored["assign"] = {
-            str(agent) if config_io.code_in(config_io.plain(agent)) else agent: name
-            for agent, name in settings.assign.items()
-        }
+    if isinstance(settings.assign, dict):
+        stored["assign"] = {storable(agent): name for agent, name in settings.assign.items()}
     return {
         "env": config_io.plain(env),
         "algorithm": config_io.plain(algorithm if policy_set.named else algorithm[SHARED]),
@@ -43,12 +40,19 @@ def resumed(
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The environment, algorithm and settings of a checkpoint, under those `given` now."""
     run, given = saved["run"], dict(given)
-    algorithm = run["algorithm"]
-    if not is_algorithm(algorithm) and config_io.USER_CODE not in algorithm:
-        replaced = given.pop("algorithm", None) or {}
-        algorithm = {**algorithm, **saved["policies"]["frozen"], **replaced}
+    algorithm, again = run["algorithm"], given.pop("algorithm", None) or None
+    config_io.require_class_used(algorithm, again)
+    if is_algorithm(algorithm) or config_io.USER_CODE in algorithm:
+        algorithm = config_io.with_class(algorithm, again)
     else:
-        algorithm = given.pop("algorithm", None) or algorithm
+        algorithm = {**algorithm, **saved["policies"]["frozen"]}
+        if isinstance(again, type):
+            again = dict.fromkeys(algorithm, again)
+        elif not isinstance(again or {}, Mapping):
+            raise UsageError(f"Give algorithm= as a class, or as a dict by {list(algorithm)}.")
+        algorithm |= {
+            n: config_io.with_class(algorithm.get(n), x) for n, x in (again or {}).items()
+        }
     algorithm = _retuned(algorithm, given)
     if isinstance(given.get("env_args"), Mapping) and same_env(run, given.get("env")):
         given["env_args"] = {**run["settings"]["env_args"], **given["env_args"]}
@@ -98,36 +102,46 @@ def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
     return players if several else players[""]
 
 
-def check(env: Any, algorithms: Sequence[Algorithm], settings: RunSettings) -> None:
+def offline_name(policy_set: TrainingSet) -> str | None:
+    """The name of an algorithm of the run that learns from a dataset alone."""
+    names = (name for name, data in policy_set.data.items() if isinstance(data, Offline))
+    return next((type(policy_set.algorithms[name]).__name__ for name in names), None)
+
+
+def check(env: Any, policy_set: TrainingSet, settings: RunSettings) -> None:
     """Refuse settings that do not go together."""
-    cloning = [isinstance(each, BC) for each in algorithms]
-    buffered = any(isinstance(each, OffPolicy) for each in algorithms)
+    offline, kinds = offline_name(policy_set), {type(each) for each in policy_set.data.values()}
     learner = optree.tree_leaves(settings.learner)  # it may be a list, or a dict of them
     problems = {
-        "BC needs dataset= (--set dataset=DIR).": any(cloning) and not settings.dataset,
-        "BC learns from a dataset alone, so every algorithm of the run must be BC, with no league "
-        "and no workers.": any(cloning)
-        and (not all(cloning) or settings.league or settings.workers),
+        f"{offline} needs dataset= (--set dataset=DIR).": offline and not settings.dataset,
+        f"{offline} learns from a dataset alone, so every algorithm of the run must be {offline} "
+        "or its like, with no league and no workers.": offline
+        and (kinds != {Offline} or settings.league or settings.workers),
         "OnEpisodes does not apply to a dataset. Change the episodes first, and write them with "
         "et.write_dataset.": settings.dataset and any(isinstance(x, OnEpisodes) for x in learner),
-        "dataset= is for BC, DQN and SAC. To start PPO from data, train BC and pass its folder as "
-        "start_from=.": settings.dataset and not (any(cloning) or buffered),
-        "Only BC can do without an environment.": env is None and not any(cloning),
+        "dataset= is for BC, DQN and SAC, and other algorithms with Offline or Replay data. To "
+        "start PPO from data, train BC and pass its folder as start_from=.": settings.dataset
+        and not (offline or Replay in kinds),
+        "Only BC can do without an environment, or another algorithm with Offline data.": env
+        is None
+        and not offline,
         "tensorboard=True needs a run folder: set out=.": settings.tensorboard and not settings.out,
     }
     for message in (message for message, found in problems.items() if found):
         raise UsageError(message)
 
 
-def require_effects(algorithms: Sequence[Algorithm], settings: RunSettings) -> None:
+def require_effects(policy_set: TrainingSet, settings: RunSettings) -> None:
     """Refuse the settings of a new run that would be ignored. A stored run goes on as it is."""
-    for each in (settings, *algorithms):
+    for each in (settings, *policy_set.algorithms.values()):
         each._require_effects()
     sampling = [
         name for name in ("num_envs", "late_rewards", "processes") if getattr(settings, name)
     ]
-    if sampling and any(isinstance(each, BC) for each in algorithms):
-        raise UsageError(f"{sampling[0]} has no effect on BC, which samples nothing. Leave it out.")
+    if sampling and (name := offline_name(policy_set)):
+        raise UsageError(
+            f"{sampling[0]} has no effect on {name}, which samples nothing. Leave it out."
+        )
 
 
 def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:

@@ -11,12 +11,12 @@ from typing import Any
 from everyturn.errors import UsageError, require
 from everyturn.policies.training_set import TrainingSet
 from everyturn.storage.checkpoints import INDEX, damage_reported, read_checkpoint
+from everyturn.storage.ownership import BEST, TENSORBOARD, RunFiles, in_the_way
 from everyturn.training import runs, stored_weights
 from everyturn.training.folders import RunFolder
 from everyturn.training.learners import Learners
 from everyturn.training.metrics import Metrics, read_metrics
-from everyturn.training.ownership import BEST, TENSORBOARD, RunFiles, in_the_way
-from everyturn.training.settings import path_of
+from everyturn.training.settings import RunSettings, path_of
 
 
 class Origin:
@@ -44,14 +44,15 @@ class Saver:
     """A run that is already in the run folder stays untouched until a round has succeeded."""
 
     def __init__(
-        self, env: Any, policy_set: TrainingSet, learners: Learners, metrics: Metrics
+        self,
+        env: Any,
+        settings: RunSettings,
+        policy_set: TrainingSet,
+        learners: Learners,
+        metrics: Metrics,
     ) -> None:
-        self._env, self._policy_set, self._learners, self._metrics = (
-            env,
-            policy_set,
-            learners,
-            metrics,
-        )
+        self._env, self._settings, self._policy_set = env, settings, policy_set
+        self._learners, self._metrics = learners, metrics
         self.folder: RunFolder | None = None
         self.goal = 0  # the step at which the latest call of `train` ends
         self.saved_steps: int | None = None  # of this run's checkpoint in the run folder
@@ -77,7 +78,7 @@ class Saver:
 
     def open(self, out: Path, origin: Origin | None) -> None:
         """Make `out` the run folder."""
-        settings, files = self._policy_set.settings, RunFiles(out)
+        settings, files = self._settings, RunFiles(out)
         if settings.tensorboard:
             require("tensorboard", "tensorboard")
             if (out / TENSORBOARD).is_file():
@@ -97,7 +98,7 @@ class Saver:
             self.checkpoint()
 
     def _require_vacant(self, files: RunFiles) -> None:
-        if files.has_run and not self._policy_set.settings.overwrite:
+        if files.has_run and not self._settings.overwrite:
             raise UsageError(
                 f"{files.folder} already holds a run. Resume it, choose another folder, or replace "
                 "it with overwrite=True (--overwrite)."
@@ -134,12 +135,12 @@ class Saver:
         if not self._begun:
             self.checkpoint()
         self.folder.set_rows(self._metrics.lines(), growing=True)
-        if self._policy_set.settings.tensorboard:
+        if self._settings.tensorboard:
             self.folder.open_board(self._first_step)
         self._growing = True
 
     def add_row(self, row: Mapping[str, Any], last: bool) -> None:
-        settings = self._policy_set.settings
+        settings = self._settings
         self._metrics.keep(row)
         if not self.folder:
             return
@@ -161,7 +162,7 @@ class Saver:
     def checkpoint(self) -> None:
         if not self.folder:
             return
-        settings, began = self._policy_set.settings, time.monotonic()
+        settings, began = self._settings, time.monotonic()
         if self._begun:
             self.folder.save(self._sections(settings.save_buffer))
         else:
@@ -173,7 +174,7 @@ class Saver:
     def save(self, path: Path) -> None:
         if self.folder and not self.folder.lost and path.resolve() == self.folder.path:
             return self.checkpoint()
-        sections = self._sections(self._policy_set.settings.save_buffer)
+        sections = self._sections(self._settings.save_buffer)
         with closing(RunFolder(path)) as folder:
             files = folder.files
             return self._store(folder, sections, files.has_run and files.run_id != self._run_id)
@@ -191,7 +192,7 @@ class Saver:
         learners.catch_up()
         learners.require_finite()
         sections = {
-            "run": runs.described(self._env, policy_set, policy_set.settings),
+            "run": runs.described(self._env, policy_set, self._settings),
             "policies": policy_set.record(),
             "training": {
                 "learners": learners.get_state(),

@@ -6,6 +6,7 @@ from typing import Any
 
 from everyturn.errors import UsageError
 from everyturn.policies import config_io
+from everyturn.policies.records import are_separate, read_records, require_distinct, require_shared
 from everyturn.policies.spec import TrainedPolicy, probe_in, spaces_in
 from everyturn.policies.training_set import TrainingSet
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
@@ -36,7 +37,7 @@ class StartingRun:
     def __init__(self, folder: Path) -> None:
         self._folder, saved = folder, read_checkpoint(folder, "policies")
         with damage_reported(folder):
-            self._records = saved["policies"]["policies"]
+            self._records = read_records(saved["policies"]["policies"])
             self._spaces = {name: spaces_in(each).key for name, each in self._records.items()}
 
     def copy_to(self, policy: TrainedPolicy) -> None:
@@ -72,8 +73,10 @@ class StartingRun:
         return self._records[fitting[0]]
 
 
-def adopt(policy_set: TrainingSet, records: Mapping[str, Any]) -> None:
+def adopt(policy_set: TrainingSet, stored: Mapping[str, Any]) -> None:
     """Give a run the stored policies, unless its settings would change how they act."""
+    records = read_records(stored)
+    policy_set.owners.separate = are_separate(records)
     for name, record in records.items():
         policy_set.state_width = record["state_width"]
         policy = policy_set.build(name, spaces_in(record), probe_in(record))
@@ -86,6 +89,8 @@ def adopt(policy_set: TrainingSet, records: Mapping[str, Any]) -> None:
                     f"not fit {key}={new}. Leave that setting as it was, or start a new run."
                 )
     policy_set.adopt(records)
+    require_distinct(records, policy_set.policies)
+    require_shared(records, policy_set.policies)
 
 
 def require_known_policies(policy_set: TrainingSet, saved: Mapping[str, Any]) -> None:
@@ -94,7 +99,8 @@ def require_known_policies(policy_set: TrainingSet, saved: Mapping[str, Any]) ->
         return
     before, stored = saved["policies"]["assign"], saved["policies"]["policies"]
     if config_io.code_in(saved["run"]["settings"]["assign"]):  # a function may meet new agents
-        names = [name for agent, name in policy_set.patterns.items() if agent in before]
+        met = set(map(str, before))
+        names = [name for agent, name in policy_set.patterns.items() if str(agent) in met]
     else:
         names = (
             [*policy_set.patterns.values(), *policy_set.policies]

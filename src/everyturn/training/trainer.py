@@ -1,21 +1,25 @@
 """The trainer: samples, learns, reports and saves."""
 
+import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
+import torch
 
-from everyturn.algorithms.bc import BC
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.envs.making import require_size
-from everyturn.errors import UsageError, whole_number
+from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.evaluation import reports
 from everyturn.evaluation.survey import declared, survey
+from everyturn.experience.views import View
+from everyturn.learning.algorithm import Algorithm
 from everyturn.learning.learner import Round
-from everyturn.learning.settings import Algorithm
+from everyturn.policies.league import League
+from everyturn.policies.loading import SavedPolicy
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.source import Source
 from everyturn.storage.checkpoints import damage_reported
@@ -30,6 +34,21 @@ from everyturn.training.sources import DatasetSource, LocalSource
 from everyturn.training.stored_weights import StartingRun, require_known_policies
 
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
+_Init = TypeVar("_Init", bound=Callable[..., None])
+_Views = Mapping[str, View | Mapping[str, Any]]
+_Names = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+
+
+def _validating(init: _Init) -> _Init:
+    """Validates the keywords as they were given, since a setting may need another to be named."""
+
+    @functools.wraps(init)
+    def validated(self: "Trainer", /, *arguments: Any, **keywords: Any) -> None:
+        named = {name: keywords.pop(name) for name in ("env", "algorithm") if name in keywords}
+        self._settings = RunSettings(**keywords)
+        init(self, *arguments, **named)
+
+    return cast(_Init, validated)
 
 
 class Trainer:
@@ -37,24 +56,63 @@ class Trainer:
 
     `algorithm` is one for all agents, or a dict by policy name of algorithms and frozen policies:
     "random", a run folder, a loaded policy or a function `(agent_id, obs) -> action`.
-    The manual's reference lists the `settings`.
+    The manual's page on settings explains the keywords.
     """
 
+    _settings: RunSettings
+
+    @_validating
     def __init__(
         self,
         env: EnvSource | None,
         algorithm: Algorithm | Mapping[str, Any] | str = "ppo",
-        **settings: Any,
+        *,
+        env_args: Mapping[str, Any] = {},
+        num_envs: int | None = None,
+        seed: int = 0,
+        late_rewards: bool = False,
+        processes: int = 0,
+        assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
+        league: League | Mapping[str, Any] | bool | None = None,
+        model: Callable[..., Any] | Mapping[str, Any] | None = None,
+        views: _Views | None = None,
+        env_to_module: Any = None,
+        module_to_env: Any = None,
+        learner: Any = None,
+        drop_obs: _Names | None = None,
+        without_connectors: _Names | None = None,
+        dataset: FilePath | None = None,
+        start_from: FilePath | None = None,
+        device: str | torch.device = "cpu",
+        compile: bool | None = None,
+        threads: int | None = None,
+        out: FilePath | None = None,
+        overwrite: bool = False,
+        checkpoint_seconds: float = 30.0,
+        save_buffer: bool = True,
+        report_every: int = 2048,
+        eval_every: int | None = None,
+        eval_episodes: int = 100,
+        eval_opponent: FilePath | None = None,
+        tensorboard: bool = False,
+        workers: int = 0,
+        max_lag: int = 0,
+        worker_timeout: float = 300.0,
+        worker_resources: Mapping[str, float] = {},
+        placement_timeout: float = 30.0,
+        max_restarts: int = 3,
+        ray_address: str | None = None,
     ) -> None:
-        self._open(env, algorithm, RunSettings(**settings))
+        self._open(env, algorithm, self._settings)
 
     @classmethod
     def load(cls, folder: FilePath, **settings: Any) -> Self:
         """Go on from a checkpoint, with new episodes. `settings` replace the stored ones,
         those of the algorithms too, and None turns one off.
 
-        Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, and
-        `algorithm={name: function}`. With `out=folder`, the run goes on in its folder.
+        Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, the class
+        of your `algorithm=`, and `algorithm={name: function}`. With `out=folder`, the run goes on
+        in its folder.
         """
         with closing(Origin(path_of(folder), settings)) as origin:
             with damage_reported(origin.path):
@@ -73,19 +131,20 @@ class Trainer:
         self._policy_set = policy_set = TrainingSet(
             algorithm, settings, usable(settings, origin is not None)
         )
-        algorithms = policy_set.algorithms.values()
-        self._cloning = any(isinstance(each, BC) for each in algorithms)
-        runs.check(env, list(algorithms), settings)
+        self._offline = bool(runs.offline_name(policy_set))
+        runs.check(env, policy_set, settings)
         if not origin:
-            runs.require_effects(list(algorithms), settings)
+            runs.require_effects(policy_set, settings)
         if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
-        num_envs = settings.num_envs or max(each._num_envs() for each in algorithms)
+        num_envs = settings.num_envs or max(
+            getattr(x, "num_envs", 1) for x in policy_set.data.values()
+        )
         self._settings = policy_set.settings = settings.model_copy(update={"num_envs": num_envs})
         start = StartingRun(settings.start_from) if settings.start_from and not origin else None
-        self._learners, self._metrics = Learners(policy_set, start), Metrics()
+        self._learners, self._metrics = Learners(policy_set, self._settings, start), Metrics()
         self._env, self._starts, self._ticks_owed = env, 0, 0
-        self._saver = Saver(env, policy_set, self._learners, self._metrics)
+        self._saver = Saver(env, self._settings, policy_set, self._learners, self._metrics)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
         self._sampling = ExitStack()
@@ -114,7 +173,7 @@ class Trainer:
     def _meet_agents(self, num_envs: int | None) -> None:
         """`num_envs` is what the user asked for, if anything."""
         policy_set, settings = self._policy_set, self._settings
-        if self._cloning:
+        if self._offline:
             if not policy_set.policies:
                 policy_set.declare(self._dataset_source().agents)
             if self._env is not None:
@@ -128,7 +187,7 @@ class Trainer:
             if settings.workers:
                 require_size(look.size if look.size > 1 else num_envs, num_envs)
                 policy_set.declare(look.agents, look.declared)
-                self._worker_envs = look.size if look.size > 1 else settings.num_envs
+                self._worker_envs = look.size if look.size > 1 else settings.num_envs or 1
                 return
         collector = self._start_sampling().collector
         require_size(collector.size, num_envs)
@@ -159,7 +218,7 @@ class Trainer:
         return source
 
     def _start_sampling(self) -> Any:
-        if self._cloning:
+        if self._offline:
             self._source = self._dataset_source()
         elif self._settings.workers:
             from everyturn.cluster.source import ClusterSource  # it needs the extra "ray"
@@ -177,6 +236,18 @@ class Trainer:
         return PipelinesByPolicy(
             {name: each.pipelines for name, each in self._policy_set.policies.items()}
         )
+
+    def policy(self, name: str | None = None, *, seed: int | None = None) -> SavedPolicy:
+        """The live policy, which acts like a loaded one and follows further training.
+
+        `name` picks one of several. `seed` is for exploring.
+        """
+        policies = self._policy_set.policies
+        if name is None and len(policies) != 1:
+            raise UsageError(f"The run has the policies {list(policies)}. Pick one with name=.")
+        if name is not None and name not in policies:
+            raise UsageError(f"The run has no trained policy {name!r}. {suggest(name, policies)}")
+        return SavedPolicy(policies[name or next(iter(policies))], seed, self._settings.out)
 
     def train(self, steps: int, callback: Callback | None = None) -> dict[str, Any]:
         """Take `steps` more environment steps, summed over environments. Returns the metrics.

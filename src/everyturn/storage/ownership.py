@@ -20,10 +20,9 @@ from filelock import FileLock
 from everyturn.errors import UsageError
 from everyturn.storage.checkpoints import INDEX, checkpoint_files
 from everyturn.storage.files import replacing, sync
-from everyturn.training.metrics import METRICS
 
 SETTINGS, BEST, TENSORBOARD, EXPORT = "settings.json", "best", "tensorboard", "policy.onnx"
-UNDONE, LOCK = "metrics-undone.jsonl", ".lock"
+METRICS, UNDONE, LOCK = "metrics.jsonl", "metrics-undone.jsonl", ".lock"
 CORE = (INDEX, SETTINGS, METRICS)  # the parts that every run has, each named by its main file
 EXTRAS = (BEST, TENSORBOARD, UNDONE, EXPORT, f"{BEST}/{EXPORT}")
 _PRIVATE = ".everyturn"  # holds the record, and files while they are written
@@ -199,9 +198,9 @@ def require_free(path: Path) -> None:
 
 
 @contextmanager
-def exporting(checkpoint: Path, out: Path) -> Iterator[Path]:
+def exporting(checkpoint: Path | None, out: Path) -> Iterator[Path]:
     """Where to write the graph of `checkpoint` that is to be `out`. A run owns its policy.onnx."""
-    if out.parent.resolve() != checkpoint.resolve() or out.name != EXPORT:
+    if not checkpoint or out.parent.resolve() != checkpoint.resolve() or out.name != EXPORT:
         require_free(out)
         yield out
         return

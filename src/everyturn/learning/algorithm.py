@@ -1,0 +1,180 @@
+"""The base of every algorithm, and what its methods take and return."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from everyturn.errors import UsageError, whole_number
+from everyturn.experience.columns import LOGP
+from everyturn.learning.data import Data, Offline, Replay, Rollouts
+from everyturn.learning.optimizers import Adam
+from everyturn.learning.settings import (
+    Hidden,
+    Positive,
+    Schedule,
+    Settings,
+    Share,
+    is_schedule,
+    value_at,
+)
+from everyturn.models.acting import Chosen, Decision
+from everyturn.models.batches import Batch, Steps
+from everyturn.models.networks import Spec, StochasticNetwork
+
+
+@dataclass(slots=True)
+class Loss:
+    """The scalar `total` to minimise. Adding two losses adds their totals and joins the rest.
+
+    Each of `metrics` is a scalar, or [N] to be averaged. `priorities` [N] are the rows' errors,
+    for prioritized replay.
+    """
+
+    total: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    priorities: Tensor | None = None
+
+    def __add__(self, other: "Loss | Tensor") -> "Loss":
+        if not isinstance(other, Loss):
+            return Loss(self.total + other, self.metrics, self.priorities)
+        priorities = self.priorities if other.priorities is None else other.priorities
+        return Loss(self.total + other.total, self.metrics | other.metrics, priorities)
+
+    __radd__ = __add__
+
+
+class Update:
+    """What a loss may know of the update that it is part of.
+
+    `target` is the target network, or None. `scheduled` has the present values of the schedules:
+    floats, or scalar tensors when compiled. Without `reporting`, metrics are not read.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self.target, self.reporting = target, True
+        self.scheduled: Mapping[str, Any] = {}
+        self._number = 0
+        self._periods: dict[int, None] = {}  # that were asked for, so that graphs can tell apart
+
+    def every(self, period: int) -> bool:
+        """True in each `period`-th update. A compiled loss may branch on it."""
+        self._periods[period] = None
+        return not self._number % period
+
+
+@dataclass(frozen=True)
+class Polyak:
+    """A target network that moves by the share `tau` toward the network, after `every` updates."""
+
+    tau: float
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        whole_number("Polyak's every", self.every, 1)
+        if not 0 <= self.tau <= 1:
+            raise UsageError(f"Polyak's tau must be a number from 0 to 1, not {self.tau!r}.")
+
+
+@dataclass(frozen=True)
+class PeriodicCopy:
+    """A target network that is replaced by a copy of the network once in `every` updates."""
+
+    every: int
+
+    def __post_init__(self) -> None:
+        whole_number("PeriodicCopy's every", self.every, 1)
+
+
+class Algorithm(Settings):
+    """A way to learn. Its fields are its settings, and only `loss` is required.
+
+    An algorithm holds no state. Keep whatever changes in the network, as parameters or buffers.
+    """
+
+    lr: Schedule = 1e-3
+    """The learning rate."""
+    gamma: Share = 0.99
+    """The discount."""
+    hidden: Hidden = (64, 64)
+    """The widths of the hidden layers."""
+    activation: Literal["tanh", "relu"] = "relu"
+    """What follows each hidden layer."""
+    max_grad_norm: Positive | None = None
+    """Longer gradients are shortened to this."""
+    normalize_obs: bool = False
+    """Adds the connector `NormalizeObservations`."""
+    normalize_rewards: bool = False
+    """Adds the connector `NormalizeRewards`."""
+    discount_by: Literal["own_step", "env_step"] = "own_step"
+    """Whether `gamma` applies per step of the agent, or per step of the environment."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in cls.__annotations__:
+            if name == "algo" or callable(vars(Algorithm).get(name)):
+                raise UsageError(f"{cls.__name__} cannot have a setting {name!r}. Rename it.")
+
+    def data(self) -> Data:
+        """What to learn from: `Rollouts`, `Replay` or `Offline`, with any further columns."""
+        return Rollouts(columns=("rewards", LOGP))
+
+    def network(self, spec: Spec) -> nn.Module:
+        """One module that holds all weights. Calling it on a batch gives the actor's outputs."""
+        return StochasticNetwork(spec)
+
+    def prepare(self, net: Any, batch: Steps) -> Mapping[str, Any]:
+        """Columns [N, ...] to add to new steps or to replace, and scalars to report as metrics.
+
+        It runs once for each rollout, with no gradient.
+        """
+        return {}
+
+    @abstractmethod
+    def loss(self, net: Any, batch: Batch, update: Update) -> Loss | Tensor:
+        """A pure function of tensors, so that it also runs compiled."""
+
+    def optimizer(self, net: Any) -> Any:
+        """An `Adam`, a torch optimizer, or a list of them. Here `self.lr` is one number.
+
+        That is the peak of its schedule, which every rate then follows in proportion.
+        """
+        return Adam()
+
+    def target(self) -> Polyak | PeriodicCopy | None:
+        """How `update.target` follows the network, if there is to be a target network."""
+        return None
+
+    def actor(self, net: Any) -> Callable[[Decision], Chosen]:
+        """A function from a decision to actions, and to any other columns to store with them."""
+        log_std = getattr(net, "log_std", None)
+        return lambda decision: decision.sample(decision.outputs, log_std)
+
+    def schedules(self, env_steps: int) -> dict[str, float]:
+        """The numbers that change during a run. By default, each setting that is a `Schedule`."""
+        return {
+            name: value_at(schedule, env_steps)
+            for name in _schedules_of(type(self))
+            if (schedule := getattr(self, name)) is not None
+        }
+
+    def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
+        """Numbers for each row of metrics, besides those of `loss` and `prepare`."""
+        return {"lr": scheduled["lr"]}
+
+
+def data_of(algorithm: Algorithm) -> Data:
+    if not isinstance(data := algorithm.data(), Rollouts | Replay | Offline):
+        raise UsageError(
+            f"{type(algorithm).__name__}.data must return Rollouts, Replay or Offline, not "
+            f"{data!r:.60}."
+        )
+    return data
+
+
+@functools.cache
+def _schedules_of(kind: type[Algorithm]) -> list[str]:
+    return [name for name, each in kind.model_fields.items() if name == "lr" or is_schedule(each)]

@@ -1,0 +1,93 @@
+"""The learner that passes over new steps in minibatches: those of a rollout, or of a dataset."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from everyturn.errors import UsageError
+from everyturn.experience.batch import Batch, continues
+from everyturn.experience.columns import STATE_IN
+from everyturn.experience.log import Log
+from everyturn.learning.data import Offline, Rollouts
+from everyturn.learning.learner import NEW_MASK, Learner, Round, chain_starts, single_precision
+from everyturn.models.actions import CONTINUOUS, DISCRETE
+from everyturn.models.batches import as_tensors, rows_of
+from everyturn.models.policy import Policy
+from everyturn.spaces.layout import Array
+from everyturn.spaces.masks import MASK
+
+
+class EpochLearner(Learner):
+    data: Rollouts
+
+    def __init__(
+        self, policy: Policy, data: Rollouts | Offline, seed: np.random.SeedSequence
+    ) -> None:
+        if isinstance(data, Offline):
+            if policy.state_size:
+                raise UsageError(
+                    f"{type(policy.algorithm).__name__} takes no recurrent model. Give it history "
+                    "with views=."
+                )
+            data = Rollouts(columns=data.columns, steps=1, minibatch_size=data.batch_size)
+        super().__init__(policy, data, seed)
+        self._names = [MASK, STATE_IN, *data.columns]
+        if "new_inputs" in data.columns:
+            self._names += [NEW_MASK, f"new_{STATE_IN}"]
+        self._waiting: list[Log] = []  # rounds are shorter where another policy learns more often
+        self._ticks = 0
+
+    def take(self, logs: Sequence[Log], now: Round) -> None:
+        self._waiting += logs
+        self._ticks += now.ticks
+        if self._ticks >= self.data.steps or now.last:
+            logs, self._waiting, self._ticks = self._waiting, [], 0
+            if steps := self.connect(self.read(logs), update=True):
+                tensors, rows = self._tensors(steps), np.arange(len(steps["t"]))[:, None]
+                if self.policy.state_size:
+                    rows = sequences(continues(steps), self.data.sequence_length)
+                for left in reversed(range(self.data.epochs)):
+                    self.run_epoch(tensors, rows, reporting=not left)
+
+    def _tensors(self, steps: Batch) -> Batch:
+        if not self.prepares:
+            tensors = as_tensors(self.arrays(steps, self._names), self.device)
+        else:
+            batch, changed = self.prepare(steps, self.data.minibatch_size)
+            wanted = {"inputs", DISCRETE, CONTINUOUS, *self._names, *changed}
+            tensors = {name: column for name, column in batch.items() if name in wanted}
+        return {name: single_precision(column) for name, column in tensors.items()}
+
+    def run_epoch(self, tensors: Batch, grid: Array, reporting: bool) -> None:
+        """One pass over the sequences `grid` [S, T] of rows, in minibatches.
+
+        -1 in the grid is padding. A graph needs one shape, so it gets whole sequences of padding.
+        """
+        most = max(1, self.data.minibatch_size // grid.shape[1])
+        order, count = self.rng.permutation(len(grid)), -(-len(grid) // most)
+        width = most if self.updater.graph else -(-len(grid) // count)
+        rows = np.full((width * count, grid.shape[1]), -1)
+        rows[: len(grid)] = grid[order]
+        # Dealt out like cards, so that sizes differ by one at most: [count, T * width].
+        rows = rows.reshape(width, count, -1).transpose(1, 2, 0).reshape(count, -1)
+        real = rows >= 0
+        shares = (real / real.sum(1, keepdims=True)).astype(np.float32)
+        if not real.all():  # varied padding, which does little harm to batch norm or a plain mean
+            rows[~real] = np.resize(rows[real][::-1], rows.size - real.sum())
+        for index, weights in zip(*as_tensors((rows, shares), self.device), strict=True):
+            minibatch = rows_of(tensors, index)
+            for name in (STATE_IN, f"new_{STATE_IN}") if STATE_IN in minibatch else ():
+                if name in minibatch:
+                    minibatch[name] = minibatch[name][:width]
+            minibatch["weights"] = weights
+            self.step(minibatch, reporting)
+
+
+def sequences(linked: Array, length: int) -> Array:
+    """[S, length]: each agent's rows in runs of at most `length`, padded with -1."""
+    rows, starts = np.arange(len(linked)), chain_starts(linked)
+    places = (rows - np.repeat(starts, np.diff(starts, append=len(rows)))) % length
+    runs = np.cumsum(places == 0) - 1
+    grid = np.full((runs[-1] + 1, length), -1)
+    grid[runs, places] = rows
+    return grid

@@ -1,0 +1,146 @@
+"""The learner that keeps a replay buffer, and when it draws from that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from everyturn.errors import UsageError
+from everyturn.experience.batch import Batch, take_rows
+from everyturn.experience.columns import GLOBAL_STATE
+from everyturn.experience.log import Log
+from everyturn.learning.data import Replay
+from everyturn.learning.learner import NEW_MASK, Learner, Round, single_precision
+from everyturn.learning.settings import value_at
+from everyturn.models.acting import TAKEN
+from everyturn.models.batches import as_tensors
+from everyturn.models.policy import Policy
+from everyturn.replay.buffer import ReplayBuffer, refitted
+from everyturn.replay.spans import fold
+from everyturn.spaces.masks import MASK
+
+_DOUBLE = np.dtype(np.float64)
+
+
+class ReplayLearner(Learner):
+    data: Replay
+
+    def __init__(self, policy: Policy, data: Replay, seed: np.random.SeedSequence) -> None:
+        super().__init__(policy, data, seed)
+        if policy.state_size:
+            raise UsageError(
+                f"{self.name} takes no recurrent model. Use PPO, or give it history with views=."
+            )
+        alpha = data.priority_alpha * data.prioritized
+        self.buffer = ReplayBuffer(
+            data.buffer_size, alpha, int(self.rng.integers(2**63)), policy.views
+        )
+        self.buffer._reserve(policy.spaces.obs, policy.sampled)
+        self._names = dict.fromkeys((MASK, NEW_MASK, "new_inputs", "rewards", "discounts"))
+        self._names |= dict.fromkeys(data.columns)
+        if GLOBAL_STATE in data.columns:
+            self._names[f"new_{GLOBAL_STATE}"] = None
+        self._prepared: list[str] = []  # the columns that `prepare` has added to the buffer
+        self._fresh = False  # whether steps came since the last update
+        self._refilled_at = 0  # the step until which a lost buffer warms up again
+        self.adding = False  # stays set if an interrupt leaves the buffer half written
+
+    def take(self, logs: Sequence[Log], now: Round) -> None:
+        data = self.data
+        self.remember(logs)
+        start = max(now.env_steps - now.new_steps, data.learning_starts - 1, self._refilled_at - 1)
+        due = now.env_steps // data.train_every - start // data.train_every
+        # Agents that wait for their turn keep learning. Those that are away leave the policy be.
+        present = self._fresh or self._unfinished or any(log.size > 1 for log in logs)
+        if due > 0 and len(self.buffer) and present:
+            self._fresh = False
+            for _ in range(due * data.updates):
+                self.replay()
+
+    def remember(self, logs: Sequence[Log]) -> None:
+        if self.policy.pipelines.has_statistics:
+            self.connect(self.read(logs), update=True)
+        if self.prepares:
+            logs = self._prepared_logs(logs)
+        self.adding = True
+        for log in logs:
+            self._fresh |= self.buffer._add_log(log)
+        self.adding = False
+
+    def _prepared_logs(self, logs: Sequence[Log]) -> Sequence[Log]:
+        """Copies with the columns of `prepare`. Learner connectors come later, on each sample."""
+        if not (steps := self.read(logs, sources=True)):
+            return logs
+        sources, paid = steps["sources"], steps["rewards"].copy()
+        batch, changed = self.prepare(
+            self.policy.pipelines.for_both_ends(steps), self.data.batch_size
+        )
+        changed.pop("rewards", None)
+        for name in changed:
+            if name in TAKEN or name.startswith("new_"):
+                raise UsageError(
+                    f"{self.name}.prepare gave {name!r}. With replay, it can change the rewards "
+                    "and add columns, but not replace others."
+                )
+        self._prepared = list(dict.fromkeys([*self._prepared, *changed]))
+        columns = {name: single_precision(x).numpy(force=True) for name, x in changed.items()}
+        gains, copies = batch["rewards"].numpy(force=True) - paid, []
+        for number, log in enumerate(logs):
+            mine = sources[:, 0] == number
+            copies.append(log := log.delivering(rows := sources[mine, 1]))
+            log.rewards[rows] += gains[mine]
+            for name, column in columns.items():
+                log.extras.pop(name, None)  # the rollout's own array stays as it is
+                log.write_extra(name, rows, column[mine])
+        return copies
+
+    def sample(self) -> Batch | None:
+        """A batch after the connectors. Those of the learner see each step, not sums of them."""
+        data, algorithm = self.data, self.algorithm
+        beta = min(value_at(data.priority_beta, self.env_steps), 1.0)
+        wanted = data.batch_size, data.n_step, algorithm.gamma, beta, algorithm.discount_by
+        if data.n_step == 1 or not self.policy.pipelines.on_batches:
+            return self.connect(self.buffer.sample(*wanted))
+        steps = self.connect(self.buffer._sample_steps(*wanted))
+        spans = steps and fold(steps, data.n_step)
+        return spans if spans and len(spans["t"]) else None
+
+    def replay(self) -> None:
+        if not (steps := self.sample()):
+            return
+        rows, size = len(steps["t"]), self.data.batch_size
+        arrays = self.arrays(steps, (*self._names, *self._prepared))
+        arrays["weights"] = steps["weights"] / np.float32(rows)
+        for name, column in arrays.items():
+            if name.endswith(GLOBAL_STATE) or getattr(column, "dtype", None) is _DOUBLE:
+                arrays[name] = np.asarray(column, np.float32)
+        if self.updater.graph and rows < size:
+            arrays = take_rows(arrays, np.arange(size) % rows)
+            arrays["weights"][rows:] = 0
+        _, *priorities = self.step(as_tensors(arrays, self.device)).tensors
+        if self.data.prioritized:
+            if not priorities:
+                raise UsageError(f"{self.name}.loss gives no priorities, which prioritized needs.")
+            errors = np.nan_to_num(priorities[0][:rows].cpu().numpy())  # `learn` reports divergence
+            self.buffer.update_priorities(steps["indexes"], errors)
+
+    def restore_buffer(self, state: Mapping[str, Any] | None) -> None:
+        """Take on a stored buffer of any size, or warm up again where there is none."""
+        data, policy = self.data, self.policy
+        if state is not None:
+            self.buffer._ring = None  # frees the reserved memory
+            state = refitted(state, data.buffer_size)
+            self.buffer._set_state(state, policy.spaces.obs, policy.sampled)
+        elif self.env_steps:
+            self._refilled_at = self.env_steps + max(data.learning_starts, data.batch_size)
+
+    def metrics(self) -> dict[str, Any]:
+        return super().metrics() | {"buffer_steps": len(self.buffer)}
+
+    def get_state(self) -> dict[str, Any]:
+        warming = {"refilled_at": self._refilled_at} if self._refilled_at > self.env_steps else {}
+        return super().get_state() | warming | {"prepared": self._prepared}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        self._refilled_at, self._prepared = state.get("refilled_at", 0), state.get("prepared", [])

@@ -1,0 +1,220 @@
+"""One update: loss, gradient, clipping, optimizers and target, as a pure function of tensors."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from everyturn.errors import UsageError
+from everyturn.learning.algorithm import Algorithm, Loss, PeriodicCopy, Polyak, Update
+from everyturn.learning.optimizers import Adam, AdamStepper, Stepper, TorchStepper, shares_of
+from everyturn.learning.weights import Weights, runs_of
+from everyturn.models.batches import Batch, MethodError
+from everyturn.storage.format1 import optimizer_state
+
+
+class Result(NamedTuple):
+    """Of one update. All but the tensors is the same each time that one graph runs."""
+
+    tensors: list[Tensor]  # if it reports: the total and the metrics [1 + M], and any priorities
+    metrics: tuple[str, ...]
+    reached: list[bool]  # for each parameter, whether the loss depends on it
+
+
+class _Group(NamedTuple):
+    """An optimizer, and where its share lies among the parameters and among the `tensors`."""
+
+    stepper: Stepper
+    parts: slice
+    blocks: slice
+    state: slice
+
+
+class Updater:
+    """`tensors` has all that an update changes: the weights, the target's, and optimizers' state.
+
+    Buffers, such as running statistics, are averages already, so a target takes them whole.
+    """
+
+    def __init__(self, algorithm: Algorithm, network: nn.Module) -> None:
+        self.name, self._algorithm = type(algorithm).__name__, algorithm
+        self._following, lr = algorithm.target(), algorithm.lr
+        if not isinstance(self._following, Polyak | PeriodicCopy | None):
+            raise UsageError(f"{self.name}.target must return Polyak, PeriodicCopy or None.")
+        self._peak = lr if isinstance(lr, int | float) else max(value for _, value in lr)
+        try:
+            optimizers = algorithm.model_copy(update={"lr": self._peak}).optimizer(network)
+            self._lay_out(network, shares_of(optimizers, network))
+        except MethodError as error:
+            raise error.within(self.name, "optimizer") from None
+        self.facts = Update(self.target and self.target.network)
+        self._polyak = self._following if isinstance(self._following, Polyak) else None
+        # The target moves last, so it is part of a graph only if every optimizer is.
+        self._whole = all(isinstance(each.stepper, AdamStepper) for each in self._groups)
+        self.updates = 0
+        self.graph: Callable[[dict[str, Any], dict[str, float]], Result] | None = None
+
+    def _lay_out(self, network: nn.Module, shares: list[tuple[Any, dict[str, Any]]]) -> None:
+        runs = [runs_of(share) for _, share in shares]
+        every_run = [run for each in runs for run in each]
+        self.target = None
+        if self._following:
+            self.target = Weights(copy.deepcopy(network).requires_grad_(False), every_run)
+        self.weights = Weights(network, every_run)
+        self.tensors = self.weights.blocks + (self.target.blocks if self.target else [])
+        self._groups, parts, blocks = list[_Group](), slice(0), slice(0)
+        for place, ((optimizer, share), own_runs) in enumerate(zip(shares, runs, strict=True)):
+            stepper = (
+                AdamStepper(optimizer, [*share.values()], place)
+                if isinstance(optimizer, Adam)
+                else TorchStepper(optimizer, [*share.values()])
+            )
+            parts = slice(parts.stop, parts.stop + len(share))
+            blocks = slice(blocks.stop, blocks.stop + len(own_runs))
+            state = slice(len(self.tensors), len(self.tensors) + len(stepper.state))
+            self._groups.append(_Group(stepper, parts, blocks, state))
+            self.tensors += stepper.state
+
+    def step(
+        self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool
+    ) -> Result:
+        if isinstance(self._following, PeriodicCopy) and not self.updates % self._following.every:
+            self._copy_to_target()
+        self.facts._number, self.facts.reporting = self.updates + 1, reporting or bool(self.graph)
+        lr, numbers = scheduled["lr"], dict(scheduled)
+        scale = lr / self._peak if self._peak else 1.0
+        for group in self._groups:
+            numbers |= group.stepper.numbers(lr, scale)
+        if self.graph:
+            result = self.graph(batch, numbers)
+        else:
+            result = self.update(self.tensors, self.weights.parts, batch, numbers)
+        self.updates += 1
+        for group in self._groups:
+            if True in (reached := result.reached[group.parts]):
+                group.stepper.finish(reached, scale)
+        if self.target and self._polyak and not self.updates % self._polyak.every:
+            if not self._whole:
+                self._move_target(self.tensors, self._polyak.tau)
+            if self._polyak.tau:
+                self.target.copy_buffers(self.weights)
+        return result
+
+    def update(
+        self, tensors: list[Tensor], parts: list[Any], batch: Any, numbers: Mapping[str, Any]
+    ) -> Result:
+        """Change `tensors` in place. `parts` are the views of its blocks that the loss reads.
+
+        An optimizer stands still if the loss reaches none of its parameters.
+        """
+        batch, self.facts.scheduled = Batch(batch), numbers
+        try:
+            loss = _checked(self._algorithm.loss(self.weights.network, batch, self.facts))
+            gradients: Any = torch.autograd.grad(loss.total, parts, allow_unused=True)
+            if True not in (reached := [each is not None for each in gradients]):
+                raise MethodError(_UNREACHED)
+            reports = _reports(loss, batch) if self.facts.reporting else []
+        except MethodError as error:
+            raise error.within(self.name, "loss") from None
+        if False in reached:
+            pairs = zip(parts, gradients, strict=True)
+            gradients = [torch.zeros_like(part) if each is None else each for part, each in pairs]
+        for stepper, mine, blocks, state in self._groups:
+            if True in reached[mine]:
+                gradient = _joined(gradients[mine])
+                if most := self._algorithm.max_grad_norm:
+                    gradient *= gradient.dot(gradient).rsqrt_().mul_(most).clamp_max_(1)
+                stepper.step(gradient, tensors[blocks], tensors[state], numbers)
+        if self._polyak and self._whole and self.facts.every(self._polyak.every):
+            self._move_target(tensors, self._polyak.tau)
+        return Result(reports, tuple(loss.metrics), reached)
+
+    def _move_target(self, tensors: list[Tensor], tau: float) -> None:
+        for place in range(count := len(self.weights.blocks)):
+            tensors[count + place].lerp_(tensors[place], tau)
+
+    def _copy_to_target(self) -> None:
+        if self.target:
+            self.target.network.load_state_dict(self.weights.network.state_dict())
+            self.target.copy_buffers(self.weights)  # a state dict lacks those not persistent
+
+    def other_slots(self) -> list[tuple[Any, str]]:
+        """Where the buffers and frozen parameters of the network and of its target lie."""
+        both = [self.weights, *([self.target] if self.target else [])]
+        slots = (slot for each in both for slot in each.buffer_slots + each.frozen_slots)
+        return [(owner, key) for owner, key in slots if owner[key] is not None]
+
+    def total_weight(self) -> float:
+        """The sum of all weights, which shows whether each is finite."""
+        return sum(block.sum().item() for block in self.weights.blocks)
+
+    def get_state(self) -> dict[str, Any]:
+        """All but the weights, which belong to the policy."""
+        optimizers = [group.stepper.get_state() for group in self._groups]
+        state = {"updates": self.updates, "optimizers": optimizers}
+        if self.target:
+            weights = self.target.network.state_dict()
+            state["target"] = {name: each.cpu().numpy().copy() for name, each in weights.items()}
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        state = optimizer_state(state)
+        self.updates, stored = state["updates"], state["optimizers"]
+        old, new = map(_described, (stored, self.get_state()["optimizers"]))
+        if old != new:
+            raise UsageError(
+                f"The run was trained with {old}, but {self.name}.optimizer gives {new}. Leave it "
+                "as it was, or start a new run with start_from=."
+            )
+        for group, each in zip(self._groups, stored, strict=True):
+            group.stepper.set_state(each)
+        if self.target and "target" in state:
+            weights = {name: torch.tensor(each) for name, each in state["target"].items()}
+            self.target.network.load_state_dict(weights)
+
+
+_UNREACHED = "reaches no parameter. Compute it from `net`, outside of torch.no_grad()."
+
+
+def _checked(loss: Any) -> Loss:
+    loss = Loss(loss, {"loss": loss}) if isinstance(loss, Tensor) else loss
+    total = loss.total if isinstance(loss, Loss) else loss
+    if not isinstance(total, Tensor) or total.ndim:
+        found = f"the shape {list(total.shape)}" if isinstance(total, Tensor) else f"{total!r:.60}"
+        raise MethodError(
+            f"must give a scalar tensor, or a Loss whose total is one, not {found}. "
+            "batch.mean(values) averages over the rows."
+        )
+    if not total.requires_grad:
+        raise MethodError(_UNREACHED)
+    return loss
+
+
+def _reports(loss: Loss, batch: Batch) -> list[Tensor]:
+    found, rows = [loss.total.detach()], batch["weights"].shape
+    for name, each in loss.metrics.items():
+        if not isinstance(each, Tensor) or each.shape not in ((), rows):
+            raise MethodError(f"must give the metric {name!r} as a scalar tensor, or as [N].")
+        found.append(batch.mean(each.detach()) if each.ndim else each.detach())
+    if loss.priorities is None:
+        return [torch.stack(found)]
+    if loss.priorities.shape != rows:
+        raise MethodError(f"gave priorities of the shape {list(loss.priorities.shape)}, not [N].")
+    return [torch.stack(found), loss.priorities.detach()]
+
+
+def _joined(gradients: Any) -> Tensor:
+    """A new vector."""
+    if len(gradients) == 1:
+        return gradients[0].flatten().clone()
+    return torch._utils._flatten_dense_tensors(gradients)
+
+
+def _described(states: list[Mapping[str, Any]]) -> str:
+    sizes = (
+        f" for {np.shape(x['moments'])[1]:,} weights" if "moments" in x else "" for x in states
+    )
+    return " and ".join(each["kind"] + size for each, size in zip(states, sizes, strict=True))

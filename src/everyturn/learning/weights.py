@@ -1,0 +1,78 @@
+"""A network's parameters as views of a few vectors, so that one call updates many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+_HOMES = WeakIdKeyDictionary()  # the vector that each parameter is a view of, and where it starts
+
+
+class Weights:
+    """Each of `runs` names the parameters `parts` that lie side by side in one of the `blocks`.
+
+    A parameter that another policy has placed stays where it is, so both policies update it.
+    """
+
+    def __init__(self, network: nn.Module, runs: Sequence[Sequence[str]]) -> None:
+        self.network, self.names = network, [name for run in runs for name in run]
+        self._runs = [[network.get_parameter(name) for name in run] for run in runs]
+        self.parts = [part for run in self._runs for part in run]
+        self.blocks = [_block(run) for run in self._runs]
+        # Each tensor by its owner and key, since a layer may replace it.
+        modules, placed = list(network.modules()), set(self.parts)
+        self.buffer_slots = [(each._buffers, key) for each in modules for key in each._buffers]
+        self.frozen_slots = [
+            (each._parameters, key)
+            for each in modules
+            for key, part in each._parameters.items()
+            if part not in placed
+        ]
+
+    def split(self, blocks: Sequence[Tensor]) -> list[Tensor]:
+        """Views of vectors like `blocks`, in the shapes of `parts`."""
+        pairs = zip(blocks, self._runs, strict=True)
+        return [view for block, run in pairs for view in views_like(block, run)]
+
+    def copy_buffers(self, source: "Weights") -> None:
+        for (mine, key), (theirs, _) in zip(self.buffer_slots, source.buffer_slots, strict=True):
+            old, new = mine[key], theirs[key]
+            if old is not None and new is not None and old.shape == new.shape:
+                old.copy_(new.detach())  # a CUDA graph reads fixed addresses
+            else:
+                mine[key] = None if new is None else new.detach().clone()
+
+
+def views_like(vector: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
+    pieces = vector.split([part.numel() for part in parts])
+    return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+
+
+def runs_of(parts: dict[str, Any]) -> list[list[str]]:
+    """The names of `parts` in order, cut wherever the next cannot share a block with the last."""
+    runs: list[list[str]] = []
+    expected: Any = object()
+    for name, part in parts.items():
+        home = _home(part)
+        if (home and (id(home[0]), home[1])) != expected:
+            runs.append([])
+        runs[-1].append(name)
+        expected = home and (id(home[0]), home[1] + part.numel())
+    return runs
+
+
+def _home(part: Tensor) -> tuple[Tensor, int] | None:
+    """None also for a parameter that has moved out since, as to another device."""
+    home = _HOMES.get(part)
+    return home if home and home[0][home[1] :].data_ptr() == part.data_ptr() else None
+
+
+def _block(run: list[nn.Parameter]) -> Tensor:
+    if home := _home(run[0]):
+        return home[0][home[1] : home[1] + sum(part.numel() for part in run)]
+    vector = torch.cat([part.detach().reshape(-1) for part in run])
+    for part, view in zip(run, views_like(vector, run), strict=True):
+        part.data, _HOMES[part] = view, (vector, view.storage_offset())
+    return vector

@@ -1,0 +1,238 @@
+"""What an algorithm's actor is asked, and the usual ways to answer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from everyturn.errors import UsageError
+from everyturn.experience.columns import LOGP, STATE_IN, STATE_OUT
+from everyturn.experience.views import RESERVED
+from everyturn.models.actions import CONTINUOUS, DISCRETE, ILLEGAL, ActionCode
+from everyturn.models.batches import CPU, Batch, MethodError, as_tensors
+from everyturn.models.distributions import draw_discrete, draw_normal, log_sum_exp, squashed
+from everyturn.models.encoders import Encoder
+from everyturn.models.layers import MLP
+from everyturn.models.networks import Network
+from everyturn.spaces.layout import Array, Tree
+from everyturn.spaces.masks import MASK
+
+# `discrete` [N, K] and `continuous` [N, D], as far as the action has them, and any other columns.
+Chosen: TypeAlias = dict[str, Any]
+TAKEN = {*RESERVED, "inputs", "continues", "noise", STATE_IN, STATE_OUT} - {LOGP}
+
+
+class Inference:
+    """Runs a network on what some agents have seen, from arrays to arrays."""
+
+    tracing = False  # whether the arrays are stand-ins, which have no values
+
+    def __init__(
+        self, algorithm: Any, network: nn.Module, encoder: Encoder, actions: ActionCode
+    ) -> None:
+        self.algorithm, self.name, self.network = algorithm, type(algorithm).__name__, network
+        self.encoder, self.actions, self.device = encoder, actions, CPU
+        self.recurrent = bool(getattr(network, "state_size", 0))
+        self.actor: Callable[[Decision], Chosen] = algorithm.actor(network)
+        if not callable(self.actor):
+            raise UsageError(f"{self.name}.actor must return a function, not {self.actor!r:.60}.")
+        self._mlp = None if self.tracing else _sole_mlp(network)
+
+    def place(self, device: torch.device) -> None:
+        self.network.to(device)
+        self.device, self._mlp = device, self._mlp if device == CPU else None
+
+    def tensors(self, arrays: Tree) -> Tree:
+        return as_tensors(arrays, self.device)
+
+    def array(self, values: Any) -> Any:
+        return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+
+    def batch(self, seen: Mapping[str, Any]) -> Batch:
+        arrays = {name: seen[name] for name in (MASK, STATE_IN) if name in seen}
+        return Batch(self.tensors(arrays | {"inputs": self.encoder.inputs(seen)}))  # type: ignore[arg-type]
+
+    def outputs(self, seen: Any) -> tuple[Array, Array | None]:
+        """What the network gives for one step of N agents, and their next state."""
+        if self._mlp is not None:
+            return self._mlp.in_numpy(self.encoder.inputs(seen)["flat"]), None
+        with torch.no_grad():
+            outputs = self.network(batch := self.batch(seen))
+        if not isinstance(outputs, Tensor):
+            raise MethodError(f"read outputs, but the network gave {outputs!r:.60}, not a tensor.")
+        return self.array(outputs), self.array(batch[STATE_OUT]) if self.recurrent else None
+
+
+def _sole_mlp(network: Any) -> MLP | None:
+    """The head, if that is all that the network computes when it acts."""
+    plain = (
+        all(getattr(type(network), x, None) is vars(Network)[x] for x in ("forward", "features"))
+        and getattr(network.encoder, "weightless", False)
+        and not network.state_size
+    )
+    return network.actor if plain and type(network.actor) is MLP else None
+
+
+class Decision:
+    """N agents that must act now. An actor works in NumPy, or in torch by way of `batch`.
+
+    `mask` [N, logits] or None has the legal actions. Without `explore`, an actor gives its best
+    action. `scheduled` has the present values of the algorithm's schedules. `sample`,
+    `epsilon_greedy` and `uniform` obey the mask, and give actions with their `action_logp`.
+    """
+
+    _outputs: Any = None
+    _state: Any = None
+    _logits: Any = None
+    _drawn: Mapping[str, Any] = {}  # by the methods below, so it needs no check
+
+    def __init__(
+        self,
+        inference: Inference,
+        seen: Mapping[str, Any],
+        rows: int,
+        rng: Any,
+        explore: bool,
+        scheduled: Mapping[str, float],
+    ) -> None:
+        self._inference, self._seen, self._rows, self.mask = inference, seen, rows, seen.get(MASK)
+        self.rng: np.random.Generator = rng
+        self.explore, self.scheduled = explore, scheduled
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @property
+    def outputs(self) -> Array:
+        """[N, ...]: what the network gives, as an array."""
+        if self._outputs is None:
+            self._outputs, self._state = self._inference.outputs(self._seen)
+        return self._outputs
+
+    @property
+    def batch(self) -> Batch:
+        """The tensors that the network reads: `inputs`, and any `action_mask` and `state_in`."""
+        return self._inference.batch(self._seen)
+
+    def sample(self, outputs: Array, log_std: Any = None, squash: bool = False) -> Chosen:
+        """Draw from `Distribution(actions, outputs, mask, log_std)`, or else take its mode.
+
+        With `squash`, Box entries go through tanh.
+        """
+        inference, rng = self._inference, self.rng if self.explore else None
+        code, chosen, log_prob = inference.actions, {}, None
+        if outputs.shape != (self._rows, code.logits + code.continuous):
+            raise self._misshapen("gave sample outputs", outputs, code.logits + code.continuous)
+        if code.logits:
+            logits = self._logits = code.by_choice(outputs[:, : code.logits], self.mask)
+            if inference.tracing:
+                chosen[DISCRETE] = logits.argmax(2)
+            else:
+                chosen[DISCRETE], log_prob = draw_discrete(logits, rng)
+        if code.continuous:
+            if log_std is None:
+                raise MethodError("gave sample no log_std, which Box actions need.")
+            mean = outputs[:, code.logits :]
+            if inference.tracing:
+                chosen[CONTINUOUS] = np.tanh(mean) if squash else mean
+            else:
+                drawn = draw_normal(mean, inference.array(log_std), rng)
+                chosen[CONTINUOUS], density = squashed(*drawn) if squash else drawn
+                log_prob = density if log_prob is None else log_prob + density
+        return self._vouched(chosen, log_prob)
+
+    def epsilon_greedy(self, values: Array, epsilon: float) -> Chosen:
+        """The legal action with the highest of `values` [N, n], or at random with that chance."""
+        code, mask = self._inference.actions, self.mask
+        if values.shape != (self._rows, code.logits) or len(code.counts) != 1:
+            raise self._misshapen("gave epsilon_greedy values", values, code.logits)
+        best = code.by_choice(values, mask).argmax(axis=2)
+        if not self.explore:
+            return self._vouched({DISCRETE: best}, None)
+        share = epsilon / (code.logits if mask is None else mask.sum(axis=1))
+        chances = self.rng.random(self._rows)
+        if min(chances.tolist()) >= epsilon:
+            chances[:] = np.log(share + 1 - epsilon)
+            return self._vouched({DISCRETE: best}, chances)
+        drawn = code.by_choice(self.rng.random(values.shape), mask).argmax(axis=2)
+        drawn = np.where(chances[:, None] < epsilon, drawn, best)
+        return self._vouched(
+            {DISCRETE: drawn}, np.log(share + (1 - epsilon) * (drawn == best)[:, 0])
+        )
+
+    def uniform(self) -> Chosen:
+        """Any legal action with equal chance, and Box entries from -1 to 1."""
+        code, chosen = self._inference.actions, {}
+        log_prob = np.full(self._rows, -code.continuous * np.log(2))
+        if code.logits:
+            logits = code.by_choice(np.zeros((self._rows, code.logits)), self.mask)
+            chosen[DISCRETE], chance = draw_discrete(logits, self.rng)
+            log_prob += chance
+        if code.continuous:
+            chosen[CONTINUOUS] = self.rng.uniform(-1, 1, (self._rows, code.continuous))
+        return self._vouched(chosen, log_prob)
+
+    def _vouched(self, chosen: Chosen, log_prob: Array | None) -> Chosen:
+        chosen[LOGP] = np.zeros(self._rows) if log_prob is None else log_prob
+        self._drawn = chosen
+        return chosen.copy()
+
+    def _made(self) -> tuple[list[Array], dict[str, Array]]:
+        """Ask the actor. Returns one array per leaf of the action, and the other columns."""
+        inference = self._inference
+        try:
+            chosen = inference.actor(self)
+            if not isinstance(chosen, dict):
+                raise MethodError(f"must give a dict of columns, not {chosen!r:.60}.")
+            extras = {
+                name: values if values is self._drawn.get(name) else self._checked(name, values)
+                for name, values in chosen.items()
+            }
+            code = inference.actions
+            discrete, continuous = extras.pop(DISCRETE, None), extras.pop(CONTINUOUS, None)
+            if (code.logits and discrete is None) or (code.continuous and continuous is None):
+                lacking = DISCRETE if code.logits and discrete is None else CONTINUOUS
+                raise MethodError(f"gave no {lacking!r}, which {code.env_layout.space} needs.")
+            if inference.recurrent and self.outputs is not None:
+                extras[STATE_OUT] = self._state
+        except MethodError as error:
+            raise error.within(inference.name, "actor") from None
+        return code.columns(discrete, continuous, self._rows), extras
+
+    def _checked(self, name: str, values: Any) -> Array:
+        code, values = self._inference.actions, self._inference.array(values)
+        if name in TAKEN or name.startswith("new_"):
+            raise MethodError(f"gave the column {name!r}, whose name is taken. Choose another.")
+        if name not in (DISCRETE, CONTINUOUS):
+            if values.shape[:1] != (self._rows,) or (name == LOGP and values.ndim != 1):
+                raise self._misshapen(f"gave {name!r}", values, *() if name == LOGP else ["..."])
+            return values
+        width = len(code.counts) if name == DISCRETE else code.continuous
+        values = values[:, None] if values.ndim == 1 and width == 1 else values
+        if values.shape != (self._rows, width):
+            raise self._misshapen(f"gave {name!r}", values, width)
+        if name == DISCRETE and not self._inference.tracing:
+            if values.dtype.kind not in "iu" or ((values < 0) | (values >= code.counts)).any():
+                raise MethodError(
+                    f"gave {name!r} as {values.tolist()!s:.60}, not as indices below {code.counts}."
+                )
+            if self.mask is not None:
+                allowed = code.by_choice(np.zeros(self.mask.shape), self.mask)
+                if (np.take_along_axis(allowed, values[:, :, None], 2) == ILLEGAL).any():
+                    raise MethodError("chose an action that decision.mask forbids.")
+        return values
+
+    def _misshapen(self, what: str, values: Array, *wanted: object) -> MethodError:
+        shape = ", ".join(map(str, (self._rows, *wanted)))
+        return MethodError(f"{what} of the shape {list(values.shape)}, where [{shape}] is needed.")
+
+    def _probabilities(self) -> Array:
+        """[N, n], for one discrete entry. An actor that draws from no distribution is certain."""
+        code, sampled = self._inference.actions, self._made()[0]
+        if self._logits is None:
+            best = code.matrices(code.layout.join(sampled))[DISCRETE]
+            return (best == np.arange(code.logits)) * 1.0
+        logits = self._logits[:, 0].astype(float)
+        return np.exp(logits - log_sum_exp(logits)[:, None])

@@ -1,0 +1,120 @@
+"""The batches of tensors that an algorithm's methods read."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from everyturn.errors import UsageError
+from everyturn.experience.ticks import SharedRows
+from everyturn.spaces.layout import Tree
+
+CPU = torch.device("cpu")
+
+
+class MethodError(UsageError):
+    """A method of an algorithm broke its contract. The message goes on from the method's name."""
+
+    def within(self, algorithm: str, method: str) -> UsageError:
+        return UsageError(f"{algorithm}.{method} {self}").with_traceback(self.__traceback__)
+
+
+class Batch(dict[str, Any]):
+    """Columns of N rows. `inputs` is for the encoder, and `discrete` and `continuous` are actions.
+
+    In an update, some rows may be padding or carry importance weights, so average with `mean`.
+    """
+
+    def __missing__(self, name: str) -> Any:
+        raise MethodError(
+            f"read the column {name!r}, but the batch has only {sorted(self)}. Ask for a column in "
+            "data(), as in super().data().with_columns(...), or return it from prepare()."
+        )
+
+    def __or__(self, columns: Mapping[str, Any]) -> Self:  # type: ignore[override]
+        return self._like({**self, **columns})
+
+    def _like(self, columns: Mapping[str, Any]) -> Self:
+        other = type(self)(columns)
+        other.__dict__ = self.__dict__
+        return other
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of `values` [N], by the rows' `weights`."""
+        try:
+            return values.dot(self["weights"])
+        except RuntimeError:
+            if values.shape == self["weights"].shape:
+                return values.float().dot(self["weights"])
+            raise MethodError(
+                f"gave batch.mean the shape {list(values.shape)}. It takes one number for each "
+                f"row, {list(self['weights'].shape)}."
+            ) from None
+
+    @property
+    def next(self) -> Self:
+        """What follows each step: the `new_` columns, under their names without that prefix."""
+        later = {name[4:]: column for name, column in self.items() if name[:4] == "new_"}
+        later["inputs"] = self["new_inputs"]
+        return self._like(later)
+
+
+class Steps(Batch):
+    """New steps, for `prepare`. `continues` says where the row below is an agent's next step."""
+
+    target: Any  # the target network, or None
+    scheduled: Mapping[str, float]
+    _piece: int  # rows
+
+    def __getitem__(self, name: str) -> Any:
+        column = super().__getitem__(name)
+        return rows_of(column.table, column.index) if isinstance(column, SharedRows) else column
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def map(self, function: Callable[[Batch], Tensor]) -> Tensor:
+        """`function` of all rows, in pieces that need no more memory than an update."""
+        flags = self["continues"]
+        return self._map(function, torch.arange(len(flags), device=flags.device))
+
+    def now_and_next(self, function: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
+        """`function` of the rows and of `next`, in about one pass. It is 0 after termination."""
+        now, continues = self.map(function), self["continues"]
+        later = now.roll(-1, 0)
+        later[~continues] = 0
+        if len(ends := (~continues & ~self["terminateds"]).nonzero()[:, 0]):
+            later[ends] = self.next._map(function, ends)
+        return now, later
+
+    def _map(self, function: Callable[[Batch], Tensor], rows: Tensor) -> Tensor:
+        return torch.cat([function(Batch(rows_of(self, each))) for each in rows.split(self._piece)])
+
+
+def as_tensors(tree: Tree, device: torch.device) -> Tree:
+    """Arrays of Python objects stay as they are."""
+    if isinstance(tree, dict):
+        return {key: as_tensors(part, device) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(as_tensors(part, device) for part in tree)
+    if isinstance(tree, SharedRows):
+        tree = tree.trimmed()
+        return SharedRows(*as_tensors((tree.table, tree.index), device))
+    if tree.dtype.hasobject:
+        return tree
+    tensor = torch.from_numpy(tree if tree.flags.carray else tree.copy())
+    return tensor if device == CPU else tensor.to(device, non_blocking=True)
+
+
+def rows_of(tree: Tree, index: Tensor) -> Tree:
+    """The rows `index` of nested tensors."""
+    if isinstance(tree, Tensor):
+        return tree.index_select(0, index)
+    if isinstance(tree, SharedRows):
+        return rows_of(tree.table, rows_of(tree.index, index))
+    if isinstance(tree, dict):
+        return {key: rows_of(part, index) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(rows_of(part, index) for part in tree)
+    return tree[index.cpu().numpy()]
