@@ -51,7 +51,7 @@ def test_a_policy_with_no_rows_is_left_untouched(other):
         policies["Q"]["updates"],
     ) == (20, 0, 0)
     assert [weights_of(trainer, name) == before[name] for name in "PQ"] == [False, True]
-    assert not trainer._learners["Q"].updater.tensors[1].any()
+    assert not trainer._learners["Q"].updater.tensors[-1].any()
     assert trainer.train(40)["policies"]["Q"]["agent_steps"] == 10
     assert weights_of(trainer, "Q") != before["Q"]
 

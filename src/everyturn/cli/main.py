@@ -112,7 +112,7 @@ def train(
     name = f"{env or 'dataset'}-{algo.rpartition(':')[2]}"
     with (
         contextlib.nullcontext(settings["out"]) if "out" in settings else _new_folder(name) as out,
-        Trainer(env, algorithm, **settings | {"out": out}) as trainer,
+        Trainer(env, algorithm, **{**settings, "out": out}) as trainer,
     ):
         _run(trainer, count, out, algo if ":" in algo else None)
 

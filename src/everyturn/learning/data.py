@@ -1,6 +1,6 @@
 """What an algorithm learns from: its own rollouts, a replay buffer, or a dataset."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from everyturn.learning.settings import (
     BatchSize,
@@ -21,7 +21,7 @@ class Data(Settings):
         """The same data, with more columns."""
         return self.replace(columns=tuple(dict.fromkeys(self.columns + names)))
 
-    def replace(self, **settings: object) -> Self:
+    def replace(self, **settings: Any) -> Self:
         """The same data, with other settings."""
         return type(self)(**dict(self) | settings)
 

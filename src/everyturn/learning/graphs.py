@@ -125,7 +125,9 @@ def _compile(updater: Updater, structure: Any, names: list[str], leaves: list[Te
 
     # Tracing runs the update, so it gets copies. oneDNN's LSTM cannot be traced backward.
     examples = [each.detach().clone() for each in updater.tensors + _others(updater) + leaves]
-    rewrites = products.DECOMPOSITIONS | {torch.ops.aten.native_batch_norm.default: _batch_norm}
+    rewrites: Any = products.DECOMPOSITIONS | {
+        torch.ops.aten.native_batch_norm.default: _batch_norm
+    }
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         traced = make_fx(update, rewrites)(*examples)
     traced.graph.eliminate_dead_code()

@@ -106,7 +106,7 @@ class Learner(ABC):
 
     def _finished(self, logs: list[Log], ended: set[str]) -> list[Log]:
         """The steps of the episodes that have `ended`, from now and before. The others wait."""
-        logs, self._unfinished, finished = self._unfinished + logs, [], []
+        logs, self._unfinished, finished = self._unfinished + logs, [], list[Log]()
         for log in logs:
             rows = log.closed()
             over = np.fromiter(map(ended.__contains__, log.eps_id(rows)), bool, len(rows))

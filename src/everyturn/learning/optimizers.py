@@ -160,7 +160,7 @@ class TorchStepper(Stepper):
 def shares_of(optimizers: Any, network: nn.Module) -> list[tuple[Any, dict[str, nn.Parameter]]]:
     """Each of what `Algorithm.optimizer` returned, with its trainable parameters by name."""
     listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
-    names = {part: name for name, part in network.named_parameters()}
+    names: dict[Any, str] = {part: name for name, part in network.named_parameters()}
     owners: dict[Tensor, int] = {}
     rest = None
     for place, each in enumerate(listed):

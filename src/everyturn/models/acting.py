@@ -186,7 +186,7 @@ class Decision:
             chosen = inference.actor(self)
             if not isinstance(chosen, dict):
                 raise MethodError(f"must give a dict of columns, not {chosen!r:.60}.")
-            extras = {
+            extras: dict[str, Any] = {
                 name: values if values is self._drawn.get(name) else self._checked(name, values)
                 for name, values in chosen.items()
             }

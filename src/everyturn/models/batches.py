@@ -69,7 +69,7 @@ class Steps(Batch):
 
     def __getitem__(self, name: str) -> Any:
         column = super().__getitem__(name)
-        return rows_of(column.table, column.index) if isinstance(column, SharedRows) else column
+        return column.table[column.index] if isinstance(column, SharedRows) else column
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401

@@ -185,9 +185,10 @@ class TrainingSet(PolicySet):
             self.actor(agent, spaces)
             if self._choose:  # a saved run cannot call it
                 self.patterns[storable(agent)] = self._choose(agent)
-        ids = list(map(str, self.agents))
+        ids, exact = list(map(str, self.agents)), set(map(storable, self.agents))
         for pattern in self.patterns if ids and self.settings.assign else ():
-            if str(pattern) not in ids and not any(fnmatchcase(each, str(pattern)) for each in ids):
+            text = str(pattern)
+            if not (pattern in exact or text in ids or any(fnmatchcase(x, text) for x in ids)):
                 warnings.warn(
                     f"The pattern {pattern!r} of policy {self.patterns[pattern]!r} matches none of "
                     f"the environment's agents. {suggest(pattern, ids)}",
