@@ -16,7 +16,7 @@ import everyturn as et
 from benchmarks.ray_guard import guard_ray
 
 OBS = np.zeros(8, np.float32)
-SCHEDULES, ROUNDS = 1000, 5
+SCHEDULES, ROUNDS = 1000, 25
 LOOKBACK = 1  # RLlib's runner cuts with `episode_lookback_horizon`, which is 1 by default
 
 
@@ -131,6 +131,7 @@ def timings(kind, length):
 
     build = alone if kind.__name__ == "SingleAgentEpisode" else in_turns
     episode = timed("add_env_step", build, 4000 // length, length)
+    timed("add_env_step, then get_return", lambda: build().get_return(), 4000 // length, length)
     timed("get_observations(-1)", lambda: episode.get_observations(-1), 2000)
     timed("get_rewards(-1)", lambda: episode.get_rewards(-1), 2000)
     timed("get_actions(slice(-4, None))", lambda: episode.get_actions(slice(-4, None)), 1000)

@@ -14,10 +14,15 @@ from minari.data_collector import EpisodeBuffer
 
 import everyturn as et
 from everyturn.datasets import parquet
+from everyturn.episodes.records import records_in, to_logs
 from everyturn.episodes.row_dicts import to_rows
+from everyturn.experience.batch import read_batch
+from everyturn.experience.views import Views
 from tests.episode_model import Episodes, plain
 from tests.random_spaces import random_space
-from tests.release.golden import members_of
+from tests.release.datasets import held
+from tests.release.golden import differences, members_of, stored
+from tests.release.golden import plain as golden_plain
 from tests.schedules import Schedules
 from tests.toys import QUICK, Toy, loaded
 
@@ -303,3 +308,76 @@ def test_the_stored_sample_of_format_1_opens_whole():
     assert episode.get_actions() == {"player_0": [0], "player_1": [0]}
     assert episode.get_rewards() == {"player_0": [1], "player_1": [-1]}
     assert episode.get_observations(0)["player_0"]["observation"].nonzero()[0].tolist() == [0, 4]
+
+
+def test_the_stored_sample_of_format_2_opens_whole():
+    """It was written from the release's sample, which has every kind of note."""
+    found = held(Path(__file__).parent / "samples" / "dataset-v2")
+    assert not list(differences(golden_plain(found), stored("datasets")["dataset-multi-agent"], 0))
+
+
+def mixed_outputs():
+    """One episode's infinity makes the column JSON, and only the other has a second output."""
+    data = {"observations": [0, 1, 2], "actions": [0, 1], "rewards": [1, 2]}
+    return [
+        et.SingleAgentEpisode(**data, extra_model_outputs=outputs, len_lookback_buffer=0)
+        for outputs in ({"v": [0.5, np.inf]}, {"v": [1.5, 2.5], "w": [3, 4]})
+    ]
+
+
+def recorded(out, **options):
+    return et.record(Schedules(3, nested=True, masks="info"), out, 40, **options)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        recorded,
+        lambda out: recorded(out, late_rewards=True),
+        lambda out: et.write_dataset(et.Runner(Schedules(1, masks="info")).sample(9), out),
+        lambda out: et.write_dataset(mixed_outputs(), out),
+    ],
+    ids=["whole episodes", "late rewards", "open steps", "outputs as JSON"],
+)
+def test_the_logs_that_training_reads_are_those_of_the_episodes(write, tmp_path):
+    dataset = write(tmp_path)
+    episodes = list(dataset)
+    for member in (each for episode in episodes for each in members_of(episode).values()):
+        member.get_infos()  # which leaves the packed columns behind
+    ((direct,),), (slow,) = dataset._blocks(), to_logs(records_in(episodes))
+    views = Views(None, slow.obs_layout, slow.action_layout, {})
+    one, other = (read_batch(log, log.closed(), views, 0.5, 2, 0.5) for log in (direct, slow))
+    assert len(one["t"]) == dataset.agent_steps > 0
+    np.testing.assert_equal(one, other)
+    assert [name for name, each in one.items() if getattr(each, "dtype", None) == "O"] == [
+        "eps_id",
+        "agent_id",
+    ]
+
+
+def test_an_episode_has_only_its_own_outputs(tmp_path):
+    written = mixed_outputs()
+    written[0].set_extra_model_outputs(key="v", new_data=[0.5, 1.0])
+    first, second = et.write_dataset(written, tmp_path)
+    assert ("w" in et.to_batch(first), et.to_batch(second)["w"].tolist()) == (False, [3, 4])
+
+
+def test_a_reward_that_is_not_finite_is_refused_when_it_is_written(tmp_path):
+    episode = mixed_outputs()[0]
+    episode.rewards[1] = np.nan
+    with pytest.raises(et.UsageError, match=r"timestep 1 .* the reward is not finite"):
+        et.write_dataset(episode, tmp_path)
+
+
+def test_recording_copying_and_learning_build_no_episode_object(tmp_path, monkeypatch):
+    for kind in (et.SingleAgentEpisode, et.MultiAgentEpisode):
+        monkeypatch.setattr(kind, "__init__", lambda *_, **__: pytest.fail("It built an episode."))
+    games = et.record("openspiel:tic_tac_toe", tmp_path / "games", 3)
+    assert len(et.write_dataset(games, tmp_path / "copy")) == 3
+    et.to_minari(et.record(Toy, tmp_path / "toy", 2), "tests/direct-v0")
+    dataset, buffer = et.from_minari("tests/direct-v0", tmp_path / "back"), et.ReplayBuffer()
+    buffer.add(dataset)
+    assert len(buffer) == len(et.to_batch(dataset)["t"]) == 10
+    assert et.Trainer(Toy, et.BC(), dataset=tmp_path / "back").train(20)["env_steps"] >= 20
+    with pytest.raises(pytest.fail.Exception):
+        list(dataset)

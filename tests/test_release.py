@@ -4,13 +4,14 @@ A golden value changes only where it was wrong.
 """
 
 import json
+import pickle
 import shutil
 
 import pytest
 
 import everyturn as et
 from tests.release import checkpoints, datasets, interface, rollouts
-from tests.release.golden import SAMPLES, differences, plain, stored
+from tests.release.golden import SAMPLES, contents_of, differences, plain, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
 
@@ -41,6 +42,18 @@ def test_a_stored_dataset_holds_the_same(name, tmp_path):
     check(datasets.held(SAMPLES / name), DATASETS[name])
     et.write_dataset(et.read_dataset(SAMPLES / name), tmp_path / "again")
     check(datasets.held(tmp_path / "again")["chunks"], DATASETS[name]["chunks"])
+
+
+def test_pickled_states_of_episodes_open_and_go_on():
+    *states, own = pickle.loads((SAMPLES / "episode-states.pickle").read_bytes())
+    game, rest = map(et.MultiAgentEpisode.from_state, states)
+    pinned = [chunk["getters"] for chunk in DATASETS["dataset-multi-agent"]["chunks"][:2]]
+    check([contents_of(chunk, {}) for chunk in (game, rest)], pinned)
+    check(contents_of(et.SingleAgentEpisode.from_state(own), {}), pinned[1]["agents"]["ann"])
+    game.concat_episode(rest)
+    game.add_env_step({"ann": 4}, {}, {"ann": 1.0})
+    assert game.get_rewards(agent_ids="ann") == {"ann": [0.5, 7, 0, 1.25]}
+    assert game[:3].get_rewards(agent_ids="ann") == {"ann": [0.5, 3]}
 
 
 @pytest.mark.parametrize("folder", RUNS)

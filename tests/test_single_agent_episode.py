@@ -278,3 +278,47 @@ def test_setting_a_timestep_moves_the_chunk():
     first.concat_episode(later)
     first.t = 10
     assert (first.t_started, len(first), first.cut().t_started) == (6, 4, 10)
+
+
+def test_steps_that_wait_to_be_written_read_like_written_ones():
+    waiting, written = SingleAgentEpisode(), SingleAgentEpisode()
+    for e in (waiting, written):
+        e.add_env_reset(0)
+    for t in range(1, 4):
+        for e in (waiting, written):
+            e.add_env_step(t, -t, t / 2, extra_model_outputs={"v": t, "w": [t]})
+            with pytest.raises(ValueError, match="outputs must be"):
+                e.add_env_step(9, 9, 9.0, extra_model_outputs={"v": 9, "x": 9})
+        written.get_return()
+        for e in (waiting, written):
+            latest = e.get_observations(-1), e.get_actions(-1), e.get_rewards(-1), len(e), e.t
+            assert latest == (t, -t, t / 2, t, t)
+    assert waiting.get_data_dict() | {"eps_id": 0} == written.get_data_dict() | {"eps_id": 0}
+    assert waiting.get_extra_model_outputs("w") == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize("indices", [None, 0, -1, [1, 0], [], S(-9, 9), S(1, None, 2)])
+def test_packed_columns_read_like_unpacked_ones(indices):
+    packed, unpacked = nested().to_numpy(), nested().to_numpy()
+    unpacked.get_infos()
+    assert (packed._rows.spaces is not None, unpacked._rows.spaces) == (True, None)
+    for getter in ("get_observations", "get_actions"):
+        one, other = (getattr(e, getter)(indices) for e in (packed, unpacked))
+        assert repr(one) == repr(other)
+
+
+def test_to_numpy_keeps_values_that_are_not_of_the_space():
+    for value in (np.float64([0.1]), np.float32([np.nan]), np.float32([1, 2])):
+        e = SingleAgentEpisode(
+            observations=[value] * 2, observation_space=spaces.Box(0, 1, (1,)),
+            actions=[0], rewards=[0], len_lookback_buffer=0,
+        )  # fmt: skip
+        np.testing.assert_array_equal(e.to_numpy().get_observations(0), value, strict=True)
+
+
+def test_packed_chunks_join_without_rounding_their_outputs():
+    first = example(extra_model_outputs={"v": [1] * 5}).to_numpy()
+    later = first.cut()
+    later.add_env_step(56, 6, 0.0, extra_model_outputs={"v": 0.5})
+    first.concat_episode(later.to_numpy())
+    assert first.get_extra_model_outputs("v").tolist() == [1, 1, 1, 0.5]

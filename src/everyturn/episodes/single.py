@@ -327,7 +327,8 @@ class SingleAgentEpisode(Chunk):
 
 def member_of(record: AgentRecord) -> SingleAgentEpisode:
     """The episode object that takes over the rows of `record`."""
-    episode = SingleAgentEpisode(**dict(zip(record._fields[1:], record[1:], strict=True)))
+    attributes: Any = dict(zip(record._fields[1:], record[1:], strict=True))
+    episode = SingleAgentEpisode(**attributes)
     episode._rows = record.rows
     return episode
 
