@@ -96,7 +96,7 @@ class SlottedEnvs(Envs):
                     amounts.append(reward)
                     seen[spaces_of.get(agent)]  # groups act in the order of their first mention
                 elif reward:
-                    unplaced.append((env, agent, reward))
+                    unplaced.append((env, agent, reward, agent in seating.ended))
             for agent, obs in answer.obs.items():
                 must_act = not (over or agent in ended)
                 if (spaces := spaces_of.get(agent)) is None:

@@ -96,7 +96,8 @@ class Tick:
     all_terminated: Array  # [E]: for the agents without a flag of their own
     all_truncated: Array  # [E]
     joined: Sequence[tuple[int, Agent, AgentSpaces]] = ()  # the places with a new agent
-    unplaced: Sequence[tuple[int, Agent, float]] = ()  # by environment: rewards for the slotless
+    # The rewards of agents with no slot: environment, agent, reward, and whether it has ended.
+    unplaced: Sequence[tuple[int, Agent, float, bool]] = ()
     last_infos: Sequence[tuple[int, Info]] = ()  # of places that end with no observation
 
 

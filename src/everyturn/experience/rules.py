@@ -63,7 +63,8 @@ SLOT = np.dtype(
 )
 EPISODE = np.dtype(
     [
-        ("now", "i8"),
+        ("now", "i8"),  # -1 between episodes
+        *_WHO,  # with the rank of the next agent to join, and no agent
         ("joint", "i4"),  # the entry of its latest tick
         ("due", "i4"),  # whether any agent must act
         ("over", "i4"),
@@ -140,6 +141,28 @@ def write_steps(rows: Array, head: int, rewards: Array) -> None:
 def _identify(row: Array, who: Array) -> None:
     row["order"], row["rank"] = who["order"], who["rank"]
     row["episode"], row["agent"] = who["episode"], who["agent"]
+
+
+@kernel
+def seat(slots: Array, episodes: Array, joiners: Array) -> None:
+    """Give slots to new agents. Each of `joiners` [N, 3] is a slot, an agent's code and a writer."""
+    for place, agent, writer in joiners:
+        slot, episode = slots[place], episodes[place % len(episodes)]
+        _identify(slot, episode)
+        slot.head, slot.total, slot.ending, slot.live = 0, 0.0, 0, 1
+        slot.agent, slot.writer = agent, writer
+        episode.rank += 1
+
+
+@kernel
+def finish(slots: Array, episodes: Array, envs: Array, ended: Array, seated: Array) -> None:
+    """Move the episodes of `envs` to `ended` [N], and their slots to `seated` [N, A]."""
+    for i, env in enumerate(envs):
+        ended[i] = episode = episodes[env]
+        episode.now, episode.rank, episode.joint, episode.terminated = -1, 0, 0, 0
+        for a in range(seated.shape[1]):
+            seated[i, a] = slot = slots[a * len(episodes) + env]
+            slot.head = slot.writer = 0
 
 
 @kernel

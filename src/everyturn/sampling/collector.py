@@ -1,14 +1,13 @@
 """The collector: asks actors for actions, steps environments, and writes their ticks to logs.
 
 Training, evaluation and recording all sample through it. A tick costs it a few calls per actor.
-Python meets a single agent only when that one joins, and when its episode ends.
+Python meets a single episode only to name it and to ask who plays each of its agents.
 """
 
 import itertools
 import warnings
-from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,8 @@ from everyturn.experience.log import renewed_ids, renewed_ticks
 from everyturn.experience.ticks import TickTable
 from everyturn.experience.views import View
 from everyturn.sampling.actors import Actor, Matchmaker, PolicyMapping
-from everyturn.sampling.rollout import ActorLog, EpisodeResult, Rollout, UncreditedReward
+from everyturn.sampling.results import Ended, Results, Slotless
+from everyturn.sampling.rollout import ActorLog, Rollout, UncreditedReward
 from everyturn.sampling.writer import LogWriter
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
@@ -32,17 +32,6 @@ from everyturn.spaces.layout import Array
 MOST_ENVS = 100_000
 MOST_IDLE_TICKS = 100_000
 _NOBODY = np.zeros(0, np.int64)
-
-
-@dataclass(slots=True)
-class _Episode:
-    eps_id: str
-    number: int
-    order: int
-    mapping: PolicyMapping
-    agent_at: dict[int, Agent] = field(default_factory=dict)
-    actors: dict[Agent, str] = field(default_factory=dict)
-    returns: dict[Agent, float] = field(default_factory=dict)  # but for what the slots still hold
 
 
 class Collector:
@@ -85,16 +74,20 @@ class Collector:
 
         self.writers: dict[int, LogWriter] = {}  # by their numbers in `rules.SLOT`
         self._numbers: dict[Actor, int] = {}
+        self._names: dict[int, str] = {}  # replaced at each change, since results share it
         self._touched = np.zeros(1, bool)
         self._ids, self._most_ids = Ids(), 0
         self.ticks: TickTable | None = None
         self._take_slots(np.zeros(0, rules.SLOT))
         self._clocks = np.zeros(self.size, rules.EPISODE)
-        self._episodes: dict[int, _Episode] = {}
+        self._now, self._resting = self._clocks["now"], self.size  # how many have no episode
+        self._now[:] = -1
+        self._mappings: dict[int, PolicyMapping] = {}
+        self._slotless: dict[int, Slotless] = defaultdict(Slotless)
         self._all, self._ended = np.arange(self.size), np.zeros(self.size, np.int64)
         self._due: dict[int, Array] = {}  # the places that must act, by writer
 
-        self.results: list[EpisodeResult] = []  # since the last cut
+        self.results = Results()  # since the last cut
         self._uncredited: list[UncreditedReward] = []
         self._env_steps, self._clocks_at_cut = 0, dict[str, int]()
         self._running = self._warned = False
@@ -109,7 +102,7 @@ class Collector:
         if actor not in self._numbers:
             number = next(each for each in itertools.count(1) if each not in self.writers)
             self.writers[number] = LogWriter(actor, self._views, self._ids)
-            self._numbers[actor] = number
+            self._numbers[actor], self._names = number, self._names | {number: actor.name}
             self._touched = np.zeros(max(self.writers) + 1, bool)
         return self.writers[self._numbers[actor]]
 
@@ -125,21 +118,21 @@ class Collector:
                 self._start()
             self._owed += steps * self.size
             while self._owed > 0:
-                playing = self._all
-                if len(self._episodes) < self.size:  # the others take a dummy step
-                    playing = np.array(sorted(self._episodes), np.int64)
+                # Those that rest take a dummy step.
+                playing = (self._now >= 0).nonzero()[0] if self._resting else self._all
                 self._settle(self.envs.step(playing, self._act()), False)
                 self._owed -= len(playing)
                 self._env_steps += len(playing)
         except ContractError as error:
-            raise error.at(self._clocks["now"].item(error.env) + 1) from None
+            raise error.at(self._now.item(error.env) + 1) from None
         self._running = True
 
     def _start(self) -> None:
         """Reset every environment. The open steps of running episodes are dropped."""
         self._lease.take()
-        self._owed, self._episodes, self._due = 0, {}, {}
-        self._slots[:], self._clocks[:] = 0, (-1, 0, 0, 0, 0)
+        self._owed, self._resting, self._due = 0, self.size, {}
+        self._slots[:], self._clocks[:], self._now[:] = 0, 0, -1
+        self._slotless.clear()
         self._settle(self.envs.reset(self._seed_of), True)
 
     def _seed_of(self, env: int) -> int | None:
@@ -163,8 +156,8 @@ class Collector:
             ended, idle = self._write(tick, beginning)
             if len(ended) and self.before_restart:
                 self.before_restart()
-            resting = not beginning and len(self._episodes) < self.size
-            if (len(ended) or resting) and (first := self.envs.restart(ended, self._seed_of)):
+            resting = self._resting and not beginning
+            if (resting or len(ended)) and (first := self.envs.restart(ended, self._seed_of)):
                 waiting.append((first, True))
             if self.envs.lockstep:  # an idle one steps with the others, unless all are idle
                 idle = _NOBODY if waiting or self._due else self._all
@@ -180,14 +173,13 @@ class Collector:
             self._take_slots(np.concatenate([self._slots, np.zeros(missing, rules.SLOT)]))
         if self._state:
             self._keep_state(tick, self._state.of(tick, beginning))
-        for env in tick.envs.tolist() if beginning else ():
-            self._begin(env)
-        for env, agent, reward in tick.unplaced:
-            returns = self._episodes[env].returns
-            returns[agent] = returns.get(agent, 0.0) + reward
-            self._note_uncredited(env, agent, reward, self._clocks["now"].item(env) + 1)
-        for place, agent, spaces in tick.joined:
-            self._join(place, agent, spaces)
+        if beginning:
+            self._begin(tick.envs)
+        for env, agent, reward, late in tick.unplaced:
+            self._slotless[env].pay(agent, reward)
+            self._note_uncredited(env, agent, reward, self._now.item(env) + 1, late)
+        if tick.joined:
+            self._join(tick.joined)
 
         flags = tick.terminated, tick.truncated, tick.all_terminated, tick.all_truncated
         events, over = rules.resolve_ends(
@@ -199,8 +191,8 @@ class Collector:
         for step, (place, info) in zip(waiting, tick.last_infos, strict=True):
             self.writers[self._owners[place]].store_last_info(step, info)
         ended = self._ended[:over].copy() if over else _NOBODY
-        for env in ended.tolist():
-            self._finish(env)
+        if over:
+            self._finish(ended)
         if ready + over == len(tick.envs):
             return ended, _NOBODY
         return ended, np.setdiff1d(tick.envs[self._clocks["due"][tick.envs] == 0], ended)
@@ -241,8 +233,8 @@ class Collector:
             self._due[number] = due[:dues]
         for place in self._unpaid[:unpaid].tolist() if unpaid else ():
             slot, env = divmod(place, self.size)
-            agent, now = self._episodes[env].agent_at[place], self._clocks["now"].item(env)
-            self._note_uncredited(env, agent, tick.rewards.item(env, slot), now)
+            agent, now = self._ids.values[self._slots["agent"][place]], self._now.item(env)
+            self._note_uncredited(env, agent, tick.rewards.item(env, slot), now, True)
         return ready
 
     def _keep_state(self, tick: Tick, state: Array) -> None:
@@ -252,47 +244,45 @@ class Collector:
         self.ticks = self.ticks or TickTable(state.shape[1])
         self._clocks["joint"][tick.envs] = self.ticks.append(state, observers[tick.envs])
 
-    def _begin(self, env: int) -> None:
-        count = self._begun[env]
-        self._begun[env], number = count + 1, count * self.size + env
-        eps_id, mapping = f"{self._run_id}-{env}-{count}", self._matchmaker(number, self.rng)
-        self._episodes[env] = _Episode(eps_id, number, env << 32 | count, mapping)
+    def _begin(self, envs: Array) -> None:
+        orders, codes = self._clocks["order"], self._clocks["episode"]
+        for env in envs.tolist():
+            count = self._begun[env]
+            self._begun[env] += 1
+            self._mappings[env] = self._matchmaker(count * self.size + env, self.rng)
+            orders[env] = env << 32 | count
+            codes[env] = self._ids.code(f"{self._run_id}-{env}-{count}")
+        self._resting -= len(envs)
 
-    def _join(self, place: int, agent: Agent, spaces: AgentSpaces) -> None:
-        episode = self._episodes[place % self.size]
-        actor = episode.mapping(agent, spaces)
-        if actor not in self._numbers:
-            self.writer_of(actor)
-        if place in episode.agent_at:
-            episode.returns[episode.agent_at[place]] += self._slots["total"].item(place)
-        codes = self._ids.code(episode.eps_id), self._ids.code(agent)
-        who = episode.order, len(episode.actors), *codes
-        self._slots[place] = 0, 0.0, *who, self._numbers[actor], 0, 1
-        episode.agent_at[place], episode.actors[agent] = agent, actor.name
-        episode.returns.setdefault(agent, 0.0)
+    def _join(self, joined: Sequence[tuple[int, Agent, AgentSpaces]]) -> None:
+        joiners: list[int] = []
+        for place, agent, spaces in joined:
+            actor = self._mappings[place % self.size](agent, spaces)
+            if actor not in self._numbers:
+                self.writer_of(actor)
+            if self._owners[place]:
+                self._vacate(place)
+            joiners += place, self._ids.code(agent), self._numbers[actor]
+        rules.seat(self._slots, self._clocks, np.array(joiners).reshape(-1, 3))
 
-    def _finish(self, env: int) -> None:
-        episode, slots = self._episodes.pop(env), self._slots[env :: self.size]
-        totals = slots["total"].tolist()
-        for place, agent in episode.agent_at.items():
-            episode.returns[agent] += totals[place // self.size]
-        now, *_, terminated = self._clocks.item(env)
-        self.results.append(
-            EpisodeResult(
-                episode.eps_id,
-                episode.number,
-                now,
-                bool(terminated),
-                episode.returns,
-                episode.actors,
-            )
-        )
-        slots[:], self._clocks[env] = 0, (-1, 0, 0, 0, 0)
+    def _vacate(self, place: int) -> None:
+        slot, others = self._slots[place], self._slotless[place % self.size]
+        agent = self._ids.values[slot["agent"]]
+        others.pay(agent, slot["total"].item())
+        others.played.append((slot["rank"].item(), agent, self._names[slot["writer"]]))
 
-    def _note_uncredited(self, env: int, agent: Agent, reward: float, now: int) -> None:
-        episode = self._episodes[env]
-        self._uncredited.append(UncreditedReward(episode.eps_id, agent, now, reward))
-        if agent in episode.actors and not (self._warned or self._late_rewards):
+    def _finish(self, envs: Array) -> None:
+        episodes = np.empty(len(envs), rules.EPISODE)
+        slots = np.empty((len(envs), len(self._slots) // self.size), rules.SLOT)
+        rules.finish(self._slots, self._clocks, envs, episodes, slots)
+        others = {env: self._slotless.pop(env) for env in self._slotless.keys() & envs.tolist()}
+        self.results.add(Ended(episodes, slots, others, self._ids, self._names, self.size))
+        self._resting += len(envs)
+
+    def _note_uncredited(self, env: int, agent: Agent, reward: float, now: int, late: bool) -> None:
+        eps_id = self._ids.values[self._clocks["episode"][env]]
+        self._uncredited.append(UncreditedReward(eps_id, agent, now, reward))
+        if late and not (self._warned or self._late_rewards):
             self._warned = True
             warnings.warn(
                 f"Agent {agent!r} was paid {reward} after its end. That counts in its "
@@ -312,13 +302,15 @@ class Collector:
                 del self.writers[number], self._numbers[writer.actor]
         logs = [writer.log for writer in self.writers.values()]
         if len(self._ids) > self._most_ids:
-            self._ids = renewed_ids(self._ids, logs, self._slots)
+            self._ids = renewed_ids(self._ids, logs, self._slots, self._clocks)
             self._most_ids = 2 * len(self._ids) + 16
         self.ticks = self.ticks and renewed_ticks(self.ticks, logs)
-        before, now = self._clocks_at_cut, self._clocks["now"].tolist()
-        self._clocks_at_cut = after = {x.eps_id: now[env] for env, x in self._episodes.items()}
+        before, ids = self._clocks_at_cut, self._ids.values
+        self._clocks_at_cut = after = {
+            ids[code]: now for now, _, _, code, *_ in self._clocks.tolist() if now >= 0
+        }
         events = self._env_steps, self.results, self._uncredited
-        self._env_steps, self.results, self._uncredited = 0, [], []
+        self._env_steps, self.results, self._uncredited = 0, Results(), []
         return Rollout(parts, *events, before, after, self.envs.single_agent)
 
     def restart(self, count: int) -> None:

@@ -1,7 +1,7 @@
 """What one call of `Runner.sample` gathered."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ class Rollout:
 
     _parts: list[ActorLog]
     env_steps: int
-    _results: list[EpisodeResult]
+    _results: Sequence[EpisodeResult]
     _uncredited: list[UncreditedReward]
     _clocks_before: dict[str, int]  # by eps_id, for the episodes running at the earlier cut
     _clocks_after: dict[str, int]  # and at the later one

@@ -89,7 +89,7 @@ class ArrayEnvs(Envs):
         tick = Tick(envs, seen, rewards, terminated, truncated, all_terminated, all_truncated)
         if np.count_nonzero(early := (rewards != 0) & ~self._joined):
             paid = np.argwhere(early).tolist()
-            tick.unplaced = [(env, self.agents[a], rewards.item(env, a)) for env, a in paid]
+            tick.unplaced = [(e, self.agents[a], rewards.item(e, a), False) for e, a in paid]
             rewards[early] = 0
         tick.joined = self._join(observes)
         ending &= self._joined & ~self._ended
