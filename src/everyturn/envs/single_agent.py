@@ -1,5 +1,6 @@
 """Ticks from single-agent environments, which have one slot each."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,13 +49,11 @@ class SingleAgentEnvs(Envs):
         truncated: Array,
     ) -> Tick:
         """The tick of `envs` after a step. `paid` is for those, and the flags [E] are for all."""
+        spaces = self._spaces
         try:
             rewards = self._unpaid if paid is None else self._rewards(envs, paid)
-            masked = self._spaces.masks.in_obs or any(infos)
-            must_act = ~(terminated | truncated)[envs] if masked else True
-            seen = checked_observations(
-                self._spaces, envs, obs, infos, must_act, self.keep_infos, batched
-            )
+            going = terminated is truncated is self._none_ended or ~(terminated | truncated)[envs]
+            seen = checked_observations(spaces, envs, obs, infos, going, self.keep_infos, batched)
         except BadValueError as error:
             raise ContractError(envs.item(error.index), SINGLE_AGENT, error) from None
         return Tick(envs, [seen], rewards, self._no_flags, self._no_flags, terminated, truncated)
@@ -62,8 +61,8 @@ class SingleAgentEnvs(Envs):
     def _rewards(self, envs: Array, paid: Any) -> Array:
         """[E, 1]."""
         try:
-            rewards = np.array(paid, np.float64)
-            sound = rewards.shape == envs.shape and float(rewards.dot(rewards)) < 1e76
+            rewards = np.array(paid, float)
+            sound = rewards.shape == envs.shape and math.hypot(*rewards.tolist()) < 3e38
         except (TypeError, ValueError):
             sound = False
         if not sound:

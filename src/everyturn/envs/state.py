@@ -66,7 +66,8 @@ class _JoinedObservations:
             self._part_at = np.pad(self._part_at, ((0, missing), (0, 0)))
         for place, agent, _ in tick.joined:
             self._part_at[place] = self._parts.get(agent, (0, 0))
-        for spaces, places, obs, *_ in tick.observations:
+        for seen in tick.observations:
+            spaces, places, obs = seen.spaces, seen.places, seen.obs
             starts, stops = self._part_at[places].T
             if code := self._codes.get(spaces.key):
                 flat = np.ones((len(places), 1 + code.width), np.float32)

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from everyturn.spaces.layout import Array, BadValueError, Tree, objects
 
 Agent: TypeAlias = Hashable
 Info: TypeAlias = Mapping[str, Any]
+# What N agents with equal spaces do: their spaces, their places, and [N, ...] for each leaf.
+Actions: TypeAlias = tuple[AgentSpaces, Array, list[Array]]
 SeedOf: TypeAlias = Callable[[int], int | None]  # of the episode that an environment begins next
 
 
@@ -37,17 +39,18 @@ class ContractError(EnvError):
         return EnvError(f"{who}{where} at step {step} of its episode: {self.problem}.")
 
 
-class Observations(NamedTuple):
+@dataclass(slots=True)
+class Observations:
     """What N agents with equal spaces observe."""
 
     spaces: AgentSpaces
     places: Array  # [N]
     obs: list[Array]  # [N, ...] for each leaf
-    masks: Array | None  # [N, width]
-    infos: Array | None  # [N] of dicts, where infos are kept
+    masks: Array | None = None  # [N, width]
+    infos: Array | None = None  # [N] of dicts, where infos are kept
 
     def part(self, chosen: Array) -> "Observations":
-        masks, infos = (None if each is None else each[chosen] for each in self[3:])
+        masks, infos = (None if x is None else x[chosen] for x in (self.masks, self.infos))
         obs = [column[chosen] for column in self.obs]
         return Observations(self.spaces, self.places[chosen], obs, masks, infos)
 
@@ -56,7 +59,7 @@ class Observations(NamedTuple):
         """`parts` have equal spaces. In a part without masks, every action is allowed."""
         if len(parts) == 1:
             return parts[0]
-        spaces, places, obs, masks, infos = zip(*parts, strict=True)
+        spaces, places = parts[0].spaces, [part.places for part in parts]
 
         def filled(columns: Any, blank: Array) -> Array | None:
             if all(each is None for each in columns):
@@ -65,20 +68,12 @@ class Observations(NamedTuple):
             return np.concatenate([blank.repeat(n, 0) if x is None else x for x, n in pairs])
 
         return Observations(
-            spaces[0],
+            spaces,
             np.concatenate(places),
-            [np.concatenate(columns) for columns in zip(*obs, strict=True)],
-            filled(masks, np.ones((1, spaces[0].masks.width), bool)),
-            filled(infos, objects([{}])),
+            [np.concatenate(columns) for columns in zip(*(x.obs for x in parts), strict=True)],
+            filled([part.masks for part in parts], np.ones((1, spaces.masks.width), bool)),
+            filled([part.infos for part in parts], objects([{}])),
         )
-
-
-class Actions(NamedTuple):
-    """What N agents with equal spaces do."""
-
-    spaces: AgentSpaces
-    places: Array  # [N]
-    columns: list[Array]  # [N, ...] for each leaf
 
 
 @dataclass(slots=True)
@@ -151,9 +146,11 @@ def checked_observations(
     batched: bool = False,
 ) -> Observations:
     """From N observations or one batch of them, with N infos or none. Raises BadValueError."""
-    columns = spaces.stack(obs, batched)
-    kept = objects(infos) if keep_infos and any(infos) else None
-    return Observations(spaces, places, columns, spaces.legal(columns, infos, must_act), kept)
+    seen = Observations(spaces, places, spaces.stack(obs, batched))
+    if spaces.masks.in_obs or any(infos):
+        seen.masks = spaces.legal(seen.obs, infos, must_act)
+        seen.infos = objects(infos) if keep_infos and any(infos) else None
+    return seen
 
 
 def checked_reward(reward: Any, index: int = 0) -> float:

@@ -145,7 +145,7 @@ def _identify(row: Array, who: Array) -> None:
 
 @kernel
 def seat(slots: Array, episodes: Array, joiners: Array) -> None:
-    """Give slots to new agents. Each of `joiners` [N, 3] is a slot, an agent's code and a writer."""
+    """Seat new agents. Each of `joiners` [N, 3] is a slot, an agent's code and a writer."""
     for place, agent, writer in joiners:
         slot, episode = slots[place], episodes[place % len(episodes)]
         _identify(slot, episode)
@@ -223,14 +223,13 @@ def write_tick(
     rewards: Array,
     observers: Array,
     late_rewards: bool,
-    due: Array,
     unpaid: Array,
 ) -> tuple[int, int, int, int]:
     """Write a resolved tick to one log: rewards, then a row for each of `observers`, then ends.
 
     With `late_rewards`, a finished agent's last step stays open until its episode ends. It lists
-    in `due` the slots that must act, and in `unpaid` those whose reward found no step. Returns the
-    new size of the log, the lengths of these two lists, and how many more episodes can go on.
+    in `unpaid` the slots whose reward found no step. Returns the new size of the log, how many
+    observers must act, the length of that list, and how many more episodes can go on.
     """
     count, dues, misses, ready = len(episodes), 0, 0, 0
     for env in envs:
@@ -248,7 +247,6 @@ def write_tick(
         slot.head = size
         size += 1
         if slot.live:
-            due[dues] = place
             dues, ready, episode.due = dues + 1, ready + 1 - episode.due, 1
     for env in envs:
         for a in range(rewards.shape[1]):

@@ -6,7 +6,7 @@ Python meets a single episode only to name it and to ask who plays each of its a
 
 import itertools
 import warnings
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -80,8 +80,8 @@ class Collector:
         self.ticks: TickTable | None = None
         self._take_slots(np.zeros(0, rules.SLOT))
         self._clocks = np.zeros(self.size, rules.EPISODE)
-        self._now, self._resting = self._clocks["now"], self.size  # how many have no episode
-        self._now[:] = -1
+        self._now, self._codes = self._clocks["now"], self._clocks["episode"]
+        self._now[:], self._resting = -1, self.size  # how many have no episode
         self._mappings: dict[int, PolicyMapping] = {}
         self._slotless: dict[int, Slotless] = defaultdict(Slotless)
         self._all, self._ended = np.arange(self.size), np.zeros(self.size, np.int64)
@@ -145,19 +145,16 @@ class Collector:
         for number, places in due.items():
             writer = self.writers[number]
             sent = writer.act(self._heads[places], self.rng)
-            actions.append(Actions(writer.actor.spaces, places, sent))
+            actions.append((writer.actor.spaces, places, sent))
         return actions
 
     def _settle(self, tick: Tick, beginning: bool) -> None:
         """Write `tick`, and go on until each running episode has an agent that must act."""
-        waiting = deque([(tick, beginning)])
+        waiting: list[tuple[Tick, bool]] = []
         for _ in range(MOST_IDLE_TICKS):
-            tick, beginning = waiting.popleft()
             ended, idle = self._write(tick, beginning)
-            if len(ended) and self.before_restart:
-                self.before_restart()
-            resting = self._resting and not beginning
-            if (resting or len(ended)) and (first := self.envs.restart(ended, self._seed_of)):
+            restarts = self._resting and (len(ended) or not beginning)
+            if restarts and (first := self.envs.restart(ended, self._seed_of)):
                 waiting.append((first, True))
             if self.envs.lockstep:  # an idle one steps with the others, unless all are idle
                 idle = _NOBODY if waiting or self._due else self._all
@@ -165,6 +162,7 @@ class Collector:
                 waiting.append((self.envs.step(idle, []), False))
             if not waiting:
                 return
+            tick, beginning = waiting.pop(0)
         raise EnvError(f"The environment asked no agent to act in {MOST_IDLE_TICKS:,} steps.")
 
     def _write(self, tick: Tick, beginning: bool) -> tuple[Array, Array]:
@@ -185,23 +183,25 @@ class Collector:
         events, over = rules.resolve_ends(
             self._slots, self._clocks, tick.envs, tick.rewards, *flags, self._touched, self._ended
         )
-        ready, waiting = 0, [self._heads[place] for place, _ in tick.last_infos]
-        for number, seen in self._by_writer(tick).items():
+        ready, ended, last = 0, _NOBODY, []
+        for place, info in tick.last_infos:
+            last.append((self.writers[self._owners[place]], self._heads[place], info))
+        for number, seen in self._by_writer(tick):
             ready += self._write_log(number, tick, seen, events)
-        for step, (place, info) in zip(waiting, tick.last_infos, strict=True):
-            self.writers[self._owners[place]].store_last_info(step, info)
-        ended = self._ended[:over].copy() if over else _NOBODY
+        for writer, step, info in last:
+            writer.store_last_info(step, info)
         if over:
-            self._finish(ended)
+            self._finish(ended := self._ended[:over].copy())
         if ready + over == len(tick.envs):
             return ended, _NOBODY
         return ended, np.setdiff1d(tick.envs[self._clocks["due"][tick.envs] == 0], ended)
 
-    def _by_writer(self, tick: Tick) -> dict[int, Observations | None]:
+    def _by_writer(self, tick: Tick) -> list[tuple[int, Observations | None]]:
         """The writers that this tick concerns, each with its agents' observations."""
-        found: dict[int, Observations | None] = {}
         if len(self.writers) == 1:
-            return dict.fromkeys(self.writers, tick.observations[0] if tick.observations else None)
+            (only,) = self.writers
+            return [(only, tick.observations[0] if tick.observations else None)]
+        found: dict[int, Observations | None] = {}
         for seen in tick.observations:
             owners = self._owners[seen.places]
             numbers = dict.fromkeys(owners.tolist())
@@ -209,28 +209,38 @@ class Collector:
         for number in self._touched[1:].nonzero()[0].tolist():
             found.setdefault(number + 1)
         self._touched[:] = False
-        return {number: seen for number, seen in found.items() if number in self.writers}
+        return [(number, seen) for number, seen in found.items() if number in self.writers]
 
     def _write_log(self, number: int, tick: Tick, seen: Observations | None, events: int) -> int:
         """Returns in how many more environments an agent is due."""
         writer = self.writers[number]
         log, places = writer.log, _NOBODY if seen is None else seen.places
-        log.reserve(len(places) + events, events)
-        log.ticks, start, due = self.ticks, log.size, np.empty(len(places), np.int64)
+        log.ticks, start, count = self.ticks, log.size, len(places)
+        log.reserve(count + events, 0 if self.envs.single_agent else events)  # it never waits
         log.size, dues, unpaid, ready = rules.write_tick(
-            *(log.rows, start, log.payments, number, self._slots, self._clocks),
-            *(tick.envs, tick.rewards, places, self._late_rewards, due, self._unpaid),
+            log.rows,
+            start,
+            log.payments,
+            number,
+            self._slots,
+            self._clocks,
+            tick.envs,
+            tick.rewards,
+            places,
+            self._late_rewards,
+            self._unpaid,
         )
         if seen is not None:
-            writer.store(slice(start, start + len(places)), seen)
-        if log.size > start + len(places):
-            log.repeat(slice(start + len(places), log.size))
+            writer.store(slice(start, start + count), seen)
+        if log.size > start + count:
+            log.repeat(slice(start + count, log.size))
+        due = places if dues == count else places[self._slots["live"][places] != 0]
         if dues and number in self._due:
-            self._due[number] = due = np.concatenate([self._due[number], due[:dues]])
+            self._due[number] = due = np.concatenate([self._due[number], due])
             if self.envs.single_agent:  # a restart does not change whose draw comes first
                 due.sort()
         elif dues:
-            self._due[number] = due[:dues]
+            self._due[number] = due
         for place in self._unpaid[:unpaid].tolist() if unpaid else ():
             slot, env = divmod(place, self.size)
             agent, now = self._ids.values[self._slots["agent"][place]], self._now.item(env)
@@ -245,13 +255,13 @@ class Collector:
         self._clocks["joint"][tick.envs] = self.ticks.append(state, observers[tick.envs])
 
     def _begin(self, envs: Array) -> None:
-        orders, codes = self._clocks["order"], self._clocks["episode"]
+        orders = self._clocks["order"]
         for env in envs.tolist():
             count = self._begun[env]
             self._begun[env] += 1
             self._mappings[env] = self._matchmaker(count * self.size + env, self.rng)
             orders[env] = env << 32 | count
-            codes[env] = self._ids.code(f"{self._run_id}-{env}-{count}")
+            self._codes[env] = self._ids.code(f"{self._run_id}-{env}-{count}")
         self._resting -= len(envs)
 
     def _join(self, joined: Sequence[tuple[int, Agent, AgentSpaces]]) -> None:
@@ -278,9 +288,11 @@ class Collector:
         others = {env: self._slotless.pop(env) for env in self._slotless.keys() & envs.tolist()}
         self.results.add(Ended(episodes, slots, others, self._ids, self._names, self.size))
         self._resting += len(envs)
+        if self.before_restart:
+            self.before_restart()
 
     def _note_uncredited(self, env: int, agent: Agent, reward: float, now: int, late: bool) -> None:
-        eps_id = self._ids.values[self._clocks["episode"][env]]
+        eps_id = self._ids.values[self._codes[env]]
         self._uncredited.append(UncreditedReward(eps_id, agent, now, reward))
         if late and not (self._warned or self._late_rewards):
             self._warned = True
@@ -306,9 +318,8 @@ class Collector:
             self._most_ids = 2 * len(self._ids) + 16
         self.ticks = self.ticks and renewed_ticks(self.ticks, logs)
         before, ids = self._clocks_at_cut, self._ids.values
-        self._clocks_at_cut = after = {
-            ids[code]: now for now, _, _, code, *_ in self._clocks.tolist() if now >= 0
-        }
+        running = zip(self._codes.tolist(), self._now.tolist(), strict=True)
+        self._clocks_at_cut = after = {ids[code]: now for code, now in running if now >= 0}
         events = self._env_steps, self.results, self._uncredited
         self._env_steps, self.results, self._uncredited = 0, Results(), []
         return Rollout(parts, *events, before, after, self.envs.single_agent)

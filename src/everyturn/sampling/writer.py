@@ -30,8 +30,8 @@ class LogWriter:
     def store(self, rows: Array | slice, seen: Observations) -> None:
         """Put observations in the new `rows`."""
         log = self.log
-        for column, values in zip(log.obs, seen.obs, strict=True):
-            column[rows] = values
+        for leaf, values in enumerate(seen.obs):
+            log.obs[leaf][rows] = values
         if seen.masks is not None:
             log.write_extra(MASK, rows, seen.masks)
         if seen.infos is not None:
@@ -48,8 +48,8 @@ class LogWriter:
         """Open a step at each of `rows`. Returns the actions to send, one array per leaf."""
         log = self.log
         sampled, sent, extras = self.actor.act(log, rows, rng)
-        for column, values in zip(log.actions, sampled, strict=True):
-            column[rows] = values
+        for leaf, values in enumerate(sampled):
+            log.actions[leaf][rows] = values
         for name, values in extras.items():
             log.write_extra(name, rows, values)
         rules.act(log.status, rows)

@@ -22,6 +22,7 @@ NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 DEEPEST = 64  # levels of Dict and Tuple
 MOST_VALUES = 10_000_000  # of discrete spaces, wherever each takes an entry of an array
 PLAIN = {int, float, bool, str, type(None)}  # quicker to test for than the next
+_INT64 = np.dtype(np.int64)
 _IMMUTABLE = (int, float, str, bytes, np.generic, type(None))
 
 
@@ -167,7 +168,7 @@ class Leaf:
         """The inverse of `column`."""
         if column.ndim == 1 and self.counts is None and self.numeric:
             return [column[i, ...] for i in range(len(column))]  # a Box holds 0-d arrays
-        return column.tolist() if column.ndim == 1 and self.dtype == np.int64 else list(column)
+        return column.tolist() if column.ndim == 1 and self.dtype == _INT64 else list(column)
 
     def _convert(self, values: Any) -> tuple[Any, str]:
         try:
@@ -183,7 +184,7 @@ class Leaf:
             with np.errstate(all="ignore"):
                 column = given.astype(self.dtype)
         floats = column if self.dtype.kind == "f" else given
-        if floats.dtype.kind == "f" and 0 in np.isfinite(floats).tobytes():  # quicker than all()
+        if floats.dtype.kind == "f" and not _finite(floats):
             return None, "holds NaN or infinity"
         if column is not given and self.dtype.kind != "f" and (column != given).any():
             return None, f"holds a value that {self.dtype} cannot represent"
@@ -192,6 +193,13 @@ class Leaf:
             if np.count_nonzero((offsets < 0) | (offsets >= self.counts)):
                 return None, f"is outside {self.space}: {values[0]!r:.60}"
         return column, ""
+
+
+def _finite(floats: Array) -> bool:
+    """Python adds up a few values more quickly than NumPy starts."""
+    if floats.size < 32 and math.isfinite(sum(floats.ravel().tolist())):
+        return True
+    return 0 not in np.isfinite(floats).tobytes()  # quicker than all()
 
 
 class Layout:

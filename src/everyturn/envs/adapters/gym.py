@@ -88,11 +88,12 @@ class GymEnvs(SingleAgentEnvs):
         return self._first(ended, obs, infos, False)
 
     def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
-        given = dict.fromkeys(range(self.size))
+        given = [None] * self.size
         for spaces, places, columns in actions:
-            values = spaces.actions.unstack(columns, len(places))
-            given.update(zip(places.tolist(), values, strict=True))
-        obs, paid, ends, cuts, infos = zip(*self.group.call("step", given.items()), strict=True)
+            for index, action in enumerate(spaces.actions.unstack(columns, len(places))):
+                given[places.item(index)] = action
+        answers = self.group.call("step", enumerate(given))
+        obs, paid, ends, cuts, infos = zip(*answers)  # noqa: B905 (a keyword doubles its cost)
         terminated = np.array(ends, bool) if any(ends) else self._none_ended
         truncated = np.array(cuts, bool) if any(cuts) else self._none_ended
         return self._later(envs, obs, infos, False, paid, terminated, truncated)
