@@ -21,7 +21,8 @@ MOST_POSITIONS = 1_000_000
 
 
 def _adapters(collector: Any, purpose: str) -> list[OpenSpielAdapter]:
-    adapters = collector.envs.group.adapters if isinstance(collector.envs, SlottedEnvs) else [None]
+    envs = collector.envs
+    adapters: list[Any] = envs.group.adapters if isinstance(envs, SlottedEnvs) else [None]
     if not isinstance(adapters[0], OpenSpielAdapter):
         raise UsageError(f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe.")
     if adapters[0].env.get_type().dynamics.name != "SEQUENTIAL":

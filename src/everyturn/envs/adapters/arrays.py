@@ -254,7 +254,7 @@ def _agents_and_groups(env: ArrayEnv) -> tuple[list[Agent], list[_Group]]:
         )
     groups, stop = [], 0
     for name, each in members.items():
-        pair = []
+        pair: list[Any] = []
         for field in ("observation_space", "action_space"):
             space = getattr(env, field, None)
             pair.append(space.get(name) if isinstance(space, Mapping) and name else space)

@@ -22,7 +22,8 @@ class Pgx(ArrayEnv):
         if len(self._players) > 1:
             self.possible_agents = [f"player_{player}" for player in self._players]
         shape, dtype = shapes.observation.shape, shapes.observation.dtype
-        board = spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), shape, dtype)
+        low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+        board = spaces.Box(low, high, shape, dtype)
         self.action_space = spaces.Discrete(actions := shapes.legal_action_mask.size)
         self.observation_space = spaces.Dict(
             {"observation": board, MASK: spaces.MultiBinary(actions)}

@@ -113,7 +113,7 @@ def observe_movers(positions: Array) -> tuple[Array, Array, Array]:
 
 class ConnectFour(ArrayEnv):
     possible_agents = ("player_0", "player_1")
-    metadata: ClassVar = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}
+    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}
 
     def __init__(self, render_mode: str = "ansi") -> None:
         if render_mode not in self.metadata["render_modes"]:
@@ -159,4 +159,4 @@ class ConnectFour(ArrayEnv):
             return "\n".join([*map(" ".join, rows), "(X is player_0)"])
         offsets = np.arange(_CELL) - (_CELL - 1) / 2
         hole = np.hypot(offsets, offsets[:, None]) < 0.42 * _CELL
-        return _COLOURS[np.kron(board - 3, hole) + 3]
+        return _COLOURS[np.kron(board - 3, hole).astype(int) + 3]
