@@ -11,6 +11,7 @@ nav:
       - Views and memory: views.md
       - Connectors: connectors.md
       - Multi-agent training: multi-agent.md
+      - Board games and poker: games.md
       - Rollouts and episodes: episodes.md
       - Replay: replay.md
       - Datasets and cloning: datasets.md

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from everyturn.envs.game import Game
+import everyturn as et
 
 
-class Tangle(Game):
+class Tangle(et.Game):
     """Movers, legal moves, rewards and ends all follow from a hash of the moves so far."""
 
     def __init__(self, players=2, actions=5, key=0):
@@ -33,7 +33,7 @@ class Tangle(Game):
         return [self.key]
 
 
-class Gamble(Game):
+class Gamble(et.Game):
     """One move: take `sure`, or roll a die that pays 6 for a six."""
 
     num_players, num_actions = 1, 2
@@ -55,7 +55,7 @@ class Gamble(Game):
         return [1]
 
 
-class Nim(Game):
+class Nim(et.Game):
     """Take 1 to 3 stones. Whoever takes the last one wins, so a multiple of 4 is lost."""
 
     num_actions, zero_sum = 3, True

@@ -1,5 +1,7 @@
 """The losses and targets against hand-computed values, and that each algorithm learns."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -365,3 +367,25 @@ def test_mistakes_are_named(make, message):
 def test_settings_are_frozen():
     with pytest.raises(ValueError, match="frozen"):
         et.PPO().lr = 1
+
+
+def test_the_magnet_adds_the_exact_divergence_over_the_legal_actions():
+    algorithm = et.PPO(magnet=0.5, hidden=())
+    trainer = et.Trainer("openspiel:leduc_poker", algorithm)
+    net, magnet = (copy.deepcopy(trainer.policy()._policy.network) for _ in range(2))
+    with torch.no_grad():
+        net.actor.bias0[:] = torch.tensor([9.0, 1, 1]).log()  # 1/2 and 1/2, without the first
+        magnet.actor.bias0[:] = torch.tensor([1.0, 1, 3]).log()  # 1/4 and 3/4
+    batch = tk.Batch(
+        inputs={"flat": torch.zeros(1, net.width)},
+        action_mask=torch.tensor([[False, True, True]]),
+        discrete=torch.tensor([[1]]),
+        weights=torch.ones(1),
+        **dict.fromkeys(("action_logp", "advantages", "returns"), torch.zeros(1)),
+    )
+    update = tk.Update(magnet)
+    update.scheduled = algorithm.schedules(0)
+
+    extra = algorithm.loss(net, batch, update).total - et.PPO().loss(net, batch, update).total
+
+    assert extra.item() == pytest.approx(0.5 * (np.log(2) + np.log(2 / 3)) / 2)

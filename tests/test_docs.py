@@ -52,7 +52,9 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
             exec(compile(code, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("kind", [RunSettings, et.PPO, et.DQN, et.SAC, et.BC, et.League])
+@pytest.mark.parametrize(
+    "kind", [RunSettings, et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.League]
+)
 def test_each_setting_is_listed_with_its_default(kind):
     lines = (DOCS / "settings.md").read_text().replace('"', "'").splitlines()
     for name, field in kind.model_fields.items():

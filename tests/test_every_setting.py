@@ -112,6 +112,8 @@ TRIES = {
         "lstm": 2,
         "sequence_length": Try(1, {"lstm": 2}),
         "central_critic": True,
+        "magnet": 5.0,
+        "magnet_every": Try(1, {"magnet": 5.0}),
     },
     et.DQN: REPLAY
     | {

@@ -4,7 +4,12 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PRINTS = {"agents_that_die": "archer_0", "merge_repeats": "return", "predators_and_prey": "prey: "}
+PRINTS = {
+    "three_in_a_row": "against itself",
+    "agents_that_die": "archer_0",
+    "merge_repeats": "return",
+    "predators_and_prey": "prey: ",
+}
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

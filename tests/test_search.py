@@ -86,7 +86,7 @@ def test_sequential_halving_of_32_simulations_over_7_moves():
 )
 def test_forced_moves_in_connect_four_need_no_training(columns, best, simulations):
     result = search([columns], simulations)
-    assert result.actions[0] in best
+    assert result.action[0] in best
     assert result.weights[0, list(best)].sum() > 0.9
 
 
@@ -107,7 +107,7 @@ def test_nim_is_solved_for_both_players():
 
     result = search(games, 300)
 
-    assert result.actions[:3].tolist() == [0, 1, 2]  # each leaves 4
+    assert result.action[:3].tolist() == [0, 1, 2]  # each leaves 4
     np.testing.assert_allclose(result.values, [[1, -1]] * 3 + [[-1, 1]], atol=0.2)
     assert [game.stones for game in games] == [5, 6, 7, 4]
 
@@ -129,7 +129,7 @@ def test_a_player_who_moves_again_keeps_its_own_value():
     result = search(positions, 200)
 
     repeats = 0
-    for position, move in zip(positions, result.actions, strict=True):
+    for position, move in zip(positions, result.action, strict=True):
         seat, child = position.current_player(), position.child(move)
         assert value(child, seat) == value(position, seat)
         repeats += child.current_player() == seat
@@ -139,7 +139,7 @@ def test_a_player_who_moves_again_keeps_its_own_value():
 @pytest.mark.parametrize(("sure", "best"), [(0.2, 1), (2.0, 0)])
 def test_chance_is_averaged_and_not_foreseen(sure, best):
     result = search([started(Gamble(sure))] * 8, 2000)
-    assert result.actions.tolist() == [best] * 8
+    assert result.action.tolist() == [best] * 8
     assert result.values.mean() == pytest.approx(max(sure, 1), abs=0.25)  # the die pays 1
 
 

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from everyturn.algorithms.alphazero import AlphaZero as AlphaZero
     from everyturn.algorithms.bc import BC as BC
     from everyturn.algorithms.dqn import DQN as DQN
     from everyturn.algorithms.ppo import PPO as PPO
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from everyturn.datasets.recording import record as record
     from everyturn.envs.array_env import ArrayEnv as ArrayEnv
     from everyturn.envs.array_env import ArrayTick as ArrayTick
+    from everyturn.envs.game import Game as Game
     from everyturn.episodes.multi import MultiAgentEpisode as MultiAgentEpisode
     from everyturn.episodes.records import to_batch as to_batch
     from everyturn.episodes.single import SingleAgentEpisode as SingleAgentEpisode
@@ -50,6 +52,7 @@ _HOMES = {
     "episodes.records": ["to_batch"],
     "replay.buffer": ["ReplayBuffer"],
     "envs.array_env": ["ArrayEnv", "ArrayTick"],
+    "envs.game": ["Game"],
     "connectors.observations": ["DropObservations", "FlattenObservations", "NormalizeObservations"],
     "connectors.rewards": ["ClipRewards", "NormalizeRewards"],
     "connectors.actions": ["ClipActions", "FlattenActions", "RescaleActions"],
@@ -62,6 +65,7 @@ _HOMES = {
     "algorithms.ppo": ["PPO"],
     "algorithms.dqn": ["DQN"],
     "algorithms.sac": ["SAC"],
+    "algorithms.alphazero": ["AlphaZero"],
     "algorithms.bc": ["BC"],
     "training.trainer": ["Trainer"],
     "policies.league": ["League"],

@@ -11,10 +11,11 @@ from everyturn.models.actions import masked
 from everyturn.models.batches import Batch, Steps
 from everyturn.models.distributions import Distribution, squashed_normal
 from everyturn.models.networks import Network, Spec, StochasticNetwork
+from everyturn.models.residual import ResidualNetwork
 
 __all__ = [
     "Adam", "Batch", "Count", "Decision", "Distribution", "Hidden", "Loss", "Needs", "Network",
-    "OffPolicy", "Offline", "PeriodicCopy", "Polyak", "Positive", "Replay", "Rollouts", "Schedule",
-    "Share", "Spec", "Steps", "StochasticNetwork", "Update", "Whole", "gae", "masked", "n_step",
-    "squashed_normal", "td_lambda", "vtrace",
+    "OffPolicy", "Offline", "PeriodicCopy", "Polyak", "Positive", "Replay", "ResidualNetwork",
+    "Rollouts", "Schedule", "Share", "Spec", "Steps", "StochasticNetwork", "Update", "Whole", "gae",
+    "masked", "n_step", "squashed_normal", "td_lambda", "vtrace",
 ]  # fmt: skip

@@ -53,6 +53,10 @@ class PPO(Algorithm):
     """How many steps gradients reach back through a recurrent model."""
     central_critic: bool = False
     """The critic also reads `env.state()`, or else every agent's latest observation."""
+    magnet: tk.Schedule = 0.0
+    """The weight of the KL divergence from a copy of the policy that is slowly refreshed."""
+    magnet_every: Annotated[tk.Count, tk.Needs("magnet")] = 1000
+    """Updates between two refreshes of that copy."""
 
     def data(self) -> tk.Rollouts:
         return tk.Rollouts(
@@ -75,6 +79,9 @@ class PPO(Algorithm):
 
     def optimizer(self, net: Any) -> Any:
         return tk.Adam(eps=1e-5)
+
+    def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
+        return tk.PeriodicCopy(self.magnet_every) if self.magnet else None
 
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """Standardised `advantages`, and `returns` in the critic's units."""
@@ -99,6 +106,10 @@ class PPO(Algorithm):
         entropy = policy.entropy() if self.entropy or update.reporting else None
         if self.entropy:
             objective = objective + update.scheduled["entropy"] * entropy
+        if self.magnet:
+            with torch.no_grad():
+                magnet = update.target.distribution(batch)
+            objective = objective - update.scheduled["magnet"] * policy.kl(magnet)
         loss = tk.Loss(-batch.mean(objective))
         if entropy is not None and update.reporting:
             loss.metrics = {"policy_loss": -gain, "value_loss": errors, "entropy": entropy}

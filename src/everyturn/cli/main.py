@@ -52,6 +52,9 @@ Workers = Annotated[int | None, Option(help="Ray actors that sample.")]
 Episodes = Annotated[int, Option(help="How many episodes to play.")]
 Seed = Annotated[int, Option(help="The seed of the episodes.")]
 Name = Annotated[str | None, Option(help="The policy, if the run has several.")]
+Simulations = Annotated[
+    int | None, Option(metavar="N", help="Search each move N times, for a run of AlphaZero.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the report alone, as JSON.")]
 
 
@@ -73,7 +76,7 @@ def train(
         ),
     ] = None,
     algo: Annotated[
-        str | None, Option(help="ppo (the default), dqn, sac, bc, or your MODULE:CLASS.")
+        str | None, Option(help="ppo (the default), dqn, sac, bc, alphazero, or your MODULE:CLASS.")
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,
@@ -178,6 +181,8 @@ def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> Non
     name += f", algorithm={own[1].rpartition(':')[2]}" if own else ""
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
     say(f"  Evaluate it:  everyturn eval {quoted}")
+    if trainer._policy_set.game and trainer._policy_set.game.num_players > 1:
+        say(f"  Play it:      everyturn play {quoted} --simulations 200")
     say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
 
 
@@ -196,6 +201,7 @@ def evaluate(
         bool, Option("--exploitability", help="For small OpenSpiel games.")
     ] = False,
     gif: Annotated[Path | None, Option(help="Also write one episode to this GIF.")] = None,
+    simulations: Simulations = None,
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
@@ -211,7 +217,7 @@ def evaluate(
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
         policy_set, (source, args) = (
-            _policy_set(folder, code),
+            _policy_set(folder, code).searching(simulations),
             saved_env(folder, env, _args(env_args)),
         )
         if gif:
@@ -260,6 +266,7 @@ def play(
         bool, Option("--explore", help="The policy draws its moves, as in poker.")
     ] = False,
     seed: Annotated[int | None, Option(help="The seed of the game.")] = None,
+    simulations: Simulations = None,
     env: Env = None,
     env_args: EnvArgs = None,
     code: Code = None,
@@ -268,9 +275,8 @@ def play(
     from everyturn.cli.playing import play_game
     from everyturn.policies.saved_env import saved_env
 
-    play_game(
-        _policy_set(folder, code), *saved_env(folder, env, _args(env_args)), seat, explore, seed
-    )
+    policy_set = _policy_set(folder, code).searching(simulations)
+    play_game(policy_set, *saved_env(folder, env, _args(env_args)), seat, explore, seed)
 
 
 @app.command()

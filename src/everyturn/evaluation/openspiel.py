@@ -92,6 +92,8 @@ def exploitability(policy_set: PolicySet, collector: Collector) -> float:
     trained = [policy_set.trained_for(agent, collector.spaces(agent)) for agent in adapter.agents]
     if any(policy.history for policy in trained):
         raise UsageError("Exploitability needs policies without views or memory.")
+    if policy_set.simulations:
+        raise UsageError("Exploitability is that of the bare network. Leave out simulations.")
     players = [SavedPolicy(policy) for policy in trained]
     table: dict[str, list[tuple[int, float]]] = {}
     for key, position in _decisions(game).items():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.tick import Agent
+from everyturn.envs.tick import Agent, Envs
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation import openspiel
 from everyturn.evaluation.generators import generators_restored
@@ -98,6 +98,9 @@ class _SeededByEpisode(Actor):
         self._actor, self._seeds, self._num_envs = actor, seeds, num_envs
         self.sampled, self.outputs = actor.sampled, actor.outputs
         self.history, self.views = actor.history, actor.views
+
+    def playing_in(self, envs: Envs) -> Actor:
+        return _SeededByEpisode(self._actor.playing_in(envs), self._seeds, self._num_envs)
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         choices = []

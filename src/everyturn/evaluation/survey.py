@@ -9,6 +9,8 @@ from everyturn.envs.tick import Agent
 from everyturn.evaluation.generators import generators_restored
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import mapping_of
+from everyturn.search.making import simulator_of
+from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 
 _MOST_DECLARED = 10_000  # the others are met when they appear
@@ -25,10 +27,11 @@ class Survey(NamedTuple):
     declared: bool
     state_width: int
     size: int  # above 1 for a vector environment
+    game: GameSpec | None
 
 
 @generators_restored()
-def survey(factory: Callable[[], Any], state: bool = False) -> Survey:
+def survey(factory: Callable[[], Any], state: bool = False, search: bool = False) -> Survey:
     met: dict[Agent, AgentSpaces] = {}
     random = mapping_of(None)
 
@@ -37,12 +40,14 @@ def survey(factory: Callable[[], Any], state: bool = False) -> Survey:
 
     collector = Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(0), state=state)
     try:
+        game = simulator_of(collector.envs).spec if search else None
         if state or not collector.agents:
             collector.advance(0)
         for _ in range(0 if collector.agents else 32):
             if not collector.results:
                 collector.advance(1)
         width = collector.ticks.state.shape[1] if collector.ticks else 0
-        return Survey(declared(collector) or met, bool(collector.agents), width, collector.size)
+        agents = declared(collector) or met
+        return Survey(agents, bool(collector.agents), width, collector.size, game)
     finally:
         collector.close()

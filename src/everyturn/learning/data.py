@@ -39,6 +39,8 @@ class Played(Data):
     """The number of environments, unless the trainer is given one."""
     whole_episodes: bool = False
     """Hold steps back until their episode has ended, so that `prepare` sees how it went."""
+    search: bool = False
+    """Give the network `spec.game`, and the actor `decision.games`. Other games are refused."""
 
 
 class Rollouts(Played):

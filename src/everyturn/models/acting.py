@@ -16,6 +16,7 @@ from everyturn.models.distributions import draw_discrete, draw_normal, log_sum_e
 from everyturn.models.encoders import Encoder
 from everyturn.models.layers import MLP
 from everyturn.models.networks import Network
+from everyturn.search.games import Games
 from everyturn.spaces.layout import Array, Tree
 from everyturn.spaces.masks import MASK
 
@@ -81,8 +82,10 @@ class Decision:
     `mask` [N, logits] or None has the legal actions. Without `explore`, an actor gives its best
     action. `scheduled` has the present values of the algorithm's schedules. `sample`,
     `epsilon_greedy` and `uniform` obey the mask, and give actions with their `action_logp`.
+    `games` is None, except while training on data with `search`.
     """
 
+    games: Games | None = None
     _outputs: Any = None
     _state: Any = None
     _logits: Any = None

@@ -15,6 +15,7 @@ from everyturn.models.batches import Batch
 from everyturn.models.distributions import Distribution
 from everyturn.models.encoders import Encoder
 from everyturn.models.layers import MLP, PopArt, require_modest
+from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import leaf_name, tree_map
 from everyturn.spaces.masks import MASK
@@ -31,16 +32,28 @@ class Spec:
         algorithm: Any,
         spaces: AgentSpaces,
         actions: ActionCode,
-        encoder: Callable[[], Encoder],
+        encoder: Callable[[Any], Encoder],
         state_width: int,
+        game: GameSpec | None,
     ) -> None:
-        self._algorithm, self._encoder = algorithm, encoder
+        self._algorithm, self._encoder, self._game = algorithm, encoder, game
         self.observation_space, self.action_space = spaces.obs.space, spaces.actions.space
         self.actions, self.state_width = actions, state_width
 
-    def encoder(self) -> Encoder:
-        """A new module from `batch["inputs"]` to features [N, encoder.width]. It obeys model=."""
-        return self._encoder()
+    @property
+    def game(self) -> GameSpec:
+        """The players, board and symmetries of a game that is searched."""
+        if self._game is None:
+            name = type(self._algorithm).__name__
+            raise UsageError(f"{name}.network reads spec.game, so its data needs search=True.")
+        return self._game
+
+    def encoder(self, default: nn.Module | None = None) -> Encoder:
+        """A new module from `batch["inputs"]` to features [N, encoder.width]. It obeys model=.
+
+        `default` is a model to use where the user gives none.
+        """
+        return self._encoder(default)
 
     def head(self, inputs: int, outputs: int, gain: float = 0.1, copies: int = 0) -> MLP:
         """An MLP with the algorithm's `hidden` and `activation`. `gain` scales its last layer."""

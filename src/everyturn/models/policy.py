@@ -1,6 +1,7 @@
 """A network with its views and connectors: the actor that training improves."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from everyturn.connectors.pipelines import Pipelines
 from everyturn.connectors.probing import Probe
+from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, observed
 from everyturn.experience.columns import STATE_IN, STATE_OUT
@@ -20,7 +22,13 @@ from everyturn.models.acting import Decision, Inference
 from everyturn.models.actions import ActionCode
 from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
 from everyturn.models.networks import Spec
+from everyturn.models.searching import network_search
 from everyturn.sampling.actors import Actor, Choice
+from everyturn.sampling.collector import MOST_ENVS
+from everyturn.search.games import Games
+from everyturn.search.gumbel import SearchResult
+from everyturn.search.making import simulator_of
+from everyturn.search.simulator import GameSpec, Positions, Simulator
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, BadValueError
 
@@ -39,6 +47,7 @@ class Policy(Actor):
         model: Any = None,
         state_width: int = 0,
         private: bool = False,
+        game: GameSpec | None = None,
     ) -> None:
         super().__init__(name, spaces)
         self.algorithm, self.actions = algorithm, ActionCode(spaces.actions)
@@ -52,15 +61,17 @@ class Policy(Actor):
         stacked = [v.path for v in views.values() if v.column == "obs" and 0 in v.shifts]
         encoders: list[Encoder] = []
 
-        def encoder() -> Encoder:
+        def encoder(default: Any = None) -> Encoder:
+            module = default if model is None else model
             encoders.append(
                 LeafEncoder(self.columns, stacked)
-                if model is None
-                else CustomEncoder(model, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
+                if module is None
+                else CustomEncoder(module, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
             )
             return encoders[-1]
 
-        network = algorithm.network(Spec(algorithm, spaces, self.actions, encoder, state_width))
+        spec = Spec(algorithm, spaces, self.actions, encoder, state_width, game)
+        network = algorithm.network(spec)
         method = f"{type(algorithm).__name__}.network"
         if not isinstance(network, nn.Module):
             raise UsageError(f"{method} must return a torch.nn.Module, not {network!r:.60}.")
@@ -75,12 +86,34 @@ class Policy(Actor):
             self.views[STATE_IN] = View(STATE_OUT, shift=-1)
         self.reader = Views(self.views, spaces.obs, self.sampled, self.outputs)
         self.history = self.reader.history
+        self.game, self._trains = game, True
+        self._simulations: int | None = None
+        self._simulator: Simulator | None = None
+        if game and (self.views or pipelines.env_to_module or pipelines.module_to_env):
+            raise UsageError(
+                f"{type(algorithm).__name__} searches positions as the game gives them. It takes "
+                "no views, no recurrent model, and no env_to_module or module_to_env connectors."
+            )
 
-    def variant(self, name: str, explore: bool) -> "Policy":
-        """An actor with a log of its own that shares this one's live weights and connectors."""
+    def variant(self, name: str, explore: bool, simulations: int | None = None) -> "Policy":
+        """An actor with a log of its own that shares this one's live weights and connectors.
+
+        It searches only if it is given `simulations`.
+        """
         other = copy.copy(self)
         other.name, other.explore = name, explore
+        other._trains, other._simulations = False, simulations
         return other
+
+    def playing_in(self, envs: Envs) -> "Policy":
+        if not (self.game and (self._trains or self._simulations)):
+            return self
+        other = copy.copy(self)
+        other._simulator = simulator_of(envs)
+        return other
+
+    def search(self, positions: Positions, rng: Any, simulations: int) -> SearchResult:
+        return network_search(self.inference, self.game, positions, simulations, rng, self.explore)
 
     def see(self, log: Log, rows: Array) -> Batch:
         """What the model reads at `rows`."""
@@ -92,6 +125,14 @@ class Policy(Actor):
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         seen = self.see(log, rows)
         decision = Decision(self.inference, seen, len(rows), rng, self.explore, self.scheduled)
+        if self._simulator:
+            envs, counts = np.divmod(log.rows["order"][rows], 1 << 32)
+            positions = Positions(self._simulator, self._simulator.live(envs))
+            search = functools.partial(self.search, positions, rng)
+            if self._simulations is not None:
+                moves = [search(self._simulations).action]
+                return Choice(moves, moves, {})
+            decision.games = Games(counts * MOST_ENVS + envs, log.tick[rows], search)
         sampled, extras = decision._made()
         return Choice(sampled, self.to_env(sampled, seen), extras)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.algorithms.alphazero import AlphaZero
 from everyturn.algorithms.bc import BC
 from everyturn.algorithms.dqn import DQN
 from everyturn.algorithms.ppo import PPO
@@ -22,7 +23,9 @@ from everyturn.learning.algorithm import Algorithm
 from everyturn.learning.settings import Settings
 
 USER_CODE = "user_code"
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "bc": BC}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    each.__name__.lower(): each for each in (PPO, DQN, SAC, BC, AlphaZero)
+}
 CONNECTORS: dict[str, type[Connector]] = {
     each.__name__: each
     for each in (

@@ -1,7 +1,7 @@
 """A trained policy on its own, with no environment."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from everyturn.policies.policy_set import PolicySet, load_policy_set
 from everyturn.policies.spec import TrainedPolicy
 from everyturn.sampling.actors import PolicyMapping
 from everyturn.sampling.writer import LogWriter
+from everyturn.search.gumbel import SearchResult
+from everyturn.search.making import positions_of
 from everyturn.spaces.layout import Array, BadValueError, Tree
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import FilePath
@@ -110,6 +112,19 @@ class SavedPolicy:
         trial.log, heads = trial.log.cut(np.array([self._heads.get(agent, 0)]), trial.history)
         rows = self._observe(trial, agent, heads.item(), obs, reward, info)
         return self._actor.probabilities(trial.log, rows)[0]
+
+    def search(self, position: Any, simulations: int = 200) -> SearchResult:
+        """Search one position, and give its `action`, `weights` [actions] and `values` [players].
+
+        `position` is an `et.Game`, a state of OpenSpiel or pgx, or for everyturn:connect_four the
+        list of the columns played. Values begin with the mover's, and go on in seat order.
+        """
+        return SearchResult(*(each[0] for each in self.search_batch([position], simulations)))
+
+    def search_batch(self, positions: Sequence[Any], simulations: int = 200) -> SearchResult:
+        """`search` of N positions at once, which is much faster. Each result has a first axis N."""
+        actor = self._policy.variant(self._policy.name, explore=False)
+        return actor.search(positions_of(positions), self._rng, simulations)
 
     def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
         """Write the greedy policy as an ONNX graph. Returns a row for each input and output."""

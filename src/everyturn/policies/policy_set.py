@@ -1,5 +1,6 @@
 """Several policies, and which agent each one plays."""
 
+import copy
 import functools
 import os
 from collections.abc import Mapping
@@ -9,11 +10,13 @@ from typing import Any
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.views import View
+from everyturn.models.searching import CANNOT_SEARCH
 from everyturn.policies import config_io
 from everyturn.policies.records import are_separate, read_records, require_distinct, stored_once
 from everyturn.policies.spec import Owners, TrainedPolicy
 from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.runner import mapping_of
+from everyturn.search.gumbel import checked_simulations
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.storage.files import FilePath
@@ -26,6 +29,8 @@ class PolicySet:
 
     A frozen player is "random", a policy set or a function. Without a pattern, spaces decide.
     """
+
+    simulations: int | None = None  # for each move of the policies that can search
 
     def __init__(
         self,
@@ -60,9 +65,19 @@ class PolicySet:
             )
         return fitting[0]
 
+    def searching(self, simulations: int | None) -> "PolicySet":
+        """The same policies, which search before each move unless `simulations` is None."""
+        if simulations is None:
+            return self
+        if not any(policy.game for policy in self.policies.values()):
+            raise UsageError(CANNOT_SEARCH)
+        other = copy.copy(self)
+        other.simulations = checked_simulations(simulations)
+        return other
+
     def _mapping(self, name: str, explore: bool) -> PolicyMapping:
         """The trained policies play every agent, as actors called `name`."""
-        variant = functools.cache(lambda policy: policy.variant(name, explore))
+        variant = functools.cache(lambda policy: policy.variant(name, explore, self.simulations))
         return lambda agent, spaces: variant(self.trained_for(agent, spaces))
 
     def seated(self, explore: bool) -> PolicyMapping:

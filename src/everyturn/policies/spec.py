@@ -1,6 +1,7 @@
 """All that is needed to build a policy, and a policy that remembers it."""
 
 import copy
+import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ from everyturn.learning.algorithm import data_of
 from everyturn.learning.settings import OneOrMore, Settings
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
+from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space, encode_space
 from everyturn.spaces.layout import space_of
@@ -96,6 +98,7 @@ class TrainedPolicy(Policy):
         own: Owners | None,
         probe: Probe,
         seed: int = 0,
+        game: GameSpec | None = None,
     ) -> None:
         self.spec, self.state_width = spec, state_width
         with torch.random.fork_rng(devices=[]):
@@ -103,8 +106,10 @@ class TrainedPolicy(Policy):
             pipelines = spec.pipelines(spaces, own or copy.deepcopy)
             model = own.model(spec.model) if own else spec.model
             parts = spec.algorithm, spec.views, pipelines, probe, model
-            asked = GLOBAL_STATE in data_of(spec.algorithm).columns
-            super().__init__(name, spaces, *parts, state_width * asked, private=not own)
+            data = data_of(spec.algorithm)
+            state_width *= GLOBAL_STATE in data.columns
+            game = game if getattr(data, "search", False) else None
+            super().__init__(name, spaces, *parts, state_width, not own, game)
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {
@@ -113,6 +118,8 @@ class TrainedPolicy(Policy):
             "state_width": self.state_width,
             "state": self.get_state(),
         }
+        if self.game:
+            record["game"] = dataclasses.asdict(self.game)
         if config_io.code_in(record["recipe"]["env_to_module"]):
             agent = config_io.plain(self.probe.agent)
             record["probe"] = {
@@ -133,13 +140,18 @@ class TrainedPolicy(Policy):
         algorithm = config_io.with_class(record["recipe"]["algorithm"], code.get("algorithm"))
         given = {**code, "algorithm": algorithm, "learner": []}
         spec = PolicySpec(**config_io.with_code(record["recipe"], given))
-        policy = cls(name, spaces_in(record), spec, record["state_width"], own, probe_in(record))
+        parts = spaces_in(record), spec, record["state_width"], own, probe_in(record)
+        policy = cls(name, *parts, game=game_in(record))
         policy.set_state(for_acting(record["state"]))
         return policy
 
 
 def spaces_in(record: Mapping[str, Any]) -> AgentSpaces:
     return AgentSpaces.shared(*map(decode_space, record["spaces"]))
+
+
+def game_in(record: Mapping[str, Any]) -> GameSpec | None:
+    return GameSpec(**record["game"]) if "game" in record else None
 
 
 def probe_in(record: Mapping[str, Any]) -> Probe:

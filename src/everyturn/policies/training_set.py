@@ -19,10 +19,11 @@ from everyturn.policies import config_io
 from everyturn.policies.league import SnapshotPool
 from everyturn.policies.policy_set import PolicySet, by_policy, player_of, settings_for, storable
 from everyturn.policies.settings import PolicySettings
-from everyturn.policies.spec import Owners, PolicySpec, TrainedPolicy, probe_in, spaces_in
+from everyturn.policies.spec import Owners, PolicySpec, TrainedPolicy, game_in, probe_in, spaces_in
 from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import mapping_of
+from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.storage.json_text import labels
 
@@ -62,6 +63,7 @@ class TrainingSet(PolicySet):
         self.owners = Owners()
         self.agents: list[Agent] = []  # those that the environment declares
         self.state_width = 0
+        self.game: GameSpec | None = None
         self.pool = (
             SnapshotPool(settings.league, self._restore_snapshot) if settings.league else None
         )
@@ -73,6 +75,10 @@ class TrainingSet(PolicySet):
     @property
     def central(self) -> bool:
         return any(GLOBAL_STATE in each.columns for each in self.data.values())
+
+    @property
+    def searches(self) -> bool:
+        return any(getattr(each, "search", False) for each in self.data.values())
 
     def collector(self, factory: Callable[[], Any], seed: np.random.SeedSequence) -> Collector:
         settings = self.settings
@@ -150,9 +156,8 @@ class TrainingSet(PolicySet):
     def build(self, name: str, spaces: AgentSpaces, probe: Probe) -> TrainedPolicy:
         if len(self.policies) >= _MOST_POLICIES:
             raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
-        policy = TrainedPolicy(
-            name, spaces, self._spec(name), self.state_width, self.owners, probe, self.settings.seed
-        )
+        parts = self._spec(name), self.state_width, self.owners, probe, self.settings.seed
+        policy = TrainedPolicy(name, spaces, *parts, self.game)
         policy.inference.place(self._device)
         self.policies[name] = policy
         if self._by_spaces is not None:
@@ -162,7 +167,9 @@ class TrainingSet(PolicySet):
     def _restore_snapshot(self, name: str, state: Any) -> TrainedPolicy:
         live = self.policies[name]
         probe = live.probe._replace(new_run=False)
-        policy = TrainedPolicy(name, live.spaces, live.spec, self.state_width, None, probe)
+        policy = TrainedPolicy(
+            name, live.spaces, live.spec, self.state_width, None, probe, game=self.game
+        )
         policy.inference.place(CPU)
         policy.set_state(state)
         return policy
@@ -229,7 +236,7 @@ class TrainingSet(PolicySet):
     def adopt(self, records: Mapping[str, Any]) -> None:
         """Take on the states of these records of policies, building any that are new."""
         for name, record in records.items():
-            self.state_width = record["state_width"]
+            self.state_width, self.game = record["state_width"], game_in(record) or self.game
             if name not in self.policies:
                 self.build(name, spaces_in(record), probe_in(record))
             self.policies[name].set_state(record["state"])

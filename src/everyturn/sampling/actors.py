@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from everyturn.envs.tick import Agent
+from everyturn.envs.tick import Agent, Envs
 from everyturn.errors import UsageError
 from everyturn.experience.columns import LOGP
 from everyturn.experience.log import Log
@@ -36,6 +36,10 @@ class Actor(ABC):
     def __init__(self, name: str, spaces: AgentSpaces) -> None:
         self.name, self.spaces = name, spaces
         self.sampled = spaces.actions  # the layout of `Choice.sampled`
+
+    def playing_in(self, envs: Envs) -> "Actor":
+        """The actor to ask in `envs`. One that searches gives a copy that looks ahead in them."""
+        return self
 
     @abstractmethod
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:

@@ -101,7 +101,7 @@ class Collector:
     def writer_of(self, actor: Actor) -> LogWriter:
         if actor not in self._numbers:
             number = next(each for each in itertools.count(1) if each not in self.writers)
-            self.writers[number] = LogWriter(actor, self._views, self._ids)
+            self.writers[number] = LogWriter(actor.playing_in(self.envs), self._views, self._ids)
             self._numbers[actor], self._names = number, self._names | {number: actor.name}
             self._touched = np.zeros(max(self.writers) + 1, bool)
         return self.writers[self._numbers[actor]]
@@ -311,7 +311,8 @@ class Collector:
             places = (self._owners == number).nonzero()[0]
             writer.log, self._heads[places] = writer.log.cut(self._heads[places], writer.history)
             if writer.actor.transient and not len(places):
-                del self.writers[number], self._numbers[writer.actor]
+                del self.writers[number]
+                self._numbers = {actor: n for actor, n in self._numbers.items() if n != number}
         logs = [writer.log for writer in self.writers.values()]
         if len(self._ids) > self._most_ids:
             self._ids = renewed_ids(self._ids, logs, self._slots, self._clocks)

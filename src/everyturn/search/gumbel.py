@@ -18,7 +18,7 @@ Evaluate: TypeAlias = Callable[[dict[str, Array]], tuple[Array, Array]]
 
 
 class SearchResult(NamedTuple):
-    actions: Array
+    action: Array
     """[N]: the move to play."""
     weights: Array
     """[N, actions]: the improved policy, which is 0 for illegal moves."""

@@ -18,8 +18,6 @@ from everyturn.search.simulator import Positions, Simulator, refusal
 
 def simulator_of(envs: Envs) -> Simulator:
     """The simulator that looks ahead from the live positions of `envs`."""
-    if not envs.objects:
-        raise UsageError("Search copies the games of its own process. Leave out processes=.")
     env, adapters = (
         envs.objects[0],
         envs.group.adapters if isinstance(envs, SlottedEnvs) else [None],
@@ -47,6 +45,8 @@ def simulator_of(envs: Envs) -> Simulator:
 
 def positions_of(given: Sequence[Any]) -> Positions:
     """Positions of one game that a user holds. The first tells which game it is."""
+    if not len(given):
+        raise UsageError("Search needs at least one position.")
     first = given[0]
     simulator: Simulator
     if isinstance(first, Game):

@@ -7,7 +7,7 @@ from typing import Any
 from everyturn.errors import UsageError
 from everyturn.policies import config_io
 from everyturn.policies.records import are_separate, read_records, require_distinct, require_shared
-from everyturn.policies.spec import TrainedPolicy, probe_in, spaces_in
+from everyturn.policies.spec import TrainedPolicy, game_in, probe_in, spaces_in
 from everyturn.policies.training_set import TrainingSet
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.storage.json_text import json_text
@@ -79,6 +79,7 @@ def adopt(policy_set: TrainingSet, stored: Mapping[str, Any]) -> None:
     policy_set.owners.separate = are_separate(records)
     for name, record in records.items():
         policy_set.state_width = record["state_width"]
+        policy_set.game = game_in(record) or policy_set.game
         policy = policy_set.build(name, spaces_in(record), probe_in(record))
         for key, old, new in _changes(record, policy, _RESUMING):
             if not (

@@ -181,9 +181,14 @@ class Trainer:
                     self._dataset_source().agents, survey(self._factory()).agents, settings.dataset
                 )
             return
-        if policy_set.central or settings.workers:
-            look = survey(self._factory(), policy_set.central)
-            policy_set.state_width = look.state_width
+        if policy_set.searches and settings.processes:
+            raise UsageError(
+                "Search copies the games of its own process, so it takes no processes=. To use "
+                "more cores, give workers=."
+            )
+        if policy_set.central or policy_set.searches or settings.workers:
+            look = survey(self._factory(), policy_set.central, policy_set.searches)
+            policy_set.state_width, policy_set.game = look.state_width, look.game
             if settings.workers:
                 require_size(look.size if look.size > 1 else num_envs, num_envs)
                 policy_set.declare(look.agents, look.declared)
@@ -354,16 +359,19 @@ class Trainer:
         explore: bool | None = None,
         seed: int | None = None,
         exploitability: bool = False,
+        simulations: int | None = None,
     ) -> dict[str, Any]:
         """Play new episodes without learning, from each seat in turn if there is an `opponent`.
 
         That is "random", "mcts" or "mcts:SIMULATIONS" (OpenSpiel), a run folder, a loaded policy,
         or a function. Policies act greedily, except against another trained one, where that would
-        repeat the same few games; `explore` overrides this.
+        repeat the same few games; `explore` overrides this. With `simulations`, a policy of
+        `AlphaZero` searches before each move.
         """
         seed = self._settings.seed if seed is None else seed
+        policy_set = self._policy_set.searching(simulations)
         return reports.evaluate(
-            self._policy_set, self._factory(), episodes, opponent, explore, seed, exploitability
+            policy_set, self._factory(), episodes, opponent, explore, seed, exploitability
         )
 
     def save(self, folder: FilePath) -> None:

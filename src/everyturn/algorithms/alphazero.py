@@ -1,0 +1,157 @@
+"""Gumbel AlphaZero (Danihelka et al. 2022): the network learns what search makes of it."""
+
+import copy
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from everyturn import Algorithm, UsageError
+from everyturn import toolkit as tk
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly from 0 to 1
+
+
+class GameNetwork(nn.Module):
+    """Gives [N, actions + players]: logits, and each player's value from the mover on.
+
+    The weights in `learning` are trained, and their moving average plays.
+    """
+
+    obs_orders: Tensor
+    action_orders: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: tk.Spec, trunk: nn.Module) -> None:
+        super().__init__()
+        game, encoder = spec.game, spec.encoder(default=trunk)
+        self.sizes = [spec.require_discrete(), game.num_players]
+        self.duel = game.zero_sum and game.num_players == 2
+        self.learning = nn.Sequential(encoder, spec.head(encoder.width, sum(self.sizes)))
+        self.average = copy.deepcopy(self.learning).requires_grad_(False)
+        self.register_buffer("scale", torch.ones(()))  # the largest return so far, from 1 up
+        for name in ("obs_orders", "action_orders"):
+            self.register_buffer(name, torch.tensor(getattr(game, name)), persistent=False)
+
+    def forward(self, batch: tk.Batch) -> Tensor:
+        logits, values = self.average(batch["inputs"]).split(self.sizes, dim=1)
+        return torch.cat([logits, self.scale * values.tanh()], dim=1)
+
+    def follow(self, share: float) -> None:
+        for slow, fast in zip(self.average.parameters(), self.learning.parameters(), strict=True):
+            slow.lerp_(fast, share)
+        for old, new in zip(self.average.buffers(), self.learning.buffers(), strict=True):
+            old.copy_(new)
+
+
+class AlphaZero(Algorithm):
+    """Self-play with search, for games that can be copied and hide nothing."""
+
+    lr: tk.Schedule = 3e-3
+    gamma: tk.Share = 0.98
+    hidden: tk.Hidden = ()
+    activation: Annotated[Literal["tanh", "relu"], tk.Needs("hidden")] = "relu"
+    discount_by: Literal["env_step"] = "env_step"
+    normalize_obs: Annotated[bool, tk.Needs(None)] = False
+    normalize_rewards: Annotated[bool, tk.Needs(None)] = False
+    simulations: Annotated[tk.Count, Field(ge=2, le=100_000)] = 16
+    """Simulations for each move of self-play."""
+    random_moves: tk.Whole = 24
+    """Each game of self-play opens with up to this many random moves."""
+    width: Annotated[tk.Count, Field(le=65_536)] = 128
+    """The width of the residual network."""
+    blocks: Annotated[tk.Whole, Field(le=1000)] = 2
+    """Its depth, in blocks of two layers."""
+    channels: Annotated[tk.Whole, Field(le=65_536)] = 0
+    """Above 0, the blocks are 3x3 convolutions over the board, with so many channels."""
+    td_lambda: tk.Share = 0.8
+    """At 1, values learn from the game's result, and at 0 from the search alone."""
+    value_weight: tk.Positive = 3.0
+    """The weight of the value loss."""
+    weight_decay: tk.Share = 0.01
+    """AdamW's weight decay."""
+    tau: Annotated[tk.Share, Field(gt=0)] = 0.2
+    """How far the weights that play move toward those that learn, in each round."""
+    batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 512
+    """Rows in one update."""
+    train_every: tk.Count = 2048
+    """Moves, summed over environments, between two rounds of learning."""
+    updates: tk.Count = 16
+    """Updates in each such round."""
+    buffer_size: tk.Count = 50_000
+    """Moves in the replay buffer."""
+
+    def data(self) -> tk.Replay:
+        return tk.Replay(
+            search=True,
+            columns=("search_policy", "search_values", "opening"),
+            num_envs=256,
+            whole_episodes=True,
+            batch_size=self.batch_size,
+            train_every=self.train_every,
+            updates=self.updates,
+            buffer_size=self.buffer_size,
+            learning_starts=0,
+        )
+
+    def network(self, spec: tk.Spec) -> GameNetwork:
+        trunk = tk.ResidualNetwork(spec.game, self.width, self.blocks, self.channels)
+        net, defaults = GameNetwork(spec, trunk), type(self).model_fields
+        for name in ("width", "blocks", "channels") if trunk not in net.modules() else ():
+            if getattr(self, name) != defaults[name].default:
+                raise UsageError(f"{name} has no effect with model=. Leave it out.")
+        return net
+
+    def optimizer(self, net: Any) -> Any:
+        return tk.Adam(weight_decay=self.weight_decay)
+
+    def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
+        def act(decision: tk.Decision) -> dict[str, Any]:
+            if (games := decision.games) is None:
+                return decision.sample(decision.outputs[:, : net.sizes[0]])
+            found = games.search(self.simulations)
+            # Search judges the positions of a random opening too, but does not move in them.
+            share = games.numbers * _GOLDEN_RATIO % 1
+            opening = games.lengths < (share * (self.random_moves + 1)).astype(int)
+            return {
+                "discrete": np.where(opening, decision.uniform()["discrete"][:, 0], found.action),
+                "search_policy": found.weights,
+                "search_values": found.values,
+                "opening": opening,
+            }
+
+        return act
+
+    def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
+        """`returns` [N, players]. The mover's is a TD(lambda) return over the search's values."""
+        rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
+        returns = batch["search_values"].clone()
+        values = returns[:, 0]
+        new_values = values.roll(-1).where(continues, values)
+        later = tk.td_lambda(rewards, new_values, discounts, continues, self.td_lambda)
+        returns[:, 0] = values.where(batch["opening"], values.lerp(later, self.td_lambda))
+        if net.duel:
+            returns[:, 1] = -returns[:, 0]
+        results = tk.td_lambda(rewards, torch.zeros_like(values), discounts, continues, 1.0)
+        net.scale.clamp_(min=results.abs().max())
+        net.follow(self.tau)
+        return {"returns": returns}
+
+    def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
+        # The rows take the game's symmetries in turn.
+        seen = batch["inputs"]["obs"]["observation"]
+        which = torch.arange(len(seen), device=seen.device) % len(net.obs_orders)
+        seen = seen.reshape(len(seen), -1).gather(1, net.obs_orders[which]).view_as(seen)
+        mask, goal = (
+            batch[name].gather(1, net.action_orders[which])
+            for name in ("action_mask", "search_policy")
+        )
+        obs = {"observation": seen, "action_mask": mask.to(torch.int8)}
+        logits, values = net.learning({"obs": obs}).split(net.sizes, dim=1)
+        policy_loss = -(goal * tk.masked(logits, mask).log_softmax(1)).sum(1)
+        value_loss = (values.tanh() - batch["returns"] / net.scale).square().mean(1)
+        total = batch.mean(policy_loss + self.value_weight * value_loss)
+        return tk.Loss(total, {"policy_loss": policy_loss, "value_loss": value_loss})

@@ -1,0 +1,45 @@
+"""Search with a policy's network."""
+
+from typing import Any
+
+import numpy as np
+
+from everyturn.errors import UsageError
+from everyturn.models.acting import Inference
+from everyturn.search.gumbel import SearchResult, gumbel_search
+from everyturn.search.simulator import GameSpec, Positions
+from everyturn.spaces.layout import Array
+from everyturn.spaces.masks import MASK
+
+CANNOT_SEARCH = "Only a policy that was trained with search, as by et.AlphaZero, takes simulations."
+
+
+def network_search(
+    inference: Inference,
+    game: GameSpec | None,
+    positions: Positions,
+    simulations: int,
+    rng: np.random.Generator,
+    explore: bool,
+) -> SearchResult:
+    """`game` is the one that the network was built for."""
+    if game is None:
+        raise UsageError(CANNOT_SEARCH)
+    if (given := _described(positions.simulator.spec)) != _described(game):
+        raise UsageError(f"This game has {given}, but the policy's has {_described(game)}.")
+    actions = inference.actions.logits
+
+    def evaluate(obs: dict[str, Any]) -> tuple[Array, Array]:
+        outputs = inference.outputs({"obs": obs, MASK: obs[MASK].view(bool)})[0]
+        return outputs[:, :actions], outputs[:, actions:]
+
+    gamma = inference.algorithm.gamma
+    return gumbel_search(positions, evaluate, simulations, rng, explore=explore, gamma=gamma)
+
+
+def _described(game: GameSpec) -> str:
+    board = "" if game.board is None else f" with a board {game.board.shape}"
+    return (
+        f"{game.num_players} players, {game.action_orders.shape[1]} actions and an observation of "
+        f"{game.obs_orders.shape[1]} numbers{board}"
+    )

@@ -1,0 +1,233 @@
+"""AlphaZero as a user meets it: training, search at play time, stored runs and refusals."""
+
+import io
+import json
+
+import numpy as np
+import onnxruntime
+import pyspiel
+import pytest
+import torch
+
+import everyturn as et
+from everyturn import toolkit as tk
+from tests.game_toys import Gamble, Nim, Tangle, started
+
+FOUR = "everyturn:connect_four"
+SMALL = {"simulations": 4, "width": 16, "blocks": 1, "batch_size": 32, "train_every": 64}
+SMALL["updates"] = 2
+
+
+def trained(env=FOUR, steps=512, kind=et.AlphaZero, options=None, **settings):
+    trainer = et.Trainer(env, kind(**SMALL | settings), **{"num_envs": 8} | (options or {}))
+    trainer.train(steps)
+    return trainer
+
+
+def weights_of(trainer):
+    return torch.nn.utils.parameters_to_vector(trainer.policy()._policy.network.parameters())
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    trained(channels=4).save(folder := tmp_path_factory.mktemp("four"))
+    return folder
+
+
+def test_the_bare_network_learns_nim():
+    settings = {"simulations": 8, "width": 32, "updates": 6, "random_moves": 3}
+    policy = trained(Nim, 3000, options={"num_envs": 64}, **settings).policy()
+    for stones in (1, 2, 3, 5, 6, 7, 9, 10):
+        obs = {"observation": np.eye(11, dtype="f4")[stones], "action_mask": np.arange(3) < stones}
+        assert policy.act(obs) + 1 == stones % 4
+
+
+@pytest.mark.parametrize("env", ["openspiel:pig(winscore=10)", "pgx:tic_tac_toe", Gamble, Tangle])
+def test_it_trains_and_searches_on_each_kind_of_game(env):
+    trainer = trained(env, 256)
+    metrics = trainer.train(0)["policies"]["policy"]
+    assert metrics["updates"] > 0
+    assert metrics["value_loss"] > 0
+    assert trainer.evaluate(3, simulations=4)["episodes"] == 3
+
+
+def test_the_targets_for_values():
+    # Rows 0 to 2 are one player's game, which it wins. Row 0 was in the random opening.
+    # Row 3 is another game, which a time limit ends.
+    batch = tk.Steps(
+        rewards=torch.tensor([0.0, 0, 4, 0]),
+        discounts=torch.tensor([0.5, 0.5, 0, 0.5]),
+        continues=torch.tensor([True, True, False, False]),
+        opening=torch.tensor([True, False, False, False]),
+        search_values=torch.tensor([[1.0, 9], [2, 9], [0, 9], [8, 9]]),
+    )
+    algorithm = et.AlphaZero(td_lambda=0.5)
+    own = [1, (2 + 0.5 * 2) / 2, (0 + 4) / 2, (8 + 0.5 * 8) / 2]
+    for env, other in ((Nim, [-each for each in own]), (Tangle, [9] * 4)):
+        net = trained(env, 0).policy()._policy.network
+        with torch.no_grad():
+            assert algorithm.prepare(net, batch)["returns"].T.tolist() == [own, other]
+        assert net.scale == 4
+
+
+def test_games_open_with_random_moves_of_every_length():
+    lengths = []
+
+    class Watched(et.AlphaZero):
+        def prepare(self, net, batch):
+            for game in set(batch["eps_id"]):
+                rows = torch.from_numpy(batch["eps_id"] == game)
+                lengths.append(int(batch["opening"][rows].sum()))
+            searched = ~batch["opening"]
+            assert batch["search_policy"].gather(1, batch["discrete"])[searched].min() > 0
+            return super().prepare(net, batch)
+
+    trained(kind=Watched, steps=2000, random_moves=4)
+    assert set(lengths) == {0, 1, 2, 3, 4}
+
+
+def test_the_loss_mirrors_the_board_with_its_mask_and_target():
+    algorithm = et.AlphaZero(**SMALL)
+    net, rng = trained().policy()._policy.network, torch.Generator().manual_seed(0)
+    board = torch.randint(2, (1, 6, 7, 2), generator=rng)
+    mask, goal = torch.arange(7)[None] > 1, torch.tensor([[0, 0, 0.5, 0.25, 0.25, 0, 0]])
+
+    def losses(*rows):
+        boards, masks, goals = map(torch.cat, zip(*rows, strict=True))
+        batch = tk.Batch(inputs={"obs": {"observation": boards}}, action_mask=masks)
+        batch |= {"search_policy": goals, "returns": torch.ones(2, 2), "weights": torch.ones(2)}
+        return algorithm.loss(net, batch, None).metrics["policy_loss"].tolist()
+
+    plain, mirrored = (board, mask, goal), (board.flip(2), mask.flip(1), goal.flip(1))
+    first, second = losses(plain, plain)
+    assert first != pytest.approx(second)
+    assert losses(mirrored, mirrored) == pytest.approx([second, first])
+
+
+def test_search_makes_an_untrained_policy_strong():
+    trainer = trained("openspiel:tic_tac_toe", 0)
+    bare = trainer.evaluate(60, "random")["win_rate"]
+    assert trainer.evaluate(60, "random", simulations=100)["win_rate"] > bare + 0.15
+    assert trainer.evaluate(20, "random", simulations=50, explore=True)["win_rate"] > bare
+
+
+def test_a_loaded_policy_searches_a_position(run):
+    policy, threat = et.load_policy(run), [0, 1, 0, 1, 0, 1]
+    found = policy.search(threat, simulations=50)
+    assert found.action == 0
+    assert found.weights.sum() == pytest.approx(1)
+    assert found.weights[0] > 0.9
+    assert found.values == pytest.approx([1, -1], abs=0.1)
+    both = policy.search_batch([[3] * 6, threat], simulations=50)
+    assert both.weights[0, 3] == 0
+    np.testing.assert_allclose(both.weights[1], found.weights, atol=1e-4)
+    with pytest.raises(et.UsageError, match="This game has 2 players, 9 actions"):
+        policy.search(pyspiel.load_game("tic_tac_toe").new_initial_state())
+
+
+def test_searching_a_users_position_leaves_it_as_it_was():
+    game = started(Nim())
+    game.stones = 3
+    assert trained(Nim, 0).policy().search(game, 20).action == 2
+    assert game.stones == 3
+
+
+@pytest.mark.parametrize("channels", [0, 4])
+def test_act_and_onnx_are_the_bare_network(channels, tmp_path):
+    policy = trained(channels=channels).policy()
+    obs = et.Runner(FOUR, num_envs=4).sample(20).batch()["obs"]
+    rows = [{key: column[i] for key, column in obs.items()} for i in range(40)]
+    best = [policy.probabilities(each).argmax() for each in rows]
+    assert [policy.act(each) for each in rows] == best
+    policy.export(tmp_path / "policy.onnx")
+    graph = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert graph.run(None, {f"obs.{key}": x[:40] for key, x in obs.items()})[0].tolist() == best
+
+
+def test_a_run_goes_on_and_one_seed_gives_one_result(run):
+    assert weights_of(et.Trainer.load(run)).equal(weights_of(trained(channels=4)))
+    trainer = et.Trainer.load(run, simulations=2)
+    before = trainer.train(0)["policies"]["policy"]
+    after = trainer.train(512)["policies"]["policy"]
+    assert after["updates"] == before["updates"] + 16
+    assert after["buffer_steps"] > before["buffer_steps"] > 0
+
+
+def test_it_plays_in_a_league_and_against_a_frozen_player():
+    league = et.League(size=1, snapshot_every=64)
+    assert trained(Nim, options={"league": league}).train(0)["league"]["snapshots"]
+    players = {"player_0": et.AlphaZero(**SMALL), "player_1": "random"}
+    assert et.Trainer(Nim, players, num_envs=8).train(256)["policies"]["player_0"]["updates"]
+
+
+def test_eval_and_play_take_simulations(cli, run, monkeypatch):
+    scores = [
+        json.loads(cli("eval", run, "--opponent", "mcts:10", "--episodes", 10, "--json", *more))
+        for more in ([], ["--simulations", 100])
+    ]
+    assert scores[1]["win_rate"] > scores[0]["win_rate"] + 0.2
+    monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{n % 7}\n" for n in range(99))))
+    assert "You lose." in cli("play", run, "--simulations", 100)
+    assert "simulations must be" in cli("play", run, "--simulations", 0, fails=True)
+
+
+class Trunk(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(84, 8)
+
+    def forward(self, batch):
+        return super().forward(batch["obs"]["observation"].flatten(1).float())
+
+
+def test_a_model_takes_the_place_of_the_residual_network():
+    before = (trunk := Trunk()).weight.clone()
+    et.Trainer(FOUR, et.AlphaZero(train_every=256), num_envs=8, model=trunk).train(512)
+    assert not trunk.weight.equal(before)
+
+
+CHANGES = {
+    "lr": 0.1, "gamma": 0.5, "hidden": 4, "max_grad_norm": 1e-9, "simulations": 2,
+    "random_moves": 0, "width": 8, "blocks": 0, "channels": 2, "td_lambda": 0.1,
+    "value_weight": 0.1, "weight_decay": 1, "tau": 1, "batch_size": 8, "train_every": 32,
+    "updates": 1, "buffer_size": 16,
+}
+REFUSED = {"activation": "tanh", "normalize_obs": True, "normalize_rewards": True}
+
+
+def test_every_setting_is_obeyed_or_refused():
+    assert {*CHANGES, *REFUSED, "discount_by"} == set(et.AlphaZero.model_fields)
+    plain = weights_of(trained(steps=320))
+    for name, value in CHANGES.items():
+        assert not weights_of(trained(steps=320, **{name: value})).equal(plain), name
+    for name, value in (REFUSED | {"discount_by": "own_step"}).items():
+        with pytest.raises(et.UsageError, match=name):
+            trained(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("openspiel:leduc_poker", {}, r"hidden information. Use et.PPO\(magnet"),
+        ("Pendulum-v1", {}, "continuous"),
+        (FOUR, {"options": {"views": {"last": et.View("actions", shift=-1)}}}, "no views"),
+        (FOUR, {"options": {"drop_obs": "action_mask"}}, "connectors"),
+        (FOUR, {"options": {"model": Trunk}}, "width has no effect with model="),
+        (Nim, {"options": {"processes": 1}}, "takes no processes="),
+        (Nim, {"channels": 4}, "channels needs an observation of"),
+    ],
+)
+def test_what_it_cannot_learn_is_refused_before_training(env, settings, message):
+    with pytest.raises(et.UsageError, match=message):
+        trained(env, 0, **settings)
+
+
+def test_search_is_refused_where_it_cannot_work(run):
+    with et.Trainer(FOUR) as trainer:
+        with pytest.raises(et.UsageError, match="trained with search"):
+            trainer.evaluate(1, simulations=4)
+        with pytest.raises(et.UsageError, match="trained with search"):
+            trainer.policy().search([])
+    with pytest.raises(et.UsageError, match="Use everyturn:connect_four"):
+        et.Trainer.load(run, env="pettingzoo:classic/connect_four-v3")
+    with pytest.raises(et.UsageError, match="bare network"):
+        trained("openspiel:tic_tac_toe", 0).evaluate(1, simulations=4, exploitability=True)
