@@ -1,27 +1,21 @@
 """An update as one graph: compiled C++ on the CPU, a CUDA graph on a GPU."""
 
-import hashlib
 import os
-import platform
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import optree
 import torch
-from numpy._core._multiarray_umath import __cpu_features__
-from platformdirs import user_cache_path
 from torch import Tensor
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from everyturn.errors import UsageError
-from everyturn.learning import products
+from everyturn.learning.compiling import compiled
 from everyturn.learning.updater import Result, Updater
 
 # From the leaves of a batch, followed by the numbers [K] that change between updates.
@@ -102,8 +96,6 @@ class _KeptInTorch(TorchFunctionMode):
 
 
 def _compile(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     own, count = len(updater.tensors), len(updater.weights.blocks)
     kept, results = own + len(_others(updater)), []
 
@@ -121,72 +113,16 @@ def _compile(updater: Updater, structure: Any, names: list[str], leaves: list[Te
             stack.enter_context(_KeptInTorch())
             numbers = dict(zip(names, inputs[-1].unbind(), strict=True))
             results.append(updater.update(tensors, parts, batch, numbers))
-        return tuple(results[0].tensors)
+        return tuple(results[-1].tensors)
 
-    # Tracing runs the update, so it gets copies. oneDNN's LSTM cannot be traced backward.
-    examples = [each.detach().clone() for each in updater.tensors + _others(updater) + leaves]
-    rewrites: Any = products.DECOMPOSITIONS | {
-        torch.ops.aten.native_batch_norm.default: _batch_norm
-    }
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-        traced = make_fx(update, rewrites)(*examples)
-    traced.graph.eliminate_dead_code()
-    for node in traced.graph.nodes:
-        node.meta.clear()  # Inductor makes its own stand-ins for the tensors
-    traced.recompile()
-    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(_library(traced, examples)), 1)
+    run = compiled(update, updater.tensors + _others(updater) + leaves)
     _, metrics, reached = results[0]
     slots = updater.other_slots()
     return lambda leaves: Result(
-        runner.run(updater.tensors + [owner[key] for owner, key in slots] + leaves),
+        run(updater.tensors + [owner[key] for owner, key in slots] + leaves),
         metrics,
         reached,
     )
-
-
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
-    """Batch norm through the operator which declares that it writes to the statistics."""
-    statistics = () if mean is None else (mean, variance)
-    return torch.ops.aten._native_batch_norm_legit(x, weight, bias, *statistics, *options)
-
-
-def _library(traced: Any, examples: list[Tensor]) -> Path:
-    """The shared library that computes `traced`, built on its first use on this kind of machine.
-
-    Loading a damaged library kills the process, so a file's name ends with its checksum.
-    """
-    constants = [each.numpy(force=True).tobytes() for each in traced.state_dict().values()]
-    cpu = platform.machine(), __cpu_features__, torch.backends.cpu.get_cpu_capability()
-    machine = torch.__version__, cpu, platform.libc_ver(), torch.get_num_threads()
-    facts = traced.code, [(each.shape, each.dtype) for each in examples], constants, machine
-    folder = Path(os.environ.get("EVERYTURN_CACHE") or user_cache_path("everyturn"))
-    key = _digest(repr((facts, products.C_SHIMS[products.small_bmm])).encode())
-
-    def place_for(library: Path) -> Path:
-        return folder / f"{key}-{_digest(library.read_bytes())}.so"
-
-    for library in folder.glob(f"{key}-*.so"):
-        if library == place_for(library):
-            return library
-        library.unlink(missing_ok=True)
-    from torch._inductor import aot_compile
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=folder) as scratch,
-        torch.no_grad(),
-        warnings.catch_warnings(),
-    ):
-        options: dict[str, Any] = {"aot_inductor.output_path": str(Path(scratch, "update.so"))}
-        options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
-        options["aot_inductor.custom_ops_to_c_shims"] = products.C_SHIMS
-        warnings.simplefilter("ignore")  # torch's own, about torch's own code
-        built = Path(aot_compile(traced, tuple(examples), options=options))  # type: ignore[arg-type]
-        return built.replace(place_for(built))
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def _capture(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:

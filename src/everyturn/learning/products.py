@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+KERNEL = Path(__file__).with_name("small_bmm.cpp")
 _THIN = 4  # a product with a side this short is fused into its neighbours as a sum
 _TILE = 64  # the most columns that the kernel keeps in registers
 _CACHED = 2**17  # the floats of a right-hand side that stay in a core's cache
@@ -49,5 +50,3 @@ DECOMPOSITIONS = {
     torch.ops.aten.addmm.default: _affine,
     torch.ops.aten.baddbmm.default: _affine,
 }
-# Inductor pastes this where it expects the operator's declaration.
-C_SHIMS = {small_bmm: [Path(__file__).with_name("small_bmm.cpp").read_text()]}
