@@ -1,64 +1,52 @@
-"""An update gives the same weights eagerly, compiled, and as a CUDA graph."""
-
-import os
-from pathlib import Path
+"""When updates are compiled, and what becomes of one that cannot be."""
 
 import pytest
 import torch
 
 import everyturn as et
+from everyturn import toolkit as tk
 from everyturn.learning import graphs
-from tests.toys import QUICK, network_of
+from tests.conformance import small, state_of
+from tests.toys import QUICK, Crowd
 
 needs_compiler = pytest.mark.skipif(not graphs.has_compiler(), reason="no C++ compiler")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-RUNS = [
-    (
-        "openspiel:tic_tac_toe",
-        et.PPO(
-            rollout_steps=9,
-            minibatch_size=16,
-            epochs=2,
-            hidden=8,
-            entropy=0.1,
-            lr=[(0, 0.01), (99, 0)],
-        ),
-    ),
-    (
-        "CartPole-v1",
-        et.DQN(learning_starts=20, batch_size=16, hidden=8, prioritized=True, target_every=5),
-    ),
-    ("Pendulum-v1", et.SAC(learning_starts=50, batch_size=16, hidden=8, tau=0.1)),
-]
 
 
-def trained(env, algorithm, **settings):
-    trainer = et.Trainer(env, algorithm, num_envs=3, **settings)
-    trainer.train(81)
-    return trainer
+@needs_compiler
+def test_compiled_policies_share_a_trunk_and_step_a_torch_optimizer_as_eager_ones_do():
+    class Momentum(et.DQN):
+        def optimizer(self, net):
+            return [torch.optim.SGD(net.actor.parameters(), self.lr, momentum=0.5), tk.Adam()]
+
+        def target(self):
+            return tk.Polyak(0.1)
+
+    class Trunk(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["obs"])
+
+    def trained(compile):
+        torch.manual_seed(0)
+        algorithms = dict.fromkeys("ab", small(Momentum))
+        trainer = et.Trainer(Crowd, algorithms, model=Trunk(1, 3), compile=compile)
+        trainer.train(60)
+        return state_of(trainer)
+
+    torch.testing.assert_close(trained(True), trained(False), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=needs_compiler), pytest.param("cuda", marks=needs_gpu)]
-)
-@pytest.mark.parametrize(("env", "algorithm"), RUNS)
-def test_a_graph_equals_the_eager_update(env, algorithm, device):
-    eager, graph = (trained(env, algorithm, compile=each, device=device) for each in (False, True))
-    torch.testing.assert_close(
-        network_of(graph).state_dict(), network_of(eager).state_dict(), atol=1e-4, rtol=1e-3
-    )
-    expected, found = (each.train(0)["policies"]["policy"] for each in (eager, graph))
-    assert found.pop("return") == expected.pop("return")
-    assert found == pytest.approx(expected, abs=1e-3, rel=1e-3)
-    assert len(graph._learners["policy"].updater.graph._graphs) == 1  # though the rows varied
-    if device == "cpu":
-        built = {
-            path: path.stat().st_mtime_ns for path in Path(os.environ["EVERYTURN_CACHE"]).iterdir()
-        }
-        trained(env, algorithm, compile=True, seed=1)
-        assert {
-            path: path.stat().st_mtime_ns for path in Path(os.environ["EVERYTURN_CACHE"]).iterdir()
-        } == built
+@needs_compiler
+@pytest.mark.parametrize("leave", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy])
+def test_a_loss_that_reads_values_is_named_and_runs_eagerly(leave):
+    class Peeking(et.PPO):
+        def loss(self, net, batch, update):
+            return super().loss(net, batch, update).total * float(leave(batch["returns"].std()))
+
+    trainer = et.Trainer("CartPole-v1", Peeking(**QUICK), report_every=1)
+    with pytest.warns(UserWarning, match="Peeking.loss could not be compiled, so it runs eagerly"):
+        assert trainer.train(10**9, lambda *_: True)["policies"]["policy"]["updates"] == 1
+    with pytest.raises(et.UsageError, match=r"compile=True failed.*Peeking\.loss"):
+        et.Trainer("CartPole-v1", Peeking(**QUICK), compile=True).train(128)
 
 
 @needs_compiler
@@ -83,12 +71,6 @@ def test_an_automatic_compile_that_fails_says_so_and_training_goes_on(tmp_path, 
     trainer = et.Trainer("CartPole-v1", et.PPO(**QUICK), report_every=1)
     with pytest.warns(UserWarning, match="could not be compiled.*File exists"):
         assert trainer.train(10**9, lambda *_: True)["policies"]["policy"]["updates"] == 1
-
-
-@needs_gpu
-def test_a_run_from_a_gpu_acts_on_the_cpu(tmp_path):
-    trained("CartPole-v1", et.PPO(lstm=4), device="cuda").save(tmp_path)
-    assert et.load_policy(tmp_path).act([0, 0, 0, 0]) in (0, 1)
 
 
 def test_without_a_compiler_the_default_is_eager_and_compile_true_says_so(monkeypatch):

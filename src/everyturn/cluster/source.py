@@ -1,6 +1,5 @@
 """Rounds of rollouts from Ray workers, which are replaced when they fail."""
 
-import io
 import sys
 import time
 import warnings
@@ -10,19 +9,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, cast
 
-import cloudpickle
 import numpy as np
-import torch
 
+from everyturn.cluster.plans import plan_for
 from everyturn.cluster.session import connected, ray
 from everyturn.cluster.settings import ClusterSettings
 from everyturn.cluster.worker import Worker, packed, unpacked
-from everyturn.envs.registrations import packed_registry
 from everyturn.errors import UsageError
 from everyturn.learning.data import Rollouts
-from everyturn.models.acting import Inference
 from everyturn.policies.spec import probe_in, spaces_in
-from everyturn.policies.training_set import SHARED, TrainingSet
+from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
 from everyturn.sampling.source import Source
 
@@ -59,7 +55,7 @@ class ClusterSource(Source):
         self._policy_set, self._settings = policy_set, settings
         if not any(isinstance(each, Rollouts) for each in policy_set.data.values()):
             self.least_ticks = 32  # a round trip costs more than a few steps
-        self._plan = _plan(factory, policy_set)
+        self._plan = plan_for(factory, policy_set)
         self._envs, self.size = envs, envs * settings.workers
         self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
         self._version, self._snapshots = 0, dict[int, Any]()
@@ -211,45 +207,3 @@ def _new_worker(wanted: dict[str, float]) -> Any:
     except ValueError as error:
         reason = "".join(map(str, error.args))
         raise UsageError(f"Ray cannot reserve worker_resources={wanted}. {reason}") from None
-
-
-def _plan(factory: Any, policy_set: TrainingSet) -> bytes:
-    """What a worker is built from. An id that was registered here is registered there."""
-    algorithm = (
-        policy_set.algorithms | policy_set.frozen
-        if policy_set.named
-        else policy_set.algorithms[SHARED]
-    )
-    parts = {
-        "environment": factory,
-        "model, connectors or policies": (algorithm, policy_set.settings),
-    }
-    for name, part in parts.items():
-        try:
-            _pickled(part)
-        except Exception as error:
-            raise UsageError(
-                f"The {name} cannot be sent to a worker: {error}. Open locks, files and "
-                "connections inside the function or class, not before it, or give env as "
-                '"module:name".'
-            ) from error
-    facts = policy_set.agents, policy_set.state_width, policy_set.owners.separate
-    return _pickled((factory, packed_registry(), algorithm, policy_set.settings, *facts))
-
-
-class _ForWorkers(cloudpickle.Pickler):
-    """Tensors travel as copies on the CPU, since a worker may have no GPU."""
-
-    def reducer_override(self, thing: Any) -> Any:
-        if type(thing) is torch.nn.Parameter:
-            return torch.nn.Parameter, (thing.detach().to("cpu", copy=True), thing.requires_grad)
-        if type(thing) is torch.Tensor and not thing.is_cpu:
-            return thing.detach().cpu().__reduce_ex__(2)
-        if isinstance(thing, Inference):  # of a frozen policy that another trainer still has
-            return Inference, (thing.algorithm, thing.network, thing.encoder, thing.actions)
-        return super().reducer_override(thing)
-
-
-def _pickled(value: Any) -> bytes:
-    _ForWorkers(stream := io.BytesIO()).dump(value)
-    return stream.getvalue()

@@ -174,6 +174,7 @@ class Learner(ABC):
         before = as_tensors(arrays, self.device)
         batch, rows, changed = Steps(before), len(steps["t"]), {}
         batch.target, batch.scheduled = self.updater.facts.target, self.policy.scheduled
+        batch._rows = torch.arange(rows, device=self.device)
         batch._piece = max(piece, 8192 * (self.policy.encoder.weightless and not central))
         try:
             with torch.no_grad():

@@ -65,7 +65,8 @@ class Steps(Batch):
 
     target: Any  # the target network, or None
     scheduled: Mapping[str, float]
-    _piece: int  # rows
+    _rows: Tensor  # 0 to N - 1
+    _piece: int  # how many rows `map` takes at once
 
     def __getitem__(self, name: str) -> Any:
         column = super().__getitem__(name)
@@ -76,8 +77,7 @@ class Steps(Batch):
 
     def map(self, function: Callable[[Batch], Tensor]) -> Tensor:
         """`function` of all rows, in pieces that need no more memory than an update."""
-        flags = self["continues"]
-        return self._map(function, torch.arange(len(flags), device=flags.device))
+        return self._map(function, self._rows)
 
     def now_and_next(self, function: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
         """`function` of the rows and of `next`, in about one pass. It is 0 after termination."""
