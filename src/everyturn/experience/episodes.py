@@ -1,13 +1,15 @@
-"""The pickled states of release 0.1 name classes in this package, where the episodes were."""
+"""Where release 0.1 had the episodes. Its programs and its pickled states name this path."""
 
 import sys
 from typing import Any
 
 from everyturn.episodes import multi, single
 from everyturn.episodes.agent_log import AgentLog
+from everyturn.episodes.records import to_batch as to_batch
 from everyturn.episodes.row_dicts import from_rows
 from everyturn.storage import format1
 
+SingleAgentEpisode, MultiAgentEpisode = single.SingleAgentEpisode, multi.MultiAgentEpisode
 sys.modules[f"{__name__}.single"], sys.modules[f"{__name__}.multi"] = single, multi
 sys.modules[f"{__name__}.chain"] = sys.modules[__name__]
 
