@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 from gymnasium import Space
 
 from everyturn.envs.array_env import ArrayEnv, ArrayTick
@@ -295,5 +296,6 @@ def _where(chosen: Array) -> tuple[Array, Array]:
     return envs, entries - envs * chosen.shape[1]
 
 
-def _by_row(infos: Info, rows: int) -> list[Info]:
-    return [tree_map(lambda column, row=row: column[row], infos) for row in range(rows)]
+def _by_row(infos: Any, rows: int) -> list[Any]:
+    columns, nesting = optree.tree_flatten(infos)
+    return [nesting.unflatten(row[1:]) for row in zip(range(rows), *columns, strict=True)]
