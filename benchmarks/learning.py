@@ -23,6 +23,7 @@ SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).paren
 BLIND = "benchmarks.environments:blind_cartpole"
 VERSUS, POKER = "--episodes 1000 --opponent random", "--episodes 1 --exploitability"
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
+MANY = "--set num_envs=256 --set rollout_steps=16 --set minibatch_size=1024"
 
 
 class Task(NamedTuple):
@@ -53,6 +54,11 @@ TASKS = {
     "leduc-poker": Task("--config leduc_poker", {"-exploitability": 0.5}, POKER),
     "spread": Task("--config simple_spread", {"return": -20}),
     "bc-cartpole": Task("--algo bc --set dataset={data} --steps 100000", {"return": 450}),
+    "envpool-cartpole": Task(
+        "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}
+    ),
+    "pgx-tic-tac-toe": Task(f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8}, VERSUS),
+    "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY}", {"return": 2}),
     # Comparisons, with no goal.
     "ppo-acrobot": Task("Acrobot-v1 --steps 100000", {"return": None}),
     "dqn-tic-tac-toe": Task(

@@ -1,11 +1,13 @@
 """Array environments give the steps that dicts give, and work wherever an environment does."""
 
+import pickle
 import re
 
 import numpy as np
 import pytest
 
 import everyturn as et
+from everyturn.sampling.collector import Collector
 from tests.array_toys import Echo, Herd, NamedBySlot, ScheduleArrays
 from tests.release.golden import columns_of
 from tests.schedules import Schedules, check_row, keys_of, plain
@@ -201,3 +203,39 @@ def test_inspect_checks_several_copies(cli):
     assert "ignores its seed" not in report
     assert "start(seed)" in cli("inspect", f"{__name__}:Unseeded")
     assert "state() has shape (1, 6)" in cli("inspect", f"{__name__}:Transposed", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [
+        (et.PPO(rollout_steps=8, epochs=1), {"league": et.League(snapshot_every=64, size=2)}),
+        (et.PPO(rollout_steps=8, epochs=1, lstm=8, central_critic=True), {}),
+        (et.DQN(learning_starts=100, hidden=(16,)), {}),
+    ],
+    ids=["league", "critic", "dqn"],
+)
+def test_training_on_arrays_is_training_through_dicts(algorithm, options, monkeypatch):
+    # Actors draw in the order in which a tick mentions them, and final observations have no order.
+    act, rows = Collector._act, []
+
+    def in_one_order(self):
+        self._due = dict(sorted(self._due.items()))
+        return act(self)
+
+    monkeypatch.setattr(Collector, "_act", in_one_order)
+    for env in ("everyturn:connect_four", "pettingzoo:classic/connect_four-v3"):
+        with et.Trainer(env, algorithm, num_envs=8, **options) as trainer:
+            rows.append(trainer.train(512) | {"seconds": 0, "steps_per_second": 0})
+    assert rows[0]["episodes"] > 10
+    assert rows[0] == rows[1]
+
+
+def test_results_outlast_later_sampling_and_travel_between_processes():
+    runner = et.Runner(Echo, lambda agent, obs: obs["bit"] ^ (agent == "b"), num_envs=2)
+    rollout = runner.sample(7)
+    for _ in range(30):  # the table of ids is renewed
+        runner.sample(3)
+    for results in (rollout._results, pickle.loads(pickle.dumps(rollout))._results):
+        assert [each[1:5] for each in results] == [(n, 3, True, {"a": 3, "b": 0}) for n in range(4)]
+        assert {each.eps_id for each in results} < set(rollout.batch()["eps_id"])
+        assert results[-2:] == [results[2], results[3]]

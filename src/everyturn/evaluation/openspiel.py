@@ -20,11 +20,13 @@ from everyturn.spaces.layout import Array
 MOST_POSITIONS = 1_000_000
 
 
-def _adapters(collector: Any, purpose: str) -> list[OpenSpielAdapter]:
+def _adapters(collector: Any, purpose: str, others: str = "") -> list[OpenSpielAdapter]:
     envs = collector.envs
     adapters: list[Any] = envs.group.adapters if isinstance(envs, SlottedEnvs) else [None]
     if not isinstance(adapters[0], OpenSpielAdapter):
-        raise UsageError(f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe.")
+        raise UsageError(
+            f"{purpose} needs an OpenSpiel game, such as openspiel:tic_tac_toe{others}."
+        )
     if adapters[0].env.get_type().dynamics.name != "SEQUENTIAL":
         raise UsageError(f"{purpose} needs a game in which the players take turns.")
     return adapters
@@ -34,7 +36,7 @@ def _positions(collector: Collector) -> tuple[Any, Callable[[int], Any]]:
     """OpenSpiel's game, and a function from an environment's index to its position in that."""
     own = collector.envs.objects[0]
     if not isinstance(own, ConnectFour):
-        adapters = _adapters(collector, "The MCTS opponent")
+        adapters = _adapters(collector, "The MCTS opponent", ", or everyturn:connect_four")
         return adapters[0].env, lambda env: adapters[env].position
     game = load_game("connect_four")
 
