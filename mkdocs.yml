@@ -12,6 +12,7 @@ nav:
       - Connectors: connectors.md
       - Multi-agent training: multi-agent.md
       - Board games and poker: games.md
+      - Write an algorithm: algorithms.md
       - Rollouts and episodes: episodes.md
       - Replay: replay.md
       - Datasets and cloning: datasets.md
@@ -23,6 +24,7 @@ nav:
       - Learning scores: learning.md
   - Reference:
       - API: api.md
+      - Algorithms and the toolkit: toolkit.md
       - Settings: settings.md
       - Metrics: metrics.md
       - Limits: limits.md

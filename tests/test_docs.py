@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import everyturn as et
+from everyturn import toolkit
 from everyturn.cli.config import SHIPPED
 from everyturn.cli.main import app
 from everyturn.training.settings import RunSettings
@@ -60,6 +61,11 @@ def test_each_setting_is_listed_with_its_default(kind):
     for name, field in kind.model_fields.items():
         default = f"| `{field.get_default(call_default_factory=True)!r}` |"
         assert any(line.startswith(f"| `{name}` |") and default in line for line in lines), name
+
+
+def test_each_name_of_the_toolkit_is_listed():
+    pages = (DOCS / "toolkit.md").read_text() + (DOCS / "games.md").read_text()
+    assert [name for name in toolkit.__all__ if not re.search(rf"[` .]{name}[`(]", pages)] == []
 
 
 def test_each_name_command_and_config_is_listed():
