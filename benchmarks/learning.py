@@ -20,9 +20,12 @@ from statistics import median
 from typing import NamedTuple
 
 SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).parent]
+SOURCES.append(Path(__file__).parents[1] / "examples")
 BLIND = "benchmarks.environments:blind_cartpole"
 VERSUS, POKER = "--episodes 1000 --opponent random", "--episodes 1 --exploitability"
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
+TD3, BONUS = "examples.td3:TD3", "examples.novelty_bonus:CuriousPPO"
+SEA = "examples.novelty_bonus:DeepSea"
 MANY = "--set num_envs=256 --set rollout_steps=16 --set minibatch_size=1024"
 
 
@@ -59,7 +62,18 @@ TASKS = {
     ),
     "pgx-tic-tac-toe": Task(f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8}, VERSUS),
     "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY}", {"return": 2}),
+    "td3-pendulum": Task(
+        f"Pendulum-v1 --algo {TD3} --steps 20000", {"return": -180}, f"--set algorithm={TD3}"
+    ),
+    "bonus-deep-sea": Task(
+        f"{SEA} --algo {BONUS} --steps 50000 --set entropy=0.01",
+        {"return": 0.9},
+        f"--env {SEA} --set algorithm={BONUS}",
+    ),
     # Comparisons, with no goal.
+    "ppo-deep-sea": Task(
+        f"{SEA} --steps 50000 --set entropy=0.01", {"return": None}, f"--env {SEA}"
+    ),
     "ppo-acrobot": Task("Acrobot-v1 --steps 100000", {"return": None}),
     "dqn-tic-tac-toe": Task(
         "openspiel:tic_tac_toe --config dqn_control --set epsilon=0.3 --set n_step=1 --set "

@@ -149,6 +149,8 @@ def against_peers(options, cache):
 def against_revision(options, cache):
     source = extract(options.against, cache / "revision")
     for workload in options.workloads:
+        if workload.startswith("td3") and not (source / "everyturn" / "toolkit.py").exists():
+            continue  # the example needs the toolkit
         for mode in modes(workload, options.compiled):
             systems = {options.against: System(mode, source), mode: System(mode)}
             report(workload, systems, options.seconds, cache)

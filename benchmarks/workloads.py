@@ -30,6 +30,7 @@ WORKLOADS = {
     "ppo-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
     "dqn-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
     "sac-pendulum": ["bare", "limit", "sb3", "sbx", "rllib"],
+    "td3-pendulum": ["sb3"],
     "ppo-connect-four": ["env", "rllib"],
     "ppo-spread": ["env", "rllib"],
     "ppo-crowd": ["rllib"],
@@ -72,6 +73,12 @@ def everyturn_ppo(rollout=ROLLOUT, minibatch=MINIBATCH):
 def everyturn(workload, compiled, env=None, num_envs=ENVS):
     import everyturn as et
 
+    if workload.startswith("td3"):
+        from examples.td3 import TD3
+
+        trainer = et.Trainer(gym_id(workload), TD3(learning_starts=100), compile=compiled)
+        while trainer.train(200):
+            yield 200
     ppo = everyturn_ppo()
     if workload in ARRAYS:
         env, num_envs, _ = ARRAYS[workload]
@@ -128,7 +135,7 @@ def baselines(workload, system):
         if workload.startswith("dqn"):
             options |= {"exploration_initial_eps": 0.05, "target_update_interval": TARGET_EVERY}
         model = kind("MlpPolicy", env, batch_size=size, train_freq=every, **options)
-    steps = {"ppo": ENVS * ROLLOUT, "dqn": 1000, "sac": 200}[workload[:3]]
+    steps = {"ppo": ENVS * ROLLOUT, "dqn": 1000, "sac": 200, "td3": 200}[workload[:3]]
     while model.learn(steps, reset_num_timesteps=False):
         yield steps
 

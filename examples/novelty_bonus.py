@@ -30,7 +30,7 @@ class Novelty(nn.Module):
 
 
 class CuriousPPO(et.PPO):
-    bonus: tk.Schedule = 0.5  # what a step of usual novelty earns
+    bonus: tk.Schedule = 0.01  # what a step of usual novelty earns
 
     def network(self, spec):
         net = super().network(spec)
@@ -75,8 +75,8 @@ class DeepSea(gymnasium.Env):
         return self.row * self.size + self.column, reward, self.row == self.size, False, {}
 
 
-def main(steps=100_000):
-    for algorithm in (et.PPO(), CuriousPPO()):
+def main(steps=50_000):
+    for algorithm in (et.PPO(entropy=0.01), CuriousPPO(entropy=0.01)):
         trainer = et.Trainer(DeepSea, algorithm)
         trainer.train(steps)
         print(type(algorithm).__name__, "return", trainer.evaluate(episodes=1)["return"])
