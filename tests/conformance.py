@@ -12,6 +12,8 @@ from tests.toys import Toy
 
 SMALL = {"hidden": (8,), "lr": 0.01, "rollout_steps": 12, "epochs": 2, "minibatch_size": 16}
 SMALL |= {"batch_size": 16, "learning_starts": 12, "train_every": 3, "target_every": 5}
+SMALL |= {"updates": 1, "width": 8, "blocks": 1, "simulations": 2}
+GAME = "openspiel:tic_tac_toe"
 OBS = spaces.Dict(cue=spaces.Discrete(2), more=spaces.Tuple([spaces.Box(-1, 1, (2,))]))
 BOXES = spaces.Dict(push=spaces.Box(0, 4, (1,)), turn=spaces.Tuple([spaces.Box(-1, 1, (2,))]))
 # An algorithm gets the first of these that it takes.
@@ -29,6 +31,14 @@ def small(kind, **settings):
 
 def is_offline(kind):
     return isinstance(kind().data(), tk.Offline)
+
+
+def searches(kind):
+    return getattr(kind().data(), "search", False)
+
+
+def env_for(kind):
+    return GAME if searches(kind) else functools.partial(Cued, actions_for(kind))
 
 
 @functools.cache
@@ -70,8 +80,8 @@ def expert(agent, obs):
 
 
 def trainer_for(kind, folder, algorithm=None, env=None, **settings):
-    """On `Cued`. An offline algorithm gets an expert's episodes, which are kept in `folder`."""
-    env = env or functools.partial(Cued, actions_for(kind))
+    """An offline algorithm gets an expert's episodes, which are kept in `folder`."""
+    env = env or env_for(kind)
     if not is_offline(kind):
         return et.Trainer(env, algorithm or small(kind), **{"num_envs": 3} | settings)
     if not (folder / "data").exists():

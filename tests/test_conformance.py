@@ -22,13 +22,16 @@ from examples.novelty_bonus import CuriousPPO
 from examples.td3 import TD3
 from tests.conformance import (
     BOXES,
+    GAME,
     OBS,
     SMALL,
     VIEWS,
     Cued,
     actions_for,
     assert_learned_alike,
+    env_for,
     is_offline,
+    searches,
     small,
     state_of,
     trainer_for,
@@ -36,9 +39,11 @@ from tests.conformance import (
 from tests.test_graphs import needs_compiler
 from tests.toys import Crowd
 
-BUILT_IN = [et.PPO, et.DQN, et.SAC, et.BC]
+BUILT_IN = [et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero]
 KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
-pytestmark = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+every_kind = pytest.mark.parametrize("kind", KINDS)
+# Search takes only games, as they are. test_alphazero.py tries its learning and its export.
+without_search = pytest.mark.parametrize("kind", [each for each in KINDS if not searches(each)])
 
 
 def own(kind):
@@ -61,6 +66,7 @@ def episode(policy, kind, explore=False):
     return found
 
 
+@without_search
 def test_it_learns_under_masks_with_nested_spaces_and_views(kind, tmp_path):
     """The environment refuses illegal actions. Guessing earns 2 at most, of 4."""
     settings = {"gamma": 0.5} if not is_offline(kind) else {}
@@ -79,6 +85,7 @@ class Trunk(nn.Linear):
         return super().forward(batch["obs"]["more"][0])
 
 
+@without_search
 def test_policies_of_many_agents_share_a_trunk_across_a_resume(kind, tmp_path):
     env = functools.partial(Crowd, "abc", OBS, actions_for(kind))
     algorithms = {"pair": small(kind), "single": small(kind, lr=0)}
@@ -96,6 +103,7 @@ def test_policies_of_many_agents_share_a_trunk_across_a_resume(kind, tmp_path):
 
 
 @needs_compiler
+@every_kind
 def test_one_compiled_update_equals_the_eager_one(kind, tmp_path):
     settings = {"prioritized": True} if issubclass(kind, tk.OffPolicy) else {}
     algorithm = small(kind, lr=[(0, 0.01), (199, 0)], **settings)
@@ -125,22 +133,27 @@ def cluster():
 
 
 @pytest.mark.xdist_group("ray")
+@every_kind
 def test_a_worker_samples_for_it(kind, tmp_path, cluster):
     if is_offline(kind):
         with pytest.raises(et.UsageError, match="no workers"):
             trainer_for(kind, tmp_path, workers=1)
         return
-    with trainer_for(kind, tmp_path, workers=1, model=Trunk()) as trainer:
+    with trainer_for(
+        kind, tmp_path, workers=1, model=None if searches(kind) else Trunk()
+    ) as trainer:
         before, metrics = state_of(trainer), trainer.train(192)
-        assert (metrics["agent_steps"], metrics["restarts"]) == (192, 0)
+        assert (metrics["env_steps"], metrics["restarts"]) == (192, 0)
         assert moved(before["policy"], state_of(trainer)["policy"])
 
 
+@every_kind
 def test_a_checkpoint_holds_its_settings_and_all_of_its_state(kind, tmp_path):
-    trainer = trainer_for(kind, tmp_path, algorithm := small(kind, max_grad_norm=3), views=VIEWS)
+    algorithm, views = small(kind, max_grad_norm=3), None if searches(kind) else VIEWS
+    trainer = trainer_for(kind, tmp_path, algorithm, views=views)
     trainer.train(60)
     trainer.save(tmp_path / "run")
-    env = functools.partial(Cued, actions_for(kind))
+    env = env_for(kind)
     again = et.Trainer.load(tmp_path / "run", env=env, **own(kind))
     assert dict(again._learners["policy"].algorithm) == dict(algorithm)
     torch.testing.assert_close(state_of(again), state_of(trainer), atol=0, rtol=0)
@@ -151,6 +164,7 @@ def test_a_checkpoint_holds_its_settings_and_all_of_its_state(kind, tmp_path):
     assert retuned.train(0)["policies"]["policy"]["lr"] == 0.5
 
 
+@without_search
 def test_its_live_and_loaded_policies_and_its_onnx_graph_agree(kind, tmp_path):
     trainer = trainer_for(kind, tmp_path)
     live = trainer.policy(seed=1)  # it follows the training
@@ -174,11 +188,15 @@ def test_its_live_and_loaded_policies_and_its_onnx_graph_agree(kind, tmp_path):
         np.testing.assert_allclose(found, np.stack(leaf), atol=1e-5)
 
 
+@every_kind
 def test_the_command_line_and_configs_take_it(kind, cli):
     name = kind.__name__.lower() if kind in BUILT_IN else f"{kind.__module__}:{kind.__name__}"
     code = [] if kind in BUILT_IN else ["--set", f"algorithm={name}"]
-    env = "Pendulum-v1" if actions_for(kind) == BOXES else "CartPole-v1"
     settings = {k: v for k, v in SMALL.items() if k in kind.model_fields}
+    if searches(kind):
+        env, settings["num_envs"] = GAME, 2
+    else:
+        env = "Pendulum-v1" if actions_for(kind) == BOXES else "CartPole-v1"
     if is_offline(kind):
         settings["dataset"] = "data"
         cli("record", env, "--episodes", 3, "--out", "data")
@@ -201,6 +219,7 @@ def test_the_command_line_and_configs_take_it(kind, cli):
             assert kind.__module__ not in sys.modules
 
 
+@every_kind
 def test_a_subclass_adds_a_network_an_optimizer_columns_and_metrics(kind, tmp_path):
     """Its own head learns the number 3, which reaches the loss from the actor and `prepare`."""
     offline = is_offline(kind)
@@ -239,7 +258,7 @@ def test_a_subclass_adds_a_network_an_optimizer_columns_and_metrics(kind, tmp_pa
     trainer = trainer_for(kind, tmp_path, small(Extended, max_grad_norm=None))
     trainer.train(300)
     trainer.save(tmp_path / "run")
-    env = functools.partial(Cued, actions_for(kind))
+    env = env_for(kind)
     again = et.Trainer.load(tmp_path / "run", env=env, algorithm=Extended)
     momenta = (each._learners.get_state()["policy"]["optimizer"] for each in (trainer, again))
     torch.testing.assert_close(*(each["optimizers"][0]["state"] for each in momenta))

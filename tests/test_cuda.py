@@ -1,6 +1,5 @@
 """Learning on a GPU agrees with the CPU. It needs only the core dependencies and pytest."""
 
-import functools
 import pickle
 
 import numpy as np
@@ -14,7 +13,7 @@ from everyturn.cluster.plans import pickled
 from everyturn.learning.graphs import has_compiler
 from examples.novelty_bonus import CuriousPPO
 from examples.td3 import TD3
-from tests.conformance import Cued, actions_for, assert_learned_alike, small, state_of
+from tests.conformance import assert_learned_alike, env_for, small, state_of
 from tests.toys import Crowd
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -51,17 +50,13 @@ def trained(tmp_path):
         if name == "bc":
             pytest.importorskip("pyarrow")
             if not (tmp_path / "data").exists():
-                et.record(env_for(name), tmp_path / "data", 30)
+                et.record(env_for(type(ALGORITHMS[name])), tmp_path / "data", 30)
         source = {"dataset": tmp_path / "data"} if name == "bc" else {"num_envs": 3}
-        trainer = et.Trainer(env_for(name), algorithm, **source, **settings)
+        trainer = et.Trainer(env_for(type(ALGORITHMS[name])), algorithm, **source, **settings)
         trainer.train(81)
         return trainer
 
     return train
-
-
-def env_for(name):
-    return functools.partial(Cued, actions_for(type(ALGORITHMS[name])))
 
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
@@ -86,12 +81,13 @@ def test_a_checkpoint_moves_between_devices(name, first, second, trained, tmp_pa
     trainer.save(run)
     code = {"algorithm": ALGORITHMS[name]}
     stayed, moved = (
-        et.Trainer.load(run, env=env_for(name), device=each, **code) for each in (first, second)
+        et.Trainer.load(run, env=env_for(type(ALGORITHMS[name])), device=each, **code)
+        for each in (first, second)
     )
     torch.testing.assert_close(state_of(moved), state_of(trainer), atol=0, rtol=0)
     stayed.train(36), moved.train(36)
     assert_learned_alike(stayed, moved)
-    obs, info = env_for(name)().reset(seed=0)
+    obs, info = env_for(type(ALGORITHMS[name]))().reset(seed=0)
     live, loaded = trainer.policy(), et.load_policy(run, **code)
     actions = [each.act(obs, info=info) for each in (live, loaded)]
     leaves = (np.hstack(optree.tree_leaves(each)) for each in actions)

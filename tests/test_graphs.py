@@ -1,5 +1,7 @@
 """When updates are compiled, and what becomes of one that cannot be."""
 
+import random
+
 import pytest
 import torch
 
@@ -36,8 +38,10 @@ def test_compiled_policies_share_a_trunk_and_step_a_torch_optimizer_as_eager_one
 
 
 @needs_compiler
-@pytest.mark.parametrize("leave", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy])
-def test_a_loss_that_reads_values_is_named_and_runs_eagerly(leave):
+@pytest.mark.parametrize(
+    "leave", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, lambda _: random.random()]
+)
+def test_a_loss_that_is_not_pure_is_named_and_runs_eagerly(leave):
     class Peeking(et.PPO):
         def loss(self, net, batch, update):
             return super().loss(net, batch, update).total * float(leave(batch["returns"].std()))

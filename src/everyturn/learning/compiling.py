@@ -22,7 +22,7 @@ Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def compiled(function: Function, inputs: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
-    """`function` for tensors like `inputs`. It runs on copies of them first, once or twice."""
+    """`function` for tensors like `inputs`. It runs on copies of them first, a few times."""
     # oneDNN's LSTM cannot be traced backward.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.random.fork_rng([]):
         library = _library(function, inputs)
@@ -34,9 +34,7 @@ def _library(function: Function, inputs: list[Tensor]) -> Path:
     cpu = platform.machine(), __cpu_features__, torch.backends.cpu.get_cpu_capability()
     machine = torch.__version__, cpu, platform.libc_ver(), torch.get_num_threads()
     sources = [Path(each).read_bytes() for each in (__file__, products.__file__, products.KERNEL)]
-    with _Transcript(copies := _copies(inputs)) as transcript:
-        outputs = [transcript.name_of(each) for each in function(*copies)]
-    key = _digest(repr((transcript.lines, outputs, machine, sources)).encode())
+    key = _digest(repr((_transcript(function, inputs), machine, sources)).encode())
     folder = Path(os.environ.get("EVERYTURN_CACHE") or user_cache_path("everyturn"))
 
     def place_for(library: Path) -> Path:
@@ -46,10 +44,18 @@ def _library(function: Function, inputs: list[Tensor]) -> Path:
         if library == place_for(library):
             return library
         library.unlink(missing_ok=True)
+    if _transcript(function, inputs) != _transcript(function, inputs):
+        raise TypeError("it is not pure: two runs differed, as they do with a draw from NumPy")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = _build(function, _copies(inputs), Path(scratch, "update.so"))
         return built.replace(place_for(built))
+
+
+def _transcript(function: Function, inputs: list[Tensor]) -> str:
+    with _Transcript(copies := _copies(inputs)) as transcript:
+        outputs = [transcript.name_of(each) for each in function(*copies)]
+    return repr((transcript.lines, outputs))
 
 
 class _Transcript(TorchDispatchMode):
