@@ -92,8 +92,10 @@ def test_a_config_with_several_policies(cli, encoding, newline):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.toml")))
 def test_each_shipped_config_trains(cli, name):
-    env = [] if "\nenv = " in (SHIPPED / f"{name}.toml").read_text() else ["CartPole-v1"]
-    output = cli("train", *env, "--config", name, "--steps", 32, "--set", "eval_episodes=2")
+    text = (SHIPPED / f"{name}.toml").read_text()
+    env = [] if "\nenv = " in text else ["CartPole-v1"]
+    few = ["--set", "eval_episodes=2"] if "\neval_every = " in text else []
+    output = cli("train", *env, "--config", name, "--steps", 32, *few)
     assert "Saved in runs/" in output
 
 

@@ -48,8 +48,8 @@ def test_its_policies_answer_the_same():
 def test_it_resumes_with_its_trunk_optimizers_and_buffer():
     trainer = et.Trainer.load(SAMPLE, env=Crowd, model=(trunk := Trunk()), algorithm=Doubling)
     assert network_of(trainer, "a").encoder.model is network_of(trainer, "b").encoder.model is trunk
-    stored = trainer._learners["b"].buffer.sample(200)
-    assert stored["doubled"].tolist() == (2 * stored["actions"]).tolist()
     metrics = trainer.train(16)["policies"]
     assert (metrics["a"]["updates"], metrics["b"]["buffer_steps"]) == (4, 64)
     assert trunk.weight.ravel().tolist() == pytest.approx([0.0955, 0.3805, -0.7239], abs=2e-3)
+    stored = trainer._learners["b"].buffer.sample(200)
+    assert stored["doubled"].tolist() == (2 * stored["actions"]).tolist()
