@@ -6,6 +6,7 @@ A block whose first line is a comment with a file's name is saved under that nam
 import re
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -74,3 +75,11 @@ def test_each_name_command_and_config_is_listed():
     names = [each.name or each.callback.__name__ for each in app.registered_commands]
     names += [path.stem for path in SHIPPED.glob("*.toml")]
     assert [name for name in names if f"`{name}" not in commands] == []
+
+
+def test_the_architecture_page_names_real_files_and_the_checked_layers():
+    page, source = (DOCS / "architecture.md").read_text(), ROOT / "src" / "everyturn"
+    assert [x for x in re.findall(r"`([\w/]+\.py)`", page) if not (source / x).is_file()] == []
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", page, re.MULTILINE) == layers[-2::-1]
