@@ -26,7 +26,7 @@ VERSUS, POKER = "--episodes 1000 --opponent random", "--episodes 1 --exploitabil
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
 TD3, BONUS = "examples.td3:TD3", "examples.novelty_bonus:CuriousPPO"
 SEA = "examples.novelty_bonus:DeepSea"
-MANY = "--set num_envs=256 --set rollout_steps=16 --set minibatch_size=1024"
+MANY = "--set num_envs=256 --set rollout_steps=16"
 
 
 class Task(NamedTuple):
@@ -61,7 +61,7 @@ TASKS = {
         "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}
     ),
     "pgx-tic-tac-toe": Task(f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8}, VERSUS),
-    "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY}", {"return": 2}),
+    "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY} --set epochs=4", {"return": 2}),
     "td3-pendulum": Task(
         f"Pendulum-v1 --algo {TD3} --steps 20000", {"return": -180}, f"--set algorithm={TD3}"
     ),
