@@ -6,10 +6,11 @@ PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test lowest lint docs learning speed
+.PHONY: demo test lowest lint docs learning games speed
 
-demo: $(VENV)/.pettingzoo
-	$(BIN)/everyturn train --config connect_four --steps 400000
+demo: $(VENV)/.openspiel
+	$(BIN)/everyturn train --config connect_four_search
+	@echo "These commands need the environment: . $(BIN)/activate"
 
 test: lint docs
 	$(BIN)/pytest -n 2 --dist loadgroup
@@ -29,10 +30,13 @@ docs: $(VENV)/.dev
 learning: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.learning
 
+games: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.games
+
 speed: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks.speed
 
-$(VENV)/.dev $(VENV)/.pettingzoo: $(VENV)/.%: pyproject.toml
+$(VENV)/.dev $(VENV)/.openspiel: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[$*]"
@@ -41,7 +45,7 @@ $(VENV)/.dev $(VENV)/.pettingzoo: $(VENV)/.%: pyproject.toml
 $(PEERS)/.installed: pyproject.toml
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
-	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 sbx-rl cpprb
+	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 sbx-rl cpprb mctx pgx
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact pin. The bounds are those for Python 3.11.

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -12,8 +13,12 @@ import torch
 import everyturn as et
 from everyturn import toolkit as tk
 from tests.game_toys import Gamble, Nim, Tangle, started
+from tests.test_conformance import cluster  # noqa: F401
+from tests.test_graphs import needs_compiler
 
 FOUR = "everyturn:connect_four"
+SAMPLE = Path(__file__).parent / "samples" / "checkpoint-v2-alphazero"
+STORED_WEIGHTS = [0.0052, 0.0058, 0.0049, 0.9654, 0.0053, 0.0082, 0.0052]
 SMALL = {"simulations": 4, "width": 16, "blocks": 1, "batch_size": 32, "train_every": 64}
 SMALL["updates"] = 2
 
@@ -160,6 +165,28 @@ def test_it_plays_in_a_league_and_against_a_frozen_player():
     assert et.Trainer(Nim, players, num_envs=8).train(256)["policies"]["player_0"]["updates"]
 
 
+@needs_compiler
+def test_a_compiled_update_equals_the_eager_one():
+    eager, compiled = (
+        weights_of(trained(Nim, 64, options={"compile": each})) for each in (False, True)
+    )
+    assert not eager.equal(weights_of(trained(Nim, 0)))
+    torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=0)
+
+
+@pytest.mark.xdist_group("ray")
+@pytest.mark.usefixtures("cluster")
+def test_a_worker_searches_for_it():
+    with trained(options={"workers": 1}) as trainer:
+        assert trainer.train(0)["policies"]["policy"]["buffer_steps"] > 256
+
+
+def test_a_stored_run_still_searches_and_goes_on():
+    policy = et.load_policy(SAMPLE)
+    assert policy.search([3, 3, 2], 8).weights == pytest.approx(STORED_WEIGHTS, abs=1e-3)
+    assert et.Trainer.load(SAMPLE).train(256)["policies"]["policy"]["updates"] == 14 + 8
+
+
 def test_eval_and_play_take_simulations(cli, run, monkeypatch):
     scores = [
         json.loads(cli("eval", run, "--opponent", "mcts:10", "--episodes", 10, "--json", *more))
@@ -186,10 +213,23 @@ def test_a_model_takes_the_place_of_the_residual_network():
 
 
 CHANGES = {
-    "lr": 0.1, "gamma": 0.5, "hidden": 4, "max_grad_norm": 1e-9, "simulations": 2,
-    "random_moves": 0, "width": 8, "blocks": 0, "channels": 2, "td_lambda": 0.1,
-    "value_weight": 0.1, "weight_decay": 1, "tau": 1, "batch_size": 8, "train_every": 32,
-    "updates": 1, "buffer_size": 16,
+    "lr": 0.1,
+    "gamma": 0.5,
+    "hidden": 4,
+    "max_grad_norm": 1e-9,
+    "simulations": 2,
+    "random_moves": 0,
+    "width": 8,
+    "blocks": 0,
+    "channels": 2,
+    "td_lambda": 0.1,
+    "value_weight": 0.1,
+    "weight_decay": 1,
+    "tau": 1,
+    "batch_size": 8,
+    "train_every": 32,
+    "updates": 1,
+    "buffer_size": 16,
 }
 REFUSED = {"activation": "tanh", "normalize_obs": True, "normalize_rewards": True}
 

@@ -1,5 +1,6 @@
 """The benchmarks' own logic. Nothing here is timed."""
 
+import functools
 import json
 import os
 import subprocess
@@ -7,9 +8,10 @@ import sys
 
 import numpy as np
 import pettingzoo
+import pyspiel
 import pytest
 
-from benchmarks import learning, strength
+from benchmarks import games, learning
 
 
 @pytest.fixture
@@ -90,24 +92,38 @@ def test_a_revision_is_timed_on_its_own_source(tmp_path, python):
     assert python(code) == "the other source\n"
 
 
-def test_openspiel_positions_look_as_they_do_in_pettingzoo():
+def test_a_list_of_columns_looks_as_it_does_in_pettingzoo():
     env, rng = pettingzoo.make("aec", "classic/connect_four-v3"), np.random.default_rng(0)
-    for _ in range(20):
+    for _ in range(5):
         env.reset()
-        position = strength.GAME.new_initial_state()
-        while not position.is_terminal():
-            np.testing.assert_equal(strength.pettingzoo_observation(position), env.last()[0])
-            move = int(rng.choice(position.legal_actions()))
-            env.step(move)
-            position.apply_action(move)
-        assert list(env.rewards.values()) == position.returns()
+        columns = []
+        while not env.last()[2]:
+            np.testing.assert_equal(games.four_observation(columns), seen := env.last()[0])
+            columns.append(int(rng.choice(np.flatnonzero(seen["action_mask"]))))
+            env.step(columns[-1])
 
 
-def test_missed_wins_are_counted_for_the_player_alone():
-    def scripted(*columns):
-        return lambda position: columns[len(position.history()) // 2]
+def test_wins_and_lost_lines_are_counted_for_the_player():
+    @functools.cache
+    def value(history):
+        state = pyspiel.load_game("tic_tac_toe").new_initial_state()
+        for move in history:
+            state.apply_action(move)
+        after = (-value(ordered(*history, move)) for move in state.legal_actions())
+        return max(after, default=-abs(state.returns()[0]))
 
-    # The player has three in column 0, and passes the win over once. Moving first, it still wins
-    # with its fifth stone. Moving second, it loses to the other's fifth, which fills column 1.
-    counts = strength.play(scripted(0, 0, 0, 6, 0), scripted(5, 1, 1, 1, 1), games=2)
-    assert counts == {"wins": 1, "losses": 1, "chances": 3, "missed": 2}
+    def ordered(*moves):  # so that the cache knows a position by any of its histories
+        result = list(moves)
+        result[:-1:2], result[1:-1:2] = sorted(moves[:-1:2]), sorted(moves[1:-1:2])
+        return tuple(result)
+
+    def player(pick):
+        return lambda states: [
+            pick(x.legal_actions(), key=lambda move, x=x: -value(ordered(*x.history(), move)))
+            for x in states
+        ]
+
+    assert [games.lost_lines(player(max), seat) for seat in (0, 1)] == [0, 0]
+    assert min(games.lost_lines(player(min), seat) for seat in (0, 1)) > 0
+    best, worst = (games.wins("tic_tac_toe", player(pick), 2, 40, 0) for pick in (max, min))
+    assert best > 0.6 > 0.4 > worst

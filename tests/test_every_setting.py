@@ -161,12 +161,14 @@ TRIES = {
         "eval_every": 16,
         "eval_episodes": Try(3, {"eval_every": 16}),
         "eval_opponent": Try("random", {"eval_every": 16}),
+        "eval_simulations": Try(4, {"eval_every": 16}),
         "tensorboard": Try(True, {"out": "run"}),
     },
 }
 REFUSED = {
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
-    RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS},
+    RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS}
+    | {"eval_simulations"},
 }
 
 

@@ -11,7 +11,10 @@ from everyturn.search.simulator import GameSpec, Positions
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
 
-CANNOT_SEARCH = "Only a policy that was trained with search, as by et.AlphaZero, takes simulations."
+CANNOT_SEARCH = (
+    "Only a policy that was trained with search, as by et.AlphaZero, takes simulations or "
+    "eval_simulations."
+)
 
 
 def network_search(

@@ -67,6 +67,8 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """Episodes in each."""
     eval_opponent: Annotated[str | None, BeforeValidator(_opponent), Needs("eval_every")] = None
     """Their opponent: "random", "mcts" or a run folder."""
+    eval_simulations: Annotated[Count | None, Needs("eval_every")] = None
+    """Simulations for each move in them, for a policy of AlphaZero."""
     tensorboard: bool = False
     """Also write the metrics to `out` for TensorBoard."""
 

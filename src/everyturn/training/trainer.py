@@ -94,6 +94,7 @@ class Trainer:
         eval_every: int | None = None,
         eval_episodes: int = 100,
         eval_opponent: FilePath | None = None,
+        eval_simulations: int | None = None,
         tensorboard: bool = False,
         workers: int = 0,
         max_lag: int = 0,
@@ -162,8 +163,8 @@ class Trainer:
                 self._learners.fill_buffers(self._dataset_source)
             if policy_set.pool:
                 policy_set.pool.keep_up(policy_set.policies, self._metrics.env_steps)
-            if settings.eval_every and settings.eval_opponent:  # a mistake should show now
-                self.evaluate(1, settings.eval_opponent)
+            if settings.eval_every and (settings.eval_opponent or settings.eval_simulations):
+                self._evaluate_as_set(1)  # a mistake should show now
             if settings.out:
                 self._saver.open(settings.out, origin)
         except BaseException:
@@ -283,9 +284,7 @@ class Trainer:
                     try:
                         with interrupts.allowed():
                             if evaluate:
-                                row["evaluation"] = self.evaluate(
-                                    settings.eval_episodes, settings.eval_opponent
-                                )
+                                row["evaluation"] = self._evaluate_as_set(settings.eval_episodes)
                             stop |= bool(callback and callback(self, row))
                     finally:
                         saver.add_row(row, stop)
@@ -373,6 +372,12 @@ class Trainer:
         return reports.evaluate(
             policy_set, self._factory(), episodes, opponent, explore, seed, exploitability
         )
+
+    def _evaluate_as_set(self, episodes: int) -> dict[str, Any]:
+        opponent, simulations = self._settings.eval_opponent, self._settings.eval_simulations
+        # A subclass may override `evaluate` with the arguments that it had before search.
+        search: dict[str, Any] = {"simulations": simulations} if simulations else {}
+        return self.evaluate(episodes, opponent, **search)
 
     def save(self, folder: FilePath) -> None:
         """Write a checkpoint and the metrics so far. An earlier checkpoint there is replaced."""

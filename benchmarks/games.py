@@ -1,0 +1,262 @@
+"""Strength after a budget of CPU time, on one thread: python -m benchmarks.games [TASK...]
+
+Games against MCTS open with two random moves, and each opening is played from both seats. The
+opponent is the bot of `everyturn eval --opponent mcts:N`. The exit status is 1 if a goal is missed.
+"""
+
+import argparse
+import functools
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import pyspiel
+import torch
+
+import everyturn as et
+from everyturn.cli.config import read_config, trainer_arguments
+
+FOUR = "everyturn:connect_four"
+POSITIONS = Path(__file__).with_name("connect_four_positions.txt")
+
+
+def wins(game, moves_in, mcts, games, seed):
+    """The share of games won by `moves_in`, a function from OpenSpiel states to their moves."""
+    game, rng = pyspiel.load_game(game), np.random.default_rng(seed)
+    playouts = pyspiel.RandomRolloutEvaluator(1, seed)
+    bot = pyspiel.MCTSBot(game, playouts, 2.0, mcts, 1000, True, seed, False)
+    playing = []
+    for _ in range(games // 2):
+        state = game.new_initial_state()
+        for _ in range(2):
+            state.apply_action(int(rng.choice(state.legal_actions())))
+        playing += [(0, state), (1, state.clone())]
+    while True:
+        for seat, state in playing:
+            while state.current_player() == 1 - seat:
+                state.apply_action(bot.step(state))
+        if not (due := [state for _, state in playing if not state.is_terminal()]):
+            return np.mean([state.returns()[seat] > 0 for seat, state in playing])
+        for state, move in zip(due, moves_in(due), strict=True):
+            state.apply_action_with_legality_check(int(move))
+
+
+def four_moves(policy, simulations, lines):
+    """The moves after some lists of columns. With no simulations, those of the bare network."""
+    if simulations:
+        return policy.search_batch(lines, simulations).action
+    return [policy.act(four_observation(columns)) for columns in lines]
+
+
+def four_observation(columns):
+    board, heights = np.zeros((6, 7, 2), np.int8), np.zeros(7, int)
+    for turn, column in enumerate(columns):
+        heights[column] += 1
+        board[6 - heights[column], column, (len(columns) - turn) % 2] = 1
+    return {"observation": board, "action_mask": np.int8(heights < 6)}
+
+
+def four_wins(simulations, mcts, games=200):
+    def score(trainer, seed):
+        moves = functools.partial(four_moves, trainer.policy(), simulations)
+        return wins(
+            "connect_four", lambda due: moves([x.history() for x in due]), mcts, games, seed
+        )
+
+    return score
+
+
+def four_mistakes(simulations):
+    """The share of solved positions in which its move gives up the best result."""
+
+    def score(trainer, seed):
+        rows = [line.split() for line in POSITIONS.read_text().splitlines() if line[0] != "#"]
+        moves = four_moves(trainer.policy(), simulations, [[*map(int, line)] for line, _ in rows])
+        return np.mean([str(move) not in best for move, (_, best) in zip(moves, rows, strict=True)])
+
+    return score
+
+
+def lost_lines(moves_in, seat):
+    """How many of all the lines of play in tic-tac-toe the player in `seat` loses."""
+    states, lost = [pyspiel.load_game("tic_tac_toe").new_initial_state()], 0
+    while states:
+        if states[0].current_player() == seat:
+            after = [x.child(int(move)) for x, move in zip(states, moves_in(states), strict=True)]
+        else:
+            after = [state.child(move) for state in states for move in state.legal_actions()]
+        lost += sum(state.returns()[seat] < 0 for state in after)
+        states = [state for state in after if not state.is_terminal()]
+    return lost
+
+
+def tic_tac_toe_losses(simulations):
+    def score(trainer, seed):
+        policy = trainer.policy()
+
+        def moves_in(states):
+            if simulations:
+                return policy.search_batch(states, simulations).action
+            return [policy.act(observation(state)) for state in states]
+
+        def observation(state):
+            seen = [*state.observation_tensor(), *np.eye(2)[state.current_player()]]
+            mask = np.int8(state.legal_actions_mask())
+            return {"observation": np.float32(seen), "action_mask": mask}
+
+        return lost_lines(moves_in, 0) + lost_lines(moves_in, 1)
+
+    return score
+
+
+def openspiel_wins(game):
+    def score(trainer, seed):
+        policy = trainer.policy()
+        return wins(game, lambda due: policy.search_batch(due, 64).action, 100, 100, seed)
+
+    return score
+
+
+def pgx_wins(name):
+    """For a game whose actions have the same numbers in pgx and OpenSpiel."""
+
+    def score(trainer, seed):
+        import jax
+        import pgx
+
+        game, policy = pgx.make(name), trainer.policy()
+        step, first = jax.jit(game.step), game.init(jax.random.PRNGKey(0))
+
+        @functools.cache
+        def after(moves):
+            return step(after(moves[:-1]), moves[-1]) if moves else first
+
+        def moves_in(due):
+            return policy.search_batch([after(tuple(x.history())) for x in due], 64).action
+
+        return wins(name, moves_in, 100, 100, seed)
+
+    return score
+
+
+def exploitability(trainer, seed):
+    return trainer.evaluate(1, exploitability=True)["exploitability"]
+
+
+class Score(NamedTuple):
+    measure: Callable
+    least: float = -np.inf  # for the median
+    most: float = np.inf
+    worst: float = np.inf  # for any seed
+
+
+class Task(NamedTuple):
+    """AlphaZero's defaults train on an environment until the time is up. A config runs whole."""
+
+    source: str
+    minutes: float
+    scores: dict
+    seeds: int = 3
+
+
+BREAKTHROUGH = "breakthrough(rows=6,columns=6)"
+TASKS = {
+    "connect-four-4": Task(
+        FOUR,
+        4,
+        {
+            "wins against MCTS-100, 64 simulations": Score(four_wins(64, 100), least=0.8),
+            "wins against MCTS-1000, 200 simulations": Score(four_wins(200, 1000, 100)),
+            "mistakes, bare": Score(four_mistakes(0), most=0.4),
+            "mistakes, 200 simulations": Score(four_mistakes(200)),
+        },
+    ),
+    "connect-four-30": Task(
+        FOUR,
+        30,
+        {
+            "wins against MCTS-1000, 200 simulations": Score(four_wins(200, 1000), least=0.9),
+            "mistakes, 200 simulations": Score(four_mistakes(200), most=0.15),
+        },
+    ),
+    "tic-tac-toe": Task(
+        "openspiel:tic_tac_toe",
+        1,
+        {
+            "lost lines, bare": Score(tic_tac_toe_losses(0), most=0),
+            "lost lines, 64 simulations": Score(tic_tac_toe_losses(64), most=0),
+        },
+    ),
+    "breakthrough": Task(
+        f"openspiel:{BREAKTHROUGH}",
+        10,
+        {"wins against MCTS-100, 64 simulations": Score(openspiel_wins(BREAKTHROUGH), least=0.51)},
+    ),
+    "othello": Task(
+        "pgx:othello",
+        10,
+        {"wins against MCTS-100, 64 simulations": Score(pgx_wins("othello"), least=0.51)},
+    ),
+    "kuhn": Task(
+        "kuhn_poker", 3, {"exploitability": Score(exploitability, most=0.02, worst=0.04)}, seeds=5
+    ),
+    "leduc": Task("leduc_poker", 30, {"exploitability": Score(exploitability, most=0.2)}),
+}
+
+
+def trained(source, minutes, seed):
+    """The trainer, and whether it kept to its time."""
+    start = time.process_time()
+    config = {"env": source, "algo": "alphazero"} if ":" in source else read_config(source)
+    env, steps = config.pop("env"), config.pop("steps", None)
+    algorithm, settings = trainer_arguments(config)
+    trainer = et.Trainer(env, algorithm, **settings | {"seed": seed, "threads": 1})
+
+    def spent():
+        return (time.process_time() - start) / 60
+
+    metrics = trainer.train(steps or 10**9, lambda *_: not steps and spent() >= minutes)
+    print(f"  seed {seed}: {metrics['env_steps']:,} steps in {spent():.1f} CPU-minutes", flush=True)
+    return trainer, not steps or spent() <= minutes
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="by default 0, 1, 2, and five for Kuhn"
+    )
+    parser.add_argument("--minutes", type=float, help="in place of each task's own")
+    parser.add_argument("--out", type=Path, help="a folder to save the runs in")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.tasks if name not in TASKS]:
+        parser.error(f"there is no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
+    torch.set_num_threads(1)
+    missed = []
+    for name in options.tasks or TASKS:
+        print(name, flush=True)
+        task, found = TASKS[name], []
+        for seed in options.seeds or range(task.seeds):
+            trainer, in_time = trained(task.source, options.minutes or task.minutes, seed)
+            missed += [] if in_time else [f"{name}'s time"]
+            with trainer:
+                if options.out:
+                    trainer.save(options.out / f"{name}-{seed}")
+                found.append([each.measure(trainer, seed) for each in task.scores.values()])
+            print("    " + ", ".join(f"{each:.3g}" for each in found[-1]), flush=True)
+        for (label, score), values in zip(
+            task.scores.items(), zip(*found, strict=True), strict=True
+        ):
+            met = score.least <= median(values) <= score.most and max(values) <= score.worst
+            print(f"  {label}: median {median(values):.3g}{'' if met else ', MISSED'}", flush=True)
+            missed += [] if met else [f"{name}'s {label}"]
+    if missed:
+        sys.exit(f"Missed: {'; '.join(missed)}.")
+
+
+if __name__ == "__main__":
+    main()
