@@ -61,11 +61,13 @@ class DQN(tk.OffPolicy):
             targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
         errors = values - targets
         loss = batch.mean(errors.square())
-        return tk.Loss(loss, {"loss": loss, "q": values}, priorities=errors)
+        return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
 
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
+        dueling = self.dueling
+
         def act(decision: tk.Decision) -> dict[str, Any]:
-            ranks = decision.outputs[:, : net.actions.logits]  # a dueling value changes no order
+            ranks = decision.outputs[:, :-1] if dueling else decision.outputs
             return decision.epsilon_greedy(ranks, min(decision.scheduled["epsilon"], 1.0))
 
         return act

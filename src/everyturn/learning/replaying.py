@@ -9,6 +9,7 @@ from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, take_rows
 from everyturn.experience.columns import GLOBAL_STATE
 from everyturn.experience.log import Log
+from everyturn.experience.ticks import SharedRows
 from everyturn.learning.data import Replay
 from everyturn.learning.learner import NEW_MASK, Learner, Round, single_precision
 from everyturn.learning.settings import value_at
@@ -36,10 +37,9 @@ class ReplayLearner(Learner):
             data.buffer_size, alpha, int(self.rng.integers(2**63)), policy.views
         )
         self.buffer._reserve(policy.spaces.obs, policy.sampled)
-        self._names = dict.fromkeys((MASK, NEW_MASK, "new_inputs", "rewards", "discounts"))
-        self._names |= dict.fromkeys(data.columns)
-        if GLOBAL_STATE in data.columns:
-            self._names[f"new_{GLOBAL_STATE}"] = None
+        central = [f"new_{GLOBAL_STATE}"] if GLOBAL_STATE in data.columns else []
+        self._numbers = ("rewards", "discounts", *data.columns, *central)  # wanted as float32
+        self._names = dict.fromkeys((MASK, NEW_MASK, "new_inputs", *self._numbers))
         self._prepared: list[str] = []  # the columns that `prepare` has added to the buffer
         self._fresh = False  # whether steps came since the last update
         self._refilled_at = 0  # the step until which a lost buffer warms up again
@@ -111,8 +111,11 @@ class ReplayLearner(Learner):
         rows, size = len(steps["t"]), self.data.batch_size
         arrays = self.arrays(steps, (*self._names, *self._prepared))
         arrays["weights"] = steps["weights"] / np.float32(rows)
-        for name, column in arrays.items():
-            if name.endswith(GLOBAL_STATE) or getattr(column, "dtype", None) is _DOUBLE:
+        for name in self._numbers:
+            if (
+                type(column := arrays.get(name)) is SharedRows
+                or getattr(column, "dtype", 0) is _DOUBLE
+            ):
                 arrays[name] = np.asarray(column, np.float32)
         if self.updater.graph and rows < size:
             arrays = take_rows(arrays, np.arange(size) % rows)

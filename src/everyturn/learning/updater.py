@@ -113,7 +113,7 @@ class Updater:
         batch, self.facts.scheduled = Batch(batch), numbers
         try:
             loss = _checked(self._algorithm.loss(self.weights.network, batch, self.facts))
-            gradients: Any = torch.autograd.grad(loss.total, parts, allow_unused=True)
+            gradients = _gradients(loss.total, parts)
             if True not in (reached := [each is not None for each in gradients]):
                 raise MethodError(_UNREACHED)
             reports = _reports(loss, batch) if self.facts.reporting else []
@@ -193,12 +193,23 @@ def _checked(loss: Any) -> Loss:
     return loss
 
 
+def _gradients(total: Tensor, parts: list[Tensor]) -> Any:
+    """`torch.autograd.grad` with `allow_unused`, but without its checks, which take as long."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward(
+        (total,), (torch.ones_like(total),), False, False, tuple(parts), True, False
+    )
+
+
 def _reports(loss: Loss, batch: Batch) -> list[Tensor]:
-    found, rows = [loss.total.detach()], batch["weights"].shape
+    found, rows = [total := loss.total.detach()], batch["weights"].shape
     for name, each in loss.metrics.items():
-        if not isinstance(each, Tensor) or each.shape not in ((), rows):
+        if each is loss.total:
+            found.append(total)
+        elif isinstance(each, Tensor) and each.shape in ((), rows):
+            found.append(batch.mean(each.detach()) if each.ndim else each.detach())
+        else:
             raise MethodError(f"must give the metric {name!r} as a scalar tensor, or as [N].")
-        found.append(batch.mean(each.detach()) if each.ndim else each.detach())
     if loss.priorities is None:
         return [torch.stack(found)]
     if loss.priorities.shape != rows:

@@ -189,10 +189,10 @@ class Decision:
             chosen = inference.actor(self)
             if not isinstance(chosen, dict):
                 raise MethodError(f"must give a dict of columns, not {chosen!r:.60}.")
-            extras: dict[str, Any] = {
-                name: values if values is self._drawn.get(name) else self._checked(name, values)
-                for name, values in chosen.items()
-            }
+            extras, drawn = chosen.copy(), self._drawn
+            for name, values in chosen.items():
+                if name not in drawn or values is not drawn[name]:
+                    extras[name] = self._checked(name, values)
             code = inference.actions
             discrete, continuous = extras.pop(DISCRETE, None), extras.pop(CONTINUOUS, None)
             if (code.logits and discrete is None) or (code.continuous and continuous is None):
