@@ -120,6 +120,29 @@ def test_a_loss_on_replay_reads_the_global_state_before_and_after():
     assert et.Trainer(Crowd, small(Central)).train(30)["policies"]["policy"]["updates"] == 7
 
 
+def test_a_dataset_alone_feeds_a_loss_that_bootstraps(tmp_path):
+    class Fitted(et.DQN):
+        def data(self):
+            return tk.Offline(columns=["new_inputs", "rewards", "discounts"])
+
+    et.record(lambda: Toy(length=2, observe=counting), tmp_path / "data", 50)
+    algorithm = Fitted(gamma=0.5, lr=0.01, hidden=16, target_every=10)
+    trainer = et.Trainer(None, algorithm, dataset=tmp_path / "data")
+    trainer.train(10_000)
+    values = network_of(trainer).q(tk.Batch(inputs={"flat": torch.tensor([[0.0], [1.0]])}))
+    assert values.tolist() == [pytest.approx([x] * 3, abs=0.02) for x in (1 + 0.5, 1)]
+
+
+def test_defaults_are_read_like_given_settings():
+    class Mine(Reinforce):
+        hidden: tk.Hidden = 8
+        weight: tk.Schedule = 1
+        fading: tk.Schedule | None = [[0, 4], [8, 0]]  # noqa: RUF012
+
+    assert (Mine().hidden, Mine().schedules(2)) == ((8,), {"lr": 1e-3, "weight": 1, "fading": 3})
+    assert "fading" not in Mine(fading=None).schedules(2)
+
+
 def test_groups_keep_their_own_rates_and_follow_the_schedule():
     """Each weight's gradient is 1, so SGD and Adam both move it by their rate."""
 

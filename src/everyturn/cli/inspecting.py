@@ -119,6 +119,9 @@ def _timeline(chunk: ChunkRecord) -> str:
     return table([["tick", *members], *rows])
 
 
+_NORMALIZING = ("normalize_obs", "normalize_rewards")
+
+
 def _run(folder: Path) -> Iterator[str]:
     from everyturn.policies import config_io
     from everyturn.policies.spec import PolicySpec, spaces_in
@@ -160,7 +163,8 @@ def _run(folder: Path) -> Iterator[str]:
                     _Named(each) if config_io.code_in(each) else each for each in spec[place]
                 ]
             if config_io.code_in(spec["algorithm"]):
-                spec["algorithm"] = "ppo"
+                stored = spec["algorithm"].items()  # any algorithm will do, with those connectors
+                spec["algorithm"] = {key: x for key, x in stored if key in _NORMALIZING}
             yield "  " + repr(PolicySpec(**spec).pipelines(spaces, lambda each: each)).replace(
                 "\n", "\n  "
             )

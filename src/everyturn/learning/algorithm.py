@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic import ConfigDict
 from torch import Tensor, nn
 
 from everyturn.errors import UsageError, whole_number
@@ -94,6 +95,8 @@ class Algorithm(Settings):
 
     An algorithm holds no state. Keep whatever changes in the network, as parameters or buffers.
     """
+
+    model_config = ConfigDict(validate_default=True)
 
     lr: Schedule = 1e-3
     """The learning rate."""

@@ -82,7 +82,8 @@ class _Transcript(TorchDispatchMode):
         return value.shape, value.dtype, _digest(value.numpy(force=True).tobytes())
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.lines.append((str(operator), optree.tree_map(self.name_of, (args, kwargs))))
+        arguments: Any = args, kwargs
+        self.lines.append((str(operator), optree.tree_map(self.name_of, arguments)))
         result = operator(*args, **kwargs or {})
         for each in optree.tree_leaves(result):
             if isinstance(each, Tensor):

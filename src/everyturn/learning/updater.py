@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 
 from everyturn.errors import UsageError
 from everyturn.learning.algorithm import Algorithm, Loss, PeriodicCopy, Polyak, Update
@@ -194,11 +195,10 @@ def _checked(loss: Any) -> Loss:
 
 
 def _gradients(total: Tensor, parts: list[Tensor]) -> Any:
-    """`torch.autograd.grad` with `allow_unused`, but without its checks, which take as long."""
-    engine: Any = torch.autograd.Variable._execution_engine
-    return engine.run_backward(
-        (total,), (torch.ones_like(total),), False, False, tuple(parts), True, False
-    )
+    """`torch.autograd.grad` with `allow_unused`, but without its slow checks of the arguments."""
+    options = {"allow_unreachable": True, "accumulate_grad": False}
+    one = (torch.ones_like(total),)
+    return _engine_run_backward((total,), one, False, False, tuple(parts), **options)
 
 
 def _reports(loss: Loss, batch: Batch) -> list[Tensor]:

@@ -42,7 +42,10 @@ class Inference:
         self._mlp = None if self.tracing else _sole_mlp(network)
 
     def place(self, device: torch.device) -> None:
-        self.network.to(device)
+        device = torch.empty(0, device=device).device  # with its index
+        for part in self.network.modules():  # moving a shared LSTM again would repack its weights
+            if any(x.device != device for x in [*part.parameters(False), *part.buffers(False)]):
+                part._apply(lambda x: x.to(device), recurse=False)
         self.device, self._mlp = device, self._mlp if device == CPU else None
 
     def tensors(self, arrays: Tree) -> Tree:

@@ -20,6 +20,7 @@ from everyturn.errors import UsageError, suggest
 from everyturn.experience.columns import GLOBAL_STATE, SINGLE_AGENT
 from everyturn.learning.algorithm import data_of
 from everyturn.learning.settings import OneOrMore, Settings
+from everyturn.models.batches import CPU
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
 from everyturn.search.simulator import GameSpec
@@ -142,6 +143,7 @@ class TrainedPolicy(Policy):
         spec = PolicySpec(**config_io.with_code(record["recipe"], given))
         parts = spaces_in(record), spec, record["state_width"], own, probe_in(record)
         policy = cls(name, *parts, game=game_in(record))
+        policy.inference.place(CPU)
         policy.set_state(for_acting(record["state"]))
         return policy
 

@@ -75,11 +75,11 @@ class RandomActor(Actor):
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         count, start = len(rows), 0
         legal = log.read(MASK, rows) if MASK in log.extras else None
-        logp, columns = np.zeros(count), []
+        log_prob, columns = np.zeros(count), []
         for leaf in self.spaces.actions.leaves:
             if leaf.counts is None or leaf.starts is None:
                 column, density = _undivided(leaf, count, rng)
-                logp += density
+                log_prob += density
             else:
                 chosen = np.empty((count, leaf.size), np.int64)
                 for entry, width in enumerate(leaf.counts.tolist()):
@@ -87,11 +87,11 @@ class RandomActor(Actor):
                         np.ones((1, width)) if legal is None else legal[:, start : start + width]
                     )
                     chosen[:, entry] = ((1 + rng.random((count, width))) * allowed).argmax(axis=1)
-                    logp -= np.log(allowed.sum(axis=1))
+                    log_prob -= np.log(allowed.sum(axis=1))
                     start += width
                 column = (chosen + leaf.starts).reshape(count, *leaf.shape).astype(leaf.dtype)
             columns.append(column)
-        return Choice(columns, columns, {LOGP: logp.astype(np.float32)})
+        return Choice(columns, columns, {LOGP: log_prob.astype(np.float32)})
 
 
 def _undivided(leaf: Leaf, count: int, rng: np.random.Generator) -> tuple[Array, Any]:
