@@ -61,7 +61,7 @@ TASKS = {
         "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}
     ),
     "pgx-tic-tac-toe": Task(f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8}, VERSUS),
-    "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY} --set epochs=4", {"return": 2}),
+    "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY}", {"return": 2}),
     "td3-pendulum": Task(
         f"Pendulum-v1 --algo {TD3} --steps 20000", {"return": -180}, f"--set algorithm={TD3}"
     ),
