@@ -159,4 +159,5 @@ class ConnectFour(ArrayEnv):
             return "\n".join([*map(" ".join, rows), "(X is player_0)"])
         offsets = np.arange(_CELL) - (_CELL - 1) / 2
         hole = np.hypot(offsets, offsets[:, None]) < 0.42 * _CELL
-        return _COLOURS[np.kron(board - 3, hole).astype(int) + 3]
+        pixels: Array = np.kron(board - 3, hole) + 3
+        return _COLOURS[pixels]
