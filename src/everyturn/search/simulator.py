@@ -70,7 +70,7 @@ def refusal(game: str, reason: str, advice: str) -> UsageError:
 
 
 def hidden_information(game: str, reason: str = "it has hidden information") -> UsageError:
-    return refusal(game, reason, "Use et.PPO(magnet=0.2) for such games")
+    return refusal(game, reason, "Use et.PPO(magnet=0.5) for such games")
 
 
 def orders_of(
