@@ -198,6 +198,15 @@ def test_eval_and_play_take_simulations(cli, run, monkeypatch):
     assert "simulations must be" in cli("play", run, "--simulations", 0, fails=True)
 
 
+def test_play_shows_the_text_of_a_users_game(cli, monkeypatch):
+    game = "examples.three_in_a_row:ThreeInARow"
+    assert "--simulations 200" in cli(
+        "train", game, "--algo", "alphazero", "--steps", 0, "--out", "a"
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("0\nq\n"))
+    assert "\nX " in cli("play", "a", "--env", game, "--simulations", 4)
+
+
 class Trunk(torch.nn.Linear):
     def __init__(self):
         super().__init__(84, 8)

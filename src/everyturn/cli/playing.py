@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from everyturn.cli.display import number, say, table
+from everyturn.envs.game import Game
 from everyturn.envs.ids import factory_of
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
@@ -61,6 +62,7 @@ class _Person(Actor):
     def board(self, log: Log, rows: Array) -> str:
         """The game's own text if it has one, or else the observation."""
         draws = hasattr(self._game, "render") or hasattr(self._adapter, "position")
+        draws |= isinstance(self._game, Game)
         if draws and getattr(self._game, "render_mode", "ansi") == "ansi":
             with suppress(NotImplementedError):
                 if isinstance(text := self._envs.render(), str):
