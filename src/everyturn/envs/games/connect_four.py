@@ -153,11 +153,10 @@ class ConnectFour(ArrayEnv):
     def render(self) -> Any:
         planes = np.zeros((ROWS, COLUMNS, 2), np.int8)
         observe(self.positions[0], 0, planes, np.zeros(COLUMNS, np.int8))
-        board = planes @ [1, 2]
+        board: Array = planes @ [1, 2]
         if self.render_mode == "ansi":
             rows = [*np.array([".", "X", "O"])[board], map(str, range(COLUMNS))]
             return "\n".join([*map(" ".join, rows), "(X is player_0)"])
         offsets = np.arange(_CELL) - (_CELL - 1) / 2
         hole = np.hypot(offsets, offsets[:, None]) < 0.42 * _CELL
-        pixels: Array = np.kron(board - 3, hole) + 3
-        return _COLOURS[pixels]
+        return _COLOURS[np.kron(board - 3, hole) + 3]
