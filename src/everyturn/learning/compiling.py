@@ -79,7 +79,8 @@ class _Transcript(TorchDispatchMode):
             return value
         if id(value) in self._seen:
             return "tensor", self._seen[id(value)][0]
-        return value.shape, value.dtype, _digest(value.numpy(force=True).tobytes())
+        with torch._C.DisableTorchFunction():  # only the function may not read values
+            return value.shape, value.dtype, _digest(value.numpy(force=True).tobytes())
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments: Any = args, kwargs
