@@ -2,12 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import everyturn as et
 from everyturn import toolkit as tk
-from everyturn.learning import graphs
+from everyturn.learning import compiling, graphs
 from tests.conformance import small, state_of
 from tests.toys import QUICK, Crowd
 
@@ -69,12 +70,55 @@ def test_a_damaged_library_is_built_again(python, tmp_path, monkeypatch):
 
 
 @needs_compiler
-def test_an_automatic_compile_that_fails_says_so_and_training_goes_on(tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("EVERYTURN_CACHE", str(tmp_path / "file"))
-    trainer = et.Trainer("CartPole-v1", et.PPO(**QUICK), report_every=1)
-    with pytest.warns(UserWarning, match="could not be compiled.*File exists"):
-        assert trainer.train(10**9, lambda *_: True)["policies"]["policy"]["updates"] == 1
+    run = compiling.compiled(lambda x: (x + 1,), [torch.zeros(2)])
+    assert run([torch.ones(2)])[0].tolist() == [2, 2]
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """A graph that runs its function once when it is built, and then on each call."""
+
+    def compiled(function, inputs):
+        function(*compiling._copies(inputs))
+        return lambda tensors: list(function(*tensors))
+
+    monkeypatch.setattr(graphs, "compiled", compiled)
+
+
+@needs_compiler
+@pytest.mark.parametrize("first", [float, np.array, torch.tensor, lambda x: [x]])
+def test_a_plain_attribute_that_changes_is_never_frozen(first, uncompiled):
+    class Doubling(et.PPO):
+        def network(self, spec):
+            net = super().network(spec)
+            net.beta = first(1.0)
+            return net
+
+        def prepare(self, net, batch):
+            net.beta *= 2
+            return super().prepare(net, batch)
+
+    trainer = et.Trainer("CartPole-v1", Doubling(**QUICK), report_every=1)
+    with pytest.warns(UserWarning, match=r"runs eagerly.*\.beta has changed.*register_buffer"):
+        trainer.train(10**9, lambda _, row: row["policies"]["policy"]["updates"] > 1)
+    assert not trainer._learners["policy"].updater.graph
+    with pytest.raises(et.UsageError, match=r"compile=True failed.*\.beta has changed"):
+        et.Trainer("CartPole-v1", Doubling(**QUICK), compile=True).train(256)
+
+
+@needs_compiler
+def test_a_model_may_keep_what_it_last_computed(uncompiled):
+    class Keeping(torch.nn.Linear):
+        def forward(self, batch):
+            self.last = super().forward(batch["obs"])
+            return self.last
+
+    algorithm = et.PPO(**QUICK, lstm=2)
+    trainer = et.Trainer("CartPole-v1", algorithm, model=Keeping(4, 2), compile=True)
+    assert trainer.train(256)["policies"]["policy"]["updates"] > 1
 
 
 def test_without_a_compiler_the_default_is_eager_and_compile_true_says_so(monkeypatch):

@@ -216,6 +216,11 @@ def losing(loss):
         ({"prepare": lambda _, net, b: b["value"]}, "Mine.prepare read the column 'value'"),
         ({"prepare": lambda *_: None}, "Mine.prepare must return a dict"),
         ({"prepare": lambda *_: {"x": [1, 2]}}, "Mine.prepare gave 'x' 2 rows, not 8"),
+        ({"prepare": lambda _, net, b: {"weights": b["t"]}}, "Mine.prepare.*'weights', whose name"),
+        ({"prepare": lambda _, net, b: b.target(b)}, r"Mine.prepare read the target.*target\(\)"),
+        ({"loss": lambda _, net, b, u: u.target(b)}, r"Mine.loss read the target.*target\(\)"),
+        (losing(lambda x, b: tk.masked(torch.ones(8, 3, 5), b["action_mask"])), r"mask\[:, :, N"),
+        ({"metrics": lambda *_: {"x": torch.ones(2)}}, "Mine.metrics must return a dict of num"),
         ({"data": lambda _: "replay"}, "Mine.data must return Rollouts"),
         ({"data": lambda _: tk.Rollouts(columns="reward")}, "Mine.data asks.*mean 'rewards'"),
         ({"data": lambda _: tk.Rollouts(epochs=0)}, "Rollouts cannot take epochs=0"),
@@ -401,3 +406,166 @@ def test_the_agents_1_and_text_1_stay_apart(tmp_path):
         assert again.train(32)["policies"].keys() == policies.keys()
         stored = load_policy_set(tmp_path)
         assert assign is None or [stored.assigned(1), stored.assigned("1")] == names
+
+
+def test_prepare_gets_whole_episodes_of_a_dataset_in_a_new_order_each_pass(tmp_path):
+    seen = []
+
+    def prepare(self, net, batch):
+        zeros = torch.zeros_like(batch["rewards"])
+        returns = tk.td_lambda(batch["rewards"], zeros, batch["discounts"], batch["continues"], 1)
+        assert returns.tolist() == [5, 4, 3, 2, 1] * (len(returns) // 5)
+        seen.append(set(batch["eps_id"]))
+        return {}
+
+    et.record(Toy, tmp_path / "data", 26)
+    kind = variant(data=lambda _: tk.Offline(batch_size=1, columns="rewards"), prepare=prepare)
+    trainer = et.Trainer(None, kind(gamma=1, hidden=()), dataset=tmp_path / "data")
+    assert [trainer.train(64)["env_steps"] for _ in range(3)] == [65, 130, 195]
+    assert len(seen[0] | seen[1]) == 26
+    assert seen[2] not in seen[:2]
+
+
+def test_a_dataset_must_have_the_actors_columns(tmp_path):
+    et.record(Toy, tmp_path / "data", 2)
+    kind = variant(data=lambda _: tk.Replay(columns=["t", "action_logp", "noise", "mu"]))
+    with pytest.raises(et.UsageError, match=r"Mine\.data.*'mu', which the dataset lacks"):
+        et.Trainer(Toy, kind(), dataset=tmp_path / "data")
+
+
+def test_an_actors_column_is_never_rounded():
+    values = iter([0, 0.5])
+    kind = variant(**acting(discrete=ones, c=lambda n: np.full(n, next(values))))
+    with pytest.raises(et.UsageError, match=r"Mine\.actor gave 'c' as float64.*int64"):
+        et.Trainer(Toy, kind()).train(16)
+
+
+class Late(Crowd):
+    """The agent b joins in the third episode, unannounced."""
+
+    def __init__(self):
+        super().__init__()
+        self.episodes, self.observation_space = 0, lambda _: self.obs
+        self.action_space = lambda _: spaces.Discrete(2)
+        del self.possible_agents, self.observation_spaces, self.action_spaces
+
+    def reset(self, **options):
+        self.episodes += 1
+        self.agents = ["a", "b"] if self.episodes > 2 else ["a"]
+        return super().reset(**options)
+
+    def _see(self):
+        return {agent: self.obs.sample() for agent in self.agents}
+
+    def step(self, actions):
+        obs, rewards, ended, *_ = super().step(actions)
+        self.agents = [] if ended["__all__"] else self.agents
+        return obs, rewards, dict.fromkeys(obs, ended["__all__"]), dict.fromkeys(obs, False), {}
+
+
+def test_start_from_gives_a_shared_trunk_its_weights_once(tmp_path):
+    kind = variant(
+        data=lambda _: tk.Rollouts(steps=4, num_envs=1),
+        loss=lambda self, net, *_: net.encoder.model.bias.sum(),
+        optimizer=lambda self, net: torch.optim.SGD(net.parameters(), 1),
+    )
+    et.Trainer(Crowd, kind(), assign=str, model=(stored := Trunk())).save(tmp_path / "one")
+    trunk = Trunk()
+    trainer = et.Trainer(Late, kind(), assign=str, model=trunk, start_from=tmp_path / "one")
+    assert list(trainer._learners) == ["a"]
+    updates = [each["updates"] for each in trainer.train(12)["policies"].values()]
+    assert updates == [3, 1]
+    torch.testing.assert_close(trunk.bias, stored.bias - 4)
+    (two := et.Trainer(Crowd, kind(), assign=str, model=Trunk)).save(tmp_path / "two")
+    apart = et.Trainer(Crowd, kind(), assign=str, model=Trunk(), start_from=tmp_path / "two")
+    for name in "ab":
+        torch.testing.assert_close(*(network_of(x, name).state_dict() for x in (two, apart)))
+    with pytest.raises(et.UsageError, match=r"start_from.*'a' and 'b' were trained apart"):
+        et.Trainer(Crowd, kind(), assign=str, model=lambda: trunk, start_from=tmp_path / "two")
+
+
+def test_start_from_must_give_some_weight(tmp_path):
+    et.Trainer(Toy, Reinforce()).save(tmp_path)
+    with pytest.raises(et.UsageError, match=r"start_from.*none of those names.*'weight', 'bias'"):
+        et.Trainer(Toy, variant(network=lambda *_: nn.Linear(1, 3))(), start_from=tmp_path)
+
+
+class Assigning(torch.optim.SGD):
+    def step(self):
+        for part in self.param_groups[0]["params"]:
+            part.data = part.data - part.grad
+
+
+@pytest.mark.parametrize("optimizer", [lambda _: tk.Adam(lr=1), Assigning])
+def test_parameters_whose_data_is_replaced_go_on_learning(optimizer):
+    kind = variant(
+        tk.OffPolicy,
+        network=lambda *_: nn.ParameterDict({"a": torch.zeros(1)}),
+        actor=lambda *_: tk.Decision.uniform,
+        optimizer=lambda self, net: optimizer(net.parameters()),
+        target=lambda self: tk.Polyak(1),
+        loss=lambda self, net, *_: net["a"].sum(),
+    )
+    trainer = et.Trainer(Toy, kind(learning_starts=0))
+    nn.utils.vector_to_parameters(torch.tensor([10.0]), network_of(trainer).parameters())
+    trainer.train(3)
+    found = [each(trainer)["a"].item() for each in (network_of, target_of)]
+    assert found == pytest.approx([7, 7])
+
+
+def test_a_targets_value_head_keeps_its_predictions_when_the_units_move():
+    scales, values = iter([1, 100, 1, 1]), []
+
+    class Following(et.PPO):
+        def target(self):
+            return tk.Polyak(0.005)
+
+        def prepare(self, net, batch):
+            values.append([x.critic.denormalize(x.value(batch)) for x in (net, batch.target)])
+            return super().prepare(net, batch | {"rewards": batch["rewards"] * next(scales)})
+
+    algorithm = Following(lr=0, rollout_steps=4, epochs=1)
+    et.Trainer(lambda: Toy(observe=counting), algorithm, num_envs=1).train(16)
+    assert values[-1][0].abs().min() > 0.1
+    for online, target in values:
+        torch.testing.assert_close(target, online, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("lost", ["source", "episode"])
+def test_the_steps_of_an_abandoned_episode_stop_waiting(lost, monkeypatch):
+    kind = variant(data=lambda _: tk.Rollouts(steps=2, whole_episodes=True, columns="rewards"))
+    trainer = et.Trainer(lambda: Toy(length=99), kind(), num_envs=2)
+
+    def waiting():
+        logs = trainer._learners["policy"]._unfinished
+        return [each for log in logs for each in log.eps_id(log.closed())]
+
+    trainer.train(4)
+    first = waiting()[0]
+    if lost == "source":
+        monkeypatch.setattr(trainer._source, "sample", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            trainer.train(4)
+    else:
+        monkeypatch.setattr(trainer._source, "abandoned", lambda: [first])
+    trainer.train(4)
+    assert len(waiting()) == 4
+    assert lost == "source" or first not in waiting()
+
+
+def test_metrics_are_floats_and_true_means_under_priorities():
+    class Ones(et.DQN):
+        weight: tk.Schedule = 1
+
+        def loss(self, net, batch, update):
+            loss = super().loss(net, batch, update)
+            metrics = {"ones": torch.ones_like(batch["rewards"]), "sum": batch["weights"].sum()}
+            return loss + tk.Loss(0 * loss.total, metrics)
+
+        def metrics(self, net, scheduled):
+            return {"weight": scheduled["weight"] + 0 * net.actor.bias0.sum()}
+
+    row = et.Trainer(Toy, small(Ones, prioritized=True, lr=0.25)).train(60)["policies"]["policy"]
+    assert row["sum"] < 0.99
+    assert (row["ones"], row["lr"], row["weight"]) == (pytest.approx(1), 0.25, 1)
+    assert type(row["weight"]) is float

@@ -60,6 +60,7 @@ class ClusterSource(Source):
         self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
         self._version, self._snapshots = 0, dict[int, Any]()
         self._faults = Counter(restarts=0, lost_steps=0)
+        self._running, self._abandoned = dict[int, list[str]](), list[str]()  # episodes' ids
         cpus = settings.workers * settings.worker_resources.get("CPU", 1)
         with ExitStack() as stack:
             stack.enter_context(connected(settings.ray_address, cpus))
@@ -159,6 +160,7 @@ class ClusterSource(Source):
             elif call == "sample":
                 seat.failures = 0
                 found.append((seat.number, result[0]))
+                self._running[seat.number] = list(result[0]._clocks_after)
                 for name, record in unpacked(result[1]).items():
                     if name not in self._policy_set.policies:
                         self._policy_set.build(name, spaces_in(record), probe_in(record))
@@ -168,6 +170,7 @@ class ClusterSource(Source):
         """What it sampled in earlier rounds ends at a cut, so its episodes count as truncated."""
         ray.kill(seat.handle)
         self._faults["lost_steps"] += seat.steps * (seat.call == "sample")
+        self._abandoned += self._running.pop(seat.number, [])
         seat.failures, seat.version = seat.failures + 1, 0
         if seat.failures > self._settings.max_restarts:
             last = cause if cause.startswith("it ") else f"with this error:\n{cause}"
@@ -185,6 +188,10 @@ class ClusterSource(Source):
     def faults(self) -> dict[str, int]:
         counts, self._faults = dict(self._faults), Counter()
         return counts
+
+    def abandoned(self) -> list[str]:
+        episodes, self._abandoned = self._abandoned, []
+        return episodes
 
     def _dismiss(self) -> None:
         hired = [seat for seat in self._seats if seat.handle is not None and ray.is_initialized()]

@@ -23,7 +23,7 @@ from everyturn.learning.settings import (
     value_at,
 )
 from everyturn.models.acting import Chosen, Decision
-from everyturn.models.batches import Batch, Steps
+from everyturn.models.batches import Batch, Steps, WithTarget
 from everyturn.models.networks import Spec, StochasticNetwork
 
 
@@ -48,15 +48,15 @@ class Loss:
     __radd__ = __add__
 
 
-class Update:
+class Update(WithTarget):
     """What a loss may know of the update that it is part of.
 
-    `target` is the target network, or None. `scheduled` has the present values of the schedules:
+    `target` is the target network. `scheduled` has the present values of the schedules:
     floats, or scalar tensors when compiled. Without `reporting`, metrics are not read.
     """
 
     def __init__(self, target: Any) -> None:
-        self.target, self.reporting = target, True
+        self._target, self.reporting = target, True
         self.scheduled: Mapping[str, Any] = {}
         self._number = 0
         self._periods: dict[int, None] = {}  # that were asked for, so that graphs can tell apart
@@ -165,8 +165,12 @@ class Algorithm(Settings):
         }
 
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
-        """Numbers for each row of metrics, besides those of `loss` and `prepare`."""
-        return {"lr": scheduled["lr"]}
+        """Numbers for each row of metrics, besides `lr` and those of `loss` and `prepare`."""
+        return {}
+
+
+def prepares(algorithm: Algorithm) -> bool:
+    return type(algorithm).prepare is not Algorithm.prepare
 
 
 def data_of(algorithm: Algorithm) -> Data:

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import platform
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,13 +25,16 @@ Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
 def compiled(function: Function, inputs: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
     """`function` for tensors like `inputs`. It runs on copies of them first, a few times."""
-    # oneDNN's LSTM cannot be traced backward.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.random.fork_rng([]):
-        library = _library(function, inputs)
-    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # its LSTM cannot be traced
+        torch.random.fork_rng([]),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
+        library = _library(function, inputs, Path(scratch))
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
 
 
-def _library(function: Function, inputs: list[Tensor]) -> Path:
+def _library(function: Function, inputs: list[Tensor], scratch: Path) -> Path:
     """Loading a damaged library kills the process, so a file's name ends with its checksum."""
     cpu = platform.machine(), __cpu_features__, torch.backends.cpu.get_cpu_capability()
     machine = torch.__version__, cpu, platform.libc_ver(), torch.get_num_threads()
@@ -40,16 +45,19 @@ def _library(function: Function, inputs: list[Tensor]) -> Path:
     def place_for(library: Path) -> Path:
         return folder / f"{key}-{_digest(library.read_bytes())}.so"
 
-    for library in folder.glob(f"{key}-*.so"):
-        if library == place_for(library):
-            return library
-        library.unlink(missing_ok=True)
+    with suppress(OSError):  # a cache that cannot be used costs only time
+        for library in folder.glob(f"{key}-*.so"):
+            if library == place_for(library):
+                return library
+            library.unlink(missing_ok=True)
     if _transcript(function, inputs) != _transcript(function, inputs):
         raise TypeError("it is not pure: two runs differed, as they do with a draw from NumPy")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = _build(function, _copies(inputs), Path(scratch, "update.so"))
-        return built.replace(place_for(built))
+    built = _build(function, _copies(inputs), scratch / "update.so")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as beside:
+            return Path(shutil.copy(built, beside)).replace(place_for(built))
+    return built
 
 
 def _transcript(function: Function, inputs: list[Tensor]) -> str:

@@ -15,6 +15,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from everyturn.errors import UsageError
+from everyturn.learning.attributes import Attributes
 from everyturn.learning.compiling import compiled
 from everyturn.learning.updater import Result, Updater
 
@@ -36,34 +37,51 @@ class Graphs:
     def __init__(self, updater: Updater, required: bool) -> None:
         self._updater, self._required = updater, required
         self._graphs: dict[Any, Graph] = {}
+        self._attributes = Attributes([])
 
     def __call__(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
         updater, facts = self._updater, self._updater.facts
+        if changed := self._attributes.changed():
+            self._give_up(
+                TypeError(
+                    f"the attribute {changed[0]} has changed, and a graph would keep its old "
+                    "value. Make it a buffer, with register_buffer"
+                )
+            )
+            return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
         leaves, structure = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
         shapes = structure, *numbers, *[(leaf.shape, leaf.dtype) for leaf in leaves]
         leaves.append(torch.from_numpy(np.array(list(numbers.values()), np.float32)))
         graph = self._graphs.get((shapes, *map(facts.every, facts._periods)))
         if not graph:
             build = _capture if updater.tensors[0].is_cuda else _compile
+            if not self._graphs:
+                both = filter(None, (updater.weights, updater.target))
+                self._attributes = Attributes([each.network for each in both])
             try:
                 graph = build(updater, structure, list(numbers), leaves)
             except UsageError:
                 raise
             except Exception as error:
-                problem = f"The update with {updater.name}.loss could not be compiled"
-                if self._required:
-                    raise UsageError(
-                        f"compile=True failed, so use compile=False. {problem}: {error!s:.1000}"
-                    ) from error
-                warnings.warn(
-                    f"{problem}, so it runs eagerly, which is slower. compile=False skips the "
-                    f"attempt. The cause: {error!s:.1000}",
-                    stacklevel=2,
-                )
-                updater.graph = None
+                self._give_up(error)
                 return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+            finally:
+                self._attributes.ignore_changed()  # what the update itself sets is no constant
             self._graphs[shapes, *map(facts.every, facts._periods)] = graph  # they may have grown
         return graph(leaves)
+
+    def _give_up(self, cause: Exception) -> None:
+        problem = f"The update with {self._updater.name}.loss could not be compiled"
+        if self._required:
+            raise UsageError(
+                f"compile=True failed, so use compile=False. {problem}: {cause!s:.1000}"
+            ) from cause
+        warnings.warn(
+            f"{problem}, so it runs eagerly, which is slower. compile=False skips the attempt. "
+            f"The cause: {cause!s:.1000}",
+            stacklevel=3,
+        )
+        self._updater.graph = None
 
 
 def _others(updater: Updater) -> list[Tensor]:

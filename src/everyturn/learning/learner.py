@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from everyturn.errors import UsageError, suggest
 from everyturn.experience.batch import Batch, concat_batches, continues, read_batch, take_rows
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.log import Log
-from everyturn.learning.algorithm import Algorithm
+from everyturn.learning.algorithm import Algorithm, prepares
 from everyturn.learning.updater import Result, Updater
 from everyturn.models.actions import CONTINUOUS
 from everyturn.models.batches import MethodError, Steps, as_tensors
@@ -53,7 +53,7 @@ class Learner(ABC):
         self.name, self.rng = type(self.algorithm).__name__, np.random.default_rng(seed)
         self.updater = Updater(self.algorithm, policy.network)
         self.env_steps = 0  # the clock of the schedules
-        self.prepares = type(self.algorithm).prepare is not Algorithm.prepare
+        self.prepares = prepares(self.algorithm)
         self._recent: deque[Result] = deque(maxlen=16)
         self._from_prepare: dict[str, float] = {}
         self._unfinished: list[Log] = []
@@ -115,6 +115,13 @@ class Learner(ABC):
                     place.append(log if chosen.all() else log.delivering(rows[chosen]))
         return finished
 
+    def abandon(self, episodes: Collection[str] | None) -> None:
+        """Stop waiting for the ends of these episodes, or with None of all."""
+        if episodes is None:
+            self._unfinished = []
+        else:
+            self._finished([], set(episodes))
+
     def read(self, logs: Sequence[Log], sources: bool = False) -> Batch | None:
         """The steps of `logs`, each agent's in a row. `sources` adds each one's log and row."""
         discount = self.algorithm.gamma if self.algorithm.discount_by == "env_step" else None
@@ -173,7 +180,7 @@ class Learner(ABC):
         arrays = self.arrays(steps, dict.fromkeys((*asked, *_FOR_PREPARE, *central)))
         before = as_tensors(arrays, self.device)
         batch, rows, changed = Steps(before), len(steps["t"]), {}
-        batch.target, batch.scheduled = self.updater.facts.target, self.policy.scheduled
+        batch._target, batch.scheduled = self.updater.facts._target, self.policy.scheduled
         batch._rows = torch.arange(rows, device=self.device)
         batch._piece = max(piece, 8192 * (self.policy.encoder.weightless and not central))
         try:
@@ -189,11 +196,14 @@ class Learner(ABC):
                     if not column.ndim:
                         self._from_prepare[name] = column.item()
                         continue
+                    if name == "weights":
+                        raise MethodError("gave the column 'weights', whose name is taken.")
                     if len(column) != rows:
                         raise MethodError(f"gave {name!r} {len(column)} rows, not {rows}.")
                 changed[name] = column
         except MethodError as error:
             raise error.within(self.name, "prepare") from None
+        self.updater.settle_target()
         return batch | changed, changed
 
     def step(self, tensors: Batch, reporting: bool = True) -> Result:
@@ -220,11 +230,21 @@ class Learner(ABC):
         for result in self._recent:
             for name, value in zip(result.metrics, result.tensors[0].tolist()[1:], strict=True):
                 recent[name].append(value)
-        found = self.algorithm.metrics(self.policy.network, self.policy.scheduled)
-        found = found | self._from_prepare | {name: fmean(each) for name, each in recent.items()}
+        found = {"lr": self.policy.scheduled["lr"]} | self._further_metrics() | self._from_prepare
+        found |= {name: fmean(each) for name, each in recent.items()}
         for name in found.keys() & _OWN_METRICS:
             raise UsageError(f"{self.name} reports the metric {name!r}, whose name is taken.")
         return {"updates": self.updater.updates} | found
+
+    @torch.no_grad()
+    def _further_metrics(self) -> dict[str, float]:
+        found = self.algorithm.metrics(self.policy.network, self.policy.scheduled)
+        try:
+            return {k: float(x.item() if isinstance(x, Tensor) else x) for k, x in found.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise UsageError(
+                f"{self.name}.metrics must return a dict of numbers, not {found!r:.60}."
+            ) from None
 
     def get_state(self) -> dict[str, Any]:
         rng = self.rng.bit_generator.state

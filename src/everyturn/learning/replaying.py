@@ -14,6 +14,7 @@ from everyturn.learning.data import Replay
 from everyturn.learning.learner import NEW_MASK, Learner, Round, single_precision
 from everyturn.learning.settings import value_at
 from everyturn.models.acting import TAKEN
+from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors
 from everyturn.models.policy import Policy
 from everyturn.replay.buffer import ReplayBuffer, refitted
@@ -33,6 +34,7 @@ class ReplayLearner(Learner):
                 f"{self.name} takes no recurrent model. Use PPO, or give it history with views=."
             )
         alpha = data.priority_alpha * data.prioritized
+        self.updater.prioritized = data.prioritized
         self.buffer = ReplayBuffer(
             data.buffer_size, alpha, int(self.rng.integers(2**63)), policy.views
         )
@@ -66,6 +68,18 @@ class ReplayLearner(Learner):
         for log in logs:
             self._fresh |= self.buffer._add_log(log)
         self.adding = False
+
+    def preload(self, log: Log) -> None:
+        """Remember steps of a dataset. The buffer would fill a column that they lack with zeros."""
+        self.remember([log])
+        given = {*TAKEN - {GLOBAL_STATE}, *log.extras, *self._prepared, DISCRETE, CONTINUOUS}
+        others = [x for x in self.data.columns if x not in given and not x.startswith("new_")]
+        if others and (steps := self.connect(self.read([log]))):
+            for name in (name for name in others if name not in steps):
+                raise UsageError(
+                    f"{self.name}.data asks for the column {name!r}, which the dataset lacks. "
+                    "Leave out dataset=, or compute that column in prepare()."
+                )
 
     def _prepared_logs(self, logs: Sequence[Log]) -> Sequence[Log]:
         """Copies with the columns of `prepare`. Learner connectors come later, on each sample."""

@@ -56,6 +56,7 @@ class Updater:
         # The target moves last, so it is part of a graph only if every optimizer is.
         self._whole = all(isinstance(each.stepper, AdamStepper) for each in self._groups)
         self.updates = 0
+        self.prioritized = False  # if so, the rows' weights add up to less than 1
         self.graph: Callable[[dict[str, Any], dict[str, float]], Result] | None = None
 
     def _lay_out(self, network: nn.Module, shares: list[tuple[Any, dict[str, Any]]]) -> None:
@@ -82,6 +83,8 @@ class Updater:
     def step(
         self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool
     ) -> Result:
+        self.weights.rebind()
+        self._share_units()
         if isinstance(self._following, PeriodicCopy) and not self.updates % self._following.every:
             self._copy_to_target()
         self.facts._number, self.facts.reporting = self.updates + 1, reporting or bool(self.graph)
@@ -97,12 +100,25 @@ class Updater:
         for group in self._groups:
             if True in (reached := result.reached[group.parts]):
                 group.stepper.finish(reached, scale)
+        if not self._whole:
+            self.weights.rebind()
         if self.target and self._polyak and not self.updates % self._polyak.every:
             if not self._whole:
                 self._move_target(self.tensors, self._polyak.tau)
             if self._polyak.tau:
                 self.target.copy_buffers(self.weights)
         return result
+
+    def settle_target(self) -> None:
+        """Take account of what `prepare` did to the networks."""
+        if self.target:
+            self.target.rebind()
+            self._share_units()
+
+    def _share_units(self) -> None:
+        """Only weights in the same units can be averaged."""
+        if self.target and self.target._value_heads and self._polyak and self._polyak.tau:
+            self.target.copy_units(self.weights)
 
     def update(
         self, tensors: list[Tensor], parts: list[Any], batch: Any, numbers: Mapping[str, Any]
@@ -117,7 +133,7 @@ class Updater:
             gradients = _gradients(loss.total, parts)
             if True not in (reached := [each is not None for each in gradients]):
                 raise MethodError(_UNREACHED)
-            reports = _reports(loss, batch) if self.facts.reporting else []
+            reports = _reports(loss, batch, self.prioritized) if self.facts.reporting else []
         except MethodError as error:
             raise error.within(self.name, "loss") from None
         if False in reached:
@@ -201,7 +217,9 @@ def _gradients(total: Tensor, parts: list[Tensor]) -> Any:
     return _engine_run_backward((total,), one, False, False, tuple(parts), **options)
 
 
-def _reports(loss: Loss, batch: Batch) -> list[Tensor]:
+def _reports(loss: Loss, batch: Batch, prioritized: bool) -> list[Tensor]:
+    if prioritized:
+        batch = Batch(weights=batch["weights"] / batch["weights"].sum())
     found, rows = [total := loss.total.detach()], batch["weights"].shape
     for name, each in loss.metrics.items():
         if each is loss.total:

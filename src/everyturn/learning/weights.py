@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from everyturn.errors import UsageError
+from everyturn.models.layers import MLP, PopArt
+
 _HOMES = WeakIdKeyDictionary()  # the vector that each parameter is a view of, and where it starts
 
 
@@ -21,6 +24,8 @@ class Weights:
         self._runs = [[network.get_parameter(name) for name in run] for run in runs]
         self.parts = [part for run in self._runs for part in run]
         self.blocks = [_block(run) for run in self._runs]
+        self._addresses = [*map(Tensor.data_ptr, self.parts)]
+        self._value_heads = [each for each in network.modules() if isinstance(each, PopArt)]
         # Each tensor by its owner and key, since a layer may replace it.
         modules, placed = list(network.modules()), set(self.parts)
         self.buffer_slots = [(each._buffers, key) for each in modules for key in each._buffers]
@@ -36,7 +41,26 @@ class Weights:
         pairs = zip(blocks, self._runs, strict=True)
         return [view for block, run in pairs for view in views_like(block, run)]
 
+    def rebind(self) -> None:
+        """Bring back the parameters whose `data` was replaced, with their new values."""
+        if [*map(Tensor.data_ptr, self.parts)] == self._addresses:
+            return
+        views, values = self.split(self.blocks), [part.detach().clone() for part in self.parts]
+        for name, part, view, value in zip(self.names, self.parts, views, values, strict=True):
+            if value.shape != view.shape:
+                raise UsageError(f"The parameter {name!r} must keep the shape {list(view.shape)}.")
+            part.data = view.copy_(value)
+        for module in self.network.modules():
+            if isinstance(module, MLP):
+                module._live = 0, []
+
+    def copy_units(self, source: "Weights") -> None:
+        """Give each value head the units of the source's, without changing its predictions."""
+        for mine, theirs in zip(self._value_heads, source._value_heads, strict=True):
+            mine._rescale(*theirs.moments.tolist())
+
     def copy_buffers(self, source: "Weights") -> None:
+        self.copy_units(source)
         for (mine, key), (theirs, _) in zip(self.buffer_slots, source.buffer_slots, strict=True):
             old, new = mine[key], theirs[key]
             if old is not None and new is not None and old.shape == new.shape:

@@ -35,6 +35,7 @@ class Inference:
     ) -> None:
         self.algorithm, self.name, self.network = algorithm, type(algorithm).__name__, network
         self.encoder, self.actions, self.device = encoder, actions, CPU
+        self.dtypes: dict[str, np.dtype[Any]] = {LOGP: np.dtype(np.float32)}  # of stored columns
         self.recurrent = bool(getattr(network, "state_size", 0))
         self.actor: Callable[[Decision], Chosen] = algorithm.actor(network)
         if not callable(self.actor):
@@ -214,6 +215,14 @@ class Decision:
         if name not in (DISCRETE, CONTINUOUS):
             if values.shape[:1] != (self._rows,) or (name == LOGP and values.ndim != 1):
                 raise self._misshapen(f"gave {name!r}", values, *() if name == LOGP else ["..."])
+            if self.explore and not self._inference.tracing:
+                first = self._inference.dtypes.setdefault(name, values.dtype)
+                rule: Any = "safe" if first.kind in "SU" else "same_kind"
+                if first != values.dtype and not np.can_cast(values.dtype, first, rule):
+                    raise MethodError(
+                        f"gave {name!r} as {values.dtype}, which its column of {first} cannot "
+                        "hold. Give it one dtype from the first step on."
+                    )
             return values
         width = len(code.counts) if name == DISCRETE else code.continuous
         values = values[:, None] if values.ndim == 1 and width == 1 else values

@@ -121,5 +121,11 @@ class ActionCode:
 
 
 def masked(values: Tensor, mask: Tensor | None) -> Tensor:
-    """`values` [N, n], but far below any other where `mask` [N, n] forbids an action."""
-    return values if mask is None else values.where(mask, ILLEGAL)
+    """`values` [..., N, n], but far below any other where `mask` [N, n] forbids an action."""
+    try:
+        return values if mask is None else values.where(mask, ILLEGAL)
+    except RuntimeError as error:
+        raise UsageError(
+            f"masked cannot apply the mask to values of the shape {list(values.shape)}. For values "
+            f"[N, n, more], give it mask[:, :, None]. {error}"
+        ) from None

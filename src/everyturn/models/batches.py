@@ -60,10 +60,23 @@ class Batch(dict[str, Any]):
         return self._like(later)
 
 
-class Steps(Batch):
+class WithTarget:
+    _target: Any
+
+    @property
+    def target(self) -> Any:
+        """The target network."""
+        if self._target is None:
+            raise MethodError(
+                "read the target network, but there is none. Return Polyak or PeriodicCopy from "
+                "target()."
+            )
+        return self._target
+
+
+class Steps(Batch, WithTarget):
     """New steps, for `prepare`. `continues` says where the row below is an agent's next step."""
 
-    target: Any  # the target network, or None
     scheduled: Mapping[str, float]
     _rows: Tensor  # 0 to N - 1
     _piece: int  # how many rows `map` takes at once

@@ -113,8 +113,12 @@ class PopArt(MLP):
         (mean, deviation), seen = self.moments.tolist(), returns.numpy(force=True)
         share, gap = 0.1 if deviation else 1.0, float(seen.mean()) - mean
         variance = (1 - share) * (deviation**2 + share * gap**2) + share * float(seen.var())
-        new_mean, new_deviation = mean + share * gap, max(variance**0.5, 1e-4)
-        if deviation:
+        self._rescale(mean + share * gap, max(variance**0.5, 1e-4))
+
+    @torch.no_grad()
+    def _rescale(self, new_mean: float, new_deviation: float) -> None:
+        mean, deviation = self.moments.tolist()
+        if deviation and (mean, deviation) != (new_mean, new_deviation):
             weight, bias = self.tensors()[-2:]
             weight.mul_(deviation / new_deviation)
             bias.mul_(deviation).add_(mean - new_mean).div_(new_deviation)

@@ -15,5 +15,9 @@ class Source:
         """What went wrong since the last call, as counts to add to the metrics."""
         return {}
 
+    def abandoned(self) -> list[str]:
+        """The episodes that were lost since the last call, and so will never end."""
+        return []
+
     def close(self) -> None:
         pass

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,6 +55,8 @@ class Learners(dict[str, Learner]):
         self, policy_set: TrainingSet, settings: RunSettings, start: StartingRun | None = None
     ) -> None:
         self._policy_set, self._settings, self._start = policy_set, settings, start
+        if start:  # as in a resumed run, what was trained apart stays apart
+            policy_set.owners.separate = start.separate
         self._planned = 0  # environment steps in this call of `train`
 
     def catch_up(self) -> None:
@@ -62,7 +64,8 @@ class Learners(dict[str, Learner]):
         for name, policy in self._policy_set.policies.items():
             if name not in self:
                 if self._start:  # first, so that a target network is a copy of these weights
-                    self._start.copy_to(policy)
+                    trained = [each.policy for each in self.values() if each.updater.updates]
+                    self._start.copy_to(policy, trained)
                 data = data_of(policy.algorithm)
                 kind: Any = ReplayLearner if isinstance(data, Replay) else EpochLearner
                 self[name] = kind(policy, data, seed_for(self._settings.seed, f"learn {name}"))
@@ -76,6 +79,11 @@ class Learners(dict[str, Learner]):
         self.catch_up()
         for name, learner in self.items():
             learner.learn([_share(rollout, name) for rollout in rollouts], now)
+
+    def abandon(self, episodes: Collection[str] | None = None) -> None:
+        """These episodes will never end. By default, that holds for all that are running."""
+        for learner in self.values():
+            learner.abandon(episodes)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -106,7 +114,7 @@ class Learners(dict[str, Learner]):
         if self._settings.dataset and (buffered := self._buffered()):
             for part, rows in open_dataset().once():
                 if part.actor in buffered:
-                    buffered[part.actor].remember([part.log.delivering(rows)])
+                    buffered[part.actor].preload(part.log.delivering(rows))
 
     @contextmanager
     def tuned(self, steps: int, env_steps: int) -> Iterator[None]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
+from everyturn.learning.algorithm import prepares
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import ActorLog, Rollout
 from everyturn.sampling.source import Source
@@ -54,11 +55,21 @@ class DatasetSource(Source):
                 if name in owners.values():
                     yield ActorLog(name, policy.adopt(log), policy.reader), rows[names == name]
 
+    def _by_episode(self, part: ActorLog) -> bool:
+        """`prepare` must see whole episodes. The learner shuffles their rows afterwards."""
+        return prepares(self._policy_set.policies[part.actor].algorithm)
+
+    def _shuffled(self, part: ActorLog, rows: Array) -> Array:
+        if not self._by_episode(part):
+            return self._rng.permutation(rows)
+        episodes, numbers = np.unique(part.log.rows["episode"][rows], return_inverse=True)
+        return rows[self._rng.permutation(len(episodes))[numbers].argsort(kind="stable")]
+
     def _refill(self) -> None:
         for _ in range(2):
             for logs in self._blocks:
                 self._pending = [
-                    (part, self._rng.permutation(rows)) for part, rows in self._parts(logs)
+                    (part, self._shuffled(part, rows)) for part, rows in self._parts(logs)
                 ]
                 if self._pending:
                     return
@@ -69,6 +80,9 @@ class DatasetSource(Source):
         if not self._pending:
             self._refill()
         part, rows = self._pending.pop(0)
+        if len(rows) > ticks and self._by_episode(part):
+            episodes = part.log.rows["episode"][rows[ticks - 1 :]]
+            ticks += int(np.count_nonzero(episodes == episodes[0])) - 1
         if len(rows) > ticks:
             self._pending.append((part, rows[ticks:]))
         part = part._replace(log=part.log.delivering(rows[:ticks]))

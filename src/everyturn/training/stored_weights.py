@@ -4,7 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from everyturn.errors import UsageError
+from everyturn.models.policy import Policy
 from everyturn.policies import config_io
 from everyturn.policies.records import are_separate, read_records, require_distinct, require_shared
 from everyturn.policies.spec import TrainedPolicy, game_in, probe_in, spaces_in
@@ -39,24 +42,48 @@ class StartingRun:
         with damage_reported(folder):
             self._records = read_records(saved["policies"]["policies"])
             self._spaces = {name: spaces_in(each).key for name, each in self._records.items()}
+        self.separate = are_separate(self._records)
+        self._given: dict[Any, tuple[str, Any]] = {}  # for each tensor, a policy and the values
 
-    def copy_to(self, policy: TrainedPolicy) -> None:
-        """Give a policy the weights and statistics of its match in this run."""
+    def copy_to(self, policy: TrainedPolicy, trained: Iterable[Policy]) -> None:
+        """Give a policy the weights and statistics of its match in this run.
+
+        What it shares with a policy that is `trained` already stays as it is.
+        """
         record = self._match(policy)
         for key, old, new in _changes(record, policy, _ACTING):
             raise UsageError(
                 f"start_from: {self._folder} has {key}={old}, but policy {policy.name!r} has {new}."
             )
         theirs, mine = record["state"], policy.get_state()
-        mine["weights"] |= {
-            key: each for key, each in theirs["weights"].items() if key in mine["weights"]
-        }
+        kept = {x for each in trained for x in each.network.state_dict(keep_vars=True).values()}
+        for key, tensor in self._taking(policy, theirs["weights"]).items():
+            if tensor not in kept:
+                mine["weights"][key] = theirs["weights"][key]
         mine["connectors"]["env_to_module"] = theirs["connectors"]["env_to_module"]
         learners = [each["connectors"]["learner"] for each in (mine, theirs)]
         alike = not _changes(record, policy, ("learner", "normalize_rewards"))
         if alike and len(learners[0]) == len(learners[1]):  # values are in the rewards' scale
             mine["connectors"]["learner"] = learners[1]
         policy.set_state(mine)
+
+    def _taking(self, policy: TrainedPolicy, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The tensors of the policy for which there are `stored` values, by name."""
+        tensors = policy.network.state_dict(keep_vars=True)
+        if not stored.keys() & dict(policy.network.named_parameters(remove_duplicate=False)):
+            raise UsageError(
+                f"start_from: {self._folder} has the weights {list(stored)!s:.200}, but policy "
+                f"{policy.name!r} has none of those names. It has {list(tensors)!s:.200}."
+            )
+        tensors = {key: each for key, each in tensors.items() if key in stored}
+        for key, tensor in tensors.items():
+            first, values = self._given.setdefault(tensor, (policy.name, stored[key]))
+            if values is not stored[key] and not np.array_equal(values, stored[key]):
+                raise UsageError(
+                    f"start_from: the weights {key!r} of policies {first!r} and {policy.name!r} "
+                    "were trained apart, but are now one module. Give each a module of its own."
+                )
+        return tensors
 
     def _match(self, policy: TrainedPolicy) -> Mapping[str, Any]:
         names = [policy.name] if policy.name in self._records else self._records

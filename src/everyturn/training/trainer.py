@@ -304,6 +304,7 @@ class Trainer:
         """Sample and learn once. Returns whether that reached the goal."""
         metrics, policy_set, goal = self._metrics, self._policy_set, self._saver.goal
         if not (source := self._source):
+            self._learners.abandon()
             with interrupts.allowed():
                 source = self._start_sampling()
         began, ticks = time.perf_counter(), self._next_ticks(source)
@@ -320,6 +321,8 @@ class Trainer:
         finally:
             if faults := source.faults():
                 metrics.faults.update(faults)
+        if abandoned := source.abandoned():
+            self._learners.abandon(abandoned)
         for rollout in rollouts:
             metrics.count(rollout, policy_set.policies, policy_set.frozen)
         if policy_set.pool:
