@@ -11,6 +11,7 @@ from everyturn.models.layers import MLP
 _OF_EVERY_MODULE = vars(nn.Module()).keys()
 _WITH_CACHES = MLP | Encoder | nn.RNNBase  # their private attributes are their own business
 _SIMPLE = {bool, int, float, str, type(None)}
+_CONTAINERS, _ARRAYS = (list, tuple, dict), (np.ndarray, np.generic)
 
 
 class Attributes:
@@ -44,9 +45,9 @@ def _mark(value: Any) -> Any:
     """What stays equal until `value` changes, also in place. Other objects count by identity."""
     if type(value) in _SIMPLE:
         return value
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, _CONTAINERS):
         return [*map(_mark, value.items() if isinstance(value, dict) else value)]
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _ARRAYS):
         return value.tobytes()
     if type(value) is Tensor and not value.is_inference():
         return id(value), value._version
