@@ -81,9 +81,9 @@ class TableReader:
         lasts, spaces = counts.cumsum() - 1, AgentSpaces.shared(*self._spaces[group])
         log = Log(spaces.obs, spaces.actions, len(steps) + len(agents) + 1)
         log.size, whole, heads = log.capacity, AgentLog(log, None, spaces), steps[lasts] + 1
-        log.t[steps + 1], log.tick[steps + 1] = flat["t"] + 1, flat["tick"] + flat["durations"]
+        log.tick[steps + 1] = flat["tick"] + flat["durations"]
         log.t[steps], log.tick[steps], log.rewards[steps] = flat["t"], flat["tick"], flat["rewards"]
-        log.status[steps], log.next[steps], log.prev[steps + 1] = rules.CLOSED, steps + 1, steps
+        rules.close_stored(log.rows, steps)
         self._fill(suffixed("obs", group), spaces.obs, log.obs, table, steps)
         self._fill(suffixed("actions", group), spaces.actions, log.actions, table, steps)
         self._fill(suffixed("new_obs", group), spaces.obs, log.obs, table[lasts], heads)

@@ -179,10 +179,10 @@ class AgentLog:
     def begin_at(self, first: int, t: int) -> "AgentLog":
         """Make row `first` index 0, at the timestep `t`, and link the rows anew."""
         log, head, self.first, self.t_started = self.log, self.head, first, t
-        rows = np.arange(head + 1)
-        log.status[1:first], log.status[first:head] = rules.HISTORY, rules.CLOSED
-        log.prev[1 : head + 1], log.t[1 : head + 1] = rows[:-1], rows[1:] + (t - first)
-        log.next[1:head], log.next[head] = rows[2:], 0
+        if head:
+            log.prev[1], log.t[1], log.next[head] = 0, t - first + 1, 0
+            rules.close_stored(log.rows, np.arange(1, head))
+        log.status[1:first] = rules.HISTORY
         return self
 
     def take(self, rows: Array, places: Array | None = None) -> "AgentLog":

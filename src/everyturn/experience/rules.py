@@ -138,6 +138,13 @@ def write_steps(rows: Array, head: int, rewards: Array) -> None:
 
 
 @kernel
+def close_stored(rows: Array, steps: Array) -> None:
+    """Close `steps`, which have their rewards already, each on the row right after it."""
+    for step in steps:
+        observe(rows, step, step + 1, rows[step + 1].tick)
+
+
+@kernel
 def _identify(row: Array, who: Array) -> None:
     row["order"], row["rank"] = who["order"], who["rank"]
     row["episode"], row["agent"] = who["episode"], who["agent"]

@@ -72,7 +72,7 @@ class Ring:
         if unjoined and self.history:
             copied |= source.needed_by(np.array(unjoined), self.history)
 
-        count = np.count_nonzero(copied)
+        count = int(np.count_nonzero(copied))
         if count > len(self._free):
             self._reclaim(len(steps), count, [tail for _, _, tail, _ in joins])
         places = np.zeros(source.size, np.int64)
