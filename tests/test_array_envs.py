@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import everyturn as et
+from everyturn.envs.games.connect_four import ConnectFour
+from everyturn.errors import EnvError
 from everyturn.sampling.collector import Collector
 from tests.array_toys import Echo, Herd, NamedBySlot, ScheduleArrays
 from tests.release.golden import columns_of
@@ -197,10 +199,22 @@ class Unseeded(Echo):
         super().start(num_envs, None)
 
 
+def test_a_reset_that_gives_only_its_own_rows_is_named():
+    class Narrow(ConnectFour):
+        def reset(self, envs):
+            tick = super().reset(envs)
+            return et.ArrayTick(tick.obs, observes=tick.observes[envs])
+
+    with pytest.raises(EnvError, match=r"observes has shape.*came from reset\(\)"):
+        et.Runner(Narrow, num_envs=8).sample(50)
+
+
 def test_inspect_checks_several_copies(cli):
     report = cli("inspect", "tests.array_toys:Echo")
     assert "an array environment" in report
     assert "ignores its seed" not in report
+    assert "No 'action_mask' was found" in cli("inspect", "CartPole-v1")
+    assert "No 'action_mask'" not in cli("inspect", "everyturn:connect_four")
     assert "start(seed)" in cli("inspect", f"{__name__}:Unseeded")
     assert "state() has shape (1, 6)" in cli("inspect", f"{__name__}:Transposed", fails=True)
 

@@ -210,6 +210,8 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
                     "Action masks come in the "
                     f"{'observation' if actor.spaces.masks.in_obs else 'info'}."
                 )
+            elif actor.spaces.masks.width:
+                yield f"No {MASK!r} was found in the observation or the info, so none is used."
             for leaf, column in zip(log.obs_layout.leaves, log.obs, strict=True):
                 name, seen = leaf_name("obs", leaf.path), column[1 : log.size]
                 if not leaf.numeric:

@@ -65,6 +65,14 @@ class ArrayEnvs(Envs):
 
     def restart(self, ended: Array, seed_of: SeedOf) -> Tick:
         given = _array_tick(self.env.reset(self._sent(ended.copy())), "reset")
+        try:
+            return self._first(given, ended)
+        except ContractError:
+            raise
+        except EnvError as error:
+            raise EnvError(f"{error} That came from reset(), whose arrays have all rows.") from None
+
+    def _first(self, given: ArrayTick, ended: Array) -> Tick:
         self._joined[ended] = self._ended[ended] = False
         observes = np.zeros(self._shape, bool)
         observes[ended] = True if given.observes is None else self._observes(given)[ended]
