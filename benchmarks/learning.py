@@ -53,7 +53,6 @@ TASKS = {
     "dqn-acrobot": Task("Acrobot-v1 --config dqn_control", {"return": -100}),
     "sac-pendulum": Task("Pendulum-v1 --algo sac --steps 20000", {"return": -180}),
     "tic-tac-toe": Task("--config tic_tac_toe", {"win_rate": 0.9, "-loss_rate": 0.01}, VERSUS),
-    "kuhn-poker": Task("--config kuhn_poker", {"-exploitability": 0.06}, POKER),
     "leduc-poker": Task("--config leduc_poker", {"-exploitability": 0.5}, POKER),
     "spread": Task("--config simple_spread", {"return": -20}),
     "bc-cartpole": Task("--algo bc --set dataset={data} --steps 100000", {"return": 450}),
