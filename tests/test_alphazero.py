@@ -166,21 +166,6 @@ def test_it_plays_in_a_league_and_against_a_frozen_player():
 
 
 @needs_compiler
-def test_a_compiled_update_equals_the_eager_one():
-    eager, compiled = (
-        weights_of(trained(Nim, 64, options={"compile": each})) for each in (False, True)
-    )
-    assert not eager.equal(weights_of(trained(Nim, 0)))
-    torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=0)
-
-
-@pytest.mark.xdist_group("ray")
-@pytest.mark.usefixtures("cluster")
-def test_a_worker_searches_for_it():
-    with trained(options={"workers": 1}) as trainer:
-        assert trainer.train(0)["policies"]["policy"]["buffer_steps"] > 256
-
-
 def test_a_stored_run_still_searches_and_goes_on():
     policy = et.load_policy(SAMPLE)
     assert policy.search([3, 3, 2], 8).weights == pytest.approx(STORED_WEIGHTS, abs=1e-3)

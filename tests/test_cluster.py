@@ -213,7 +213,8 @@ class TestOnOneNode:
     @pytest.mark.parametrize("fault", ["hang", "raise", "die"])
     def test_a_failed_worker_is_replaced_and_no_broken_episode_is_terminal(self, tmp_path, fault):
         kept, keep = keeper()
-        settings = {"workers": 2, "num_envs": 1, "worker_timeout": 2, "learner": [keep]}
+        timeout = 15 if fault == "hang" else 120  # a new worker's first round loads the kernels
+        settings = {"workers": 2, "num_envs": 1, "worker_timeout": timeout, "learner": [keep]}
         with et.Trainer(lambda: Faulty(tmp_path, fault), et.PPO(**QUICK), **settings) as trainer:
             metrics = trainer.train(160)
             assert (metrics["restarts"], metrics["lost_steps"]) == (1, 16)

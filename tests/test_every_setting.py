@@ -222,7 +222,8 @@ def test_every_setting_is_tried():
     }
     public = (getattr(et, name) for name in et.__all__)
     with_settings = {each for each in public if hasattr(each, "model_fields")}
-    assert {each for each in with_settings if each.__name__ != "Algorithm"} < set(TRIES)
+    # AlphaZero needs a game, so test_alphazero.py tries its settings.
+    assert with_settings - {et.Algorithm, et.AlphaZero} < set(TRIES)
 
 
 @pytest.mark.parametrize("kind", TRIES, ids=lambda kind: kind.__name__)

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import everyturn as et
+from everyturn.learning.updater import Updater
 from tests.toys import QUICK, Toy, weights_of
 
 FIRST_RELEASE = Path(__file__).parent / "samples" / "release-0.1.0" / "run-folder"
@@ -199,7 +200,7 @@ def test_a_second_trainer_on_one_folder_is_refused_or_takes_it_over(tmp_path):
 
 
 def test_a_second_ctrl_c_in_an_update_saves_the_last_whole_round(tmp_path, monkeypatch):
-    whole, grad = trainer_of(), torch.autograd.grad
+    whole, update = trainer_of(), Updater.update
     whole.train(48)
 
     def impatient(*arguments, **keywords):
@@ -208,9 +209,9 @@ def test_a_second_ctrl_c_in_an_update_saves_the_last_whole_round(tmp_path, monke
                 trainer._learners["policy"].updater.weights.blocks[0].add_(1)  # half an update
             signal.raise_signal(signal.SIGINT)
             signal.raise_signal(signal.SIGINT)
-        return grad(*arguments, **keywords)
+        return update(*arguments, **keywords)
 
-    monkeypatch.setattr(torch.autograd, "grad", impatient)
+    monkeypatch.setattr(Updater, "update", impatient)
     with pytest.raises(KeyboardInterrupt) as stop, trainer_of(out=tmp_path) as trainer:
         trainer.train(999)
     assert saved_steps(tmp_path) == 48
