@@ -91,3 +91,19 @@ def test_kernels_run_where_no_cache_can_be_written(python, tmp_path):
         f"{blocked!r})); import loops; print(loops.twice(21), loops.twice.stats.cache_path)"
     )
     assert found == "42 None\n"
+
+
+def test_a_wrapper_with_its_own_last_is_asked_and_gives_the_same_steps():
+    class Counting(pettingzoo.utils.BaseWrapper):
+        calls = 0
+
+        def last(self, observe=True):
+            Counting.calls += 1
+            return self.env.last(observe)
+
+    def game():
+        return pettingzoo.make("aec", "classic/connect_four-v3")
+
+    plain, wrapped = (et.Runner(x).sample(80).batch() for x in (game, lambda: Counting(game())))
+    np.testing.assert_equal(wrapped, plain)
+    assert Counting.calls > 80

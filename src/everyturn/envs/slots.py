@@ -86,7 +86,7 @@ class SlottedEnvs(Envs):
             seating, ended, infos = self._seatings[env], answer.ended, answer.infos
             places, spaces_of, over = seating.places, seating.spaces, answer.over
             for agent, reward in answer.rewards.items():
-                if type(reward) is not float or not -3e38 < reward < 3e38:
+                if type(reward) not in (float, int) or not -3e38 < reward < 3e38:
                     try:
                         reward = checked_reward(reward)
                     except BadValueError as error:
@@ -96,7 +96,7 @@ class SlottedEnvs(Envs):
                     amounts.append(reward)
                     seen[spaces_of.get(agent)]  # groups act in the order of their first mention
                 elif reward:
-                    unplaced.append((env, agent, reward, agent in seating.ended))
+                    unplaced.append((env, agent, float(reward), agent in seating.ended))
             for agent, obs in answer.obs.items():
                 must_act = not (over or agent in ended)
                 if (spaces := spaces_of.get(agent)) is None:

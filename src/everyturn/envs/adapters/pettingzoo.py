@@ -57,7 +57,7 @@ class AECAdapter(_ZooAdapter):
             agent = env.agent_selection
             if agent in answer.ended:
                 raise EnvError(f"Agent {agent!r} has ended, but step(None) did not remove it.")
-            obs, _, terminated, truncated, info = env.last()
+            obs, _, terminated, truncated, info = self._last(agent)
             terminated = checked_flag(terminated, "terminated", agent, self.now)
             truncated = checked_flag(truncated, "truncated", agent, self.now)
             answer.obs[agent], answer.infos[agent] = snapshot(obs), copy_info(info, self.keep_infos)
@@ -72,6 +72,14 @@ class AECAdapter(_ZooAdapter):
                 self._restarted = not (env.terminations[agent] or env.truncations[agent])
         answer.over, answer.terminated = True, any(answer.ended.values())
         return answer
+
+    def _last(self, agent: Agent) -> Any:
+        """PettingZoo's own `last()` reads two more attributes, each through every wrapper."""
+        env = self.env
+        if getattr(env.last, "__qualname__", "") != "AECEnv.last" or env.last.__self__ is not env:
+            return env.last()
+        obs = env.observe(agent)
+        return obs, 0, env.terminations[agent], env.truncations[agent], env.infos[agent]
 
 
 class ParallelAdapter(_ZooAdapter):
