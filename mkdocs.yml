@@ -11,6 +11,7 @@ nav:
       - Views and memory: views.md
       - Connectors: connectors.md
       - Multi-agent training: multi-agent.md
+      - Teams: teams.md
       - Board games and poker: games.md
       - Write an algorithm: algorithms.md
       - Rollouts and episodes: episodes.md

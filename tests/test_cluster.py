@@ -24,7 +24,7 @@ from tests.schedules import (
     steps_of,
     view_arguments,
 )
-from tests.toys import QUICK, Toy, counting, keeper, weights_of
+from tests.toys import QUICK, Crowd, Toy, counting, keeper, weights_of
 
 pytestmark = [
     pytest.mark.xdist_group("ray"),
@@ -181,6 +181,15 @@ class TestOnOneNode:
         assert len(theirs) >= 3
         assert theirs.items() <= hashes.items()
         assert len(set(hashes.values())) == 9
+
+    def test_workers_give_the_learner_whole_teams(self):
+        kept, keep = keeper()
+        settings = {"teams": lambda agent: agent == "b", "league": True, "learner": [keep]}
+        with et.Trainer(lambda: Crowd("abc"), et.PPO(**QUICK), workers=1, **settings) as trainer:
+            (snapshot,) = trainer.train(128)["league"]["snapshots"]
+        ids, agents = kept.column("eps_id"), kept.column("agent_id")
+        assert Counter("".join(sorted({*agents[ids == x]})) for x in {*ids}) == {"ac": 16, "b": 16}
+        assert snapshot["wins"] + snapshot["draws"] + snapshot["losses"] == 32
 
     def test_with_a_lag_fast_workers_go_on_and_no_step_of_the_slow_one_is_lost(self, tmp_path):
         class Gated(Toy):

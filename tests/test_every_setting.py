@@ -136,6 +136,7 @@ TRIES = {
         "env_args": {"length": 6},
         "late_rewards": True,
         "assign": {"a": "one", "b": "two"},
+        "teams": Try([["b"], ["a"]], {"league": True}),
         "league": True,
         "model": Encoder,
         "views": {"last": et.View(shift=-1)},

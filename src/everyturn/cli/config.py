@@ -13,7 +13,7 @@ from everyturn.errors import UsageError, suggest
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 _LARGEST = 2**20  # characters
-_CODE = ("model", "env_to_module", "module_to_env", "learner", "assign", "algorithm")
+_CODE = ("model", "env_to_module", "module_to_env", "learner", "assign", "teams", "algorithm")
 _NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
     r"env|out|dataset|start_from|eval_opponent|assign\..+|policies\.[^.]+\.frozen"
 )
@@ -98,6 +98,8 @@ def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _imported(key: str, value: Any) -> Any:
+    if key == "teams" and not (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value)):
+        return value  # an agent's id may have a colon
     if isinstance(value, list):
         return [_imported(key, each) for each in value]
     if isinstance(value, dict) and key != "assign" and "connector" not in value:

@@ -45,9 +45,12 @@ def report_text(report: Mapping[str, Any]) -> str:
             bounds = report.get(f"{key}_interval")
             interval = "(95%: {} to {})".format(*map(number, bounds)) if bounds else ""
             rows.append([key.replace("_", " "), number(report[key]), interval])
-    returns = report["returns"]
+    returns, seats, teams = report["returns"], report.get("seats", {}), report.get("teams")
+    for team in seats if teams else ():
+        members = ", ".join(labels(report["teams"][team]))
+        rows.append([f"win rate as team {team}", number(seats[team]["win_rate"]), members[:60]])
     for agent, label in [*zip(returns, labels(returns), strict=True)][: 20 * (len(returns) > 1)]:
-        seat = report.get("seats", {}).get(agent)
+        seat = None if teams else seats.get(agent)
         wins = f"wins {seat['win_rate']:.3g}" if seat else ""
         rows.append([f"return as {label}", number(returns[agent]), wins])
     return table(rows)

@@ -40,6 +40,14 @@ Code = Annotated[
         help="Your own algorithm, model or connectors, if the run had any.",
     ),
 ]
+CodeAndTeams = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Your own algorithm, model or connectors as MODULE:NAME, or other teams.",
+    ),
+]
 Env = Annotated[str | None, Option(help="The environment, if it was your own code: MODULE:NAME.")]
 EnvArgs = Annotated[
     list[str] | None,
@@ -205,9 +213,9 @@ def evaluate(
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
-    code: Code = None,
+    code: CodeAndTeams = None,
 ) -> None:
-    """Evaluate a run, from every seat if there is an opponent."""
+    """Evaluate a run, as every team in turn if there is an opponent."""
     from everyturn.envs.ids import factory_of
     from everyturn.evaluation import reports, video
     from everyturn.policies.saved_env import saved_env
@@ -217,7 +225,7 @@ def evaluate(
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
         policy_set, (source, args) = (
-            _policy_set(folder, code).searching(simulations),
+            _policy_set(folder, code, "teams").searching(simulations),
             saved_env(folder, env, _args(env_args)),
         )
         if gif:
@@ -236,14 +244,14 @@ def tournament(
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
-    code: Code = None,
+    code: CodeAndTeams = None,
 ) -> None:
     """Play a round robin between runs."""
     from everyturn.evaluation.tournament import round_robin
 
     with contextlib.redirect_stdout(sys.stderr):
         result = round_robin(
-            folders, episodes, env=env, seed=seed, env_args=_args(env_args), **_code(code)
+            folders, episodes, env=env, seed=seed, env_args=_args(env_args), **_code(code, "teams")
         )
     names = list(result["scores"])
     rows = [
@@ -269,13 +277,13 @@ def play(
     simulations: Simulations = None,
     env: Env = None,
     env_args: EnvArgs = None,
-    code: Code = None,
+    code: CodeAndTeams = None,
 ) -> None:
     """Play a turn-based game against a run."""
     from everyturn.cli.playing import play_game
     from everyturn.policies.saved_env import saved_env
 
-    policy_set = _policy_set(folder, code).searching(simulations)
+    policy_set = _policy_set(folder, code, "teams").searching(simulations)
     play_game(policy_set, *saved_env(folder, env, _args(env_args)), seat, explore, seed)
 
 
@@ -356,19 +364,21 @@ def _args(pairs: list[str] | None) -> dict[str, Any]:
     return with_pairs({}, [f"env_args.{pair}" for pair in pairs or []]).get("env_args", {})
 
 
-def _code(pairs: list[str] | None) -> dict[str, Any]:
+def _code(pairs: list[str] | None, *more: str) -> dict[str, Any]:
     code = with_imports(with_pairs({}, pairs or []))
-    for key in code.keys() - {"algorithm", "model", "env_to_module", "module_to_env"}:
-        raise UsageError(
-            f"Here --set takes algorithm, model, env_to_module or module_to_env, not {key!r}."
-        )
+    *keys, last = *more, "algorithm", "model", "env_to_module", "module_to_env"
+    for key in code.keys() - {*keys, last}:
+        raise UsageError(f"Here --set takes {', '.join(keys)} or {last}, not {key!r}.")
     return code
 
 
-def _policy_set(folder: Path, code: list[str] | None) -> Any:
+def _policy_set(folder: Path, pairs: list[str] | None, *more: str) -> Any:
+    from everyturn.experience.teams import Teams
     from everyturn.policies.policy_set import load_policy_set
 
-    return load_policy_set(folder, **_code(code))
+    code = _code(pairs, *more)
+    policy_set = load_policy_set(folder, **{key: code[key] for key in code if key != "teams"})
+    return policy_set.in_teams(Teams(code["teams"])) if "teams" in code else policy_set
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.log import Log
-from everyturn.policies.league import result_of
 from everyturn.policies.policy_set import PolicySet
 from everyturn.sampling.actors import Actor, Choice
 from everyturn.sampling.collector import Collector
@@ -115,6 +114,7 @@ def play_game(
         if seat not in seats:
             raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
         you = seats[seat]
+        team = policy_set.teams.of(you)
         person = _Person(collector.spaces(you), collector.envs)
 
         def show_the_end() -> None:
@@ -130,5 +130,5 @@ def play_game(
             say("\nYou left the game.")
             return
     returns = collector.results[0].returns
-    say(("You lose.", "A draw.", "You win.")[result_of(returns, you)])
+    say(("You lose.", "A draw.", "You win.")[policy_set.teams.result(returns, team)])
     say("Returns: " + ", ".join(f"{agent} {number(value)}" for agent, value in returns.items()))

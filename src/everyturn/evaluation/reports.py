@@ -1,9 +1,9 @@
-"""Evaluation: new episodes without learning, against an opponent from every seat."""
+"""Evaluation: new episodes without learning, as every team against an opponent."""
 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from statistics import fmean, stdev
 from typing import Any
@@ -14,9 +14,9 @@ from everyturn.envs.tick import Agent, Envs
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation import openspiel
 from everyturn.evaluation.generators import generators_restored
-from everyturn.evaluation.survey import survey
+from everyturn.evaluation.survey import require_members, survey
 from everyturn.experience.log import Log
-from everyturn.policies.league import result_of
+from everyturn.experience.teams import Team, Teams
 from everyturn.policies.policy_set import TRAINED, PolicySet, player_of
 from everyturn.policies.spec import seed_for
 from everyturn.sampling.actors import Actor, Choice, PolicyMapping
@@ -45,13 +45,15 @@ def evaluate(
     searching = openspiel.names_mcts(opponent)
     rival = opponent if opponent is None or searching else player_of(opponent)
     explore = isinstance(rival, PolicySet) if explore is None else explore
-    own, seats = policy_set.seated(explore), list[Agent]()
+    own, teams, seats = policy_set.seated(explore), policy_set.teams, dict[Team, list[Agent]]()
 
     seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, collector.size))
 
     def matchmaker(number: int, rng: np.random.Generator) -> PolicyMapping:
+        seat = _seat(seats, number) if seats else None
+
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
-            opposes = seats and agent != seats[number % len(seats)]
+            opposes = seats and teams.of(agent) != seat
             actor = (others if opposes else own)(agent, spaces)
             return seeded(actor) if getattr(actor, "explore", True) else actor
 
@@ -66,12 +68,7 @@ def evaluate(
         Collector(factory, matchmaker, math.isqrt(min(episodes, 256)), seeds, **options)
     ) as collector:
         if rival is not None:
-            agents = collector.agents or list(survey(factory).agents)
-            if len(agents) < 2:
-                raise UsageError("The environment has only one agent, so it takes no opponent.")
-            seats += [
-                agent for agent in agents if policy_set.assigned(agent) not in policy_set.frozen
-            ] or agents
+            seats |= seats_against_opponent(policy_set, collector, factory)
             others = (
                 openspiel.searcher(rival, collector)
                 if searching
@@ -83,7 +80,23 @@ def evaluate(
             else {}
         )
         outcomes = _play(collector, episodes)
-    return _report(outcomes, seats) | extra
+    return _report(outcomes, teams, seats) | extra
+
+
+def seats_against_opponent(
+    policy_set: PolicySet, collector: Collector, factory: Callable[[], Any]
+) -> dict[Team, list[Agent]]:
+    """The teams that the policies play in turn, each with the members that are known."""
+    teams, agents = policy_set.teams, collector.agents or list(survey(factory).agents)
+    require_members(teams, agents, factory)
+    if len(everyone := teams.among(agents)) < 2:
+        kind = "team" if teams.given else "agent"
+        raise UsageError(f"The environment has only one {kind}, so it takes no opponent.")
+    return policy_set.seats(agents) or everyone
+
+
+def _seat(seats: Mapping[Team, Any], episode: int) -> Team:
+    return list(seats)[episode % len(seats)]
 
 
 def _below(seeds: np.random.SeedSequence, *key: int) -> np.random.SeedSequence:
@@ -127,14 +140,17 @@ def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
     return [found[number] for number in range(episodes)]
 
 
-def _report(outcomes: Sequence[EpisodeResult], seats: Sequence[Agent]) -> dict[str, Any]:
+def _report(
+    outcomes: Sequence[EpisodeResult], teams: Teams, seats: Mapping[Team, list[Agent]]
+) -> dict[str, Any]:
     returns: dict[Agent, list[float]] = defaultdict(list)
-    results: dict[Agent, list[int]] = defaultdict(list)
+    results: dict[Team, list[int]] = defaultdict(list)
     means = []
     for outcome in outcomes:
         if seats:
-            own = listed = [seats[outcome.number % len(seats)]]
-            results[own[0]].append(result_of(outcome.returns, own[0]))
+            seat = _seat(seats, outcome.number)
+            own = listed = [x for x in outcome.returns if teams.of(x) == seat] or seats[seat]
+            results[seat].append(teams.result(outcome.returns, seat))
         else:
             listed = list(outcome.returns)
             own = [agent for agent in listed if outcome.actors.get(agent) == TRAINED] or listed
@@ -155,7 +171,7 @@ def _report(outcomes: Sequence[EpisodeResult], seats: Sequence[Agent]) -> dict[s
         report["seats"] = {
             seat: {"episodes": len(each), **_rates(each)} for seat, each in results.items()
         }
-    return report
+    return report | {"teams": dict(seats)} if seats and teams.given else report
 
 
 def _rates(results: Sequence[int]) -> dict[str, Any]:

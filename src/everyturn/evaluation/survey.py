@@ -1,12 +1,15 @@
 """A first look at an environment, which leaves training as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from everyturn.envs.tick import Agent
+from everyturn.errors import UsageError, suggest
 from everyturn.evaluation.generators import generators_restored
+from everyturn.experience.teams import Teams
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import mapping_of
 from everyturn.search.making import simulator_of
@@ -14,6 +17,7 @@ from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 
 _MOST_DECLARED = 10_000  # the others are met when they appear
+_STEPS_TO_APPEAR = 2000
 
 
 def declared(collector: Collector) -> dict[Agent, AgentSpaces]:
@@ -30,16 +34,21 @@ class Survey(NamedTuple):
     game: GameSpec | None
 
 
-@generators_restored()
-def survey(factory: Callable[[], Any], state: bool = False, search: bool = False) -> Survey:
-    met: dict[Agent, AgentSpaces] = {}
+def _random_play(factory: Callable[[], Any], met: dict[Agent, Any], **options: Any) -> Collector:
+    """One environment, whose agents are noted in `met` as they appear."""
     random = mapping_of(None)
 
     def mapping(agent: Agent, spaces: AgentSpaces) -> Any:
-        return random(agent, met.setdefault(agent, spaces))
+        met[agent] = spaces
+        return random(agent, spaces)
 
-    collector = Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(0), state=state)
-    try:
+    return Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(0), **options)
+
+
+@generators_restored()
+def survey(factory: Callable[[], Any], state: bool = False, search: bool = False) -> Survey:
+    met: dict[Agent, AgentSpaces] = {}
+    with closing(_random_play(factory, met, state=state)) as collector:
         game = simulator_of(collector.envs).spec if search else None
         if state or not collector.agents:
             collector.advance(0)
@@ -49,5 +58,24 @@ def survey(factory: Callable[[], Any], state: bool = False, search: bool = False
         width = collector.ticks.state.shape[1] if collector.ticks else 0
         agents = declared(collector) or met
         return Survey(agents, bool(collector.agents), width, collector.size, game)
-    finally:
-        collector.close()
+
+
+@generators_restored()
+def require_members(teams: Teams, known: Sequence[Agent], factory: Callable[[], Any]) -> None:
+    """Each listed id must be `known`, or else be declared or appear in some random play."""
+    if not teams.unseen(known):
+        return
+    met: dict[Agent, Any] = {}
+    with closing(_random_play(factory, met, late_rewards=True)) as collector:
+        met |= dict.fromkeys(collector.agents)
+        for _ in range(_STEPS_TO_APPEAR // 10):
+            teams.among(met)  # a misspelt id leaves an agent out, and that shows sooner
+            if not teams.unseen(met):
+                return
+            collector.sample(10)
+    for agent in teams.unseen(met):
+        raise UsageError(
+            f"teams= names {agent!r}, but the environment neither declares that agent nor shows it "
+            f"in {_STEPS_TO_APPEAR:,} random steps. If it comes only later, give teams= as a "
+            f"function. {suggest(agent, met)}"
+        )

@@ -11,8 +11,9 @@ from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.errors import UsageError
 from everyturn.evaluation.generators import generators_restored
 from everyturn.evaluation.reports import evaluate
+from everyturn.experience.teams import Teams
 from everyturn.policies import config_io
-from everyturn.policies.policy_set import PolicySet, load_policy_set, player_of
+from everyturn.policies.policy_set import PolicySet, load_policy_set, player_of, storable
 from everyturn.policies.saved_env import saved_env
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 
@@ -25,6 +26,7 @@ def round_robin(
     env: EnvSource | None = None,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
+    teams: Any = None,
     model: Any = None,
     env_to_module: Any = None,
     module_to_env: Any = None,
@@ -34,6 +36,7 @@ def round_robin(
 
     `table[a][b]` is a's mean score against b, with 1 for a win and 0.5 for a draw. `scores` has
     each one's mean of those, best first. The environment is by default that of the first folder.
+    Runs play as `teams`, which are by default those that they were trained with.
     `model`, the connectors and `algorithm` go to the folders that were trained with your own code.
     """
     named = dict(runs) if isinstance(runs, Mapping) else _named(runs)
@@ -55,9 +58,12 @@ def round_robin(
     if env is None:
         raise UsageError("A round robin between loaded policies needs env=.")
     factory = factory_of(env, env_args)
+    sides = _common_teams(entrants) if teams is None else Teams(teams)
     table: dict[str, dict[str, float]] = {name: {} for name in entrants}
     for one, other in combinations(entrants, 2):
-        report = evaluate(entrants[one], factory, episodes, entrants[other], seed=seed)
+        report = evaluate(
+            entrants[one].in_teams(sides), factory, episodes, entrants[other], seed=seed
+        )
         table[one][other] = report["win_rate"] + report["draw_rate"] / 2
         table[other][one] = 1 - table[one][other]
     scores = {name: fmean(row.values()) for name, row in table.items()}
@@ -66,6 +72,23 @@ def round_robin(
         "table": table,
         "scores": dict(sorted(scores.items(), key=lambda pair: -pair[1])),
     }
+
+
+def _common_teams(entrants: Mapping[str, PolicySet]) -> Teams:
+    """A run without teams takes those of the others. A function cannot be compared."""
+    given = {name: each.teams for name, each in entrants.items() if each.teams.given}
+    listed = {
+        frozenset(frozenset(map(storable, members)) for members in each.listed.values()): name
+        for name, each in given.items()
+        if each.listed
+    }
+    if len(listed) > 1:
+        one, other, *_ = listed.values()
+        raise UsageError(
+            f"{one} and {other} were trained with different teams. Say which hold, with teams= "
+            "(on the command line: --set teams=...)."
+        )
+    return next((given[name] for name in [*listed.values(), *given]), Teams())
 
 
 def _is_folder(run: Any) -> bool:

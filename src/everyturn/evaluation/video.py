@@ -11,6 +11,7 @@ from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.errors import UsageError, require
 from everyturn.evaluation import openspiel
 from everyturn.evaluation.generators import generators_restored
+from everyturn.evaluation.reports import seats_against_opponent
 from everyturn.policies.policy_set import PolicySet, player_of
 from everyturn.policies.spec import seed_for
 from everyturn.sampling.collector import Collector
@@ -30,7 +31,7 @@ def record_video(
     explore: bool,
     seed: int,
 ) -> None:
-    """With an opponent, the run has the first seat. It needs `render_mode="rgb_array"`."""
+    """With an opponent, the run plays its first team. It needs `render_mode="rgb_array"`."""
     images = require("PIL.Image", "plot")
     frames: list[Any] = []
     factory = factory_of(env, {**args, "render_mode": "rgb_array"})
@@ -44,10 +45,13 @@ def record_video(
         frames[-1].thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
 
     def mapping(agent: Any, spaces: Any) -> Any:
-        return (own if agent in collector.agents[:1] else others)(agent, spaces)
+        opposes = opponent is not None and policy_set.teams.of(agent) != seat
+        return (others if opposes else own)(agent, spaces)
 
     seeds = seed_for(seed, "film")
     with closing(Collector(factory, lambda *_: mapping, 1, seeds, late_rewards=True)) as collector:
+        if opponent is not None:
+            seat = next(iter(seats_against_opponent(policy_set, collector, factory)))
         if openspiel.names_mcts(opponent):
             others = openspiel.searcher(opponent, collector)
         elif opponent is not None:

@@ -17,6 +17,7 @@ from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, observed
 from everyturn.experience.columns import STATE_IN, STATE_OUT
 from everyturn.experience.log import Log
+from everyturn.experience.teams import Teams
 from everyturn.experience.views import View, Views
 from everyturn.models.acting import Decision, Inference
 from everyturn.models.actions import ActionCode
@@ -35,6 +36,8 @@ from everyturn.spaces.layout import Array, BadValueError
 
 class Policy(Actor):
     """With `private`, its network is a copy that shares no module with another policy."""
+
+    teams = Teams()  # those of its run
 
     def __init__(
         self,

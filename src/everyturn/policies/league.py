@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from everyturn.envs.tick import Agent
+from everyturn.experience.teams import Teams
 from everyturn.learning.settings import Count, Settings, Share
 from everyturn.models.policy import Policy
 from everyturn.sampling.rollout import EpisodeResult
@@ -18,7 +18,7 @@ _ELO_STEP = 4.0
 
 
 class League(Settings):
-    """The learner takes one seat in turn, and a snapshot of it takes the others."""
+    """The learner plays one team in turn, and a snapshot of all its policies plays the others."""
 
     size: Annotated[Count, Field(le=1000)] = 8
     """The most snapshots. A new one replaces the oldest."""
@@ -27,13 +27,7 @@ class League(Settings):
     opponents: Literal["uniform", "hardest"] = "uniform"
     """With "hardest", a snapshot is drawn more often the more the learner has lately lost to it."""
     self_play: Share = 0.0
-    """The share of episodes in which the learner takes every seat."""
-
-
-def result_of(returns: Mapping[Agent, float], agent: Agent) -> int:
-    """An index into RESULTS: the agent's return against the best of the others'."""
-    others = (value for other, value in returns.items() if other != agent)
-    return int(np.sign(round(returns.get(agent, 0.0) - max(others, default=0.0), 9))) + 1
+    """The share of episodes in which the learner plays every team."""
 
 
 @dataclass
@@ -48,8 +42,10 @@ class Standing:
 class SnapshotPool:
     """The snapshots, by the step of their taking. `restore(name, state)` builds a policy."""
 
-    def __init__(self, settings: League, restore: Callable[[str, Any], Policy]) -> None:
-        self.settings, self._restore_snapshot = settings, restore
+    def __init__(
+        self, settings: League, teams: Teams, restore: Callable[[str, Any], Policy]
+    ) -> None:
+        self.settings, self._teams, self._restore_snapshot = settings, teams, restore
         self.rating = 1000.0
         self.standings: dict[int, Standing] = {}
         self.snapshots: dict[int, dict[str, Any]] = {}  # the state of each policy
@@ -92,7 +88,7 @@ class SnapshotPool:
             steps = {actor.rpartition("@")[2] for actor in outcome.actors.values() if "@" in actor}
             for step, standing in self.standings.items():
                 if seats and str(step) in steps:
-                    result = result_of(outcome.returns, seats[0])
+                    result = self._teams.result(outcome.returns, self._teams.of(seats[0]))
                     standing.results[result] += 1
                     standing.lately += 0.02 * (result / 2 - standing.lately)
                     expected = 1 / (1 + 10 ** ((standing.rating - self.rating) / 400))

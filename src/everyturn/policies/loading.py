@@ -57,7 +57,7 @@ class SavedPolicy:
         self, policy: TrainedPolicy, seed: int | None = None, folder: Path | None = None
     ) -> None:
         self._policy, self._folder = policy, folder
-        self._policy_set = PolicySet({policy.name: policy}, {}, {})
+        self._policy_set = PolicySet({policy.name: policy}, {}, {}, policy.teams)
         self._actor = policy.variant(policy.name, explore=False)
         self._rng = np.random.default_rng(seed)
         self.observation_space = policy.spaces.obs.space

@@ -3,12 +3,13 @@
 import copy
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
+from everyturn.experience.teams import Team, Teams
 from everyturn.experience.views import View
 from everyturn.models.searching import CANNOT_SEARCH
 from everyturn.policies import config_io
@@ -37,8 +38,9 @@ class PolicySet:
         policies: dict[str, TrainedPolicy],
         frozen: Mapping[str, Any],
         assign: Mapping[Any, str],
+        teams: Teams,
     ) -> None:
-        self.policies, self.frozen = policies, dict(frozen)
+        self.policies, self.frozen, self.teams = policies, dict(frozen), teams
         self.patterns = {storable(pattern): name for pattern, name in assign.items()}
 
     def assigned(self, agent: Agent) -> str | None:
@@ -64,6 +66,20 @@ class PolicySet:
                 f"{[each.name for each in fitting]}. Pick one with et.load_policy(DIR, name=...)."
             )
         return fitting[0]
+
+    def seats(self, agents: Iterable[Agent]) -> dict[Team, list[Agent]]:
+        """The teams of `agents` that have a member whom no frozen player plays."""
+        return {
+            team: members
+            for team, members in self.teams.among(agents).items()
+            if any(self.assigned(agent) not in self.frozen for agent in members)
+        }
+
+    def in_teams(self, teams: Teams) -> "PolicySet":
+        """The same policies, to be judged by other teams."""
+        other = copy.copy(self)
+        other.teams = teams
+        return other
 
     def searching(self, simulations: int | None) -> "PolicySet":
         """The same policies, which search before each move unless `simulations` is None."""
@@ -111,7 +127,13 @@ class PolicySet:
         }
         policies = {name: policy.record() for name, policy in self.policies.items()}
         policies = stored_once(policies, self.policies)
-        return {"policies": policies, "frozen": frozen, "assign": self.patterns}
+        record = {"policies": policies, "frozen": frozen, "assign": self.patterns}
+        return (
+            record | {"teams": storable_teams(self._stored_teams())} if self.teams.given else record
+        )
+
+    def _stored_teams(self) -> Any:
+        return self.teams.listed or self.teams.function
 
     @staticmethod
     def restored(
@@ -127,10 +149,13 @@ class PolicySet:
             for name, each in records.items()
             if only in (None, name)
         }
+        teams = _restored_teams(record.get("teams"))
+        for policy in policies.values():
+            policy.teams = teams
         if only is not None:
-            return PolicySet(policies, {}, {})
+            return PolicySet(policies, {}, {}, teams)
         require_distinct(records, policies)
-        return PolicySet(policies, record["frozen"], record["assign"])
+        return PolicySet(policies, record["frozen"], record["assign"], teams)
 
 
 def storable(agent: Agent) -> Any:
@@ -138,6 +163,25 @@ def storable(agent: Agent) -> Any:
     if type(agent) in (str, int):
         return agent
     return str(agent) if config_io.code_in(form := config_io.plain(agent)) else form
+
+
+def storable_teams(teams: Any) -> Any:
+    """The setting `teams` as a checkpoint keeps it."""
+    if isinstance(teams, dict):
+        return dict(zip(teams, storable_teams(list(teams.values())), strict=True))
+    if isinstance(teams, list):
+        return [list(map(storable, members)) for members in teams]
+    return config_io.plain(teams)
+
+
+def _restored_teams(stored: Any) -> Teams:
+    def lost(agent: Agent) -> None:
+        raise UsageError(
+            "This run's teams are your own function, which loading never imports. Pass teams= "
+            "again (on the command line: --set teams=MODULE:NAME)."
+        )
+
+    return Teams(lost if config_io.code_in(stored) else stored)
 
 
 def load_policy_set(folder: FilePath, name: str | None = None, **code: Any) -> PolicySet:

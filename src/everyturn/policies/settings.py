@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from everyturn.experience.teams import Teams
 from everyturn.learning.settings import Count, Settings, Whole
 from everyturn.policies.league import League
 
@@ -13,6 +14,12 @@ def _league(value: Any) -> Any:
     if isinstance(value, bool):
         return League() if value else None
     return League(**value) if isinstance(value, dict) else value
+
+
+def _teams(value: Any) -> Any:
+    """Plain lists, whichever collections were given."""
+    listed = Teams(value).listed
+    return list(listed.values()) if isinstance(value, list | tuple) else listed or value
 
 
 class PolicySettings(Settings):
@@ -26,6 +33,8 @@ class PolicySettings(Settings):
     """Keep a finished agent's last step open until the episode ends."""
     assign: dict[Any, str] | Callable[[Any], str] | None = None
     """Patterns of agent ids, each with a policy's name; or a function from an id to a name."""
+    teams: Annotated[Any, BeforeValidator(_teams)] = None
+    """The agents that win together: lists of ids, or a function from an id to its team's name."""
     league: Annotated[League | None, BeforeValidator(_league)] = None
     """`True` or an `et.League`: play against snapshots of the learner."""
     model: Any = None

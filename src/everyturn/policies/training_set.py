@@ -13,6 +13,7 @@ from everyturn.connectors.probing import Probe
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.columns import GLOBAL_STATE
+from everyturn.experience.teams import Teams
 from everyturn.learning.algorithm import data_of
 from everyturn.models.batches import CPU
 from everyturn.policies import config_io
@@ -54,7 +55,8 @@ class TrainingSet(PolicySet):
         assign = settings.assign
         if assign is None and self.named:
             assign = {"*": next(iter(players))} if len(players) == 1 else {n: n for n in players}
-        super().__init__({}, frozen, assign if isinstance(assign, dict) else {})
+        teams = Teams(settings.teams)
+        super().__init__({}, frozen, assign if isinstance(assign, dict) else {}, teams)
         self.settings, self._device = settings, torch.device(device)
         self._choose = assign if callable(assign) else None
         self._by_spaces: dict[str, str] | None = {} if assign is None else None
@@ -65,7 +67,9 @@ class TrainingSet(PolicySet):
         self.state_width = 0
         self.game: GameSpec | None = None
         self.pool = (
-            SnapshotPool(settings.league, self._restore_snapshot) if settings.league else None
+            SnapshotPool(settings.league, teams, self._restore_snapshot)
+            if settings.league
+            else None
         )
         for name in self.patterns.values():
             self._require_known(name, "assign=")
@@ -97,12 +101,12 @@ class TrainingSet(PolicySet):
         opponents = self.pool.draw(rng) if self.pool and self.pool.snapshots else None
         if not opponents:
             return self.actor
-        seats = self._seats()
+        seats, team_of = list(self.seats(self.agents)), self.teams.of
         seat = seats[sum(divmod(number, self.settings.num_envs or 1)) % len(seats)]
 
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
             actor = self.actor(agent, spaces)
-            return actor if agent == seat else opponents.get(actor.name, actor)
+            return actor if team_of(agent) == seat else opponents.get(actor.name, actor)
 
         return mapping
 
@@ -110,6 +114,8 @@ class TrainingSet(PolicySet):
         return self._choose(agent) if self._choose else super().assigned(agent)
 
     def actor(self, agent: Agent, spaces: AgentSpaces) -> Actor:
+        if self.teams.given:
+            self.teams.of(agent)  # it must have one
         name = self._name(agent, spaces)
         if name in self.frozen:
             return self._frozen_mappings[name](agent, spaces)
@@ -159,6 +165,7 @@ class TrainingSet(PolicySet):
         parts = self._spec(name), self.state_width, self.owners, probe, self.settings.seed
         policy = TrainedPolicy(name, spaces, *parts, self.game)
         policy.inference.place(self._device)
+        policy.teams = self.teams
         self.policies[name] = policy
         if self._by_spaces is not None:
             self._by_spaces[spaces.key] = name
@@ -216,21 +223,25 @@ class TrainingSet(PolicySet):
                         f"{suggest(name, names)}"
                     )
 
-    def _seats(self) -> list[Agent]:
-        """The agents that the learner and its snapshots play."""
-        return [agent for agent in self.agents if self.assigned(agent) not in self.frozen]
+    def _stored_teams(self) -> Any:
+        """A saved run cannot call a function, so it keeps the answers for the declared agents."""
+        return self.teams.listed or self.teams.among(self.agents) or self.teams.function
 
     def _require_seats(self) -> None:
-        if len(self.agents) < 2:
+        teams, seats = self.teams.among(self.agents), self.seats(self.agents)
+        if self.teams.given and len(teams) == 1:
+            raise UsageError("A league needs two or more teams, but teams= gives only one.")
+        if len(teams) < 2:
             raise UsageError(
                 "A league needs an environment that declares two or more agents (possible_agents) "
                 f"for the learner to play. This one has {self.agents}."
             )
-        if len(seats := self._seats()) < 2:
+        if len(seats) < 2:
+            frozen = [agent for team in teams if team not in seats for agent in teams[team]]
             raise UsageError(
                 "A league needs one seat for the learner and another for its snapshots, but frozen "
-                f"policies play {[agent for agent in self.agents if agent not in seats]}. Leave "
-                "out league=, or assign one of those agents to a policy that learns."
+                f"policies play {frozen}. Leave out league=, or assign one of those agents to a "
+                "policy that learns."
             )
 
     def adopt(self, records: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from everyturn.evaluation.survey import survey
 from everyturn.learning.data import Offline, Replay
 from everyturn.policies import config_io
 from everyturn.policies.config_io import is_algorithm
-from everyturn.policies.policy_set import storable
+from everyturn.policies.policy_set import storable, storable_teams
 from everyturn.policies.saved_env import env_form, same_env
 from everyturn.policies.training_set import SHARED, TrainingSet
 from everyturn.spaces.agent import AgentSpaces
@@ -28,6 +28,7 @@ def described(env: Any, policy_set: TrainingSet, settings: RunSettings) -> dict[
     stored = {name: each for name, each in settings if name not in UNSTORED}
     if isinstance(settings.assign, dict):
         stored["assign"] = {storable(agent): name for agent, name in settings.assign.items()}
+    stored["teams"] = storable_teams(settings.teams)
     return {
         "env": config_io.plain(env),
         "algorithm": config_io.plain(algorithm if policy_set.named else algorithm[SHARED]),

@@ -3,7 +3,7 @@
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any, Self, TypeVar, cast
 
@@ -14,7 +14,7 @@ from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.envs.making import require_size
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.evaluation import reports
-from everyturn.evaluation.survey import declared, survey
+from everyturn.evaluation.survey import declared, require_members, survey
 from everyturn.experience.views import View
 from everyturn.learning.algorithm import Algorithm
 from everyturn.learning.learner import Round
@@ -36,6 +36,7 @@ from everyturn.training.stored_weights import StartingRun, require_known_policie
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _Views = Mapping[str, View | Mapping[str, Any]]
+_Teams = Sequence[Iterable[Any]] | Mapping[Any, Iterable[Any]] | Callable[[Any], str | int]
 _Names = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
@@ -73,6 +74,7 @@ class Trainer:
         late_rewards: bool = False,
         processes: int = 0,
         assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
+        teams: _Teams | None = None,
         league: League | Mapping[str, Any] | bool | None = None,
         model: Callable[..., Any] | Mapping[str, Any] | None = None,
         views: _Views | None = None,
@@ -111,9 +113,9 @@ class Trainer:
         """Go on from a checkpoint, with new episodes. `settings` replace the stored ones,
         those of the algorithms too, and None turns one off.
 
-        Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, the class
-        of your `algorithm=`, and `algorithm={name: function}`. With `out=folder`, the run goes on
-        in its folder.
+        Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, `teams=`,
+        the class of your `algorithm=`, and `algorithm={name: function}`. With `out=folder`, the run
+        goes on in its folder.
         """
         with closing(Origin(path_of(folder), settings)) as origin:
             with damage_reported(origin.path):
@@ -156,6 +158,8 @@ class Trainer:
             if origin:
                 self._saver.restore(origin)
             self._meet_agents(None if origin else settings.num_envs)
+            if policy_set.teams.given and env is not None:
+                require_members(policy_set.teams, policy_set.agents, self._factory())
             self._learners.catch_up()
             if origin:
                 require_known_policies(policy_set, origin.saved)
@@ -363,7 +367,7 @@ class Trainer:
         exploitability: bool = False,
         simulations: int | None = None,
     ) -> dict[str, Any]:
-        """Play new episodes without learning, from each seat in turn if there is an `opponent`.
+        """Play new episodes without learning, as each team in turn if there is an `opponent`.
 
         That is "random", "mcts" or "mcts:SIMULATIONS" (OpenSpiel), a run folder, a loaded policy,
         or a function. Policies act greedily, except against another trained one, where that would
