@@ -176,7 +176,7 @@ TASKS = {
         },
     ),
     "connect-four-30": Task(
-        FOUR,
+        "connect_four_strong",
         30,
         {
             "wins against MCTS-1000, 200 simulations": Score(four_wins(200, 1000), least=0.9),

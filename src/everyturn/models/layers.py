@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from everyturn.errors import UsageError
+from everyturn.models.tanh import tanh_
 from everyturn.spaces.layout import Array
 
 _ZERO = np.zeros((), np.float32)
@@ -60,7 +61,7 @@ class MLP(nn.Module):
         x = x.expand(self.copies, -1, -1) if self.copies else x
         for i in range(0, len(tensors) - 2, 2):
             x = affine(tensors[i + 1], x, tensors[i])
-            x = x.tanh_() if self.tanh else x.relu_()
+            x = tanh_(x) if self.tanh else x.relu_()
         return affine(tensors[-1], x, tensors[-2])
 
     def in_numpy(self, x: Array) -> Array:
