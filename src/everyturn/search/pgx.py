@@ -45,8 +45,11 @@ class PgxSimulator(Simulator):
         self.spec = GameSpec(one.rewards.size, one.rewards.size > 1, board, *orders)
 
     def _records(self, state: Any) -> Array:
-        records = np.empty(np.shape(state.current_player), self._dtype)
-        for name, leaf in zip(self._dtype.names or (), jax.tree.leaves(state), strict=True):
+        return self._packed(np.shape(state.current_player), jax.tree.leaves(state))
+
+    def _packed(self, shape: tuple[int, ...], leaves: Sequence[Any]) -> Array:
+        records = np.empty(shape, self._dtype)
+        for name, leaf in zip(self._dtype.names or (), leaves, strict=True):
             records[name] = leaf
         return records
 
@@ -65,9 +68,10 @@ class PgxSimulator(Simulator):
         # JAX compiles for each size, so batches are padded to a power of two.
         count = len(positions)
         index = np.arange(max(_LEAST_BATCH, 1 << (count - 1).bit_length())) % count
-        state = jax.tree.map(lambda name: positions[name][index], self._fields)
+        leaves = [positions[name][index] for name in self._dtype.names or ()]
         keys = rng.integers(2**32, size=(len(index), 2), dtype=np.uint32)
-        after = self._records(_batched_step(self._id)(state, actions[index], keys))[:count]
+        leaves = _batched_step(self._id)(leaves, actions[index], keys)
+        after = self._packed(index.shape, leaves)[:count]
         return after, after[self._fields.rewards], np.full(count, self._id in _WITH_CHANCE)
 
     def turns(self, positions: Array) -> Turns:
@@ -80,4 +84,11 @@ class PgxSimulator(Simulator):
 
 @functools.cache
 def _batched_step(name: str) -> Any:
-    return jax.jit(jax.vmap(pgx.make(name).step))
+    """From a state's leaves to the next one's, since pgx's states are slow to take apart."""
+    game = pgx.make(name)
+    tree = jax.tree.structure(jax.eval_shape(game.init, jax.random.PRNGKey(0)))
+
+    def step(leaves: list[Any], action: Any, key: Any) -> list[Any]:
+        return jax.tree.leaves(game.step(jax.tree.unflatten(tree, leaves), action, key))
+
+    return jax.jit(jax.vmap(step))
