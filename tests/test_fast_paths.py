@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 
 import everyturn as et
@@ -64,3 +65,14 @@ def test_tanh_has_torchs_values_and_two_derivatives_at_every_size(rows):
     assert ("NumPy" in found[0].grad_fn.name()) == (rows == 1000)
     torch.testing.assert_close(found, derivatives(torch.tanh))
     torch.testing.assert_close(transformed, found[1])
+
+
+def test_acting_in_numpy_keeps_to_the_threads_of_the_run():
+    def numpys():
+        pools = threadpoolctl.threadpool_info()
+        return {each["num_threads"] for each in pools if "numpy" in each["filepath"]}
+
+    during = []
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        et.Trainer("CartPole-v1", threads=1).train(8, lambda *_: during.append(numpys()))
+        assert (during, numpys()) == ([{1}], {2})

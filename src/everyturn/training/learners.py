@@ -1,6 +1,7 @@
 """The learners of a run's policies, and how they use the machine."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from everyturn.errors import UsageError
 from everyturn.learning.algorithm import data_of
@@ -118,7 +120,7 @@ class Learners(dict[str, Learner]):
 
     @contextmanager
     def tuned(self, steps: int, env_steps: int) -> Iterator[None]:
-        """Set torch up for `steps` of training, and leave it as it was."""
+        """Set torch and NumPy up for `steps` of training, and leave them as they were."""
         self._planned, settings = steps, self._settings
         for learner in self.values():
             self._choose_mode(learner)
@@ -130,7 +132,11 @@ class Learners(dict[str, Learner]):
         before = torch.get_num_threads()
         torch.set_num_threads(settings.threads or (1 if small else before))
         try:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():  # for a model's dropout
+            with (
+                _blas().limit(limits=torch.get_num_threads()),  # plain networks act in NumPy
+                torch.random.fork_rng(devices=[]),  # for a model's dropout
+                torch.enable_grad(),
+            ):
                 seed = seed_for(settings.seed, f"torch {env_steps}").generate_state(1)[0]
                 torch.default_generator.manual_seed(int(seed))
                 yield
@@ -171,6 +177,11 @@ class Learners(dict[str, Learner]):
             learner.set_state(states[name])
         for name, each in self._buffered().items():
             each.restore_buffer(buffers.get(name))
+
+
+@functools.cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _share(rollout: Rollout, name: str) -> Rollout:

@@ -50,7 +50,7 @@ class RunSettings(ClusterSettings, title="Trainer"):
     compile: bool | None = None
     """Make each update one graph. By default, when the run is long enough to gain."""
     threads: Annotated[Count, Field(le=1024)] | None = None
-    """Torch's threads while training. By default 1 for small networks."""
+    """The threads of torch and NumPy while training. By default 1 for small networks."""
     out: _Folder | None = None
     """A run folder for settings, metrics and checkpoints."""
     overwrite: bool = False

@@ -1,6 +1,8 @@
 """OpenSpiel games, played directly on `pyspiel` states."""
 
+import bisect
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -122,8 +124,8 @@ class OpenSpielAdapter(Adapter):
 def resolve_chance(position: Any, rng: np.random.Generator) -> None:
     while position.is_chance_node():
         results, odds = zip(*position.chance_outcomes(), strict=True)
-        bounds = np.cumsum(odds)
-        position.apply_action(results[bounds.searchsorted(rng.random() * bounds[-1], "right")])
+        bounds = [*itertools.accumulate(odds)]
+        position.apply_action(results[bisect.bisect(bounds, rng.random() * bounds[-1])])
 
 
 def _movers(position: Any) -> list[int]:
