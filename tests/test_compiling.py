@@ -65,10 +65,10 @@ def test_a_library_is_shared_only_by_functions_that_do_the_same(tmp_path, monkey
     ]
     for _ in range(2):
         for function in different:
-            compiling._library(function, [torch.rand(3), torch.rand(3)])
+            compiling._library(function, [torch.rand(3), torch.rand(3)], tmp_path)
     assert built == different
-    compiling._library(different[0], [torch.rand(4), torch.rand(4)])
-    compiling._library(different[0], [torch.rand(3).double(), torch.rand(3)])
+    compiling._library(different[0], [torch.rand(4), torch.rand(4)], tmp_path)
+    compiling._library(different[0], [torch.rand(3).double(), torch.rand(3)], tmp_path)
     assert len(built) == len(different) + 2
 
 

@@ -3,6 +3,7 @@
 A golden value changes only where it was wrong.
 """
 
+import copy
 import json
 import pickle
 import shutil
@@ -63,7 +64,11 @@ def test_a_stored_policy_answers_the_same(folder, samples):
 
 @pytest.mark.parametrize("folder", RUNS)
 def test_a_stored_run_resumes_and_learns_the_same(folder, samples):
-    check(checkpoints.resumed(folder, "again"), RUNS[folder]["resumed"], AFTER_TRAINING)
+    found, pinned = checkpoints.resumed(folder, "again"), copy.deepcopy(RUNS[folder]["resumed"])
+    if folder == "dqn-prioritized":  # the release's mean was shrunk by the importance weights
+        now, then = (each["after"]["policies"]["policy"].pop("q") for each in (found, pinned))
+        assert now > then
+    check(found, pinned, AFTER_TRAINING)
 
 
 @pytest.mark.parametrize("folder", checkpoints.BUFFERED)
