@@ -29,6 +29,7 @@ docs: $(VENV)/.dev
 
 learning: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.teams
 
 games: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.games

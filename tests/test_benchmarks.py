@@ -11,7 +11,7 @@ import pettingzoo
 import pyspiel
 import pytest
 
-from benchmarks import games, learning
+from benchmarks import games, learning, teams
 
 
 @pytest.fixture
@@ -47,6 +47,19 @@ def test_learning_scores_are_reused_only_for_the_same_code(pole, tmp_path, file)
     assert pole() == 0
     (tmp_path / "source" / file).write_text("lr = 2")
     assert pole(500, 500, 500) == 3
+
+
+def test_a_team_must_win_clearly_more_games_than_it_loses(monkeypatch):
+    def reports(steps, seed):
+        def rates(wins, losses):
+            found = {"win_rate": wins, "loss_rate": losses}
+            return found | {f"{key}_interval": [x - 0.05, x + 0.05] for key, x in found.items()}
+
+        return {"weak": rates(0.4, 0.2 if seed else 0.6), "equal": rates(0.52, 0.48)}
+
+    monkeypatch.setattr(teams, "reports", reports)
+    with pytest.raises(SystemExit, match=r"does not beat equal\.$"):
+        teams.main()
 
 
 STAND_IN_FOR_RAY = """

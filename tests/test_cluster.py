@@ -185,7 +185,10 @@ class TestOnOneNode:
     def test_workers_give_the_learner_whole_teams(self):
         kept, keep = keeper()
         settings = {"teams": lambda agent: agent == "b", "league": True, "learner": [keep]}
-        with et.Trainer(lambda: Crowd("abc"), et.PPO(**QUICK), workers=1, **settings) as trainer:
+        mappo = et.PPO(**QUICK, central_critic=True, lstm=2)
+        with et.Trainer(
+            lambda: Crowd("abc"), mappo, observe_id=True, workers=1, **settings
+        ) as trainer:
             (snapshot,) = trainer.train(128)["league"]["snapshots"]
         ids, agents = kept.column("eps_id"), kept.column("agent_id")
         assert Counter("".join(sorted({*agents[ids == x]})) for x in {*ids}) == {"ac": 16, "b": 16}

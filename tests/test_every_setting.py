@@ -144,6 +144,7 @@ TRIES = {
         "module_to_env": [doubled("actions")],
         "learner": [doubled("rewards")],
         "drop_obs": "far",
+        "observe_id": True,
         "without_connectors": "RescaleActions",
         "dataset": "boxes",
         "start_from": "earlier",

@@ -15,6 +15,7 @@ PRINTS = {
     "shared_trunk": "wins against random",
     "td3": "return",
     "three_in_a_row": "against itself",
+    "two_against_two": "against the scripted team",
 }
 
 

@@ -484,6 +484,20 @@ def test_start_from_gives_a_shared_trunk_its_weights_once(tmp_path):
         et.Trainer(Crowd, kind(), assign=str, model=lambda: trunk, start_from=tmp_path / "two")
 
 
+def test_a_trunk_that_starts_from_two_runs_becomes_two(tmp_path):
+    runs = {name: tmp_path / name for name in "ab"}
+    trunks = {name: Trunk() for name in runs}
+    for name, run in runs.items():
+        et.Trainer(Crowd, et.PPO(), model=trunks[name]).save(run)
+    trainer = et.Trainer(Crowd, et.PPO(), assign=str, model=Trunk(), start_from=runs)
+    for name, trunk in trunks.items():
+        torch.testing.assert_close(
+            network_of(trainer, name).encoder.model.state_dict(), trunk.state_dict()
+        )
+    with pytest.raises(et.UsageError, match="'a' and 'b' were trained apart"):
+        et.Trainer(Crowd, et.PPO(), assign=str, model=lambda: trunk, start_from=runs)
+
+
 def test_start_from_must_give_some_weight(tmp_path):
     et.Trainer(Toy, Reinforce()).save(tmp_path)
     with pytest.raises(et.UsageError, match=r"start_from.*none of those names.*'weight', 'bias'"):

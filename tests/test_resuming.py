@@ -228,6 +228,40 @@ def test_start_from_does_not_guess_between_policies(tmp_path):
     assert weights_of(both, "a") == weights_of(both, "b") == weights_of(one)
 
 
+def test_each_policy_starts_from_its_own_run(cli):
+    def three():
+        return Pair(("a", "b", "c"))
+
+    one, two = trainer_of(three, seed=1), trainer_of(three, assign=str, seed=2)
+    one.save("1.10")
+    two.save("two")
+    expected = [
+        weights_of(one),
+        weights_of(two, "b"),
+        weights_of(trainer_of(three, assign=str), "c"),
+    ]
+    trainer = trainer_of(three, assign=str, start_from={"a": "1.10", "b": Path("two")})
+    assert [weights_of(trainer, name) for name in "abc"] == expected
+    trainer.save("both")
+    assert weights_of(et.Trainer.load("both", env=three, assign=str), "b") == expected[1]
+    with pytest.raises(et.UsageError, match=r"names 'bb', but no policy.*Did you mean 'b'"):
+        trainer_of(three, assign=str, start_from={"bb": "two"})
+    with pytest.raises(et.UsageError, match="names 'b', but no policy that learns"):
+        et.Trainer(Pair, {"a": et.PPO(), "b": "random"}, start_from={"b": "two"})
+
+    hidden = list(one._policy_set.algorithms["policy"].hidden)
+    config = f'env = "{__name__}:Pair"\nlr = 0\nsteps = 8\nhidden = {hidden}\n'
+    Path("a.toml").write_text(config + '[policies.a]\n[policies.b]\nstart_from = "two"\n')
+    for number, pair in enumerate(
+        ["start_from=1.10", "start_from.a=1.10", 'start_from={a="1.10"}']
+    ):
+        cli("train", "--config", "a.toml", "--set", pair, "--out", number)
+        odds = [et.load_policy(str(number), name).probabilities(0) for name in "ab"]
+        np.testing.assert_array_equal(
+            odds, [one.policy().probabilities(0), two.policy("b").probabilities(0)]
+        )
+
+
 def test_bc_needs_no_registered_environment(tmp_path):
     gymnasium.register("Gone-v0", Toy)
     try:

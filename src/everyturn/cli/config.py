@@ -15,7 +15,8 @@ SHIPPED = Path(__file__).parents[1] / "configs"
 _LARGEST = 2**20  # characters
 _CODE = ("model", "env_to_module", "module_to_env", "learner", "assign", "teams", "algorithm")
 _NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
-    r"env|out|dataset|start_from|eval_opponent|assign\..+|policies\.[^.]+\.frozen"
+    r"env|out|dataset|start_from(\..+)?|eval_opponent|assign\..+"
+    r"|policies\.[^.]+\.(frozen|start_from)"
 )
 
 
@@ -68,7 +69,7 @@ def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any
         for table in tables:
             place[table] = dict(place[table]) if isinstance(place.get(table), dict) else {}
             place = place[table]
-        if _NAMES.fullmatch(key):
+        if _NAMES.fullmatch(key) and not (key == "start_from" and text.startswith("{")):
             place[last] = values.name(key, text)
         elif tables[:1] == ["env_args"]:
             place[last] = values.env_argument(key, text)
@@ -133,6 +134,7 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     own: dict[str, dict[str, Any]] = {
         key: {} for key in PolicySpec.model_fields if key != "algorithm"
     }
+    starts = {}
     for name, table in (tables or {"": {}}).items():
         if "frozen" in table:
             players[name] = table["frozen"]
@@ -141,6 +143,7 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
             continue
         kind, table = class_of(_imported("algorithm", table.get("algo", algo))), dict(table)
         table.pop("algo", None)
+        starts[name] = table.pop("start_from", None)
         for key in own:
             if key in table or key in settings:
                 own[key][name] = table.pop(key, settings.get(key))
@@ -148,6 +151,11 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         players[name] = kind(**{key: flat[key] for key in kind.model_fields if key in flat} | table)
     for key in (key for key in flat if key not in known):
         raise UsageError(f"Unknown setting {key!r}. {suggest(key, known)}")
+    if named := {name: run for name, run in starts.items() if run is not None}:
+        runs = settings.get("start_from")
+        settings["start_from"] = (
+            runs if isinstance(runs, dict) else dict.fromkeys(starts, runs)
+        ) | named
     if not tables:
         return players[""], with_imports(settings)
     return players, with_imports(settings | {key: each for key, each in own.items() if each})

@@ -124,7 +124,7 @@ _NORMALIZING = ("normalize_obs", "normalize_rewards")
 
 def _run(folder: Path) -> Iterator[str]:
     from everyturn.policies import config_io
-    from everyturn.policies.spec import PolicySpec, spaces_in
+    from everyturn.policies.spec import PolicySpec, probe_in, spaces_in
     from everyturn.storage.checkpoints import damage_reported, read_checkpoint
     from everyturn.training.metrics import Metrics
     from everyturn.training.settings import RunSettings
@@ -165,9 +165,8 @@ def _run(folder: Path) -> Iterator[str]:
             if config_io.code_in(spec["algorithm"]):
                 stored = spec["algorithm"].items()  # any algorithm will do, with those connectors
                 spec["algorithm"] = {key: x for key, x in stored if key in _NORMALIZING}
-            yield "  " + repr(PolicySpec(**spec).pipelines(spaces, lambda each: each)).replace(
-                "\n", "\n  "
-            )
+            pipelines = PolicySpec(**spec).pipelines(spaces, probe_in(record).agents, lambda x: x)
+            yield "  " + repr(pipelines).replace("\n", "\n  ")
         for name in saved["policies"]["frozen"]:
             yield f"\nPolicy {name} is frozen."
 

@@ -21,6 +21,7 @@ class Probe(NamedTuple):
     agent: Any  # one that it plays; None where a stored run could not keep the id
     stages: Sequence[Mapping[str, Space]] = ()  # a stored run's columns after each connector
     new_run: bool = False
+    agents: Sequence[Any] = ()  # all that were declared when the policy was new
 
     def batch(
         self, columns: Mapping[str, Space], agent_spaces: AgentSpaces, views: Mapping[str, View]

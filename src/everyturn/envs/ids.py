@@ -19,7 +19,12 @@ from everyturn.errors import MissingExtraError, UsageError, require, suggest
 EnvSource: TypeAlias = str | Callable[..., Any]
 
 # Packages that an extra installs, and how their Gymnasium ids begin.
-_REGISTRARS = {"minigrid": ("MiniGrid-", "BabyAI-"), "popgym": ("popgym-",)}
+_REGISTRARS = {
+    "minigrid": ("MiniGrid-", "BabyAI-"),
+    "popgym": ("popgym-",),
+    "lbforaging": ("Foraging-",),
+    "rware": ("rware-",),
+}
 _REGISTERED_BY: dict[str, set[str]] = {}
 _GAMES = {"connect_four": ConnectFour}
 
@@ -66,7 +71,8 @@ def _make(env_id: str, args: dict[str, Any]) -> Any:
 def _from_module(module: str, name: str) -> Callable[..., Any]:
     for package, prefixes in _REGISTRARS.items():
         if name.startswith(prefixes) and module in ("", package):
-            require(package, package)
+            if not _ids_called(name):  # or else it may be the user's own
+                require(package, package)
             module = ""
     own: list[str] = []
     if module:

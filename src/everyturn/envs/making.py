@@ -10,6 +10,7 @@ from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.adapters.base import Adapter, AdapterGroup
 from everyturn.envs.adapters.game import GameAdapter
 from everyturn.envs.adapters.gym import GymAdapter, GymEnvs
+from everyturn.envs.adapters.gym_tuples import GymTuplesAdapter, pays_each_agent
 from everyturn.envs.adapters.gym_vector import VectorEnvs
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter
 from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
@@ -39,7 +40,7 @@ def _protocol(env: Any) -> type[Adapter]:
         if any(hasattr(behind_make(env)[0], mark) for mark in marks):
             return RLlibAdapter
         if hasattr(env, "observation_space") and hasattr(env, "action_space"):
-            return GymAdapter
+            return GymTuplesAdapter if pays_each_agent(env) else GymAdapter
     raise UsageError(
         f"{env!r:.100} is not an environment. It needs reset(), step() and spaces, as in "
         "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv or et.Game."

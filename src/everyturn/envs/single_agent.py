@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces as gym_spaces
 
 from everyturn.envs.tick import (
     Agent,
@@ -66,6 +67,12 @@ class SingleAgentEnvs(Envs):
         except (TypeError, ValueError):
             sound = False
         if not sound:
+            if isinstance(self._spaces.actions.space, gym_spaces.Tuple) and np.size(paid[0]) > 1:
+                problem = (
+                    f"is {paid[0]!r:.60}, not one finite number. A reward for each agent needs an "
+                    "environment with n_agents, and with a Tuple of that many in both spaces"
+                )
+                raise BadValueError(0, (), problem).within("the reward")
             rewards = np.array([checked_reward(each, i) for i, each in enumerate(paid)])
         if len(envs) == self.size:
             return rewards[:, None]

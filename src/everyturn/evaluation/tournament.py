@@ -13,7 +13,7 @@ from everyturn.evaluation.generators import generators_restored
 from everyturn.evaluation.reports import evaluate
 from everyturn.experience.teams import Teams
 from everyturn.policies import config_io
-from everyturn.policies.policy_set import PolicySet, load_policy_set, player_of, storable
+from everyturn.policies.policy_set import PolicySet, load_policy_set, player_of
 from everyturn.policies.saved_env import saved_env
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 
@@ -78,7 +78,9 @@ def _common_teams(entrants: Mapping[str, PolicySet]) -> Teams:
     """A run without teams takes those of the others. A function cannot be compared."""
     given = {name: each.teams for name, each in entrants.items() if each.teams.given}
     listed = {
-        frozenset(frozenset(map(storable, members)) for members in each.listed.values()): name
+        frozenset(
+            frozenset(map(config_io.storable, members)) for members in each.listed.values()
+        ): name
         for name, each in given.items()
         if each.listed
     }

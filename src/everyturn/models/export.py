@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from everyturn.connectors.identity import AGENT_ONE_HOT, ObserveId
 from everyturn.connectors.observations import dotted
 from everyturn.errors import UsageError, require
 from everyturn.experience.columns import STATE_IN, STATE_OUT
@@ -75,6 +76,8 @@ class _Greedy(nn.Module):
         columns = {"obs": policy.spaces.obs.space, **policy.reader.spaces()}
         if policy.masked and not masks.in_obs:
             columns[MASK] = spaces.Box(0, 1, (masks.width,), np.bool_)
+        if any(isinstance(each, ObserveId) for each in policy.pipelines.env_to_module):
+            columns[AGENT_ONE_HOT] = policy.columns[AGENT_ONE_HOT]
         self._layouts = {name: Layout(space) for name, space in columns.items()}
         outputs = {"action": policy.spaces.actions}
         # A view of actions holds them in the model's units, so the caller needs those too.

@@ -63,6 +63,13 @@ def plain(value: Any) -> Any:
     return {USER_CODE: name_of(value)}
 
 
+def storable(agent: Any) -> Any:
+    """An id as a checkpoint keeps it. One of the user's own class is known by its text."""
+    if type(agent) in (str, int):
+        return agent
+    return str(agent) if code_in(form := plain(agent)) else form
+
+
 def code_in(value: Any) -> list[str]:
     """The names of the user's code in a plain value."""
     if isinstance(value, Mapping):

@@ -13,6 +13,7 @@ from everyturn.experience.teams import Team, Teams
 from everyturn.experience.views import View
 from everyturn.models.searching import CANNOT_SEARCH
 from everyturn.policies import config_io
+from everyturn.policies.config_io import storable
 from everyturn.policies.records import are_separate, read_records, require_distinct, stored_once
 from everyturn.policies.spec import Owners, TrainedPolicy
 from everyturn.sampling.actors import Actor, PolicyMapping
@@ -156,13 +157,6 @@ class PolicySet:
             return PolicySet(policies, {}, {}, teams)
         require_distinct(records, policies)
         return PolicySet(policies, record["frozen"], record["assign"], teams)
-
-
-def storable(agent: Agent) -> Any:
-    """An id as a checkpoint keeps it. One of the user's own class is known by its text."""
-    if type(agent) in (str, int):
-        return agent
-    return str(agent) if config_io.code_in(form := config_io.plain(agent)) else form
 
 
 def storable_teams(teams: Any) -> Any:

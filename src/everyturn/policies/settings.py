@@ -49,6 +49,8 @@ class PolicySettings(Settings):
     """Connectors on the training batch."""
     drop_obs: Any = None
     """Parts of the observation to hide from the model."""
+    observe_id: Any = False
+    """Show the model which of the declared agents it plays, as a one-hot vector."""
     without_connectors: Any = None
     """Names of default connectors to leave out."""
     processes: Whole = 0

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from pydantic import BeforeValidator
 
 from everyturn.connectors.actions import ClipActions, RescaleActions
 from everyturn.connectors.base import name_of
+from everyturn.connectors.identity import ObserveId
 from everyturn.connectors.observations import DropObservations, NormalizeObservations
 from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.probing import Probe
@@ -40,9 +41,12 @@ class PolicySpec(Settings, title="Trainer"):
     module_to_env: _Connectors = ()
     learner: _Connectors = ()
     drop_obs: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
+    observe_id: bool = False
     without_connectors: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
 
-    def pipelines(self, spaces: AgentSpaces, own: Callable[[Any], Any]) -> Pipelines:
+    def pipelines(
+        self, spaces: AgentSpaces, agents: Sequence[Any], own: Callable[[Any], Any]
+    ) -> Pipelines:
         """The user's connectors, then the defaults that they do not already include."""
         for name in set(self.without_connectors) - set(_DEFAULTS):
             raise UsageError(f"{name!r} is not a default connector. {suggest(name, _DEFAULTS)}")
@@ -58,6 +62,8 @@ class PolicySpec(Settings, title="Trainer"):
             chosen += [kind() for kind in defaults[place] if kind.__name__ not in taken]
         if self.drop_obs:
             lists["env_to_module"].insert(0, DropObservations(self.drop_obs))
+        if self.observe_id:
+            lists["env_to_module"].append(ObserveId(agents))
         return Pipelines(**lists)
 
 
@@ -104,7 +110,7 @@ class TrainedPolicy(Policy):
         self.spec, self.state_width = spec, state_width
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
-            pipelines = spec.pipelines(spaces, own or copy.deepcopy)
+            pipelines = spec.pipelines(spaces, probe.agents, own or copy.deepcopy)
             model = own.model(spec.model) if own else spec.model
             parts = spec.algorithm, spec.views, pipelines, probe, model
             data = data_of(spec.algorithm)
@@ -119,6 +125,8 @@ class TrainedPolicy(Policy):
             "state_width": self.state_width,
             "state": self.get_state(),
         }
+        if self.spec.observe_id:
+            record["agents"] = list(map(config_io.storable, self.probe.agents))
         if self.game:
             record["game"] = dataclasses.asdict(self.game)
         if config_io.code_in(record["recipe"]["env_to_module"]):
@@ -157,9 +165,11 @@ def game_in(record: Mapping[str, Any]) -> GameSpec | None:
 
 
 def probe_in(record: Mapping[str, Any]) -> Probe:
+    agents = record.get("agents", [SINGLE_AGENT])
     if not (stored := record.get("probe")):
-        return Probe(SINGLE_AGENT)
-    return Probe(stored["agent"], [decode_space(each).spaces for each in stored["columns"]])
+        return Probe(agents[0], agents=agents)
+    stages = [decode_space(each).spaces for each in stored["columns"]]
+    return Probe(stored["agent"], stages, agents=agents)
 
 
 def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:

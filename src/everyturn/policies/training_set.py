@@ -17,8 +17,9 @@ from everyturn.experience.teams import Teams
 from everyturn.learning.algorithm import data_of
 from everyturn.models.batches import CPU
 from everyturn.policies import config_io
+from everyturn.policies.config_io import storable
 from everyturn.policies.league import SnapshotPool
-from everyturn.policies.policy_set import PolicySet, by_policy, player_of, settings_for, storable
+from everyturn.policies.policy_set import PolicySet, by_policy, player_of, settings_for
 from everyturn.policies.settings import PolicySettings
 from everyturn.policies.spec import Owners, PolicySpec, TrainedPolicy, game_in, probe_in, spaces_in
 from everyturn.sampling.actors import Actor, PolicyMapping
@@ -119,7 +120,9 @@ class TrainingSet(PolicySet):
         name = self._name(agent, spaces)
         if name in self.frozen:
             return self._frozen_mappings[name](agent, spaces)
-        policy = self.policies.get(name) or self.build(name, spaces, Probe(agent, new_run=True))
+        policy = self.policies.get(name) or self.build(
+            name, spaces, Probe(agent, new_run=True, agents=self.agents)
+        )
         if policy.spaces.key != spaces.key:
             raise UsageError(
                 f"Agent {agent!r} has {spaces}, but its policy {name!r} has {policy.spaces}. "

@@ -24,7 +24,7 @@ from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
 from everyturn.training.settings import RunSettings
 from everyturn.training.sources import DatasetSource
-from everyturn.training.stored_weights import StartingRun
+from everyturn.training.stored_weights import StartingRuns
 
 _UPDATES_WORTH_COMPILING = 40_000
 _SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than they give
@@ -54,7 +54,7 @@ class Learners(dict[str, Learner]):
     """By the names of their policies."""
 
     def __init__(
-        self, policy_set: TrainingSet, settings: RunSettings, start: StartingRun | None = None
+        self, policy_set: TrainingSet, settings: RunSettings, start: StartingRuns | None = None
     ) -> None:
         self._policy_set, self._settings, self._start = policy_set, settings, start
         if start:  # as in a resumed run, what was trained apart stays apart

@@ -14,8 +14,8 @@ from everyturn.errors import UsageError
 from everyturn.evaluation.survey import survey
 from everyturn.learning.data import Offline, Replay
 from everyturn.policies import config_io
-from everyturn.policies.config_io import is_algorithm
-from everyturn.policies.policy_set import storable, storable_teams
+from everyturn.policies.config_io import is_algorithm, storable
+from everyturn.policies.policy_set import storable_teams
 from everyturn.policies.saved_env import env_form, same_env
 from everyturn.policies.training_set import SHARED, TrainingSet
 from everyturn.spaces.agent import AgentSpaces
@@ -118,6 +118,8 @@ def check(env: Any, policy_set: TrainingSet, settings: RunSettings) -> None:
         f"{offline} learns from a dataset alone, so every algorithm of the run must be {offline} "
         "or its like, with no league and no workers.": offline
         and (kinds != {Offline} or settings.league or settings.workers),
+        f"{offline} takes no observe_id, since a dataset declares no agents.": offline
+        and settings.observe_id,
         "OnEpisodes does not apply to a dataset. Change the episodes first, and write them with "
         "et.write_dataset.": settings.dataset and any(isinstance(x, OnEpisodes) for x in learner),
         "dataset= is for BC, DQN and SAC, and other algorithms with Offline or Replay data. To "

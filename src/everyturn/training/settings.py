@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +36,12 @@ def _opponent(value: Any) -> Any:
     return str(path_of(value)) if names_a_run(value) else value
 
 
+def _runs(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: path_of(run) for name, run in value.items() if run is not None}
+    return None if value is None else path_of(value)
+
+
 _Folder = Annotated[Path, BeforeValidator(path_of)]
 
 
@@ -43,8 +50,8 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """Keyword arguments of the environment."""
     dataset: _Folder | None = None
     """Recorded episodes: what BC learns from, or what a replay buffer starts with."""
-    start_from: _Folder | None = None
-    """A run whose weights and statistics the policies start with."""
+    start_from: Annotated[Any, BeforeValidator(_runs)] = None
+    """A run whose weights and statistics the policies start with, or a dict of runs by policy."""
     device: Annotated[str, BeforeValidator(str)] = "cpu"
     """Where to learn: "cpu" or "cuda"."""
     compile: bool | None = None

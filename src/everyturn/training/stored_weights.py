@@ -1,12 +1,13 @@
 """Which policies can take the weights of a checkpoint, in `start_from` and in `Trainer.load`."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from everyturn.errors import UsageError
+from everyturn.errors import UsageError, suggest
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
 from everyturn.policies.records import are_separate, read_records, require_distinct, require_shared
@@ -16,7 +17,8 @@ from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.storage.json_text import json_text
 
 # Settings that change what the weights compute, even where their shapes stay.
-_ACTING = ("views", "env_to_module", "drop_obs", "activation", "hidden", "normalize_obs")
+_INPUTS = ("views", "env_to_module", "drop_obs", "observe_id", "normalize_obs")
+_ACTING = (*_INPUTS, "activation", "hidden")
 _RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", "central_critic")
 
 
@@ -24,9 +26,8 @@ def _changes(
     record: Mapping[str, Any], policy: TrainedPolicy, keys: Iterable[str]
 ) -> list[tuple[str, Any, Any]]:
     """Each of `keys` that differs, with the stored value and the policy's."""
-    old, new = (
-        each | each["algorithm"] for each in (record["recipe"], config_io.plain(policy.spec))
-    )
+    recipes = {"observe_id": False} | record["recipe"], config_io.plain(policy.spec)
+    old, new = (each | each["algorithm"] for each in recipes)
     return [
         (key, old[key], new[key])
         for key in keys
@@ -34,16 +35,41 @@ def _changes(
     ]
 
 
-class StartingRun:
-    """The run that `start_from` names."""
+class StartingRuns:
+    """The setting `start_from`: one run for all policies, or a dict of runs by policy."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folders: Path | Mapping[str, Path]) -> None:
+        named = dict(folders) if isinstance(folders, Mapping) else {None: folders}
+        given: dict[Any, tuple[str, Any]] = {}
+        runs = {folder: _StartingRun(folder, given) for folder in dict.fromkeys(named.values())}
+        self._runs: dict[Any, _StartingRun] = {name: runs[each] for name, each in named.items()}
+        self.separate = len(runs) > 1 or any(run.separate for run in runs.values())
+
+    def require_policies(self, policy_set: TrainingSet) -> None:
+        """Call it once the run has met its agents."""
+        names = {*policy_set.patterns.values(), *policy_set.policies} - policy_set.frozen.keys()
+        names |= policy_set.algorithms.keys() if policy_set.named else set()
+        for name in (name for name in self._runs if name is not None and name not in names):
+            problem = f"start_from= names {name!r}, but no policy that learns has that name"
+            if policy_set.agents or policy_set.named or policy_set.patterns:
+                raise UsageError(f"{problem}. {suggest(name, names)}")
+            warnings.warn(f"{problem} yet. {suggest(name, names)}", stacklevel=5)
+
+    def copy_to(self, policy: TrainedPolicy, trained: Iterable[Policy]) -> None:
+        """A policy for which no run is named stays new."""
+        if run := self._runs.get(policy.name) or self._runs.get(None):
+            run.copy_to(policy, trained)
+
+
+class _StartingRun:
+    """`given` notes, for each tensor that gets values from any run, the policy and the values."""
+
+    def __init__(self, folder: Path, given: dict[Any, tuple[str, Any]]) -> None:
         self._folder, saved = folder, read_checkpoint(folder, "policies")
         with damage_reported(folder):
             self._records = read_records(saved["policies"]["policies"])
             self._spaces = {name: spaces_in(each).key for name, each in self._records.items()}
-        self.separate = are_separate(self._records)
-        self._given: dict[Any, tuple[str, Any]] = {}  # for each tensor, a policy and the values
+        self.separate, self._given = are_separate(self._records), given
 
     def copy_to(self, policy: TrainedPolicy, trained: Iterable[Policy]) -> None:
         """Give a policy the weights and statistics of its match in this run.
@@ -54,6 +80,12 @@ class StartingRun:
         for key, old, new in _changes(record, policy, _ACTING):
             raise UsageError(
                 f"start_from: {self._folder} has {key}={old}, but policy {policy.name!r} has {new}."
+            )
+        agents = list(map(config_io.storable, policy.probe.agents))
+        if record.get("agents", agents) != agents:
+            raise UsageError(
+                f"start_from: {self._folder} has observe_id for the agents "
+                f"{record['agents']!s:.200}, but this environment has {agents!s:.200}."
             )
         theirs, mine = record["state"], policy.get_state()
         kept = {x for each in trained for x in each.network.state_dict(keep_vars=True).values()}

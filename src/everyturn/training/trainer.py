@@ -31,7 +31,7 @@ from everyturn.training.metrics import Metrics
 from everyturn.training.saving import Origin, Saver
 from everyturn.training.settings import RunSettings, path_of
 from everyturn.training.sources import DatasetSource, LocalSource
-from everyturn.training.stored_weights import StartingRun, require_known_policies
+from everyturn.training.stored_weights import StartingRuns, require_known_policies
 
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -82,9 +82,10 @@ class Trainer:
         module_to_env: Any = None,
         learner: Any = None,
         drop_obs: _Names | None = None,
+        observe_id: bool | Mapping[str, bool] = False,
         without_connectors: _Names | None = None,
         dataset: FilePath | None = None,
-        start_from: FilePath | None = None,
+        start_from: FilePath | Mapping[str, FilePath] | None = None,
         device: str | torch.device = "cpu",
         compile: bool | None = None,
         threads: int | None = None,
@@ -144,7 +145,7 @@ class Trainer:
             getattr(x, "num_envs", 1) for x in policy_set.data.values()
         )
         self._settings = policy_set.settings = settings.model_copy(update={"num_envs": num_envs})
-        start = StartingRun(settings.start_from) if settings.start_from and not origin else None
+        start = StartingRuns(settings.start_from) if settings.start_from and not origin else None
         self._learners, self._metrics = Learners(policy_set, self._settings, start), Metrics()
         self._env, self._starts, self._ticks_owed = env, 0, 0
         self._saver = Saver(env, self._settings, policy_set, self._learners, self._metrics)
@@ -160,6 +161,8 @@ class Trainer:
             self._meet_agents(None if origin else settings.num_envs)
             if policy_set.teams.given and env is not None:
                 require_members(policy_set.teams, policy_set.agents, self._factory())
+            if start:
+                start.require_policies(policy_set)
             self._learners.catch_up()
             if origin:
                 require_known_policies(policy_set, origin.saved)
