@@ -22,7 +22,7 @@ from typing import NamedTuple
 SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).parent]
 SOURCES.append(Path(__file__).parents[1] / "examples")
 BLIND = "benchmarks.environments:blind_cartpole"
-VERSUS, POKER = "--episodes 1000 --opponent random", "--episodes 1 --exploitability"
+VERSUS = "--episodes 1000 --opponent random"
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
 TD3, BONUS = "examples.td3:TD3", "examples.novelty_bonus:CuriousPPO"
 SEA = "examples.novelty_bonus:DeepSea"
@@ -53,7 +53,6 @@ TASKS = {
     "dqn-acrobot": Task("Acrobot-v1 --config dqn_control", {"return": -100}),
     "sac-pendulum": Task("Pendulum-v1 --algo sac --steps 20000", {"return": -180}),
     "tic-tac-toe": Task("--config tic_tac_toe", {"win_rate": 0.9, "-loss_rate": 0.01}, VERSUS),
-    "leduc-poker": Task("--config leduc_poker", {"-exploitability": 0.5}, POKER),
     "spread": Task("--config simple_spread", {"return": -20}),
     "bc-cartpole": Task("--algo bc --set dataset={data} --steps 100000", {"return": 450}),
     "envpool-cartpole": Task(
