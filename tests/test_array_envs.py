@@ -146,6 +146,8 @@ def test_an_agent_cannot_come_back_in_its_slot():
     [
         ({"possible_agents": "ab"}, "list of different ids"),
         ({"possible_agents": ["a", "a"]}, "list of different ids"),
+        ({"possible_agents": 2}, "list of different ids"),
+        ({"possible_agents": {0: ["a", "b"]}}, r"observation_space\[0\] is None"),
         ({"action_space": None}, "action_space is None"),
         ({"possible_agents": {"x": ["a", "b"]}}, r"observation_space\['x'\] is None"),
         ({"reset": lambda self, envs: ({}, {})}, "must return an et.ArrayTick"),
@@ -209,10 +211,18 @@ def test_a_reset_that_gives_only_its_own_rows_is_named():
         et.Runner(Narrow, num_envs=8).sample(50)
 
 
+class ResetsAll(Echo):
+    def reset(self, envs):
+        return super().reset(np.arange(len(self.clock)))
+
+
 def test_inspect_checks_several_copies(cli):
+    assert "ignore envs" in cli("inspect", f"{__name__}:ResetsAll")
+    assert "ignore envs" not in cli("inspect", "everyturn:connect_four")
+    assert "an et.Game" in cli("inspect", "tests.game_toys:Nim")
     report = cli("inspect", "tests.array_toys:Echo")
     assert "an array environment" in report
-    assert "ignores its seed" not in report
+    assert "ignore" not in report
     assert "No 'action_mask' was found" in cli("inspect", "CartPole-v1")
     assert "No 'action_mask'" not in cli("inspect", "everyturn:connect_four")
     assert "start(seed)" in cli("inspect", f"{__name__}:Unseeded")

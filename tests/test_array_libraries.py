@@ -119,6 +119,7 @@ def test_the_seed_alone_decides_the_steps(options):
         ("vmas:balanse", {}, "Did you mean 'balance'"),
         ("vmas:balance", {"agents": 3}, "does not take these env_args.*'agents'"),
         ("vmas:balance", {"seed": 3}, "cannot be made with the arguments"),
+        ("vmas:balance", {"max_steps": "none"}, "max_steps must be a whole number"),
         ("envpool:Cartpol", {}, "Did you mean 'CartPole-v1'"),
         ("envpool:CartPole-v1", {"batch_size": 3}, "cannot be made with the arguments"),
         ("envpool:CartPole-v1", {"size": 3}, "cannot be made with the arguments"),

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -248,19 +248,38 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
         options: Any = {"late_rewards": True, "state": True}
         with closing(Collector(factory, lambda *_: mapping, copies, seeds, **options)) as several:
             several.sample(_TRIAL_STEPS // 5)
-        yield f"{copies} copies at once kept the contract too."
-    if _trial(factory, copies) != _trial(factory, copies):
+        yield f"{copies} copies at once were played too."
+    if (usual := _trial(factory, copies)) != _trial(factory, copies):
         yield (
             "The environment ignores its seed: the same seed and actions gave other steps, so runs "
             "cannot be repeated. Draw all its randomness from a generator that "
             f"{'start' if copies > 1 else 'reset'}(seed) seeds."
         )
+    elif copies > 1 and _resets_all(factory, copies, usual):
+        yield (
+            "reset(envs) seems to ignore envs: it had the same effect for copy 0 as for copy 1. It "
+            "must leave the other copies as they are, or their episodes are cut short unnoticed."
+        )
     yield "Nothing that stops training was found."
 
 
-def _trial(factory: Callable[[], Any], copies: int) -> list[bytes]:
-    """The observations and rewards of a short run with seed 0."""
+def _resets_all(factory: Callable[[], Any], copies: int, usual: list[bytes]) -> bool:
+    try:
+        return usual != _trial(factory, copies, [0]) == _trial(factory, copies, [1])
+    except Exception:  # a reset that nobody was told of may well break the contract
+        return False
+
+
+def _trial(factory: Callable[[], Any], copies: int, reset: Sequence[int] = ()) -> list[bytes]:
+    """The observations and rewards of a short run with seed 0.
+
+    The copies `reset` of an array environment begin anew after their first step.
+    """
     with Runner(factory, num_envs=copies, late_rewards=True) as runner:
+        runner._collector.advance(1)
+        if reset:
+            envs: Any = runner._collector.envs
+            envs.env.reset(envs._sent(np.array(reset)))
         logs = runner.sample(_TRIAL_STEPS // 5).logs
     return [
         column[1 : log.size].tobytes()
@@ -275,6 +294,7 @@ _KINDS = {
     "ParallelAdapter": "PettingZoo, in parallel",
     "RLlibAdapter": "the multi-agent dict protocol",
     "OpenSpielAdapter": "OpenSpiel",
+    "GameAdapter": "an et.Game",
     "ArrayEnvs": "an array environment",
     "VectorEnvs": "a Gymnasium vector environment",
 }

@@ -1,7 +1,7 @@
 """Ticks from an `ArrayEnv`: its arrays, checked and narrowed to the agents that observe."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -254,9 +254,9 @@ class ArrayEnvs(Envs):
 def _agents_and_groups(env: ArrayEnv) -> tuple[list[Agent], list[_Group]]:
     declared: Any = env.possible_agents
     members = dict(declared) if isinstance(declared, Mapping) else {None: declared}
-    agents = list(itertools.chain(*members.values()))
-    proper = all(len(each) and not isinstance(each, str) for each in members.values())
-    if not (agents and proper and len(set(agents)) == len(agents)):
+    proper = all(isinstance(x, Sized) and len(x) and type(x) is not str for x in members.values())
+    agents = list(itertools.chain(*members.values())) if proper else []
+    if not (agents and len(set(agents)) == len(agents)):
         raise EnvError(
             f"The environment's possible_agents is {declared!r:.100}. It must be a list of "
             "different ids, or a dict of such lists."
@@ -264,12 +264,13 @@ def _agents_and_groups(env: ArrayEnv) -> tuple[list[Agent], list[_Group]]:
     groups, stop = [], 0
     for name, each in members.items():
         pair: list[Any] = []
+        path = () if name is None else (name,)
         for field in ("observation_space", "action_space"):
             space = getattr(env, field, None)
-            pair.append(space.get(name) if isinstance(space, Mapping) and name else space)
+            pair.append(space.get(name) if isinstance(space, Mapping) and path else space)
             if not isinstance(pair[-1], Space):
                 raise EnvError(
-                    f"The environment's {leaf_name(field, (name,) if name else ())} is "
+                    f"The environment's {leaf_name(field, path)} is "
                     f"{pair[-1]!r:.60}, not a Gymnasium space. Set it in the class or in __init__."
                 )
         start, stop = stop, stop + len(each)

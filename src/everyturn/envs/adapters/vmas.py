@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from everyturn.envs.array_env import ArrayEnv, ArrayTick
-from everyturn.errors import UsageError, require, suggest
+from everyturn.errors import UsageError, require, suggest, whole_number
 from everyturn.spaces.layout import Array, Space, Tree, tree_map
 
 
@@ -23,6 +23,7 @@ class Vmas(ArrayEnv):
         known = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
         if name not in known:
             raise UsageError(f"VMAS has no scenario {name!r}. {suggest(name, known)}")
+        max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 1)
         self.device, self.render_mode = args.get("device", "cpu"), render_mode
         self._make = lambda num_envs, seed: vmas.make_env(
             name,
