@@ -245,6 +245,7 @@ def test_every_setting_is_obeyed_or_refused():
         ("Pendulum-v1", {}, "continuous"),
         (FOUR, {"options": {"views": {"last": et.View("actions", shift=-1)}}}, "no views"),
         (FOUR, {"options": {"drop_obs": "action_mask"}}, "connectors"),
+        (FOUR, {"options": {"learner": [et.ClipRewards()]}}, "rewards as the game gives"),
         (FOUR, {"options": {"model": Trunk}}, "width has no effect with model="),
         (Nim, {"options": {"processes": 1}}, "takes no processes="),
         (Nim, {"channels": 4}, "channels needs an observation of"),

@@ -176,6 +176,7 @@ def test_a_bad_answer_of_the_network_is_named(network, message):
         ([{"observation": 0}], 4, "A position is an et.Game"),
         ([started(Nim()), [3]], 4, "must be a Nim"),
         ([pyspiel.load_game("2048").new_initial_state()], 4, "Chance moves next"),
+        (started(Nim()), 4, "a list of one or more positions"),
         ([[]], 0, "simulations"),
         ([[]], 10**9, "100,000 at most"),
     ],

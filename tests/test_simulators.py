@@ -13,6 +13,7 @@ from everyturn.envs.ids import factory_of
 from everyturn.sampling.actors import PerSpaces, RandomActor
 from everyturn.sampling.collector import Collector
 from everyturn.search.making import simulator_of
+from examples.three_in_a_row import ThreeInARow
 from tests.game_toys import Gamble, Nim, Tangle
 
 SYMMETRIC = {
@@ -142,6 +143,62 @@ class Lopsided(Nim):
         yield obs, moves * 0
 
 
+class Unpaired(Nim):
+    def symmetries(self, obs, moves):
+        return obs[::-1], moves[::-1]
+
+
+class Pennies(Gamble):
+    """The second move pays if it matches the first, which is not shown."""
+
+    def reset(self, rng):
+        self.over, self.coin = False, None
+
+    def play(self, action, rng):
+        if self.coin is None:
+            self.coin = self.lay(action, rng)
+            return None
+        self.over = True
+        return [action == self.coin]
+
+    def lay(self, action, rng):
+        return action
+
+
+class TossedPennies(Pennies):
+    def lay(self, action, rng):
+        return rng.integers(2)
+
+
+class OpenPennies(TossedPennies):
+    def observation(self):
+        return [self.coin == 0, self.coin == 1]
+
+    def symmetries(self, obs, moves):
+        yield obs[::-1], moves[::-1]
+
+
+class HalfTurned(ThreeInARow):
+    def symmetries(self, obs, moves):
+        yield from super().symmetries(obs, moves)
+        yield obs[:, ::-1], moves
+
+
+class Unfair(Gamble):
+    def play(self, action, rng):
+        self.over = True
+        return [action]
+
+    def symmetries(self, obs, moves):
+        yield obs, moves[::-1]
+
+
+@pytest.mark.parametrize(("env", "count"), [(OpenPennies, 2), (ThreeInARow, 4)])
+def test_open_chance_and_true_symmetries_pass_the_trial_games(env, count):
+    with collector_of(env) as collector:
+        assert len(simulator_of(collector.envs).spec.obs_orders) == count
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [
@@ -158,6 +215,11 @@ class Lopsided(Nim):
         (Locked, "cannot be copied.*copy()"),
         (Shallow, "changed the original"),
         (Lopsided, "only rearrange the entries of moves"),
+        (Unpaired, "must yield pairs"),
+        (Pennies, "looked alike went on differently"),
+        (TossedPennies, "looked alike went on differently"),
+        (HalfTurned, "Symmetry 4 of HalfTurned.* does not hold"),
+        (Unfair, "Symmetry 1 of Unfair.* does not hold"),
     ],
 )
 def test_a_game_that_search_cannot_play_fairly_is_refused(env, message):
@@ -172,6 +234,8 @@ def test_a_game_that_search_cannot_play_fairly_is_refused(env, message):
         ({"legal_actions": lambda self: []}, "empty after reset"),
         ({"legal_actions": lambda self: [-1]}, r"legal_actions\(\) gave \[-1\]"),
         ({"legal_actions": lambda self: [True, False]}, "not actions below num_actions"),
+        ({"legal_actions": lambda self: [1, 1, 0]}, "each once, and give no mask"),
+        ({"legal_actions": lambda self: None}, r"gave None.*give \[\]"),
         ({"play": lambda self, *_: setattr(self, "mover", 2)}, "mover is 2"),
         ({"play": lambda self, *_: 1.0}, "one reward for each player"),
         ({"play": lambda self, *_: [1, 0]}, "do not add up to 0"),

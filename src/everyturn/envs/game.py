@@ -30,7 +30,7 @@ class Game(ABC):
 
     @abstractmethod
     def legal_actions(self) -> Iterable[int]:
-        """What the mover may do. The game is over when there is nothing."""
+        """The actions that the mover may take, each once. The game is over if there are none."""
 
     @abstractmethod
     def play(self, action: int, rng: np.random.Generator) -> Sequence[float] | None:

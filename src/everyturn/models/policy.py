@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces as gym_spaces
 from torch import nn
 
-from everyturn.connectors.pipelines import Pipelines
+from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.probing import Probe
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError
@@ -92,10 +92,10 @@ class Policy(Actor):
         self.game, self._trains = game, True
         self._simulations: int | None = None
         self._simulator: Simulator | None = None
-        if game and (self.views or pipelines.env_to_module or pipelines.module_to_env):
+        if game and (self.views or any(getattr(pipelines, place) for place in LISTS)):
             raise UsageError(
-                f"{type(algorithm).__name__} searches positions as the game gives them. It takes "
-                "no views, no recurrent model, and no env_to_module or module_to_env connectors."
+                f"{type(algorithm).__name__} searches positions and rewards as the game gives "
+                "them. It takes no views, no recurrent model and no connectors."
             )
 
     def variant(self, name: str, explore: bool, simulations: int | None = None) -> "Policy":

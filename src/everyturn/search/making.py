@@ -31,6 +31,7 @@ def simulator_of(envs: Envs) -> Simulator:
     if isinstance(adapters[0], GameAdapter):
         simulator = GameSimulator(adapters)  # type: ignore[arg-type]
         simulator.require_fair_copies()
+        simulator.require_true_symmetries()
         return simulator
     leaves = [leaf for agent in envs.agents[:1] for leaf in envs.spaces(agent).actions.leaves]
     if any(leaf.counts is None for leaf in leaves):
@@ -45,8 +46,8 @@ def simulator_of(envs: Envs) -> Simulator:
 
 def positions_of(given: Sequence[Any]) -> Positions:
     """Positions of one game that a user holds. The first tells which game it is."""
-    if not len(given):
-        raise UsageError("Search needs at least one position.")
+    if not (hasattr(given, "__len__") and len(given)):
+        raise UsageError(f"Search needs a list of one or more positions, not {given!r:.60}.")
     first = given[0]
     simulator: Simulator
     if isinstance(first, Game):

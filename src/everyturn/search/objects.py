@@ -1,5 +1,6 @@
 """Simulators whose positions are Python objects: OpenSpiel's states, and a user's games."""
 
+import itertools
 import random
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -120,31 +121,64 @@ class GameSimulator(_ObjectSimulator):
         return checked_turn(position, self._shape)
 
     def require_fair_copies(self, starts: int = 32, moves: int = 100) -> None:
-        """Deal some games. Two that look alike must stay alike under the same moves and draws."""
+        """Deal some games. Those that look alike must stay alike under the same moves and draws."""
         dealt: dict[Any, Game] = {}
         for seed in range(starts):
-            game, rng = copy_of(self._adapters[0].env), np.random.default_rng(seed)
-            game.reset(rng)
-            pair, name = [game, dealt.setdefault(self._view(game), game)], type(game).__name__
+            game, rng = self._dealt(seed)
+            alike, name = [game, dealt.setdefault(self._view(game), game)], type(game).__name__
             for _ in range(moves):
-                _require_no_generator(pair[0])
-                if not (legal := list(pair[0].legal_actions())):
+                _require_no_generator(game := alike[0])
+                if not (legal := list(game.legal_actions())):
                     break
-                move, draws, view = int(rng.choice(legal)), rng.integers(2**31), self._view(pair[0])
-                results = [self._child(each, move, np.random.default_rng(draws)) for each in pair]
-                if self._view(pair[0]) != view:
+                move, other = rng.choice(legal, 2).tolist()
+                draws, view = rng.integers(2**31), self._view(game)
+                results = [self._child(each, move, np.random.default_rng(draws)) for each in alike]
+                if self._view(game) != view:
                     raise EnvError(f"A move on the result of {name}.copy() changed the original.")
-                pair = [child for child, *_ in results]
                 if len({(self._view(child), *paid) for child, paid, _ in results}) > 1:
                     raise hidden_information(
                         name,
                         "two games that looked alike went on differently. It hides something from "
                         "its observation, or draws from another generator than the rng of play()",
                     )
+                alike = [child for child, *_ in results]
+                # Another move or draw that leaves the same view may have left a secret.
+                sibling, _, by_chance = self._child(game, other, rng)
+                if (by_chance or other != move) and self._view(sibling) == self._view(alike[0]):
+                    alike[2:] = [sibling]
 
-    def _view(self, game: Game) -> tuple[Any, ...]:
+    def require_true_symmetries(self, starts: int = 4, moves: int = 100) -> None:
+        """Play games beside their images, where the start is symmetric and until chance moves."""
+        orders = list(zip(self.spec.obs_orders, self.spec.action_orders, strict=True))
+        for seed, number in itertools.product(range(starts), range(1, len(orders))):
+            (game, rng), order = self._dealt(seed), orders[number]
+            image = game
+            for _ in range(moves if self._view(game, *order) == self._view(game) else 0):
+                if not (legal := list(game.legal_actions())):
+                    break
+                move = int(rng.choice(legal))
+                game, paid, by_chance = self._child(game, move, rng)
+                image, repaid, _ = self._child(image, order[1].tolist().index(move), rng)
+                if by_chance:
+                    break
+                if self._view(game, *order) != self._view(image) or not np.allclose(paid, repaid):
+                    raise EnvError(
+                        f"Symmetry {number} of {type(game).__name__}.symmetries() does not hold: "
+                        "the rearranged moves did not lead to the rearranged position with the "
+                        "same rewards. Rearrange obs and moves in the same way."
+                    )
+
+    def _dealt(self, seed: int) -> tuple[Game, np.random.Generator]:
+        game, rng = copy_of(self._adapters[0].env), np.random.default_rng(seed)
+        game.reset(rng)
+        return game, rng
+
+    def _view(self, game: Game, cells: Any = ..., moves: Any = ...) -> tuple[Any, ...]:
+        """What the mover sees, rearranged by the orders of a symmetry if they are given."""
         mover, seen = self._turn(game)
-        return mover, *(each.tobytes() for each in (seen or {}).values())
+        if not seen:
+            return (mover,)
+        return mover, seen["observation"].ravel()[cells].tobytes(), seen[MASK][moves].tobytes()
 
 
 def copy_of(game: Game) -> Game:

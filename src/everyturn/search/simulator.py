@@ -79,7 +79,11 @@ def orders_of(
     """The orders of a `GameSpec`. `cells` indexes the start of `size` flattened entries."""
     moves = np.arange(actions)
     obs_orders, action_orders = [np.arange(size)], [moves]
-    for new_cells, new_moves in symmetries(cells.copy(), moves.copy()) if symmetries else ():
+    pairs = symmetries(cells.copy(), moves.copy()) if symmetries else ()
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        if not (isinstance(pair, Sequence) and len(pair) == 2):
+            raise EnvError("The game's symmetries() must yield pairs, as in: yield obs, moves")
+        new_cells, new_moves = pair
         for name, new, old in (("obs", new_cells, cells), ("moves", new_moves, moves)):
             if np.shape(new) != old.shape or not np.array_equal(_sorted(new), _sorted(old)):
                 raise EnvError(

@@ -1,5 +1,6 @@
 """A user's `Game` as an environment. Search reads and moves its copies with the same checks."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -56,10 +57,14 @@ class GameAdapter(Adapter):
 
 def checked_turn(game: Game, shape: tuple[int, ...]) -> tuple[int, dict[str, Array] | None]:
     """The mover and what it observes, or -1 and None where the game is over."""
-    if not (legal := list(game.legal_actions())):
+    if not isinstance(given := game.legal_actions(), Iterable):
+        raise _broken(game, f"legal_actions() gave {given!r:.60}, not a list. At the end, give []")
+    if not (legal := list(given)):
         return -1, None
     if not all(_within(each, 0, game.num_actions) for each in legal):
         raise _broken(game, f"legal_actions() gave {legal!r:.60}, not actions below num_actions")
+    if len(set(legal)) < len(legal):
+        raise _broken(game, f"legal_actions() gave {legal!r:.60}. List each once, and give no mask")
     if not _within(game.mover, 0, game.num_players):
         raise _broken(game, f"mover is {game.mover!r}, not a seat below num_players")
     if (seen := _observation(game)).shape != shape:
