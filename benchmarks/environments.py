@@ -14,6 +14,32 @@ def blind_cartpole():
     return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[::2], space)
 
 
+class TwoStep:
+    """The first agent picks a game that always pays 7, or one that pays 0, 1, 1 or 8.
+
+    Both agents must pick 1 for the 8. Each gets half of the reward, and sees the stage and its id.
+    """
+
+    possible_agents = ("first", "second")
+    observation_spaces = dict.fromkeys(possible_agents, spaces.MultiDiscrete([3, 2]))
+    action_spaces = dict.fromkeys(possible_agents, spaces.Discrete(2))
+
+    def state(self):
+        return np.eye(3)[self.stage]
+
+    def observe(self):
+        return {agent: np.array([self.stage, i]) for i, agent in enumerate(self.possible_agents)}
+
+    def reset(self, *, seed=None, options=None):
+        self.stage = 0
+        return self.observe(), {}
+
+    def step(self, actions):
+        paid, over = [0, 7, [0, 1, 8][sum(actions.values())]][self.stage], self.stage > 0
+        self.stage = self.stage or 1 + int(actions["first"])
+        return self.observe(), dict.fromkeys(actions, paid / 2), {"__all__": over}, {}, {}
+
+
 class Crowd:
     """Agents whose steps cost next to nothing, so that what is timed is the library."""
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from everyturn.algorithms.bc import BC as BC
     from everyturn.algorithms.dqn import DQN as DQN
     from everyturn.algorithms.ppo import PPO as PPO
+    from everyturn.algorithms.qmix import QMIX as QMIX
     from everyturn.algorithms.sac import SAC as SAC
     from everyturn.connectors.actions import ClipActions as ClipActions
     from everyturn.connectors.actions import FlattenActions as FlattenActions
@@ -64,6 +65,7 @@ _HOMES = {
     "learning.algorithm": ["Algorithm"],
     "algorithms.ppo": ["PPO"],
     "algorithms.dqn": ["DQN"],
+    "algorithms.qmix": ["QMIX"],
     "algorithms.sac": ["SAC"],
     "algorithms.alphazero": ["AlphaZero"],
     "algorithms.bc": ["BC"],

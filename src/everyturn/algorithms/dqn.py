@@ -7,14 +7,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from everyturn import UsageError
 from everyturn import toolkit as tk
 
 
 class QNetwork(tk.Network):
     """With `dueling`, the outputs are each action's advantage, and last the observation's value."""
 
-    def __init__(self, spec: tk.Spec, dueling: bool) -> None:
-        super().__init__(spec, spec.require_discrete() + dueling, gain=0.1)
+    def __init__(self, spec: tk.Spec, dueling: bool, lstm: int) -> None:
+        super().__init__(spec, spec.require_discrete() + dueling, gain=0.1, lstm=lstm)
         self.dueling = dueling
 
     def q(self, batch: tk.Batch) -> Tensor:
@@ -43,9 +44,28 @@ class DQN(tk.OffPolicy):
     """Learn the value of an observation apart from the gains of its actions."""
     target_every: tk.Count = 100
     """Updates between two copies to the target network."""
+    lstm: Annotated[tk.Whole, Field(le=65_536)] = 0
+    """The width of an LSTM, or 0 for none."""
+    sequence_length: Annotated[tk.Count, Field(le=65_536)] | None = None
+    """Replay sequences of up to so many steps. By default 8 with `lstm`, and otherwise none."""
+    burn_in: Annotated[tk.Whole, Field(le=65_536)] = 4
+    """Steps before each sequence over which a recurrent model renews its stored state."""
+
+    def _length(self) -> int | None:
+        return self.sequence_length or (8 if self.lstm else None)
+
+    def data(self) -> tk.Replay:
+        if not (length := self._length()):
+            return super().data()
+        return super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
 
     def network(self, spec: tk.Spec) -> QNetwork:
-        return QNetwork(spec, self.dueling)
+        net, usual = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields["burn_in"]
+        if self.burn_in != usual.default and not (
+            net.state_size or "lstm" in self.model_fields_set
+        ):
+            raise UsageError("burn_in has no effect without lstm or a recurrent model.")
+        return net
 
     def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
         return tk.PeriodicCopy(self.target_every)
@@ -58,7 +78,13 @@ class DQN(tk.OffPolicy):
             new_values = update.target.q(later)
             ranks = tk.masked(net.q(later) if self.double else new_values, later.get("action_mask"))
             best = new_values.gather(1, ranks.argmax(1, keepdim=True)).squeeze(1)
-            targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
+            if "continues" in batch and (length := self._length()):
+                columns = batch["rewards"], best, batch["discounts"], batch["continues"]
+                rewards, best, discounts, continues = (each.view(length, -1) for each in columns)
+                targets = tk.n_step(rewards, best, discounts, continues, min(self.n_step, length))
+                targets = targets.flatten()
+            else:  # the buffer has added up the steps
+                targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
         errors = values - targets
         loss = batch.mean(errors.square())
         return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)

@@ -84,7 +84,8 @@ def train(
         ),
     ] = None,
     algo: Annotated[
-        str | None, Option(help="ppo (the default), dqn, sac, bc, alphazero, or your MODULE:CLASS.")
+        str | None,
+        Option(help="ppo (the default), dqn, sac, bc, alphazero, qmix, or your MODULE:CLASS."),
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,

@@ -129,6 +129,10 @@ class Algorithm(Settings):
         """One module that holds all weights. Calling it on a batch gives the actor's outputs."""
         return StochasticNetwork(spec)
 
+    def central_network(self, members: int, state_width: int) -> nn.Module:
+        """With joint steps, a module for each team that only the loss reads, such as a mixer."""
+        return nn.Identity()
+
     def prepare(self, net: Any, batch: Steps) -> Mapping[str, Any]:
         """Columns [N, ...] to add to new steps or to replace, and scalars to report as metrics.
 

@@ -64,7 +64,7 @@ class Rollouts(Played):
 
 
 class Replay(Played):
-    """Off-policy: batches from a replay buffer. `OffPolicy` explains these settings."""
+    """Off-policy: batches from a replay buffer. `OffPolicy` explains its own settings."""
 
     batch_size: BatchSize = 256
     train_every: Count = 1
@@ -75,6 +75,12 @@ class Replay(Played):
     prioritized: bool = False
     priority_alpha: Share = 0.6
     priority_beta: Schedule = 0.4
+    sequence_length: Count | None = None
+    """Draw sequences of up to so many steps, by step and then by sequence."""
+    burn_in: Whole = 0
+    """Steps before each sequence over which a recurrent network renews its stored state."""
+    joint: bool = False
+    """A row is a joint step of a team, and the loss gets the networks of all its members."""
 
     def _ticks(self, num_envs: int) -> int:
         return max(1, self.train_every // num_envs)

@@ -80,7 +80,7 @@ class EpochLearner(Learner):
                 if name in minibatch:
                     minibatch[name] = minibatch[name][:width]
             minibatch["weights"] = weights
-            self.step(minibatch, reporting)
+            self.updater.step(minibatch, self.policy.scheduled, reporting)
 
 
 def sequences(linked: Array, length: int) -> Array:

@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from everyturn.connectors.on_episodes import rewritten
 from everyturn.episodes.records import records_in, to_logs
@@ -18,11 +18,9 @@ from everyturn.experience.batch import Batch, concat_batches, continues, read_ba
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.log import Log
 from everyturn.learning.algorithm import Algorithm, prepares
-from everyturn.learning.updater import Result, Updater
+from everyturn.learning.updater import Updater
 from everyturn.models.actions import CONTINUOUS
 from everyturn.models.batches import MethodError, Steps, as_tensors
-from everyturn.models.encoders import Encoder, LeafEncoder
-from everyturn.models.layers import MLP
 from everyturn.models.policy import Policy
 from everyturn.sampling.rollout import Rollout
 from everyturn.spaces.layout import Array
@@ -47,20 +45,22 @@ class Round(NamedTuple):
 class Learner(ABC):
     """Improves one policy by its algorithm. A subclass says which rows each update sees."""
 
-    def __init__(self, policy: Policy, data: Any, seed: np.random.SeedSequence) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        data: Any,
+        seed: np.random.SeedSequence,
+        updater: Updater | None = None,
+    ) -> None:
         self.policy, self.data, self.device = policy, data, policy.inference.device
         self.algorithm: Algorithm = policy.algorithm
         self.name, self.rng = type(self.algorithm).__name__, np.random.default_rng(seed)
-        self.updater = Updater(self.algorithm, policy.network)
+        self.updater = updater or Updater(self.algorithm, policy.network)
+        self.updaters = [self.updater]  # a policy that plays in several teams has one for each
         self.env_steps = 0  # the clock of the schedules
         self.prepares = prepares(self.algorithm)
-        self._recent: deque[Result] = deque(maxlen=16)
         self._from_prepare: dict[str, float] = {}
         self._unfinished: list[Log] = []
-        _, *parts = policy.network.modules()
-        # Switching between training and evaluation is slow, and our own layers ignore it.
-        self._modeless = all(isinstance(x, MLP | LeafEncoder | nn.ModuleList) for x in parts)
-        self._frozen = _frozen_parts(policy.network)
 
     @abstractmethod
     def take(self, logs: Sequence[Log], now: Round) -> None:
@@ -76,7 +76,7 @@ class Learner(ABC):
         before = self.updater.updates
         self.take(logs, now)
         if self.updater.updates > before:
-            self.require_finite(self._recent[-1].tensors[0].tolist()[0], f"{self.name}.loss is")
+            self.require_finite(self.updater.last_loss(), f"{self.name}.loss is")
 
     def _set_clock(self, env_steps: int) -> None:
         self.env_steps = env_steps
@@ -173,6 +173,10 @@ class Learner(ABC):
             f"give. {suggest(name, [*steps, 'new_inputs', 'discounts'])}"
         )
 
+    def target(self) -> Any:
+        """The policy's target network, or None."""
+        return self.updater.facts._target
+
     def prepare(self, steps: Batch, piece: int) -> tuple[Steps, dict[str, Any]]:
         """All columns after the algorithm's `prepare`, and those that it added or replaced."""
         asked = self.data.columns
@@ -180,7 +184,7 @@ class Learner(ABC):
         arrays = self.arrays(steps, dict.fromkeys((*asked, *_FOR_PREPARE, *central)))
         before = as_tensors(arrays, self.device)
         batch, rows, changed = Steps(before), len(steps["t"]), {}
-        batch._target, batch.scheduled = self.updater.facts._target, self.policy.scheduled
+        batch._target, batch.scheduled = self.target(), self.policy.scheduled
         batch._rows = torch.arange(rows, device=self.device)
         batch._piece = max(piece, 8192 * (self.policy.encoder.weightless and not central))
         try:
@@ -203,38 +207,21 @@ class Learner(ABC):
                 changed[name] = column
         except MethodError as error:
             raise error.within(self.name, "prepare") from None
-        self.updater.settle_target()
+        for updater in self.updaters:
+            updater.settle_target()
         return batch | changed, changed
-
-    def step(self, tensors: Batch, reporting: bool = True) -> Result:
-        network = self.policy.network
-        if self._modeless:
-            vars(network)["training"] = True
-        else:
-            network.train()
-            for part in self._frozen:
-                part.eval()
-        try:
-            result = self.updater.step(tensors, self.policy.scheduled, reporting)
-        finally:
-            vars(network)["training"] = False
-            if not self._modeless:
-                network.eval()
-        if reporting:
-            self._recent.append(result)
-        return result
 
     def metrics(self) -> dict[str, Any]:
         """Each metric of the loss is its mean in the last 16 updates that reported."""
         recent = defaultdict(list)
-        for result in self._recent:
+        for result in (result for each in self.updaters for result in each.recent):
             for name, value in zip(result.metrics, result.tensors[0].tolist()[1:], strict=True):
                 recent[name].append(value)
         found = {"lr": self.policy.scheduled["lr"]} | self._further_metrics() | self._from_prepare
         found |= {name: fmean(each) for name, each in recent.items()}
         for name in found.keys() & _OWN_METRICS:
             raise UsageError(f"{self.name} reports the metric {name!r}, whose name is taken.")
-        return {"updates": self.updater.updates} | found
+        return {"updates": sum(each.updates for each in self.updaters)} | found
 
     @torch.no_grad()
     def _further_metrics(self) -> dict[str, float]:
@@ -248,27 +235,24 @@ class Learner(ABC):
 
     def get_state(self) -> dict[str, Any]:
         rng = self.rng.bit_generator.state
-        return {"optimizer": self.updater.get_state(), "rng": rng, "env_steps": self.env_steps}
+        return {"optimizer": self._get_updaters(), "rng": rng, "env_steps": self.env_steps}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.updater.set_state(state["optimizer"])
+        self._set_updaters(state["optimizer"])
         self.rng.bit_generator.state = state["rng"]
         self._set_clock(state["env_steps"])
+
+    def _get_updaters(self) -> Any:
+        return self.updater.get_state()
+
+    def _set_updaters(self, state: Any) -> None:
+        self.updater.set_state(state)
 
 
 def single_precision(column: Any) -> Any:
     return (
         column.float() if isinstance(column, Tensor) and column.dtype == torch.float64 else column
     )
-
-
-def _frozen_parts(module: nn.Module) -> list[nn.Module]:
-    """The parts whose parameters are all frozen, which stay in eval mode. Encoders know theirs."""
-    if isinstance(module, Encoder):
-        return []
-    if {each.requires_grad for each in module.parameters()} == {False}:
-        return [module]
-    return [part for child in module.children() for part in _frozen_parts(child)]
 
 
 def chain_starts(linked: Array) -> Array:

@@ -1,6 +1,6 @@
 """The learner that keeps a replay buffer, and when it draws from that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ from everyturn.experience.ticks import SharedRows
 from everyturn.learning.data import Replay
 from everyturn.learning.learner import NEW_MASK, Learner, Round, single_precision
 from everyturn.learning.settings import value_at
+from everyturn.learning.updater import Result, Updater
 from everyturn.models.acting import TAKEN
 from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors
 from everyturn.models.policy import Policy
 from everyturn.replay.buffer import ReplayBuffer, refitted
 from everyturn.replay.spans import fold
+from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
 
 _DOUBLE = np.dtype(np.float64)
@@ -27,13 +29,22 @@ _DOUBLE = np.dtype(np.float64)
 class ReplayLearner(Learner):
     data: Replay
 
-    def __init__(self, policy: Policy, data: Replay, seed: np.random.SeedSequence) -> None:
-        super().__init__(policy, data, seed)
-        if policy.state_size:
+    def __init__(
+        self,
+        policy: Policy,
+        data: Replay,
+        seed: np.random.SeedSequence,
+        updater: Updater | None = None,
+    ) -> None:
+        super().__init__(policy, data, seed, updater)
+        if policy.state_size and not data.sequence_length:
             raise UsageError(
-                f"{self.name} takes no recurrent model. Use PPO, or give it history with views=."
+                f"{self.name} replays single steps, so it takes no recurrent model. Use PPO, DQN "
+                "with sequence_length= or a Replay with it, or give it history with views=."
             )
-        alpha = data.priority_alpha * data.prioritized
+        if data.burn_in and not data.sequence_length:
+            raise UsageError(f"In {self.name}.data, burn_in has no effect without sequence_length.")
+        alpha = data.priority_alpha * (data.prioritized and not data.joint)  # a team has its own
         self.updater.prioritized = data.prioritized
         self.buffer = ReplayBuffer(
             data.buffer_size, alpha, int(self.rng.integers(2**63)), policy.views
@@ -48,16 +59,20 @@ class ReplayLearner(Learner):
         self.adding = False  # stays set if an interrupt leaves the buffer half written
 
     def take(self, logs: Sequence[Log], now: Round) -> None:
-        data = self.data
         self.remember(logs)
+        for _ in range(self.updates_due(logs, now)):
+            self.replay()
+
+    def updates_due(self, logs: Sequence[Log], now: Round) -> int:
+        data = self.data
         start = max(now.env_steps - now.new_steps, data.learning_starts - 1, self._refilled_at - 1)
         due = now.env_steps // data.train_every - start // data.train_every
         # Agents that wait for their turn keep learning. Those that are away leave the policy be.
         present = self._fresh or self._unfinished or any(log.size > 1 for log in logs)
         if due > 0 and len(self.buffer) and present:
             self._fresh = False
-            for _ in range(due * data.updates):
-                self.replay()
+            return due * data.updates
+        return 0
 
     def remember(self, logs: Sequence[Log]) -> None:
         if self.policy.pipelines.has_statistics:
@@ -66,8 +81,15 @@ class ReplayLearner(Learner):
             logs = self._prepared_logs(logs)
         self.adding = True
         for log in logs:
-            self._fresh |= self.buffer._add_log(log)
+            self._fresh |= self.add(log)
         self.adding = False
+
+    def add(self, log: Log) -> bool:
+        """Returns whether it had any closed step."""
+        steps = log.closed()
+        if len(steps):
+            self.buffer._add([(log, steps)])
+        return bool(len(steps))
 
     def preload(self, log: Log) -> None:
         """Remember steps of a dataset. The buffer would fill a column that they lack with zeros."""
@@ -108,11 +130,13 @@ class ReplayLearner(Learner):
                 log.write_extra(name, rows, column[mine])
         return copies
 
+    def beta(self) -> float:
+        return min(value_at(self.data.priority_beta, self.env_steps), 1.0)
+
     def sample(self) -> Batch | None:
         """A batch after the connectors. Those of the learner see each step, not sums of them."""
         data, algorithm = self.data, self.algorithm
-        beta = min(value_at(data.priority_beta, self.env_steps), 1.0)
-        wanted = data.batch_size, data.n_step, algorithm.gamma, beta, algorithm.discount_by
+        wanted = data.batch_size, data.n_step, algorithm.gamma, self.beta(), algorithm.discount_by
         if data.n_step == 1 or not self.policy.pipelines.on_batches:
             return self.connect(self.buffer.sample(*wanted))
         steps = self.connect(self.buffer._sample_steps(*wanted))
@@ -123,23 +147,34 @@ class ReplayLearner(Learner):
         if not (steps := self.sample()):
             return
         rows, size = len(steps["t"]), self.data.batch_size
-        arrays = self.arrays(steps, (*self._names, *self._prepared))
+        arrays = self.for_loss(steps, self._names)
         arrays["weights"] = steps["weights"] / np.float32(rows)
+        if self.updater.graph and rows < size:
+            arrays = take_rows(arrays, np.arange(size) % rows)
+            arrays["weights"][rows:] = 0
+        result = self.updater.step(as_tensors(arrays, self.device), self.policy.scheduled, True)
+        if self.data.prioritized:
+            self.buffer.update_priorities(steps["indexes"], self.errors(result)[:rows])
+
+    def for_loss(self, steps: Batch, names: Iterable[str]) -> Batch:
+        """`arrays`, with the columns of `prepare` too, and in single precision."""
+        arrays = self.arrays(steps, (*names, *self._prepared))
         for name in self._numbers:
             if (
                 type(column := arrays.get(name)) is SharedRows
                 or getattr(column, "dtype", 0) is _DOUBLE
             ):
                 arrays[name] = np.asarray(column, np.float32)
-        if self.updater.graph and rows < size:
-            arrays = take_rows(arrays, np.arange(size) % rows)
-            arrays["weights"][rows:] = 0
-        _, *priorities = self.step(as_tensors(arrays, self.device)).tensors
-        if self.data.prioritized:
-            if not priorities:
-                raise UsageError(f"{self.name}.loss gives no priorities, which prioritized needs.")
-            errors = np.nan_to_num(priorities[0][:rows].cpu().numpy())  # `learn` reports divergence
-            self.buffer.update_priorities(steps["indexes"], errors)
+        return arrays
+
+    def errors(self, result: Result) -> Array:
+        """The `priorities` [N] that the loss gave."""
+        if len(result.tensors) < 2:
+            raise UsageError(f"{self.name}.loss gives no priorities, which prioritized needs.")
+        return np.nan_to_num(result.tensors[1].cpu().numpy())  # `learn` reports divergence
+
+    def buffer_state(self) -> dict[str, Any]:
+        return self.buffer._get_state()
 
     def restore_buffer(self, state: Mapping[str, Any] | None) -> None:
         """Take on a stored buffer of any size, or warm up again where there is none."""

@@ -1,6 +1,7 @@
 """One update: loss, gradient, clipping, optimizers and target, as a pure function of tensors."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from everyturn.learning.algorithm import Algorithm, Loss, PeriodicCopy, Polyak, 
 from everyturn.learning.optimizers import Adam, AdamStepper, Stepper, TorchStepper, shares_of
 from everyturn.learning.weights import Weights, runs_of
 from everyturn.models.batches import Batch, MethodError
+from everyturn.models.encoders import Encoder, LeafEncoder
+from everyturn.models.layers import MLP
 from everyturn.storage.format1 import optimizer_state
 
 
@@ -58,6 +61,11 @@ class Updater:
         self.updates = 0
         self.prioritized = False  # if so, the rows' weights add up to less than 1
         self.graph: Callable[[dict[str, Any], dict[str, float]], Result] | None = None
+        self.recent: deque[Result] = deque(maxlen=16)  # of the updates that reported
+        _, *parts = network.modules()
+        # Switching between training and evaluation is slow, and our own layers ignore it.
+        self._modeless = all(isinstance(x, MLP | LeafEncoder | nn.ModuleList) for x in parts)
+        self._frozen = _frozen_parts(network)
 
     def _lay_out(self, network: nn.Module, shares: list[tuple[Any, dict[str, Any]]]) -> None:
         runs = [runs_of(share) for _, share in shares]
@@ -81,6 +89,30 @@ class Updater:
             self.tensors += stepper.state
 
     def step(
+        self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool
+    ) -> Result:
+        """One update, with the network in training mode."""
+        network = self.weights.network
+        if self._modeless:
+            vars(network)["training"] = True
+        else:
+            network.train()
+            for part in self._frozen:
+                part.eval()
+        try:
+            result = self._step(batch, scheduled, reporting)
+        finally:
+            vars(network)["training"] = False
+            if not self._modeless:
+                network.eval()
+        if reporting:
+            self.recent.append(result)
+        return result
+
+    def last_loss(self) -> float:
+        return self.recent[-1].tensors[0].tolist()[0]
+
+    def _step(
         self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool
     ) -> Result:
         self.weights.rebind()
@@ -194,6 +226,15 @@ class Updater:
 
 
 _UNREACHED = "reaches no parameter. Compute it from `net`, outside of torch.no_grad()."
+
+
+def _frozen_parts(module: nn.Module) -> list[nn.Module]:
+    """The parts whose parameters are all frozen, which stay in eval mode. Encoders know theirs."""
+    if isinstance(module, Encoder):
+        return []
+    if {each.requires_grad for each in module.parameters()} == {False}:
+        return [module]
+    return [part for child in module.children() for part in _frozen_parts(child)]
 
 
 def _checked(loss: Any) -> Loss:

@@ -1,6 +1,6 @@
 """The batches of tensors that an algorithm's methods read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -56,8 +56,19 @@ class Batch(dict[str, Any]):
     def next(self) -> Self:
         """What follows each step: the `new_` columns, under their names without that prefix."""
         later = {name[4:]: column for name, column in self.items() if name[:4] == "new_"}
-        later["inputs"] = self["new_inputs"]
+        if "places" not in later:  # the inputs of joint steps are in `policies`
+            later["inputs"] = self["new_inputs"]
         return self._like(later)
+
+    @property
+    def policies(self) -> dict[int, "Batch"]:
+        """In a batch of joint steps, the steps of each policy, by its index in `net.policies`."""
+        return {number: Batch(steps) for number, steps in self["policies"].items()}
+
+    def by_member(self, values: Sequence[Tensor]) -> Tensor:
+        """[N, A, ...], from values [rows, ...] for each of `policies`. It is 0 unless `acting`."""
+        found, acting = torch.cat(list(values))[self["places"]], self["acting"]
+        return found * acting.view(*acting.shape, *[1] * (found.ndim - 2))
 
 
 class WithTarget:

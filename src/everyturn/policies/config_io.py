@@ -14,6 +14,7 @@ from everyturn.algorithms.alphazero import AlphaZero
 from everyturn.algorithms.bc import BC
 from everyturn.algorithms.dqn import DQN
 from everyturn.algorithms.ppo import PPO
+from everyturn.algorithms.qmix import QMIX
 from everyturn.algorithms.sac import SAC
 from everyturn.connectors import actions, observations, rewards
 from everyturn.connectors.base import Connector, name_of
@@ -24,7 +25,7 @@ from everyturn.learning.settings import Settings
 
 USER_CODE = "user_code"
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    each.__name__.lower(): each for each in (PPO, DQN, SAC, BC, AlphaZero)
+    each.__name__.lower(): each for each in (PPO, DQN, SAC, BC, AlphaZero, QMIX)
 }
 CONNECTORS: dict[str, type[Connector]] = {
     each.__name__: each

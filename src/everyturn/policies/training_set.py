@@ -65,6 +65,7 @@ class TrainingSet(PolicySet):
         self._frozen_mappings = {name: mapping_of(self.player(name), name) for name in frozen}
         self.owners = Owners()
         self.agents: list[Agent] = []  # those that the environment declares
+        self._played: dict[Agent, str] = {}  # the policy or frozen player of each of them
         self.state_width = 0
         self.game: GameSpec | None = None
         self.pool = (
@@ -200,6 +201,8 @@ class TrainingSet(PolicySet):
             self._by_spaces = stems if distinct else whole
         for agent, spaces in agents.items():
             self.actor(agent, spaces)
+            if complete:
+                self._played[agent] = self._name(agent, spaces)
             if self._choose:  # a saved run cannot call it
                 self.patterns[storable(agent)] = self._choose(agent)
         ids, exact = list(map(str, self.agents)), set(map(storable, self.agents))
@@ -215,6 +218,22 @@ class TrainingSet(PolicySet):
             self._require_policies_for_settings()
         if self.pool:
             self._require_seats()
+
+    def joint_teams(self) -> list[dict[Agent, TrainedPolicy]]:
+        """For each team, its declared members that learn from joint steps, with their policies.
+
+        Without `teams`, all those agents are one team.
+        """
+        joint = [n for n, x in self.policies.items() if getattr(data_of(x.algorithm), "joint", 0)]
+        members = {a: self.policies[name] for a, name in self._played.items() if name in joint}
+        if members and self.pool and not self.teams.given:
+            raise UsageError(
+                f"{type(self.policies[joint[0]].algorithm).__name__} makes one team of all its "
+                "agents, but a league sets them against each other. Name the sides with teams=."
+            )
+        teams = self.teams.among(members).values() if self.teams.given else [list(members)]
+        found = ({a: members[a] for a in team if a in members} for team in teams)
+        return [team for team in found if team]
 
     def _require_policies_for_settings(self) -> None:
         names = [*self._names, *self.policies]

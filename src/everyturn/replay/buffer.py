@@ -137,13 +137,6 @@ class ReplayBuffer:
         if self._ring is None:
             self._ring = Ring(self._capacity, self._history, obs, actions)
 
-    def _add_log(self, log: Log) -> bool:
-        """Returns whether it had any closed step."""
-        steps = log.closed()
-        if len(steps):
-            self._add([(log, steps)])
-        return bool(len(steps))
-
     def _add(self, parts: Sequence[tuple[Log, Array]]) -> None:
         """Add the given steps of each log, or raise and add none."""
         if not parts:

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -18,8 +18,10 @@ from everyturn.learning.epochs import EpochLearner
 from everyturn.learning.graphs import Graphs, has_compiler
 from everyturn.learning.learner import Learner, Round
 from everyturn.learning.replaying import ReplayLearner
+from everyturn.learning.sequences import SequenceLearner
+from everyturn.learning.teams import MemberLearner, TeamLearner, undeclared
 from everyturn.models.encoders import CustomEncoder
-from everyturn.policies.spec import seed_for
+from everyturn.policies.spec import TrainedPolicy, seed_for
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
 from everyturn.training.settings import RunSettings
@@ -60,18 +62,45 @@ class Learners(dict[str, Learner]):
         if start:  # as in a resumed run, what was trained apart stays apart
             policy_set.owners.separate = start.separate
         self._planned = 0  # environment steps in this call of `train`
+        self.teams: list[TeamLearner] = []  # of the policies that learn from joint steps
 
     def catch_up(self) -> None:
         """Give a learner to each policy that has appeared."""
-        for name, policy in self._policy_set.policies.items():
-            if name not in self:
-                if self._start:  # first, so that a target network is a copy of these weights
-                    trained = [each.policy for each in self.values() if each.updater.updates]
-                    self._start.copy_to(policy, trained)
-                data = data_of(policy.algorithm)
-                kind: Any = ReplayLearner if isinstance(data, Replay) else EpochLearner
-                self[name] = kind(policy, data, seed_for(self._settings.seed, f"learn {name}"))
-                self._choose_mode(self[name])
+        if len(self) == len(self._policy_set.policies):
+            return
+        new = [each for name, each in self._policy_set.policies.items() if name not in self]
+        if self._start:  # first, so that a target network is a copy of these weights
+            trained = [each.policy for each in self.values() if each.updater.updates]
+            for policy in new:
+                self._start.copy_to(policy, trained)
+        teams = [] if self.teams else self._new_teams()
+        for policy in new:
+            self[policy.name] = self._new_learner(policy, teams)
+            self._choose_mode(self[policy.name])
+        for team in teams:
+            team.seat(cast(Mapping[str, MemberLearner], self))
+        self.teams += teams
+
+    def _new_teams(self) -> list[TeamLearner]:
+        return [
+            TeamLearner(
+                members,
+                self._policy_set.state_width,
+                seed_for(self._settings.seed, f"team {number}"),
+            )
+            for number, members in enumerate(self._policy_set.joint_teams())
+        ]
+
+    def _new_learner(self, policy: TrainedPolicy, teams: Sequence[TeamLearner]) -> Learner:
+        data: Any = data_of(policy.algorithm)
+        seed = seed_for(self._settings.seed, f"learn {policy.name}")
+        if not isinstance(data, Replay):
+            return EpochLearner(policy, data, seed)
+        if not data.joint:
+            return (SequenceLearner if data.sequence_length else ReplayLearner)(policy, data, seed)
+        if not (own := [team for team in teams if policy in team.policies]):
+            raise undeclared(type(policy.algorithm).__name__, policy.probe.agent)
+        return MemberLearner(policy, data, seed, own)
 
     def ticks(self, num_envs: int) -> int:
         """The length of a round: the shortest that any algorithm asks for."""
@@ -81,6 +110,8 @@ class Learners(dict[str, Learner]):
         self.catch_up()
         for name, learner in self.items():
             learner.learn([_share(rollout, name) for rollout in rollouts], now)
+        for team in self.teams:
+            team.learn(rollouts)
 
     def abandon(self, episodes: Collection[str] | None = None) -> None:
         """These episodes will never end. By default, that holds for all that are running."""
@@ -151,13 +182,14 @@ class Learners(dict[str, Learner]):
         elif wanted is None:
             long = learner.data._updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
             wanted = long and policy.encoder.weightless and not policy.state_size and has_compiler()
-        if wanted and not learner.updater.graph:
-            learner.updater.graph = Graphs(learner.updater, bool(self._settings.compile))
+        for updater in learner.updaters if wanted else ():
+            updater.graph = updater.graph or Graphs(updater, bool(self._settings.compile))
 
     def require_finite(self) -> None:
         """Weights that have diverged must not replace a checkpoint."""
         for learner in self.values():
-            learner.require_finite(learner.updater.total_weight(), "its weights are")
+            total = sum(each.total_weight() for each in learner.updaters)
+            learner.require_finite(total, "its weights are")
 
     def metrics(self) -> dict[str, dict[str, Any]]:
         return {name: learner.metrics() for name, learner in self.items()}
@@ -169,14 +201,17 @@ class Learners(dict[str, Learner]):
         return {name: learner.get_state() for name, learner in self.items()}
 
     def buffers(self) -> dict[str, Any]:
-        return {name: each.buffer._get_state() for name, each in self._buffered().items()}
+        return {name: each.buffer_state() for name, each in self._buffered().items()}
 
     def set_state(self, states: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
-        self.catch_up()
-        for name, learner in self.items():
-            learner.set_state(states[name])
+        """A policy that is new to the run has no state yet."""
+        for name, state in states.items():
+            self[name].set_state(state)
         for name, each in self._buffered().items():
             each.restore_buffer(buffers.get(name))
+        for name, learner in self.items():
+            if isinstance(learner, MemberLearner) and name in buffers:
+                learner.restore_joint_steps(buffers[name])
 
 
 @functools.cache

@@ -62,11 +62,11 @@ class Saver:
         self._first_step, self._best_due, self._checkpoint_due = 0, 0.0, 0.0
 
     def restore(self, origin: Origin) -> None:
+        """All but the learners, of which some need to know the environment's agents."""
         saved, pool = origin.saved, self._policy_set.pool
         with damage_reported(origin.path):
             training = saved["training"]
             stored_weights.adopt(self._policy_set, saved["policies"]["policies"])
-            self._learners.set_state(training["learners"], saved.get("replay", {}))
             self._metrics.set_state(training["metrics"])
             self.goal, self._best = training["goal"], training["best"]
             if pool and training["league"]:
@@ -75,6 +75,11 @@ class Saver:
             self._metrics.keep(row)
         self._run_id, self._first_step = origin.run_id, self._metrics.env_steps
         self._rolls_back = origin.home if origin.home != origin.path else None
+
+    def restore_learners(self, origin: Origin) -> None:
+        saved = origin.saved
+        with damage_reported(origin.path):
+            self._learners.set_state(saved["training"]["learners"], saved.get("replay", {}))
 
     def open(self, out: Path, origin: Origin | None) -> None:
         """Make `out` the run folder."""

@@ -166,6 +166,7 @@ class Trainer:
             self._learners.catch_up()
             if origin:
                 require_known_policies(policy_set, origin.saved)
+                self._saver.restore_learners(origin)
             else:
                 self._learners.fill_buffers(self._dataset_source)
             if policy_set.pool:
