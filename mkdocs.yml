@@ -12,6 +12,7 @@ nav:
       - Connectors: connectors.md
       - Multi-agent training: multi-agent.md
       - Teams: teams.md
+      - QMIX and VDN: cooperation.md
       - Board games and poker: games.md
       - Write an algorithm: algorithms.md
       - Rollouts and episodes: episodes.md

@@ -26,6 +26,9 @@ VERSUS = "--episodes 1000 --opponent random"
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
 TD3, BONUS = "examples.td3:TD3", "examples.novelty_bonus:CuriousPPO"
 SEA = "examples.novelty_bonus:DeepSea"
+TWO_STEP = "benchmarks.environments:TwoStep"
+EXPLORING = f"{TWO_STEP} --steps 10000 --set epsilon=1"
+ONCE = f"--episodes 1 --env {TWO_STEP}"
 MANY = "--set num_envs=256 --set rollout_steps=16"
 
 
@@ -68,7 +71,26 @@ TASKS = {
         {"return": 0.9},
         f"--env {SEA} --set algorithm={BONUS}",
     ),
+    "dqn-lstm-cartpole": Task(f"{BLIND} --config dqn_lstm", {"return": 400}, f"--env {BLIND}"),
+    "dqn-blind-cartpole": Task(
+        f"{BLIND} --config dqn_lstm --set lstm=0", {"-return": 100}, f"--env {BLIND}"
+    ),
+    # A return is the mean of two agents, so it is half of the team's.
+    "qmix-two-step": Task(f"{EXPLORING} --algo qmix", {"return": 4}, ONCE),
+    "vdn-two-step": Task(
+        f"{EXPLORING} --algo qmix --set mixer=vdn", {"return": 3.5, "-return": 3.5}, ONCE
+    ),
+    "dqn-two-step": Task(
+        f"{EXPLORING} --algo dqn --set n_step=1", {"return": 3.5, "-return": 3.5}, ONCE
+    ),
+    "qmix-foraging": Task("--config foraging_qmix", {"return": 0.45}, "--episodes 500"),
     # Comparisons, with no goal.
+    "mappo-speaker": Task("--config speaker_listener", {"return": None}),
+    "ppo-speaker": Task("--config speaker_listener --set central_critic=false", {"return": None}),
+    "qmix-speaker": Task("--config speaker_listener_qmix", {"return": None}),
+    "dqn-speaker": Task(
+        "--config speaker_listener_qmix --algo dqn --set n_step=1", {"return": None}
+    ),
     "ppo-deep-sea": Task(
         f"{SEA} --steps 50000 --set entropy=0.01", {"return": None}, f"--env {SEA}"
     ),

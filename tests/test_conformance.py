@@ -39,7 +39,7 @@ from tests.conformance import (
 from tests.test_graphs import needs_compiler
 from tests.toys import Crowd
 
-BUILT_IN = [et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero]
+BUILT_IN = [et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX]
 KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 # Search takes only games, as they are. test_alphazero.py tries its learning and its export.
@@ -90,6 +90,7 @@ def test_policies_of_many_agents_share_a_trunk_across_a_resume(kind, tmp_path):
     env = functools.partial(Crowd, "abc", OBS, actions_for(kind))
     algorithms = {"pair": small(kind), "single": small(kind, lr=0)}
     settings = {"assign": {"a": "pair", "b": "pair", "c": "single"}, "model": Trunk()}
+    settings["teams"] = [["a", "b"], ["c"]]
     trainer = trainer_for(kind, tmp_path, algorithms, env, **settings)
     trainer.train(48)
     trainer.save(tmp_path / "run")
@@ -219,7 +220,41 @@ def test_the_command_line_and_configs_take_it(kind, cli):
             assert kind.__module__ not in sys.modules
 
 
-@every_kind
+def test_a_subclass_for_teams_adds_a_network_an_optimizer_columns_and_metrics(tmp_path):
+    """As below. Its head is part of the central network, and it reads columns by member."""
+
+    class Extended(et.QMIX):
+        def data(self):
+            return super().data().with_columns("one")
+
+        def central_network(self, members, state_width):
+            mixer = super().central_network(members, state_width)
+            mixer.guess = nn.Linear(1, 1, bias=False)
+            return mixer
+
+        def optimizer(self, net):
+            return [torch.optim.SGD(net.central.guess.parameters(), 0.2, 0.1), tk.Adam()]
+
+        def actor(self, net):
+            act = super().actor(net)
+            return lambda decision: act(decision) | {"one": np.ones(len(decision))}
+
+        def prepare(self, net, batch):
+            return {"three": 3 * batch["one"], "q_of_target": batch.target.q(batch).mean()}
+
+        def loss(self, net, batch, update):
+            sixes = batch.by_member([steps["three"] for steps in batch.policies.values()]).sum(1)
+            guesses = net.central.guess.weight[0].expand_as(sixes)
+            error = batch.mean((guesses - sixes).square())
+            return super().loss(net, batch, update) + tk.Loss(error, {"guess": guesses})
+
+    et.Trainer(Crowd, small(Extended, max_grad_norm=None), out=tmp_path).train(120)
+    metrics = et.Trainer.load(tmp_path, env=Crowd, algorithm=Extended).train(8)["policies"]
+    assert metrics["policy"]["guess"] == pytest.approx(6, abs=0.01)
+    assert "q_of_target" in metrics["policy"]
+
+
+@pytest.mark.parametrize("kind", [each for each in KINDS if each is not et.QMIX])
 def test_a_subclass_adds_a_network_an_optimizer_columns_and_metrics(kind, tmp_path):
     """Its own head learns the number 3, which reaches the loss from the actor and `prepare`."""
     offline = is_offline(kind)

@@ -28,6 +28,8 @@ ALGORITHMS = {
     "ppo": small(et.PPO, entropy=0.1, lr=[(0, 0.01), (199, 0)]),  # with a ragged MultiDiscrete
     "ppo-lstm": small(et.PPO, lstm=4, sequence_length=4),
     "dqn": small(et.DQN, prioritized=True),
+    "dqn-lstm": small(et.DQN, lstm=4, sequence_length=4),
+    "qmix": small(et.QMIX, lstm=4, sequence_length=4, prioritized=True),
     "sac": small(et.SAC, tau=0.1),
     "bc": small(et.BC),
     "td3": small(TD3),

@@ -55,7 +55,7 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "kind", [RunSettings, et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.League]
+    "kind", [RunSettings, et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX, et.League]
 )
 def test_each_setting_is_listed_with_its_default(kind):
     lines = (DOCS / "settings.md").read_text().replace('"', "'").splitlines()

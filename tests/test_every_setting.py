@@ -26,6 +26,7 @@ SMALL = {
     et.SAC: {"learning_starts": 16, "batch_size": 8, "hidden": 4, "train_every": 2, "lr": 0.05},
     et.BC: {"batch_size": 8, "hidden": 4, "lr": 0.05},
 }
+SMALL[et.QMIX] = SMALL[et.DQN] | {"train_every": 4, "sequence_length": 4}
 WORKERS = ["max_lag", "worker_timeout", "worker_resources", "placement_timeout", "max_restarts"]
 
 
@@ -97,6 +98,15 @@ REPLAY = COMMON | {
     "priority_alpha": Try(0.1, {"prioritized": True}),
     "priority_beta": Try(1.0, {"prioritized": True}),
 }
+Q_LEARNING = REPLAY | {
+    "epsilon": 0.0,
+    "double": Try(False, {"target_every": 99, "train_every": 1}),
+    "dueling": False,
+    "target_every": 1,
+    "lstm": 2,
+    "sequence_length": 2,
+    "burn_in": Try(0, {"lstm": 2}),
+}
 TRIES = {
     et.PPO: COMMON
     | {
@@ -115,13 +125,8 @@ TRIES = {
         "magnet": 5.0,
         "magnet_every": Try(1, {"magnet": 5.0}),
     },
-    et.DQN: REPLAY
-    | {
-        "epsilon": 0.0,
-        "double": Try(False, {"target_every": 99, "train_every": 1}),
-        "dueling": False,
-        "target_every": 1,
-    },
+    et.DQN: Q_LEARNING,
+    et.QMIX: Q_LEARNING | {"mixer": "vdn", "td_lambda": 0.1, "cut_traces": False},
     et.SAC: REPLAY | {"tau": 0.9, "temperature": 0.1, "target_entropy": 5.0},
     et.BC: COMMON | {"activation": "relu", "batch_size": 4},
     et.League: {
@@ -168,6 +173,7 @@ TRIES = {
     },
 }
 REFUSED = {
+    et.QMIX: {"n_step"},
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
     RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS}
     | {"eval_simulations"},

@@ -64,6 +64,7 @@ HISTORY = {"frames": et.View(shift=[-1, 0]), "last": et.View("actions", shift=-1
     [
         (nested, et.PPO(**QUICK, normalize_obs=True, lr=0.03), {"drop_obs": "words"}),
         (masked, et.PPO(**QUICK, lstm=4, lr=0.1), {}),
+        (masked, et.QMIX(learning_starts=8, lstm=4, batch_size=16, lr=0.1), {}),
         (masked, et.DQN(learning_starts=0), {"env_to_module": [et.FlattenObservations(), squared]}),
         (boxed, et.SAC(learning_starts=20, lr=0.01, normalize_obs=True), {"views": HISTORY}),
     ],

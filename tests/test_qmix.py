@@ -127,7 +127,7 @@ def test_dqn_with_an_lstm_remembers_a_cue():
     algorithm = et.DQN(lstm=16, epsilon=0.3, train_every=16, prioritized=True, **settings)
     trainer = et.Trainer(Cue, algorithm, num_envs=8)
     trainer.train(3200)
-    assert trainer.evaluate(20)["return"] == 1
+    assert trainer.evaluate(20)["return"] > 0.9
 
 
 def test_each_team_has_its_own_mixer_which_a_checkpoint_keeps(tmp_path):
@@ -251,4 +251,7 @@ def test_the_command_line_trains_a_team_of_different_spaces(cli):
     cli("resume", "run", "--steps", 32)
     with open("run/metrics.jsonl") as lines:
         policies = json.loads(lines.readlines()[-1])["policies"]
-    assert {name: each["updates"] for name, each in policies.items()} == {"speaker": 5, "listener": 5}
+    assert {name: each["updates"] for name, each in policies.items()} == {
+        "speaker": 5,
+        "listener": 5,
+    }

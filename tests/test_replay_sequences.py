@@ -48,7 +48,10 @@ class DeclaredSchedules(Schedules):
         for env in self.envs:
             for episode, ticks in enumerate(env.transcripts):
                 steps = steps_of(ticks, late_rewards, (env.number, episode))
-                steps, over = [x for x in steps if x.agent in team], ticks is not env.transcripts[-1]
+                steps, over = (
+                    [x for x in steps if x.agent in team],
+                    ticks is not env.transcripts[-1],
+                )
                 for step in joint_steps_of(steps, over, gamma, by_tick):
                     if step.whole:
                         found[keys_by_agent({a: x.obs for a, x in step.acting.items()})] = step

@@ -26,7 +26,7 @@ class PolicySettings(Settings):
     """`model` to `without_connectors` may each be a dict, by the names of policies."""
 
     num_envs: Count | None = None
-    """Copies of the environment, per worker. By default 8 with PPO, and otherwise 1."""
+    """Copies of the environment, per worker. By default 8 with PPO and QMIX, and otherwise 1."""
     seed: Whole = 0
     """One seed gives one result on the CPU."""
     late_rewards: bool = False

@@ -79,7 +79,8 @@ class Saver:
     def restore_learners(self, origin: Origin) -> None:
         saved = origin.saved
         with damage_reported(origin.path):
-            self._learners.set_state(saved["training"]["learners"], saved.get("replay", {}))
+            states = {x: saved["training"]["learners"][x] for x in saved["policies"]["policies"]}
+            self._learners.set_state(states, saved.get("replay", {}))
 
     def open(self, out: Path, origin: Origin | None) -> None:
         """Make `out` the run folder."""
