@@ -198,6 +198,7 @@ def visible(kind, settings, inputs, folder):
     algorithm = learner(**SMALL[learner] | (settings if kind in SMALL else {}))
     own |= {"dataset": inputs / "moves"} if learner is et.BC else {"num_envs": 2} | own
     own |= {key: inputs / settings[key] for key in ("dataset", "start_from") if key in settings}
+    own |= {"teams": [["a"], ["b"]]} if kind is et.QMIX else {}  # so that a team has to wait
     own |= {"out": folder / settings["out"]} if "out" in settings else {}
     seen, steps = [], []
 

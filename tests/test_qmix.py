@@ -88,9 +88,9 @@ def test_dqn_adds_up_n_steps_within_each_sequence():
 
 
 class Signal:
-    """The speaker sees a cue once. Two ticks later, the team is paid if the listener repeats it.
+    """The speaker sees a cue, says a word and leaves. The listener joins, and hears it once.
 
-    The listener hears the speaker's first word only, so it needs a memory.
+    Two ticks later, the listener alone is paid: 1 if the word was the cue, and 1 if it repeats it.
     """
 
     possible_agents = ("speaker", "listener")
@@ -104,8 +104,10 @@ class Signal:
 
     def step(self, actions):
         self.t += 1
-        heard = np.float32([2 * actions["speaker"] - 1 if self.t == 1 else 0, self.t == 2])
-        paid = {"listener": float(actions["listener"] == self.cue)} if self.t == 3 else {}
+        self.word = actions["speaker"] if self.t == 1 else self.word
+        heard = np.float32([(2 * self.word - 1) * (self.t == 1), self.t == 2])
+        score = float(self.word == self.cue) + (actions.get("listener") == self.word)
+        paid = {"listener": score} if self.t == 3 else {}
         return {"listener": heard}, paid, {"speaker": self.t == 1, "__all__": self.t == 3}, {}, {}
 
 
@@ -118,7 +120,8 @@ def test_a_speaker_that_leaves_unpaid_learns_to_tell_a_listener_that_joins(tmp_p
     speaker, listener = (et.load_policy(tmp_path, name=name) for name in Signal.possible_agents)
     for cue in (0, 1):
         speaker.reset(), listener.reset()
-        listener.act(np.float32([2 * speaker.act(cue) - 1, 0]))
+        assert speaker.act(cue) == cue
+        listener.act(np.float32([2 * cue - 1, 0]))
         assert listener.act(np.float32([0, 1])) == cue
 
 
