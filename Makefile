@@ -6,7 +6,7 @@ PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test lowest lint docs learning games speed
+.PHONY: demo test lowest lint docs learning games speed cuda
 
 demo: $(VENV)/.openspiel
 	$(BIN)/everyturn train --config connect_four_search
@@ -33,6 +33,10 @@ learning: $(VENV)/.dev
 
 games: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.games
+
+cuda: $(VENV)/.dev
+	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/python -m benchmarks.devices
 
 speed: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks.speed

@@ -99,8 +99,11 @@ class Signal:
 
     def reset(self, *, seed=None, options=None):
         self.rng = self.rng if seed is None else np.random.default_rng(seed)
-        self.cue, self.t = int(self.rng.integers(2)), 0
+        self.cue, self.t, self.word = int(self.rng.integers(2)), 0, None
         return {"speaker": self.cue}, {}
+
+    def state(self):
+        return np.float32([self.word == self.cue, self.t == 1, self.t == 2])
 
     def step(self, actions):
         self.t += 1

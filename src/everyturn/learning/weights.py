@@ -1,5 +1,6 @@
 """A network's parameters as views of a few vectors, so that one call updates many."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,9 @@ class Weights:
         self.parts = [part for run in self._runs for part in run]
         self.blocks = [_block(run) for run in self._runs]
         self._addresses = [*map(Tensor.data_ptr, self.parts)]
+        if any(block.is_cuda for block in self.blocks):
+            # cuDNN advises flatten_parameters(), which would take the weights out of their block.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
         self._value_heads = [each for each in network.modules() if isinstance(each, PopArt)]
         # Each tensor by its owner and key, since a layer may replace it.
         modules, placed = list(network.modules()), set(self.parts)
