@@ -197,6 +197,21 @@ def test_connectors_see_the_teams_reward_and_state():
     assert not seen[-1]["global_state"][:, 0].any()  # the 1 that says that "a" is there
 
 
+def test_connectors_may_change_the_teams_discount():
+    seen = set()
+
+    class Watching(et.QMIX):
+        def loss(self, net, batch, update):
+            seen.update(batch["discounts"][batch["weights"] > 0].tolist())
+            return super().loss(net, batch, update)
+
+    def halve(batch):
+        return batch | {"discounts": batch["discounts"] / 2}
+
+    et.Trainer(FOUR, small(Watching, gamma=0.5), learner=halve, assign=str).train(48)
+    assert seen == {0, 0.25}
+
+
 def test_rivals_in_one_team_get_a_warning():
     trainer = et.Trainer("openspiel:tic_tac_toe", et.QMIX())
     with pytest.warns(UserWarning, match="cancelled out. If these agents are rivals"):
@@ -217,6 +232,10 @@ def with_data(**settings):
     return small(Mine)
 
 
+def favour_b(batch):
+    return batch | {"rewards": batch["rewards"] + (batch["agent_id"] == "b")}
+
+
 PAIR = {"assign": {"a": "one", "b": "two"}}
 REFUSED = [
     (lambda: Turns(spaces.Box(-1, 1, (1,))), et.QMIX(), {}, r"QMIX needs one Discrete .* Box"),
@@ -228,6 +247,8 @@ REFUSED = [
     (Crowd, {"one": et.QMIX(), "two": et.QMIX(gamma=0.5)}, PAIR, "gamma of their algorithms"),
     (Crowd, et.QMIX(normalize_rewards=True), PAIR, "takes no normalize_rewards"),
     (Crowd, et.QMIX(), {"learner": et.OnEpisodes(list)}, "OnEpisodes would break"),
+    (Crowd, small(et.QMIX), {"learner": favour_b}, "gave 'a' and 'b' different rewards"),
+    (Crowd, small(et.QMIX), PAIR | {"learner": {"two": et.ClipRewards(0.5)}}, "different rewards"),
     (Crowd, et.QMIX(), {"dataset": "data"}, "joint steps that it played"),
     (Crowd, et.DQN(lstm=2), {"dataset": "data"}, "a dataset has none"),
     (Crowd, et.DQN(burn_in=2), {}, "burn_in has no effect without lstm"),

@@ -61,10 +61,10 @@ class SequenceLearner(ReplayLearner):
         if self.data.prioritized:
             self.buffer.update_priorities(drawn["indexes"], mean_errors(grid, self.errors(result)))
 
-    def read_grid(self, grid: Array, rewards: Array | None = None) -> tuple[Batch, Tensor | None]:
+    def read_grid(self, grid: Array, **columns: Array) -> tuple[Batch, Tensor | None]:
         """The steps after the connectors, and each sequence's first state [S, size] if it has one.
 
-        `rewards` [T * S] replace those of the steps before the connectors see them.
+        `columns` [T * S] replace those of the steps before the connectors see them.
         """
         algorithm, earlier = self.algorithm, grid[:0]
         if self._burn_in:
@@ -72,8 +72,8 @@ class SequenceLearner(ReplayLearner):
             earlier = earlier[earlier.any(axis=1)]
         by_tick = algorithm.discount_by == "env_step"
         read = self.sequences.read(np.concatenate([earlier, grid]), algorithm.gamma, by_tick)
-        if rewards is not None:
-            read["rewards"][earlier.size :] = rewards
+        for name, column in columns.items():
+            read[name][earlier.size :] = column
         order = read["t"].copy()
         if not ((steps := self.connect(read)) and np.array_equal(steps["t"], order)):
             raise UsageError(

@@ -25,6 +25,7 @@ from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
 
 _ZERO_SUM = 20  # episodes whose returns cancel out before a warning
+_GIVEN = ("rewards", "discounts")  # the team's, which connectors see in the rows of its members
 
 
 class TeamNetwork(nn.Module):
@@ -114,7 +115,8 @@ class TeamLearner:
         """The batch of the loss. Each member's own steps follow each other in its policy's rows."""
         acting = sample.rows > 0  # [T + 1, S, A]
         own_steps, places = (acting.cumsum(axis=0) - 1).clip(0), np.zeros_like(sample.rows)
-        paid = np.concatenate([sample.rewards, np.zeros_like(sample.rewards[:1])])[:, :, None]
+        given = np.zeros((len(_GIVEN), *acting.shape), np.float32)
+        given[:, :-1] = np.stack([sample.rewards, sample.discounts])[..., None]
         # What belongs to the team is read from the first member that acts, after its connectors.
         speaks = acting.argmax(axis=2)[:, :, None] == np.arange(acting.shape[2])
         shared: dict[str, Array] = {}
@@ -125,23 +127,40 @@ class TeamLearner:
             mine = self.steps.places[learner.sequences]
             acts, width = acting[:, :, mine], acting.shape[1] * len(mine)
             own = own_steps[:, :, mine] * width + np.arange(width).reshape(-1, len(mine))
-            rows, rewards = np.zeros(own.size, np.int64), np.zeros(own.size, np.float32)
+            rows, paid = np.zeros(own.size, np.int64), np.zeros((len(_GIVEN), own.size), np.float32)
             rows[own[acts]] = sample.rows[:, :, mine][acts]
-            rewards[own[acts]] = np.broadcast_to(paid, own.shape)[acts]
-            steps, parts[number] = learner.read_members(rows.reshape(-1, width), rewards)
+            paid[:, own[acts]] = given[..., mine][:, acts]
+            steps, parts[number] = learner.read_members(rows.reshape(-1, width), paid)
+            if learner.policy.pipelines.on_batches:
+                given[..., mine] = [steps[name][own] for name in _GIVEN]
             places[:, :, mine], start, speakers = start + own, start + own.size, speaks[:, :, mine]
             for name in learner.of_team:
                 values = np.asarray(steps[name][own[speakers]])
                 if name not in shared:
                     shared[name] = np.zeros((*acting.shape[:2], *values.shape[1:]), np.float32)
                 shared[name][speakers.any(axis=2)] = values
-        arrays = {"discounts": sample.discounts.astype(np.float32)}
+        if any(each.pipelines.on_batches for each in self.policies):
+            self._require_agreement(given, shared, acting[:-1] & (sample.entries > 0)[:, :, None])
+        arrays = {}
         for name, column in {**shared, "acting": acting, "places": places}.items():
             arrays[name], arrays[f"new_{name}"] = column[:-1], column[1:].copy()
-        del arrays["new_rewards"]
+        del arrays["new_rewards"], arrays["new_discounts"]
         arrays = {name: each.reshape(-1, *each.shape[2:]) for name, each in arrays.items()}
         arrays |= sequence_columns(sample.entries, sample.weights)
         return as_tensors(arrays, self._learners[0].device) | {"policies": parts}
+
+    def _require_agreement(self, given: Array, shared: Mapping[str, Array], acting: Array) -> None:
+        """`given` has what the connectors left in the row of each member."""
+        for name, values in zip(_GIVEN, given[:, :-1], strict=True):
+            same = np.isclose(values, shared[name][:-1, :, None], 1e-4, 1e-6, equal_nan=True)
+            for *step, place in np.argwhere(acting & ~same).tolist():
+                first, other = (list(self.members)[x] for x in (acting[*step].argmax(), place))
+                raise UsageError(
+                    f"{self.updater.name} has one column of {name} for a team, but learner "
+                    f"connectors gave {first!r} and {other!r} different {name} in one joint step. "
+                    "Give all members the same connectors. To change one member's reward, do so "
+                    "in the environment or in prepare()."
+                )
 
     def _names(self) -> list[str]:
         return [each.name for each in self.members.values()]
@@ -181,7 +200,7 @@ class MemberLearner(SequenceLearner):
         if policy.pipelines.on_episodes:
             raise UsageError(f"{self.name} learns from joint steps, which OnEpisodes would break.")
         self.updaters, self.led, self.due = [x.updater for x in teams], list[TeamLearner](), 0
-        self.of_team = ["rewards", *[GLOBAL_STATE] * (GLOBAL_STATE in data.columns)]
+        self.of_team = [*_GIVEN, *[GLOBAL_STATE] * (GLOBAL_STATE in data.columns)]
         self._own = [MASK, *(name for name in data.columns if name not in self.of_team)]
 
     def target(self) -> Any:
@@ -207,9 +226,9 @@ class MemberLearner(SequenceLearner):
         for team in self.led:
             team.steps.abandon(episodes)
 
-    def read_members(self, grid: Array, rewards: Array) -> tuple[Batch, Batch]:
+    def read_members(self, grid: Array, given: Array) -> tuple[Batch, Batch]:
         """The steps of a grid after the connectors, and as tensors."""
-        steps, state = self.read_grid(grid, rewards)
+        steps, state = self.read_grid(grid, **dict(zip(_GIVEN, given, strict=True)))
         tensors = as_tensors(self.for_loss(steps, self._own), self.device)
         return steps, tensors if state is None else tensors | {STATE_IN: state}
 
