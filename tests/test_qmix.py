@@ -161,6 +161,15 @@ def test_each_team_has_its_own_mixer_which_a_checkpoint_keeps(tmp_path):
         et.Trainer.load(tmp_path, env=FOUR, mixer="vdn")
 
 
+def test_resuming_refuses_other_members_in_teams_of_the_same_size(tmp_path):
+    et.Trainer(FOUR, et.QMIX(), teams=[["a", "b"], ["c", "d"]]).save(tmp_path)
+    et.Trainer.load(tmp_path, env=FOUR, teams={"red": ["b", "a"], "blue": ["c", "d"]})
+    with pytest.raises(et.UsageError, match="trained with other teams"):
+        et.Trainer.load(tmp_path, env=FOUR, teams=[["a", "c"], ["b", "d"]])
+    with pytest.raises(et.UsageError, match="lstm=0, and do not fit lstm=2"):
+        et.Trainer.load(tmp_path, env=FOUR, lstm=2)
+
+
 def test_a_run_without_its_buffer_warms_up_again(tmp_path):
     trainer = et.Trainer(Crowd, small(et.QMIX), save_buffer=False, num_envs=3)
     updates = trainer.train(24)["policies"]["policy"]["updates"]

@@ -162,8 +162,8 @@ class TeamLearner:
                     "in the environment or in prepare()."
                 )
 
-    def _names(self) -> list[str]:
-        return [each.name for each in self.members.values()]
+    def _names(self) -> list[list[str]]:
+        return [[str(agent), each.name] for agent, each in self.members.items()]
 
     def get_state(self) -> dict[str, Any]:
         weights = self.network.central.state_dict()

@@ -19,7 +19,8 @@ from everyturn.storage.json_text import json_text
 # Settings that change what the weights compute, even where their shapes stay.
 _INPUTS = ("views", "env_to_module", "drop_obs", "observe_id", "normalize_obs")
 _ACTING = (*_INPUTS, "activation", "hidden")
-_RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", "central_critic", "mixer")
+_NETWORK = ("central_critic", "mixer", "lstm", "dueling")
+_RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", *_NETWORK)
 
 
 def _changes(
