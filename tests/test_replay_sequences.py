@@ -166,6 +166,20 @@ def test_a_burn_in_renews_the_stored_state_with_the_present_weights(burn_in, fir
     assert batch.next["state_in"][:, 0].tolist() == [first_states[t] + 10 * t + 10 for t in firsts]
 
 
+def test_prepare_may_call_a_recurrent_network_on_its_steps():
+    class Preparing(Recorder):
+        def prepare(self, net, batch):
+            return {"tally": net.features(batch)[:, 0]}
+
+    def watch(net, batch):
+        found.update(zip(batch["t"].tolist(), batch["tally"].tolist(), strict=True))
+
+    found, replay = {}, tk.Replay(sequence_length=2, learning_starts=5, columns="t")
+    algorithm = Preparing(replay=replay, watch=watch)
+    et.Trainer(lambda: Toy(observe=lambda t: counting(t + 1)), algorithm, model=Tally).train(5)
+    assert found == {0: 1, 1: 3, 2: 6, 3: 10, 4: 15}
+
+
 def check_joint_sequence(ledger, acting, later, rewards, discounts):
     """Each argument has one entry for each joint step of a sequence. Returns those steps."""
     steps = [ledger[keys_by_agent(each)] for each in acting]

@@ -7,7 +7,7 @@ import numpy as np
 
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, take_rows
-from everyturn.experience.columns import GLOBAL_STATE
+from everyturn.experience.columns import GLOBAL_STATE, STATE_OUT
 from everyturn.experience.log import Log
 from everyturn.experience.ticks import SharedRows
 from everyturn.learning.data import Replay
@@ -112,6 +112,7 @@ class ReplayLearner(Learner):
             self.policy.pipelines.for_both_ends(steps), self.data.batch_size
         )
         changed.pop("rewards", None)
+        changed.pop(STATE_OUT, None)  # a recurrent network leaves it in the batch that it reads
         for name in changed:
             if name in TAKEN or name.startswith("new_"):
                 raise UsageError(
