@@ -261,6 +261,7 @@ REFUSED = [
     (Crowd, et.QMIX(), {"dataset": "data"}, "joint steps that it played"),
     (Crowd, et.DQN(lstm=2), {"dataset": "data"}, "a dataset has none"),
     (Crowd, et.DQN(burn_in=2), {}, "burn_in has no effect without lstm"),
+    (Crowd, et.DQN(lstm=2, n_step=9), {}, "sequence_length of at least 9, not 8"),
     (Crowd, with_data(burn_in=2), {}, "burn_in has no effect without sequence_length"),
     (Crowd, with_data(sequence_length=2), {}, "n_step=5, but the rows of a sequence"),
     (

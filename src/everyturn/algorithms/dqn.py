@@ -60,11 +60,16 @@ class DQN(tk.OffPolicy):
         return super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
 
     def network(self, spec: tk.Spec) -> QNetwork:
-        net, usual = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields["burn_in"]
-        if self.burn_in != usual.default and not (
+        net, fields = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields
+        if self.burn_in != fields["burn_in"].default and not (
             net.state_size or "lstm" in self.model_fields_set
         ):
             raise UsageError("burn_in has no effect without lstm or a recurrent model.")
+        if (length := self._length()) and length < self.n_step != fields["n_step"].default:
+            raise UsageError(
+                f"A target ends with its sequence, so n_step={self.n_step} needs a sequence_length "
+                f"of at least {self.n_step}, not {length}."
+            )
         return net
 
     def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
