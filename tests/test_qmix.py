@@ -15,6 +15,7 @@ from tests.conformance import small
 from tests.schedules import Schedule
 from tests.test_every_setting import Turns
 from tests.test_history import Cue
+from tests.test_replay_sequences import Tally
 from tests.toys import Crowd, Toy, fix_outputs, network_of, target_of
 
 FOUR = functools.partial(Crowd, "abcd")
@@ -189,6 +190,14 @@ def test_a_team_learns_beside_other_algorithms_and_in_a_league():
     trainer = et.Trainer(FOUR, small(et.QMIX), teams=teams, league=True, num_envs=2)
     trainer.train(48)
     assert [len(team.steps) for team in trainer._learners.teams] == [24, 24]
+
+
+def test_a_team_is_compiled_by_default_only_if_each_members_model_would_be(monkeypatch):
+    monkeypatch.setattr("everyturn.training.learners.has_compiler", lambda: True)
+    assign, teams = {"a": "own", "b": "b", "*": "others"}, [["a", "b"], ["c", "d"]]
+    learners = et.Trainer(FOUR, et.QMIX(), assign=assign, teams=teams, model={"own": Tally})._learners
+    with learners.tuned(10**8, 0):
+        assert [bool(team.updater.graph) for team in learners.teams] == [False, True]
 
 
 def test_connectors_see_the_teams_reward_and_state():

@@ -176,12 +176,15 @@ class Learners(dict[str, Learner]):
 
     def _choose_mode(self, learner: Learner) -> None:
         """The default rests on the length of the run, not on timing, so that seeds reproduce."""
-        wanted, policy = self._settings.compile, learner.policy
+        wanted, policies = self._settings.compile, [learner.policy]
+        if isinstance(learner, MemberLearner):  # an update runs the networks of a whole team
+            policies = [each for team in learner.teams for each in team.policies]
         if wanted is None and learner.device.type == "cuda":
-            wanted = not isinstance(policy.encoder, CustomEncoder)
+            wanted = not any(isinstance(each.encoder, CustomEncoder) for each in policies)
         elif wanted is None:
             long = learner.data._updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
-            wanted = long and policy.encoder.weightless and not policy.state_size and has_compiler()
+            plain = all(each.encoder.weightless and not each.state_size for each in policies)
+            wanted = long and plain and has_compiler()
         for updater in learner.updaters if wanted else ():
             updater.graph = updater.graph or Graphs(updater, bool(self._settings.compile))
 
