@@ -12,6 +12,7 @@ Nothing here imports everyturn: the ledger is the oracle that the library is com
 
 import copy
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from gymnasium import spaces
@@ -256,6 +257,7 @@ class JointStep:
     reward: float
     discount: float
     later: dict  # the observations to bootstrap from, by agent
+    cut: dict  # if it is the last, the truncated steps that led to those, by agent
     whole: bool  # whether its steps, the earlier ones and the next joint step's have closed
     successor: "JointStep | None" = None
 
@@ -267,16 +269,18 @@ def joint_steps_of(steps, over, gamma, by_tick):
     for tick, until in zip(ticks, [*ticks[1:], None], strict=False):
         later = {step.agent: step.obs for step in steps if step.tick == until}
         whole = over or (bool(later) and all(x.closed for x in steps if x.tick <= until))
+        last = {}
         if not later:
             cut = [x for x in steps if x.truncated and x.tick + x.duration > tick]
-            later = {x.agent: x.new_obs for x in cut if x.tick == max(y.tick for y in cut)}
+            last = {x.agent: x for x in cut if x.tick == max(y.tick for y in cut)}
+            later = {agent: x.new_obs for agent, x in last.items()}
             until = max([x.tick + x.duration for x in cut] + [when for when, x in paid if x] + [0])
         weight = gamma if by_tick else 1
         reward = sum(x * weight ** (when - tick - 1) for when, x in paid if tick < when <= until)
         discount = gamma ** (until - tick if by_tick else 1) if later else 0
         acting = {step.agent: step for step in steps if step.tick == tick}
-        found.append(JointStep(tick, acting, reward, discount, later, whole))
-    for step, successor in zip(found, found[1:], strict=False):
+        found.append(JointStep(tick, acting, reward, discount, later, last, whole))
+    for step, successor in pairwise(found):
         step.successor = successor
     return found
 

@@ -195,7 +195,9 @@ def test_a_team_learns_beside_other_algorithms_and_in_a_league():
 def test_a_team_is_compiled_by_default_only_if_each_members_model_would_be(monkeypatch):
     monkeypatch.setattr("everyturn.training.learners.has_compiler", lambda: True)
     assign, teams = {"a": "own", "b": "b", "*": "others"}, [["a", "b"], ["c", "d"]]
-    learners = et.Trainer(FOUR, et.QMIX(), assign=assign, teams=teams, model={"own": Tally})._learners
+    learners = et.Trainer(
+        FOUR, et.QMIX(), assign=assign, teams=teams, model={"own": Tally}
+    )._learners
     with learners.tuned(10**8, 0):
         assert [bool(team.updater.graph) for team in learners.teams] == [False, True]
 

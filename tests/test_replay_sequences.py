@@ -128,6 +128,26 @@ def test_each_step_weighs_the_same_wherever_it_lies_in_its_episode():
     assert weights == pytest.approx(dict.fromkeys(range(6), 1 / 6), abs=0.005)
 
 
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize(("beta", "share"), [(0, 3 / 4), (1, 1 / 2)])
+def test_sequences_are_drawn_by_their_errors_which_the_weights_undo(joint, beta, share):
+    """The errors are 1 in the first episode and -3 in the second. Those of padding do not count."""
+    shares, sizes = [], iter([1] * 5 + [-3] * 20)
+
+    class Erring(Recorder):
+        def loss(self, net, batch, update):
+            obs = batch.by_member([batch.policies[0]["obs"]]) if joint else batch["obs"]
+            errors, weights = obs.flatten(), batch["weights"]
+            shares.append(batch.mean(errors == -3) / weights.sum())
+            return tk.Loss(next(net.parameters()).sum() * 0, {}, errors.where(weights > 0, 99))
+
+    replay = tk.Replay(sequence_length=3, batch_size=60_000, learning_starts=8, updates=2)
+    replay = replay.replace(joint=joint, prioritized=True, priority_alpha=1, priority_beta=beta)
+    algorithm = Erring(replay=replay.with_columns("obs"), watch=None)
+    et.Trainer(lambda: Toy(length=4, observe=lambda t: counting(next(sizes))), algorithm).train(8)
+    assert shares == pytest.approx([1 / 2, share], abs=0.015)
+
+
 class Tally(nn.Module):
     """Its state is the sum of the serial numbers that it has seen, times `scale`."""
 
@@ -238,7 +258,7 @@ def test_joint_steps_equal_the_ledger(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_loss_gets_each_teams_joint_steps_with_its_members_states(seed):
     """Two teams of different sizes, and two policies that each play in both."""
-    envs, late_rewards, counts = DeclaredSchedules(seed), seed == 1, Counter()
+    envs, late_rewards, counts = DeclaredSchedules(seed, masks="info"), seed == 1, Counter()
     teams = [[x for x in range(16) if x % 3], [x for x in range(16) if not x % 3]]
     discount_by = "env_step" if seed == 2 else "own_step"
 
@@ -248,6 +268,13 @@ def test_a_loss_gets_each_teams_joint_steps_with_its_members_states(seed):
         obs = [steps["obs"] for steps in parts.values()]
         states = [net.policies[i].features(steps)[:, 0] for i, steps in parts.items()]
         actions = batch.by_member([steps["discrete"][:, 0] for steps in parts.values()])
+        masks = [steps["action_mask"] for steps in parts.values()]
+
+        def check_member(batch, row, agent, earlier, obs, mask):
+            place = row, team.index(agent)
+            assert batch.by_member(states)[place] == tally(earlier) + key_of(obs)[1]
+            legal = (mask != 0) | (not mask.any())  # a final observation may allow nothing
+            assert batch.by_member(masks)[place].tolist() == legal.tolist()
 
         def seen(batch, rows):
             pairs = zip(batch.by_member(obs)[rows], batch["acting"][rows], strict=True)
@@ -263,12 +290,20 @@ def test_a_loss_gets_each_teams_joint_steps_with_its_members_states(seed):
                 for agent, own in step.acting.items():
                     assert batch["global_state"][row].tolist() == [*own.episode, step.tick]
                     assert actions[row, team.index(agent)] == own.action
-                    found = batch.by_member(states)[row, team.index(agent)]
-                    assert found == tally([*own.history, own])
+                    check_member(batch, row, agent, own.history, own.obs, own.mask)
                 if step.successor:
                     assert batch.next["global_state"][row, 2] == step.successor.tick
+                    for agent, own in step.successor.acting.items():
+                        check_member(batch.next, row, agent, own.history, own.obs, own.mask)
+                for agent, own in step.cut.items():
+                    counts["cut"] += 1
+                    earlier = [*own.history, own]
+                    check_member(batch.next, row, agent, earlier, own.new_obs, own.new_mask)
+                    if agent == min(step.cut):
+                        later = own.duration * (key_of(own.obs) != key_of(own.new_obs))
+                        assert batch.next["global_state"][row, 2] == own.tick + later
 
-    replay = tk.Replay(joint=True, sequence_length=3, burn_in=2, batch_size=12, buffer_size=6)
+    replay = tk.Replay(joint=True, sequence_length=3, burn_in=seed, batch_size=12, buffer_size=6)
     replay = replay.replace(learning_starts=0, train_every=9, columns=("obs", "global_state"))
     trainer = et.Trainer(
         envs,
@@ -281,4 +316,5 @@ def test_a_loss_gets_each_teams_joint_steps_with_its_members_states(seed):
     )
     trainer.train(270)
     assert min(counts[len(team)] for team in teams) > 100
+    assert counts["cut"] > 10
     assert all(x.sequences.ring.added > x.data.buffer_size for x in trainer._learners.values())
