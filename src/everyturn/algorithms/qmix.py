@@ -10,10 +10,8 @@ from torch.nn import functional
 from everyturn import DQN
 from everyturn import toolkit as tk
 
-_MIXING, _HYPER = (
-    32,
-    64,
-)  # the widths of the mixing layer, and of the networks that give its weights
+_MIXING = 32  # the width of the mixing layer
+_HYPER = 64  # the width of the networks that give its weights
 
 
 class Sum(nn.Module):
