@@ -82,8 +82,10 @@ class QMIX(DQN):
             if self.cut_traces:
                 continues = continues & ~later.by_member(strayed).any(1)
             columns = batch["rewards"], new_values, batch["discounts"], continues
-            by_step: Any = (each.view(self.sequence_length, -1) for each in columns)
-            targets = tk.td_lambda(*by_step, lam=self.td_lambda).flatten()
-        errors = values - targets
+            rewards, later_values, discounts, linked = (
+                each.view(self.sequence_length, -1) for each in columns
+            )
+            targets = tk.td_lambda(rewards, later_values, discounts, linked, self.td_lambda)
+        errors = values - targets.flatten()
         loss = batch.mean(errors.square())
         return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)

@@ -197,7 +197,7 @@ class JointSteps:
             ring, log = source.ring, source.ring.log
             facts = entries, numbers, np.array(places), gamma if by_tick else 1.0
             _gather(log.rows, log.payments, ring.rows, *facts, rows, rewards)
-        powers = entries["until"] - entries["tick"] if by_tick else 1
+        powers: Any = entries["until"] - entries["tick"] if by_tick else 1
         return rows, rewards, gamma**powers * numbers[:, :, 1].any(axis=2)
 
     def update_priorities(self, indexes: Array, errors: Array) -> None:
@@ -210,7 +210,7 @@ class JointSteps:
         order, places = self._newest(len(self)), np.zeros(self._capacity + 1, np.int64)
         places[order] = np.arange(1, len(order) + 1)
         entries, numbers = self._entries[order], self._steps[order]
-        state = {name: entries[name].copy() for name in ("tick", "until", "last")}
+        state: dict[str, Any] = {name: entries[name].copy() for name in ("tick", "until", "last")}
         state["next"] = places[entries["next"]]
         state["ages"] = (self._by_member(lambda ring: ring.added) + 1 - numbers) * (numbers != 0)
         if self._priorities:
@@ -247,7 +247,7 @@ def _gather(
     log: Array,
     payments: Array,
     stored: Array,
-    entries: Array,
+    entries: Any,
     numbers: Array,
     members: Array,
     gamma: float,
