@@ -24,7 +24,7 @@ from tests.schedules import (
     steps_of,
     view_arguments,
 )
-from tests.toys import QUICK, Crowd, Toy, counting, keeper, weights_of
+from tests.toys import QUICK, Crowd, Numbered, Toy, counting, keeper, weights_of
 
 pytestmark = [
     pytest.mark.xdist_group("ray"),
@@ -95,6 +95,22 @@ def ends(pid):
 
 @pytest.mark.usefixtures("cluster")
 class TestOnOneNode:
+    def test_a_config_says_which_worker_it_is_on_and_a_wrapper_warns_once(self):
+        def make(config):
+            return gymnasium.wrappers.NormalizeObservation(Numbered(config))
+
+        paid, settings = set(), {"workers": 2, "num_envs": 2}
+        settings["learner"] = [lambda batch: paid.update(batch["rewards"].tolist()) or batch]
+        with (
+            pytest.warns(UserWarning, match="normalize_obs") as caught,
+            et.Trainer(make, et.PPO(**QUICK), **settings) as trainer,
+        ):
+            paid.clear()  # of the trial call that every connector gets
+            trainer.train(64)
+            assert trainer.evaluate(1)["return"] == 0
+        assert paid == {102, 112, 202, 212}
+        assert sum("normalize_obs" in str(each.message) for each in caught) == 1
+
     @pytest.mark.parametrize("max_lag", [0, 2])
     def test_the_ledger_holds_through_two_workers(self, tmp_path, max_lag):
         (kept, keep), views = keeper(), view_arguments(nested=True)

@@ -50,6 +50,14 @@ class Toy(gymnasium.Env):
         )
 
 
+class Numbered(Toy):
+    """Takes one config, and pays its worker_index, vector_index and num_workers as digits."""
+
+    def __init__(self, config):
+        digits = 100 * config.worker_index + 10 * config.vector_index + config.num_workers
+        super().__init__(length=config.get("length", 1), pay=lambda *_: digits)
+
+
 class Crowd:
     """All agents act at once, and each is paid its action if that is a number."""
 

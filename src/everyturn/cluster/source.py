@@ -156,7 +156,8 @@ class ClusterSource(Source):
             call, seat.call = seat.call, None
             if call == "ping":
                 seconds = max(self._settings.worker_timeout, _IMPORT_SECONDS)
-                self._ask(seat, "start", seconds, sys.path, self._plan, seat.seeds.spawn(1)[0])
+                seed = seat.seeds.spawn(1)[0]
+                self._ask(seat, "start", seconds, sys.path, self._plan, seed, seat.number)
             elif call == "sample":
                 seat.failures = 0
                 found.append((seat.number, result[0]))

@@ -25,9 +25,10 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def start(self, paths: list[str], plan: bytes, seed: Any) -> None:
+    def start(self, paths: list[str], plan: bytes, seed: Any, number: int) -> None:
         import torch
 
+        from everyturn.envs.ids import indexed
         from everyturn.envs.registrations import unpack_registry
         from everyturn.errors import UsageError
         from everyturn.policies.training_set import TrainingSet
@@ -39,7 +40,7 @@ class Worker:
             unpack_registry(registry)
             self._policy_set = policy_set = TrainingSet(algorithm, settings)
             policy_set.agents, policy_set.state_width, policy_set.owners.separate = facts
-            self._collector = policy_set.collector(factory, seed)
+            self._collector = policy_set.collector(indexed(factory, worker_index=number + 1), seed)
         except (ImportError, UsageError) as error:
             missing = error if isinstance(error, ImportError) else error.__cause__
             if not isinstance(missing, ImportError):

@@ -1,30 +1,45 @@
 """From an environment's id to a function that makes it."""
 
+import contextlib
+import copy
+import dataclasses
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from everyturn.envs.adapters.envpool import EnvPool
 from everyturn.envs.adapters.openspiel import load_game
 from everyturn.envs.adapters.pgx import Pgx
 from everyturn.envs.adapters.vmas import Vmas
+from everyturn.envs.atari import make_atari
+from everyturn.envs.constructors import Indices, config_parameter, construct
 from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.errors import MissingExtraError, UsageError, require, suggest
 
 EnvSource: TypeAlias = str | Callable[..., Any]
 
-# Packages that an extra installs, and how their Gymnasium ids begin.
+# Packages that register Gymnasium ids: the extra that installs each, and how its ids begin.
 _REGISTRARS = {
-    "minigrid": ("MiniGrid-", "BabyAI-"),
-    "popgym": ("popgym-",),
-    "lbforaging": ("Foraging-",),
-    "rware": ("rware-",),
+    "minigrid": ("minigrid", "MiniGrid-|BabyAI-"),
+    "popgym": ("popgym", "popgym-"),
+    "lbforaging": ("lbforaging", "Foraging-"),
+    "rware": ("rware", "rware-"),
+    "ale_py": ("atari", r"ALE/|\w+NoFrameskip\b"),
+    "minatar": ("minatar", "MinAtar/"),
+    "gymnasium_robotics": (
+        "robotics",
+        "Fetch|Hand(Reach|Manipulate)|AdroitHand|(Point|Ant)Maze_|FrankaKitchen",
+    ),
 }
+# Gymnasium's own families that need an extra, by their entry points.
+_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 _REGISTERED_BY: dict[str, set[str]] = {}
 _GAMES = {"connect_four": ConnectFour}
 
@@ -33,33 +48,55 @@ class UnknownEnvError(UsageError):
     """An id that names no environment."""
 
 
-def factory_of(env: EnvSource, args: Mapping[str, Any] | None = None) -> Callable[[], Any]:
-    """A function of no arguments that makes `env` with the keyword arguments `args`."""
-    if isinstance(env, str):
-        return functools.partial(_make, env.strip(), dict(args or {}))
-    if not callable(env):
+@dataclasses.dataclass(frozen=True)
+class Factory:
+    """Makes a new environment at each call."""
+
+    env: EnvSource
+    args: dict[str, Any]
+    indices: Indices = Indices()  # noqa: RUF009
+
+    def __call__(self) -> Any:
+        if isinstance(self.env, str):
+            return _make(self.env.strip(), self.args, self.indices)
+        return construct(self.env, self.args, self.indices)
+
+
+def factory_of(env: EnvSource, args: Mapping[str, Any] | None = None) -> Factory:
+    if not (isinstance(env, str) or callable(env)):
         raise UsageError(
             "env must be an id, or a function that returns a new environment each time, such as "
             f"env=lambda: MyEnv(). Got {env!r:.100}."
         )
-    return functools.partial(env, **(args or {}))
+    return env if isinstance(env, Factory) and not args else Factory(env, dict(args or {}))
+
+
+def indexed(factory: Callable[[], Any], **indices: int) -> Factory:
+    """`factory` with other values for some fields of `Indices`."""
+    factory = factory_of(factory)
+    return dataclasses.replace(factory, indices=factory.indices._replace(**indices))
 
 
 def names_user_code(env_id: str) -> bool:
     """Whether making `env_id` imports a module of the user's choosing."""
     module, colon, name = env_id.partition(":")
-    known = module in _LIBRARIES or name.startswith(_REGISTRARS.get(module, ()))
-    return bool(colon) and not known
+    return bool(colon) and module not in _LIBRARIES and module != _registrar(name)
 
 
-def _make(env_id: str, args: dict[str, Any]) -> Any:
+def _registrar(name: str) -> str | None:
+    return next((key for key, (_, ids) in _REGISTRARS.items() if re.match(ids, name)), None)
+
+
+def _make(env_id: str, args: dict[str, Any], indices: Indices) -> Any:
     library, colon, name = env_id.partition(":")
     if colon and library in _LIBRARIES:
-        make = _LIBRARIES[library](name)
+        found: EnvSource = _LIBRARIES[library](name)
     else:
-        make = _from_module(*env_id.rpartition(":")[::2])
+        found = _from_module(*env_id.rpartition(":")[::2])
     try:
-        return make(**args)
+        if isinstance(found, str):
+            return _gymnasium(found, args, indices)
+        return construct(found, args, indices)
     except TypeError as error:
         if not args:
             raise
@@ -68,12 +105,47 @@ def _make(env_id: str, args: dict[str, Any]) -> Any:
         raise MissingExtraError(f"{env_id} needs another package: {error}") from error
 
 
-def _from_module(module: str, name: str) -> Callable[..., Any]:
-    for package, prefixes in _REGISTRARS.items():
-        if name.startswith(prefixes) and module in ("", package):
-            if not _ids_called(name):  # or else it may be the user's own
-                require(package, package)
-            module = ""
+def _gymnasium(name: str, args: dict[str, Any], indices: Indices) -> Any:
+    # The runner checks the contract itself, and Gymnasium's checker refuses several agents.
+    make = functools.partial(gymnasium.make, disable_env_checker=True)
+    specs = [gymnasium.registry[each] for each in _ids_called(name)]
+    spec = max(specs, key=lambda each: each.version or 0)
+    if str(spec.entry_point).startswith("ale_py."):
+        return make_atari(functools.partial(make, name), args)
+    creator = _loaded(name, spec.entry_point)
+    if not config_parameter(creator):
+        return make(name, **args)
+    args = copy.deepcopy(spec.kwargs) | args
+    own = {
+        key: args.pop(key) for key in ("max_episode_steps", "disable_env_checker") if key in args
+    }
+    call = functools.partial(make, dataclasses.replace(spec, kwargs={}), **own)
+    return construct(creator, args, indices, call)
+
+
+def _loaded(name: str, entry_point: Any) -> Any:
+    try:
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+        for extra in (each for key, each in _EXTRAS.items() if entry_point.startswith(key)):
+            raise MissingExtraError(
+                f'{name} needs another package. Run pip install "everyturn[{extra}]"'
+            ) from error
+        raise
+
+
+def _register(package: str) -> None:
+    require(package, _REGISTRARS[package][0])
+    if package == "minatar" and not _ids_called("MinAtar/Breakout"):  # its import registers none
+        importlib.import_module("minatar.gym").register_envs()
+
+
+def _from_module(module: str, name: str) -> EnvSource:
+    """A function or class of the module, or else the name of a registered Gymnasium id."""
+    if (package := _registrar(name)) and module in ("", package):
+        if not _ids_called(name):  # or else it may be the user's own
+            _register(package)
+        module = ""
     own: list[str] = []
     if module:
         try:
@@ -94,14 +166,16 @@ def _from_module(module: str, name: str) -> Callable[..., Any]:
                 f"environment, write {name} alone. For the module's, give a function that makes it."
             )
     if not _ids_called(name):
+        with contextlib.suppress(ImportError):  # ids such as Pong-v4 have no common beginning
+            _register("ale_py")
+    if not _ids_called(name):
         hint = suggest(name, [*gymnasium.registry, *own], listed=False)
         raise UnknownEnvError(
             f"Unknown environment {name!r}. {hint}{' ' * bool(hint)}An id is "
             "a Gymnasium id, pettingzoo:FAMILY/NAME, module:name, or a name after everyturn:, "
             "openspiel:, pgx:, vmas: or envpool:."
         )
-    # The runner checks the contract itself, and Gymnasium's checker refuses several agents.
-    return functools.partial(gymnasium.make, name, disable_env_checker=True)
+    return name
 
 
 def _ids_called(name: str) -> list[str]:

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import NormalizeObservation, vector
 
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.adapters.base import Adapter, AdapterGroup
@@ -17,8 +18,10 @@ from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
 from everyturn.envs.adapters.rllib import RLlibAdapter, behind_make
 from everyturn.envs.array_env import ArrayEnv
 from everyturn.envs.game import Game
+from everyturn.envs.ids import indexed
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
+from everyturn.envs.sharing import layers
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError
@@ -52,6 +55,30 @@ def make_envs(
 ) -> Envs:
     """`count` environments. A vector environment is made once, and brings its own number."""
     first = factory()
+    normalizes = _normalizes(first)
+    envs = _envs_like(first, factory, count, keep_infos, late_rewards, processes)
+    envs.normalizes = normalizes
+    return envs
+
+
+def _normalizes(env: Any) -> bool:
+    """Whether a wrapper scales the observations by statistics that it keeps updating."""
+    for layer in layers(env):
+        if isinstance(layer, NormalizeObservation | vector.NormalizeObservation):
+            return layer.update_running_mean
+        if isinstance(layer, AsyncVectorEnv) and any(layer.call("has_wrapper_attr", "obs_rms")):
+            return any(layer.get_attr("update_running_mean"))
+    return False
+
+
+def _envs_like(
+    first: Any,
+    factory: Callable[[], Any],
+    count: int,
+    keep_infos: bool,
+    late_rewards: bool,
+    processes: int,
+) -> Envs:
     if isinstance(first, ArrayEnv):
         if processes:
             raise UsageError(
@@ -69,7 +96,8 @@ def make_envs(
     else:
         adapters = [adapt(first, keep_infos)]
         if not processes:
-            adapters += [adapt(factory(), keep_infos) for _ in range(count - 1)]
+            others = (indexed(factory, vector_index=number)() for number in range(1, count))
+            adapters += [adapt(env, keep_infos) for env in others]
     if processes:
         adapters[0].close()
         make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos)
@@ -90,9 +118,9 @@ def require_size(size: int | None, num_envs: int | None) -> None:
 
 
 def _adapt_elsewhere(
-    factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool
+    factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool, number: int
 ) -> Adapter:
     """Runs in a subprocess, which has not seen the parent's `gymnasium.register`."""
     unpack_registry(registry)
     registry.clear()  # once is enough for all the environments of this process
-    return adapt(factory(), keep_infos)
+    return adapt(indexed(factory, vector_index=number)(), keep_infos)

@@ -78,7 +78,7 @@ class ProcessGroup(AdapterGroup):
         for number, envs in shares.items():
             self._workers[number] = _Worker(envs)
         try:
-            return self._ask({n: (self._maker, len(envs)) for n, envs in shares.items()})[0]
+            return self._ask({n: (self._maker, envs) for n, envs in shares.items()})[0]
         except Exception:
             for number in numbers:
                 self._workers[number].busy = True
@@ -153,7 +153,7 @@ def serve(parent: str) -> None:
             try:
                 if group is None:
                     make_adapter = pickle.loads(request[0])
-                    group = AdapterGroup([make_adapter() for _ in range(request[1])])
+                    group = AdapterGroup([make_adapter(number) for number in request[1]])
                     answer = _pickled((group.agents, group.single_agent))
                 else:
                     answer = _pickled(group.call(*request))

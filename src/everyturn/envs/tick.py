@@ -105,6 +105,7 @@ class Envs(ABC):
     objects: list[Any]  # the user's environments that live in this process
     lockstep = False  # whether they can only step all at once
     one_seed = False  # whether they take seeds only when all are reset
+    normalizes = False  # whether they scale observations by running statistics of their own
 
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...

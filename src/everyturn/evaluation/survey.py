@@ -32,6 +32,7 @@ class Survey(NamedTuple):
     state_width: int
     size: int  # above 1 for a vector environment
     game: GameSpec | None
+    normalizes: bool
 
 
 def _random_play(factory: Callable[[], Any], met: dict[Agent, Any], **options: Any) -> Collector:
@@ -57,7 +58,8 @@ def survey(factory: Callable[[], Any], state: bool = False, search: bool = False
                 collector.advance(1)
         width = collector.ticks.state.shape[1] if collector.ticks else 0
         agents = declared(collector) or met
-        return Survey(agents, bool(collector.agents), width, collector.size, game)
+        normalizes = collector.envs.normalizes
+        return Survey(agents, bool(collector.agents), width, collector.size, game, normalizes)
 
 
 @generators_restored()

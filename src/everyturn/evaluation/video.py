@@ -41,6 +41,8 @@ def record_video(
         pixels = collector.envs.render()
         if not (isinstance(pixels, np.ndarray) and pixels.ndim == 3):
             raise UsageError('A GIF needs an environment that draws with render_mode="rgb_array".')
+        if pixels.dtype.kind == "f" and pixels.max() <= 1:  # as MinAtar draws
+            pixels = pixels * 255
         frames.append(images.fromarray(pixels.astype(np.uint8)))
         frames[-1].thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
 

@@ -1,5 +1,6 @@
 """The description of a run that a checkpoint holds, and checks on how a run is set up."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,16 @@ def require_effects(policy_set: TrainingSet, settings: RunSettings) -> None:
     if sampling and (name := offline_name(policy_set)):
         raise UsageError(
             f"{sampling[0]} has no effect on {name}, which samples nothing. Leave it out."
+        )
+
+
+def warn_of_wrapper(normalizes: bool) -> None:
+    if normalizes:
+        warnings.warn(
+            "Each copy of the environment keeps its own statistics in a NormalizeObservation "
+            "wrapper, so evaluation and a saved policy will see other inputs than training. Remove "
+            "the wrapper and set normalize_obs=True, whose statistics are saved with the policy.",
+            stacklevel=6,
         )
 
 

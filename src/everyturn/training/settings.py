@@ -47,7 +47,7 @@ _Folder = Annotated[Path, BeforeValidator(path_of)]
 
 class RunSettings(ClusterSettings, title="Trainer"):
     env_args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments of the environment."""
+    """Keyword arguments of the environment, or the one config that it takes."""
     dataset: _Folder | None = None
     """Recorded episodes: what BC learns from, or what a replay buffer starts with."""
     start_from: Annotated[Any, BeforeValidator(_runs)] = None

@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar, cast
 import numpy as np
 import torch
 
-from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.atari import default_views
+from everyturn.envs.ids import EnvSource, factory_of, indexed
 from everyturn.envs.making import require_size
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.evaluation import reports
@@ -132,6 +133,8 @@ class Trainer:
         settings: RunSettings,
         origin: Origin | None = None,
     ) -> None:
+        if settings.views is None and not origin:
+            settings = settings.model_copy(update={"views": default_views(env, settings.env_args)})
         self._policy_set = policy_set = TrainingSet(
             algorithm, settings, usable(settings, origin is not None)
         )
@@ -199,11 +202,13 @@ class Trainer:
             look = survey(self._factory(), policy_set.central, policy_set.searches)
             policy_set.state_width, policy_set.game = look.state_width, look.game
             if settings.workers:
+                runs.warn_of_wrapper(look.normalizes)
                 require_size(look.size if look.size > 1 else num_envs, num_envs)
                 policy_set.declare(look.agents, look.declared)
                 self._worker_envs = look.size if look.size > 1 else settings.num_envs or 1
                 return
         collector = self._start_sampling().collector
+        runs.warn_of_wrapper(collector.envs.normalizes)
         require_size(collector.size, num_envs)
         policy_set.declare(declared(collector), True)
         if not policy_set.agents:
@@ -212,7 +217,8 @@ class Trainer:
     def _factory(self) -> Callable[[], Any]:
         if self._env is None:
             raise UsageError("This run has no environment. Give one as env= (or --env).")
-        return factory_of(self._env, self._settings.env_args)
+        factory = factory_of(self._env, self._settings.env_args)
+        return indexed(factory, num_workers=self._settings.workers)
 
     def _seed(self) -> np.random.SeedSequence:
         """A run that goes on must not play its first episodes again."""
@@ -380,8 +386,9 @@ class Trainer:
         """
         seed = self._settings.seed if seed is None else seed
         policy_set = self._policy_set.searching(simulations)
+        factory = indexed(self._factory(), num_workers=0)  # as when a saved run is evaluated
         return reports.evaluate(
-            policy_set, self._factory(), episodes, opponent, explore, seed, exploitability
+            policy_set, factory, episodes, opponent, explore, seed, exploitability
         )
 
     def _evaluate_as_set(self, episodes: int) -> dict[str, Any]:

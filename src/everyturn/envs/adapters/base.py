@@ -167,4 +167,4 @@ class AdapterGroup:
             adapter.close()
 
 
-MakeAdapter: TypeAlias = Callable[[], Adapter]
+MakeAdapter: TypeAlias = Callable[[int], Adapter]  # from an environment's number

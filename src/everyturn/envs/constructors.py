@@ -1,0 +1,106 @@
+"""Calls an environment's constructor: with keywords, or with one config as RLlib does."""
+
+import contextlib
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import optree
+
+_CONFIG_NAME = re.compile(r"_*(env_?)?(config|conf|cfg|ctx)|env_context|c|_+")
+_DICT_TYPE = re.compile(r"[dD]ict|Mapping|EnvContext|Any|_empty")
+
+
+class Indices(NamedTuple):
+    """Which copy of an environment this is. Workers count from 1, and 0 is the main process."""
+
+    worker_index: int = 0
+    vector_index: int = 0
+    num_workers: int = 0
+
+
+class EnvConfig(dict[str, Any]):
+    """A dict that has the fields of `Indices` as attributes."""
+
+
+def config_parameter(creator: Callable[..., Any]) -> inspect.Parameter | None:
+    """The first parameter of `creator`, if it is named as a config and can be a dict."""
+    try:
+        first, *_ = inspect.signature(creator).parameters.values()
+    except (TypeError, ValueError):  # no signature, or no parameter
+        return None
+    named = _CONFIG_NAME.fullmatch(first.name) and first.kind is first.POSITIONAL_OR_KEYWORD
+    default = None if first.default is first.empty else first.default
+    return first if named and isinstance(default, Mapping | None) else None
+
+
+def construct(
+    creator: Callable[..., Any],
+    args: Mapping[str, Any],
+    indices: Indices,
+    call: Callable[..., Any] | None = None,
+) -> Any:
+    """A new environment. `call` takes the keywords in place of `creator`, and passes them on.
+
+    If `creator` takes a config, that holds the `args` for which it has no keyword.
+    """
+    call, first = call or creator, config_parameter(creator)
+    if first is None or type(given := args.get(first.name, {})) is not dict:
+        return call(**args)
+    parameters = inspect.signature(creator).parameters
+    satisfied = first.name in args or first.default is not first.empty
+    takes_any = satisfied and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    keywords = {key: each for key, each in args.items() if key in parameters or takes_any}
+    rest = {key: each for key, each in args.items() if key not in keywords}
+    code = _constructor_code(creator)
+
+    def with_config() -> Any:
+        config = optree.tree_map(lambda leaf: leaf, given | rest)  # a copy, which it may change
+        if not re.search(rf"type {first.name} (\w*CALL )+dict", code):  # type(config) is dict
+            config = EnvConfig(config)
+            vars(config).update(indices._asdict())
+        env = call(**keywords | {first.name: config})
+        # Most configs have no key for this, and Gymnasium's classes read the attribute.
+        if "render_mode" in rest and getattr(env, "render_mode", "") is None:
+            getattr(env, "unwrapped", env).render_mode = rest["render_mode"]
+        return env
+
+    if rest or not satisfied:
+        return with_config()
+    # Keywords alone would do. They come first wherever a config could mean something else.
+    alone = len(parameters) == 1 and not args and _DICT_TYPE.search(str(first.annotation))
+    tests_none = re.search(rf"\b{first.name} (None IS_OP|\w+_NONE)", code)
+    calls: list[Callable[[], Any]] = [functools.partial(call, **args), with_config]
+    if (given or not first.default) and (_reads_indices(creator) or (alone and not tests_none)):
+        calls.reverse()
+    try:
+        return calls[0]()
+    except Exception:
+        with contextlib.suppress(Exception):
+            return calls[1]()
+        raise
+
+
+def _functions(creator: Callable[..., Any]) -> list[Any]:
+    """A function itself, or the methods of a class and its bases."""
+    creator = creator.func if isinstance(creator, functools.partial) else creator
+    found = [each for base in getattr(creator, "__mro__", ()) for each in vars(base).values()]
+    return [inspect.unwrap(each) for each in found or [creator] if inspect.isfunction(each)]
+
+
+def _reads_indices(creator: Callable[..., Any]) -> bool:
+    codes = [each.__code__ for each in _functions(creator)]
+    return any({"worker_index", "vector_index"} & {*x.co_names, *x.co_consts} for x in codes)
+
+
+def _constructor_code(creator: Callable[..., Any]) -> str:
+    """Its bytecode as words. Unlike its source, that is at hand in every process."""
+    return " ".join(
+        str(step.argval) if step.opname.startswith("LOAD") else step.opname
+        for each in _functions(creator)
+        if each.__name__ == "__init__" or not isinstance(creator, type)
+        for step in dis.get_instructions(each)
+    )

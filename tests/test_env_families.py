@@ -1,0 +1,124 @@
+"""Atari, MinAtar and the other families of ids, images, and Gymnasium's normalising wrappers."""
+
+import sys
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from PIL import Image
+from torch import nn
+
+import everyturn as et
+from tests.toys import QUICK, Toy, network_of
+
+ATARI = {"atari_preprocessing": True}
+
+
+@pytest.mark.parametrize(
+    ("env", "package", "extra"),
+    [
+        ("ALE/Pong-v5", "ale_py", "atari"),
+        ("PongNoFrameskip-v4", "ale_py", "atari"),
+        ("MinAtar/Breakout-v1", "minatar", "minatar"),
+        ("FetchReach-v4", "gymnasium_robotics", "robotics"),
+        ("PointMaze_UMaze-v3", "gymnasium_robotics", "robotics"),
+        ("LunarLander-v3", "Box2D", "box2d"),
+        ("HalfCheetah-v5", "mujoco", "mujoco"),
+    ],
+)
+def test_an_id_says_which_extra_it_needs(env, package, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    if not str(getattr(gymnasium.registry.get(env), "entry_point", "")).startswith("gymnasium."):
+        monkeypatch.delitem(gymnasium.registry, env, raising=False)
+    with pytest.raises(ImportError, match=rf'pip install "everyturn\[{extra}\]"'):
+        et.Runner(env)
+
+
+def test_atari_is_preprocessed_in_training_in_a_saved_run_and_for_a_loaded_policy(cli):
+    args = ATARI | {"max_episode_steps": 6}
+    settings = {"learning_starts": 4, "batch_size": 2, "buffer_size": 64, "hidden": (8,)}
+    trainer = et.Trainer("ALE/Pong-v5", et.DQN(**settings), env_args=args)
+    assert trainer.train(12)["episode_length"] == 6
+    trainer.save("run")
+    convolution = next(x for x in network_of(trainer).modules() if isinstance(x, nn.Conv2d))
+    assert convolution.in_channels == 4
+    cli("eval", "run", "--episodes", 1, "--gif", "pong.gif")
+    assert Image.open("pong.gif").size == (160, 210)
+
+    env = wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    obs, _ = env.reset(seed=0)
+    assert et.load_policy("run").act(obs) == trainer.policy().act(obs)
+
+
+def test_an_atari_step_is_four_frames_and_one_picture_of_bytes():
+    rollout = et.Runner("ale_py:ALE/Pong-v5", env_args=ATARI).sample(3)
+    obs, (episode,) = rollout.batch()["obs"], rollout.episodes()
+    assert (obs.shape, obs.dtype) == ((3, 84, 84), np.uint8)
+    frames = [info["episode_frame_number"] for info in episode.get_infos()]
+    assert np.diff(frames).tolist() == [4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("env", "args", "message"),
+    [
+        ("CartPole-v1", ATARI, "atari_preprocessing"),
+        ("ALE/Pong-v5", {"atari_preprocessing": "no"}, "True or False"),
+        ("ALE/Pong-v5", ATARI | {"obs_type": "ram"}, "no obs_type"),
+        ("Pong-v5", {}, "Did you mean .*ALE/Pong-v5"),
+    ],
+)
+def test_a_wrong_atari_request_is_refused(env, args, message):
+    with pytest.raises(et.UsageError, match=message):
+        et.Runner(env, env_args=args)
+
+
+def test_minatar_trains_on_its_booleans_and_is_filmed_in_colour(cli):
+    trainer = et.Trainer("MinAtar/Breakout-v1", et.PPO(**QUICK), num_envs=2)
+    assert trainer.train(64)["episodes"] > 0
+    trainer.save("run")
+    cli("eval", "run", "--episodes", 1, "--gif", "breakout.gif")
+    assert np.asarray(Image.open("breakout.gif").convert("RGB")).max() > 100
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 24), (20, 24, 3)])
+def test_an_image_has_its_channels_first_or_last(shape):
+    pixels = spaces.Box(0, 255, shape, np.uint8)
+    trainer = et.Trainer(lambda: Toy(pixels), et.PPO(**QUICK), num_envs=1)
+    convolution = next(x for x in network_of(trainer).modules() if isinstance(x, nn.Conv2d))
+    shapes = set()
+    convolution.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape[1:]))
+    trainer.train(16)
+    assert shapes == {(3, 20, 24)}
+
+
+def normalized():
+    return wrappers.TimeLimit(wrappers.NormalizeObservation(Toy()), 9)
+
+
+def frozen():
+    env = wrappers.NormalizeObservation(Toy())
+    env.update_running_mean = False
+    return env
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "count"),
+    [
+        (normalized, {}, 1),
+        (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), {"processes": 1}, 1),
+        (lambda: gymnasium.vector.SyncVectorEnv([normalized]), {}, 1),
+        (lambda: gymnasium.vector.AsyncVectorEnv([normalized]), {}, 1),
+        (lambda: wrappers.vector.NormalizeObservation(gymnasium.make_vec("CartPole-v1")), {}, 1),
+        (lambda: gymnasium.vector.AsyncVectorEnv([Toy]), {}, 0),
+        (frozen, {}, 0),
+    ],
+)
+def test_a_normalising_wrapper_warns_once(make, settings, count):
+    with warnings.catch_warnings(record=True, action="always") as caught:  # noqa: SIM117
+        with et.Trainer(make, et.PPO(**QUICK), **settings) as trainer:
+            trainer.train(16)
+            trainer.evaluate(2)
+    files = [each.filename for each in caught if "normalize_obs" in str(each.message)]
+    assert files == [__file__] * count
