@@ -92,6 +92,8 @@ class PPO(Algorithm):
         net.critic.adapt(returns)
         if len(spread := advantages.numpy(force=True)) > 1:
             advantages = (advantages - spread.mean()) / (spread.std() + 1e-8)
+            if returns.numpy(force=True).std() < 1e-3 * spread.std():
+                advantages *= 0  # all did equally well, so these are only the critic's errors
         return {"advantages": advantages, "returns": net.critic.normalize(returns)}
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:

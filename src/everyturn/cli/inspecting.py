@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from everyturn.cli.display import number, table
-from everyturn.connectors.observations import dotted
 from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.ids import UnknownEnvError, factory_of
@@ -20,7 +19,8 @@ from everyturn.errors import UsageError
 from everyturn.experience import rules
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import Runner, mapping_of
-from everyturn.spaces.layout import Layout, leaf_name
+from everyturn.spaces.changing import changing
+from everyturn.spaces.layout import Layout, dotted, leaf_name
 from everyturn.spaces.masks import MASK
 
 _MOST_AGENTS, _MOST_TICKS, _TRIAL_STEPS = 12, 40, 1000
@@ -213,6 +213,8 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
                 yield f"No {MASK!r} was found in the observation or the info, so none is used."
             for leaf, column in zip(log.obs_layout.leaves, log.obs, strict=True):
                 name, seen = leaf_name("obs", leaf.path), column[1 : log.size]
+                if changing(leaf.space):
+                    continue
                 if not leaf.numeric:
                     yield (
                         f"The default model cannot read {name}: --set drop_obs={dotted(leaf.path)}"

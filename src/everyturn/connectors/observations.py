@@ -14,12 +14,8 @@ from everyturn.experience.batch import Batch
 from everyturn.experience.columns import GLOBAL_STATE
 from everyturn.experience.ticks import SharedRows
 from everyturn.spaces.flat import FlatCode
-from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, leaf_name
+from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, dotted, leaf_name
 from everyturn.spaces.masks import MASK
-
-
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
 
 
 def require_numeric(column: str, leaf: Leaf, reader: str) -> None:

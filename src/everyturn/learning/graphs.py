@@ -1,5 +1,6 @@
 """An update as one graph: compiled C++ on the CPU, a CUDA graph on a GPU."""
 
+import itertools
 import os
 import shutil
 import warnings
@@ -18,6 +19,7 @@ from everyturn.errors import UsageError
 from everyturn.learning.attributes import Attributes
 from everyturn.learning.compiling import compiled
 from everyturn.learning.updater import Result, Updater
+from everyturn.models.ragged import Ragged, laid_out
 
 # From the leaves of a batch, followed by the numbers [K] that change between updates.
 Graph: TypeAlias = Callable[[list[Tensor]], Result]
@@ -37,7 +39,7 @@ class Graphs:
     def __init__(self, updater: Updater, required: bool) -> None:
         self._updater, self._required = updater, required
         self._graphs: dict[Any, Graph] = {}
-        self._attributes = Attributes([])
+        self._attributes, self._rooms = Attributes([]), dict[int, int]()
 
     def __call__(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
         updater, facts = self._updater, self._updater.facts
@@ -50,6 +52,8 @@ class Graphs:
             )
             return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
         leaves, structure = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
+        if Ragged in map(type, leaves):
+            leaves, structure = optree.tree_flatten(self._padded(batch))
         shapes = structure, *numbers, *[(leaf.shape, leaf.dtype) for leaf in leaves]
         leaves.append(torch.from_numpy(np.array(list(numbers.values()), np.float32)))
         graph = self._graphs.get((shapes, *map(facts.every, facts._periods)))
@@ -69,6 +73,17 @@ class Graphs:
                 self._attributes.ignore_changed()  # what the update itself sets is no constant
             self._graphs[shapes, *map(facts.every, facts._periods)] = graph  # they may have grown
         return graph(leaves)
+
+    def _padded(self, batch: dict[str, Any]) -> Any:
+        """With room for each set's items that only ever doubles, so that few graphs are needed."""
+        numbers = itertools.count()
+
+        def room(items: int) -> int:
+            if items > self._rooms.setdefault(number := next(numbers), 16):
+                self._rooms[number] = 1 << (items * 5 // 4).bit_length()
+            return self._rooms[number]
+
+        return laid_out(batch, room)
 
     def _give_up(self, cause: Exception) -> None:
         problem = f"The update with {self._updater.name}.loss could not be compiled"

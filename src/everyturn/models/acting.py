@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from everyturn.errors import UsageError
 from everyturn.experience.columns import LOGP, STATE_IN, STATE_OUT
 from everyturn.experience.views import RESERVED
+from everyturn.models.action_head import draw_in_stages
 from everyturn.models.actions import CONTINUOUS, DISCRETE, ILLEGAL, ActionCode
 from everyturn.models.batches import CPU, Batch, MethodError, as_tensors
 from everyturn.models.distributions import draw_discrete, draw_normal, log_sum_exp, squashed
@@ -132,6 +133,14 @@ class Decision:
         code, chosen, log_prob = inference.actions, {}, None
         if outputs.shape != (self._rows, code.logits + code.continuous):
             raise self._misshapen("gave sample outputs", outputs, code.logits + code.continuous)
+        if code.staged:
+            if outputs is not self._outputs or squash:
+                raise MethodError(
+                    "must sample from decision.outputs itself, for dependent actions."
+                )
+            drawn, joint = draw_in_stages(inference.network, self.batch, rng)
+            chosen = {name: inference.array(each) for name, each in drawn.items()}
+            return self._vouched(chosen, None if inference.tracing else inference.array(joint))
         if code.logits:
             logits = self._logits = code.by_choice(outputs[:, : code.logits], self.mask)
             if inference.tracing:
@@ -145,8 +154,8 @@ class Decision:
             if inference.tracing:
                 chosen[CONTINUOUS] = np.tanh(mean) if squash else mean
             else:
-                drawn = draw_normal(mean, inference.array(log_std), rng)
-                chosen[CONTINUOUS], density = squashed(*drawn) if squash else drawn
+                normal = draw_normal(mean, inference.array(log_std), rng)
+                chosen[CONTINUOUS], density = squashed(*normal) if squash else normal
                 log_prob = density if log_prob is None else log_prob + density
         return self._vouched(chosen, log_prob)
 
@@ -172,6 +181,8 @@ class Decision:
     def uniform(self) -> Chosen:
         """Any legal action with equal chance, and Box entries from -1 to 1."""
         code, chosen = self._inference.actions, {}
+        if code.masks.tables:
+            raise MethodError("called uniform, which does not obey a mask that depends on a part.")
         log_prob = np.full(self._rows, -code.continuous * np.log(2))
         if code.logits:
             logits = code.by_choice(np.zeros((self._rows, code.logits)), self.mask)
@@ -234,7 +245,8 @@ class Decision:
                     f"gave {name!r} as {values.tolist()!s:.60}, not as indices below {code.counts}."
                 )
             if self.mask is not None:
-                allowed = code.by_choice(np.zeros(self.mask.shape), self.mask)
+                legal = code.masks.given(self.mask, values)[0]
+                allowed = code.by_choice(np.zeros(legal.shape), legal)
                 if (np.take_along_axis(allowed, values[:, :, None], 2) == ILLEGAL).any():
                     raise MethodError("chose an action that decision.mask forbids.")
         return values

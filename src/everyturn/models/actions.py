@@ -4,6 +4,7 @@
 entries. Bounded ones run from -1 to 1 here, and a connector rescales them for the environment.
 """
 
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from everyturn.errors import UsageError
+from everyturn.errors import UsageError, suggest
+from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.flat import FlatCode
-from everyturn.spaces.layout import Array, Layout, Tree, leaf_name, require_few
+from everyturn.spaces.layout import Array, Layout, Path, Tree, leaf_name, require_few
+from everyturn.spaces.tables import Entries, stages_of
 
 ILLEGAL = -1e30  # finite, so that a probability of 0 times its logarithm is 0
 DISCRETE, CONTINUOUS = "discrete", "continuous"
@@ -23,9 +26,12 @@ class ActionCode:
     """`counts` has each discrete entry's options, `logits` is their sum, and `continuous` is D.
 
     `layout` is what a model samples: the action space, with every Box float32 and unbounded.
+    `stages` [K + D] says when each entry is chosen, and `pointers` has the path of the set that an
+    entry points into.
     """
 
-    def __init__(self, actions: Layout) -> None:
+    def __init__(self, agent: AgentSpaces, order: Sequence[Any] | bool = False) -> None:
+        actions, self.masks = agent.actions, agent.masks
         for leaf in actions.leaves:
             if not leaf.numeric:
                 raise UsageError(
@@ -60,6 +66,13 @@ class ActionCode:
         counts, values = np.array(self.counts, int)[:, None], np.arange(self._widest)
         self._grid = np.where(values < counts, np.cumsum(counts, 0) - counts + values, self.logits)
         self._grids = {torch.device("cpu"): torch.tensor(self._grid)}
+        entries = self.masks.entries
+        self.stages = stages_of(entries, self.masks.tables, _parts_in(order, actions, entries))
+        self.staged, self.pointers = bool(self.stages.any()), dict[int, Path]()
+
+    def given(self, mask: Tensor | None, discrete: Tensor) -> tuple[Any, Tensor | None]:
+        """`Masks.given`, for tensors."""
+        return self.masks.given(mask, discrete, torch)
 
     def columns(self, discrete: Any, continuous: Any, rows: int) -> list[Array]:
         """One array [N, ...] per leaf. A matrix without columns may be None."""
@@ -118,6 +131,24 @@ class ActionCode:
     def __getstate__(self) -> dict[str, Any]:
         """A worker may have no GPU."""
         return vars(self) | {"_grids": dict([next(iter(self._grids.items()))])}
+
+
+def _parts_in(order: Sequence[Any] | bool, actions: Layout, entries: Entries) -> list[list[int]]:
+    """The entries of each part in the setting `action_order`."""
+    if order is True:
+        if isinstance(actions.space, spaces.Dict):
+            raise UsageError(
+                "A Dict has no reliable order, so action_order must list its parts, as in "
+                f"action_order={list(actions.space)}."
+            )
+        order = range(len(actions.space) if isinstance(actions.space, Sized) else entries.size)
+    parts = [entries.named(name) for name in order or ()]
+    for name in (name for name, part in zip(order or (), parts, strict=True) if not part):
+        hint = suggest(name, entries.names())
+        raise UsageError(f"action_order names {name!r}, but the action has no such part. {hint}")
+    if len(parts) == 1:
+        raise UsageError("action_order needs at least two parts of the action.")
+    return parts
 
 
 def masked(values: Tensor, mask: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from everyturn.errors import UsageError
 from everyturn.experience.ticks import SharedRows
+from everyturn.models.ragged import Ragged
 from everyturn.spaces.layout import Tree
 
 CPU = torch.device("cpu")
@@ -125,6 +126,8 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
     if isinstance(tree, SharedRows):
         tree = tree.trimmed()
         return SharedRows(*as_tensors((tree.table, tree.index), device))
+    if isinstance(tree, Ragged):
+        return Ragged(*as_tensors((tree.starts, tree.counts, tree.items), device))
     if tree.dtype.hasobject:
         return tree
     tensor = torch.from_numpy(tree if tree.flags.carray else tree.copy())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from everyturn.models.actions import CONTINUOUS, DISCRETE, ActionCode
-from everyturn.models.batches import Batch
+from everyturn.models.batches import Batch, MethodError
 from everyturn.spaces.layout import Array
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -22,18 +22,31 @@ class Distribution:
 
     `outputs` [N, logits + D] has the logits, then the means. `mask` is [N, logits], and `log_std`
     is [D] or [N, D]. `log_probs` [N, K, most options] is far below 0 where an option is forbidden.
+
+    With dependent actions, each entry's distribution is that given the earlier ones in `discrete`.
+    `applies` [N, K + D] or None then says which entries count. `log_probs` is 0 for the others.
     """
 
     log_probs: Tensor
     mean: Tensor
 
     def __init__(
-        self, actions: ActionCode, outputs: Tensor, mask: Tensor | None = None, log_std: Any = None
+        self,
+        actions: ActionCode,
+        outputs: Tensor,
+        mask: Tensor | None = None,
+        log_std: Any = None,
+        discrete: Any = None,
     ) -> None:
+        if actions.masks.tables and discrete is None:
+            raise MethodError("gave Distribution no discrete=, on which the mask depends.")
+        mask, self.applies = actions.given(mask, discrete)
         self._actions, self._outputs, self.log_std = actions, outputs, log_std
         if actions.logits:
             logits = outputs[:, : actions.logits] if actions.continuous else outputs
             self.log_probs = actions.by_choice(logits, mask).log_softmax(2)
+            if self.applies is not None:
+                self.log_probs = self.log_probs * self.applies[:, : len(actions.counts), None]
         if actions.continuous:
             self.mean = outputs[:, actions.logits :]
 
@@ -45,7 +58,7 @@ class Distribution:
             parts.append(chosen.view(-1) if len(self._actions.counts) == 1 else chosen.sum((1, 2)))
         if self._actions.continuous:
             noise = (batch[CONTINUOUS] - self.mean) * (-self.log_std).exp()
-            parts.append(normal_log_prob(noise, self.log_std))
+            parts.append(self._over_boxes(_normal_terms(noise, self.log_std)))
         return self._total(parts)
 
     def entropy(self) -> Tensor:
@@ -54,7 +67,7 @@ class Distribution:
         if self._actions.logits:
             parts.append(-(self.log_probs.exp() * self.log_probs).sum((1, 2)))
         if self._actions.continuous:
-            parts.append((self.log_std + (0.5 + HALF_LOG_TAU)).sum(-1).expand(len(self.mean)))
+            parts.append(self._over_boxes(self.log_std + (0.5 + HALF_LOG_TAU)))
         return self._total(parts)
 
     def kl(self, other: "Distribution") -> Tensor:
@@ -65,8 +78,15 @@ class Distribution:
         if self._actions.continuous:
             log_ratio = self.log_std - other.log_std
             gap = (self.mean - other.mean) * (-other.log_std).exp()
-            parts.append((0.5 * ((2 * log_ratio).exp() + gap * gap - 1) - log_ratio).sum(1))
+            terms = 0.5 * ((2 * log_ratio).exp() + gap * gap - 1) - log_ratio
+            parts.append(self._over_boxes(terms))
         return self._total(parts)
+
+    def _over_boxes(self, terms: Tensor) -> Tensor:
+        """[N], from [N, D] or [D]."""
+        if self.applies is not None:
+            terms = terms * self.applies[:, len(self._actions.counts) :]
+        return terms.sum(1) if terms.ndim == 2 else terms.sum().expand(len(self.mean))
 
     def _total(self, parts: list[Tensor]) -> Tensor:
         return sum(parts[1:], parts[0]) if parts else self._outputs.sum(1)  # no choice: zeros
@@ -104,7 +124,11 @@ def draw_normal(
 
 def normal_log_prob(noise: Any, log_std: Any) -> Any:
     """The log-density [N] of draws that lie `noise` [N, D] deviations from their means."""
-    return (-0.5 * noise * noise - (log_std + HALF_LOG_TAU)).sum(1)
+    return _normal_terms(noise, log_std).sum(1)
+
+
+def _normal_terms(noise: Any, log_std: Any) -> Any:
+    return -0.5 * noise * noise - (log_std + HALF_LOG_TAU)
 
 
 def squashed(draws: Any, log_prob: Any) -> tuple[Any, Any]:

@@ -3,8 +3,9 @@
 `inputs` does in NumPy what needs no weights, once per batch. `forward` does the rest.
 """
 
+import functools
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +18,12 @@ from everyturn.connectors.observations import require_numeric
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
 from everyturn.experience.columns import STATE_IN
+from everyturn.experience.views import View
 from everyturn.models.batches import CPU, as_tensors
 from everyturn.models.layers import CNN, Embeddings
+from everyturn.models.ragged import laid_out
+from everyturn.models.sets import ItemEncoder, encoder_of
+from everyturn.spaces.changing import Changing, Set, changing
 from everyturn.spaces.flat import LeafCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
 
@@ -36,30 +41,55 @@ class Encoder(nn.Module):
 
 
 class LeafEncoder(Encoder):
-    """The default: a CNN per image, embeddings for large discrete leaves, and the rest flat.
+    """The default: an encoder of its own for each image, set or large discrete leaf; the rest flat.
 
-    It reads every leaf of `columns` but those of `obs` at or below the paths in `repeated`.
+    It reads every leaf of `columns` but those of `obs` at or below the paths in `skipped`.
+    `ordered` says whether order counts in the Sequence at a path of the observation. For the items
+    of a set, `within` is its path.
     """
 
-    def __init__(self, columns: Mapping[str, Space], repeated: Collection[Path]) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        skipped: Collection[Path],
+        views: Mapping[str, View],
+        ordered: Callable[[Path], bool],
+        within: Path | None = None,
+    ) -> None:
         super().__init__()
-        self._flat: list[tuple[str, Path, LeafCode, bool]] = []
+        self._flat: list[tuple[str, Path, LeafCode, Callable[[Array], Array] | None]] = []
         self._deep: list[tuple[str, Path]] = []
         self.parts = nn.ModuleList()
         for name, space in sorted(columns.items()):
             for leaf in Layout(space).leaves:
-                if name != "obs" or not any(leaf.path[: len(path)] == path for path in repeated):
-                    self._add(name, leaf)
+                if name == "obs" and any(leaf.path[: len(path)] == path for path in skipped):
+                    continue
+                if kind := changing(leaf.space):
+                    self._add_changing(name, leaf, kind, views.get(name), ordered, within or ())
+                else:
+                    self._add(name, leaf, within is not None)
         widths: list[Any] = [part.width for part in self.parts]
         self.width = sum(widths) + sum(code.width for _, _, code, _ in self._flat)
         self.weightless = not self._deep
-        if not self.width:
+        if not self.width and within is None:
             raise UsageError(
                 "The observation has nothing left for the model to read. "
                 "Give it at least one number, or drop less of it."
             )
 
-    def _add(self, name: str, leaf: Leaf) -> None:
+    def _add_changing(
+        self, name: str, leaf: Leaf, kind: Changing, view: View | None, ordered: Any, within: Path
+    ) -> None:
+        path = (*within, *(view.path if view else ()), *leaf.path)
+
+        def inner(layout: Layout, skipped: Collection[Path]) -> LeafEncoder:
+            return LeafEncoder({"obs": layout.space}, skipped, {}, ordered, path)
+
+        depth = len(view.shifts) if view else 1
+        self.parts.append(encoder_of(kind, inner, depth, isinstance(kind, Set) and ordered(path)))
+        self._deep.append((name, leaf.path))
+
+    def _add(self, name: str, leaf: Leaf, in_item: bool) -> None:
         require_numeric(name, leaf, "The default model")
         box = leaf.space if isinstance(leaf.space, spaces.Box) else None
         whole = box is not None and leaf.dtype.kind != "f"
@@ -70,19 +100,22 @@ class LeafEncoder(Encoder):
             assert leaf.starts is not None
             self.parts.append(Embeddings(leaf.counts, leaf.starts))
         else:
-            self._flat.append((name, leaf.path, LeafCode(leaf), whole and reach > 1))
+            scale: Any = _compressed if whole and reach > 1 else None
+            if box is not None and in_item and not whole and reach < 2**16:  # no normaliser does it
+                scale = functools.partial(_centred, box.low.ravel(), box.high.ravel())
+            self._flat.append((name, leaf.path, LeafCode(leaf), scale))
             return
         self._deep.append((name, leaf.path))
 
     def inputs(self, batch: Batch, prefix: str = "") -> Batch:
         flat = []
-        for name, path, code, compressed in self._flat:
+        for name, path, code, scale in self._flat:
             values = code.encode(_at(batch[prefix + name], path))
-            # Whole numbers are often counts or ids whose bounds say little about their size.
-            flat.append(np.sign(values) * np.log1p(np.abs(values)) if compressed else values)
-        inputs = {
-            str(i): _at(batch[prefix + name], path) for i, (name, path) in enumerate(self._deep)
-        }
+            flat.append(scale(values) if scale else values)
+        inputs: Batch = {}
+        for i, (name, path) in enumerate(self._deep):
+            column, part = _at(batch[prefix + name], path), self.parts[i]
+            inputs[str(i)] = part.inputs(column) if isinstance(part, ItemEncoder) else column
         if flat:
             inputs["flat"] = flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
         return inputs
@@ -92,6 +125,21 @@ class LeafEncoder(Encoder):
             return inputs["flat"]
         features = [part(inputs[str(i)]) for i, part in enumerate(self.parts)]
         return torch.cat([*features, inputs["flat"]] if self._flat else features, dim=1)
+
+    def items(self, inputs: Batch, path: Path) -> tuple[Tree, Tensor]:
+        """The group of the set or of the graph's nodes at `path`, and their features [M, ITEM]."""
+        groups = laid_out(inputs[str(i := self._deep.index(("obs", path)))])
+        return groups[0], self.parts[i].items(groups)  # type: ignore[operator]
+
+
+def _compressed(values: Array) -> Array:
+    """Whole numbers are often counts or ids whose bounds say little about their size."""
+    return np.sign(values) * np.log1p(np.abs(values))
+
+
+def _centred(low: Array, high: Array, values: Array) -> Array:
+    half = np.where(high > low, (high - low) / 2, 1).astype(np.float32)
+    return (values - ((low + high) / 2).astype(np.float32)) / half
 
 
 class CustomEncoder(Encoder):

@@ -6,7 +6,7 @@ import io
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +16,23 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from everyturn.connectors.identity import AGENT_ONE_HOT, ObserveId
-from everyturn.connectors.observations import dotted
 from everyturn.errors import UsageError, require
 from everyturn.experience.columns import STATE_IN, STATE_OUT
 from everyturn.models.acting import Decision, Inference
 from everyturn.models.batches import CPU
+from everyturn.models.padded import ANY, Padded, padded_leaves
 from everyturn.models.policy import Policy
 from everyturn.models.tracing import ROWS, Traced, torch_dtype
-from everyturn.spaces.layout import Array, Layout, Leaf, Tree, leaf_name, objects, tree_map
+from everyturn.spaces.changing import changing
+from everyturn.spaces.layout import Array, Layout, Leaf, Tree, dotted, leaf_name, objects, tree_map
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import replacing
 
 _FORBIDDING = 0, 1  # in a mask with one entry per bit, 1 forbids a bit's 0; 2 allows all
 
 
-def _ports(columns: Mapping[str, Layout], taken: Collection[str] = ()) -> dict[str, Leaf]:
-    """A name of its own for each numeric leaf: its keys joined by dots, where that is unique."""
-    leaves = [
-        (root, leaf) for root, each in columns.items() for leaf in each.leaves if leaf.numeric
-    ]
+def _ports(leaves: Sequence[tuple[str, Leaf]], taken: Collection[str] = ()) -> dict[str, Leaf]:
+    """A name of its own for each leaf: its keys joined by dots, where that is unique."""
     names = [dotted((root, *leaf.path)) for root, leaf in leaves]
     uses, ports = Counter(names), dict[str, Leaf]()
     for name, (root, leaf) in zip(names, leaves, strict=True):
@@ -88,15 +86,32 @@ class _Greedy(nn.Module):
             outputs["sampled_action"] = policy.sampled
         if policy.state_size:
             outputs[STATE_OUT] = self._layouts[STATE_IN]
-        self.outputs = _ports(outputs)
-        self.inputs = _ports(self._layouts, self.outputs)
+        self.outputs = _ports([(name, x) for name, each in outputs.items() for x in each.leaves])
+        self._sets = {id(each.kind.space) for each in policy.item_encoders}
+        self.inputs = _ports(list(self._input_leaves()), self.outputs)
         self._mask_places = _mask_places(policy) if masks.in_obs else None
+
+    def _input_leaves(self) -> Iterator[tuple[str, Leaf]]:
+        for name, layout in self._layouts.items():
+            shift = getattr(self._policy.views.get(name), "shift", 0)
+            steps = (len(shift),) if isinstance(shift, tuple) else ()
+            for leaf in layout.leaves:
+                if leaf.numeric:
+                    yield name, leaf
+                elif id(leaf.space) in self._sets:
+                    yield from ((name, each) for each in padded_leaves(leaf, leaf.path, steps))
+
+    def _stand_in(self, leaf: Leaf, tensors: Iterator[Tensor]) -> Any:
+        if leaf.numeric:
+            return Traced(next(tensors))
+        kind = changing(leaf.space)
+        return Padded(kind, tensors) if kind and id(leaf.space) in self._sets else None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         policy = self._policy
-        given = (Traced(each.clone()) for each in tensors)
+        given = (each.clone() for each in tensors)
         leaves = {
-            name: [next(given) if leaf.numeric else None for leaf in each.leaves]
+            name: [self._stand_in(leaf, given) for leaf in each.leaves]
             for name, each in self._layouts.items()
         }
         seen = {name: self._layouts[name].join(each) for name, each in leaves.items()}
@@ -143,6 +158,10 @@ def _mask_places(policy: Policy) -> Array:
     return places
 
 
+def _sides(leaf: Leaf, rows: Any, items: Any) -> list[Any]:
+    return [rows, *(items if side == ANY else side for side in leaf.shape)]
+
+
 def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
     """Write the graph. Returns the direction, name, dtype and shape of its inputs and outputs."""
     require("onnxscript", "onnx")
@@ -152,10 +171,14 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
         )
     graph = _Greedy(policy).eval()
     examples = tuple(
-        torch.ones((ROWS, *leaf.shape), dtype=torch_dtype(leaf.dtype))
+        torch.ones(_sides(leaf, ROWS, 3), dtype=torch_dtype(leaf.dtype))
         for leaf in graph.inputs.values()
     )
-    rows = torch.export.Dim("N")
+    rows, free = torch.export.Dim("N"), torch.export.Dim.DYNAMIC
+    axes = [
+        {0: rows} | {i: free for i, size in enumerate(leaf.shape, 1) if size == ANY}
+        for leaf in graph.inputs.values()
+    ]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -165,7 +188,7 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
                 examples,
                 input_names=list(graph.inputs),
                 output_names=list(graph.outputs),
-                dynamic_shapes=(tuple({0: rows} for _ in examples),),
+                dynamic_shapes=(tuple(axes),),
                 verbose=False,
             )
         if any(isinstance(each.shape[0], int) for each in program.model.graph.inputs):
@@ -184,7 +207,7 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
         scratch.write_bytes(program.model_proto.SerializeToString())
     ports = ("input", graph.inputs), ("output", graph.outputs)
     return [
-        (side, name, str(leaf.dtype), f"[{', '.join(map(str, ('N', *leaf.shape)))}]")
+        (side, name, str(leaf.dtype), str(_sides(leaf, "N", "L")).replace("'", ""))
         for side, each in ports
         for name, leaf in each.items()
     ]

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from everyturn.connectors.actions import bounded
 from everyturn.errors import UsageError
 from everyturn.experience.columns import STATE_IN, STATE_OUT
-from everyturn.models.actions import ActionCode
+from everyturn.models.action_head import ActionHead
+from everyturn.models.actions import CONTINUOUS, DISCRETE, ActionCode
 from everyturn.models.batches import Batch
 from everyturn.models.distributions import Distribution
 from everyturn.models.encoders import Encoder
@@ -103,12 +104,21 @@ class Network(nn.Module):
         self.lstm = nn.LSTM(self.encoder.width, lstm) if lstm else None
         self.state_size = 2 * lstm + self.encoder.state_size
         self.width = self.encoder.width + lstm
-        self.actor = spec.head(self.width, outputs, gain)
+        self.actor: Any
+        if (self.actions.pointers or self.actions.staged) and outputs >= self.actions.logits:
+            head = lambda more, width: spec.head(self.width + more, width, gain)  # noqa: E731
+            self.actor = ActionHead(self.actions, self.encoder, outputs, head)
+        else:
+            self.actor = spec.head(self.width, outputs, gain)
         # Plain attributes, since looking up a submodule costs as much as a small layer.
         self.__dict__.update(encoder=self.encoder, actor=self.actor)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.actor(self.features(batch))
+        return self._outputs(self.features(batch), batch)
+
+    def _outputs(self, features: Tensor, batch: Batch) -> Tensor:
+        actor = self.actor
+        return actor(features, batch) if isinstance(actor, ActionHead) else actor(features)
 
     def features(self, batch: Batch) -> Tensor:
         """[N, width]. With memory, it reads `state_in` and sets `state_out`, both [B, state_size].
@@ -147,5 +157,7 @@ class StochasticNetwork(Network):
 
     def distribution(self, batch: Batch, features: Tensor | None = None) -> Distribution:
         """The policy at each row, under its mask. Pass `features` where a critic reads them too."""
-        outputs = self.forward(batch) if features is None else self.actor(features)
-        return Distribution(self.actions, outputs, batch.get(MASK), self.log_std)
+        outputs = self.forward(batch) if features is None else self._outputs(features, batch)
+        code = self.actions
+        taken = batch[DISCRETE if code.logits else CONTINUOUS] if code.staged else None
+        return Distribution(code, outputs, batch.get(MASK), self.log_std, taken)

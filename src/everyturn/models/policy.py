@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,22 @@ from gymnasium import spaces as gym_spaces
 from torch import nn
 
 from everyturn.connectors.pipelines import LISTS, Pipelines
+from everyturn.connectors.pointers import MaskMissingItems
 from everyturn.connectors.probing import Probe
-from everyturn.envs.tick import Envs
-from everyturn.errors import UsageError
+from everyturn.envs.tick import ContractError, Envs
+from everyturn.errors import UsageError, suggest
 from everyturn.experience.batch import Batch, observed
 from everyturn.experience.columns import STATE_IN, STATE_OUT
 from everyturn.experience.log import Log
 from everyturn.experience.teams import Teams
 from everyturn.experience.views import View, Views
 from everyturn.models.acting import Decision, Inference
+from everyturn.models.action_head import ActionHead
 from everyturn.models.actions import ActionCode
 from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
-from everyturn.models.networks import Spec
+from everyturn.models.networks import Spec, StochasticNetwork
 from everyturn.models.searching import network_search
+from everyturn.models.sets import ItemEncoder, TextEncoder
 from everyturn.sampling.actors import Actor, Choice
 from everyturn.sampling.collector import MOST_ENVS
 from everyturn.search.games import Games
@@ -31,7 +35,8 @@ from everyturn.search.gumbel import SearchResult
 from everyturn.search.making import simulator_of
 from everyturn.search.simulator import GameSpec, Positions, Simulator
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError
+from everyturn.spaces.layout import Array, BadValueError, Path, dotted
+from everyturn.spaces.masks import MASK
 
 
 class Policy(Actor):
@@ -51,9 +56,11 @@ class Policy(Actor):
         state_width: int = 0,
         private: bool = False,
         game: GameSpec | None = None,
+        ordered_obs: Sequence[str] | bool = False,
+        action_order: Sequence[str] | bool = False,
     ) -> None:
         super().__init__(name, spaces)
-        self.algorithm, self.actions = algorithm, ActionCode(spaces.actions)
+        self.algorithm, self.actions = algorithm, ActionCode(spaces, action_order)
         self.sampled, self.pipelines = self.actions.layout, pipelines
         self.explore = True
         self.masked = False  # whether it has learned from steps with masks
@@ -62,12 +69,24 @@ class Policy(Actor):
         self.columns, example = pipelines.setup(columns, spaces, views, probe, model is None)
         self.probe = probe._replace(stages=pipelines.stages)
         stacked = [v.path for v in views.values() if v.column == "obs" and 0 in v.shifts]
+        last = pipelines.env_to_module[-1:]
+        self.pointing = last[0] if last and isinstance(last[0], MaskMissingItems) else None
+        if self.pointing:  # no weight may depend on how many items there can be
+            self.actions.pointers = self.pointing.sets
+            stacked = [*(path for path in stacked if not self._points_under(path)), (MASK,)]
+        sequences: dict[str, bool] = {}  # each that the model reads: whether its order counts
         encoders: list[Encoder] = []
+
+        def ordered(path: Path) -> bool:
+            counts = ordered_obs is True or dotted(path) in (ordered_obs or ())
+            return sequences.setdefault(dotted(path), counts)
 
         def encoder(default: Any = None) -> Encoder:
             module = default if model is None else model
+            if module is not None and (self.pointing or ordered_obs):
+                raise UsageError("pointer= and ordered_obs= need the default model, not model=.")
             encoders.append(
-                LeafEncoder(self.columns, stacked)
+                LeafEncoder(self.columns, stacked, views, ordered)
                 if module is None
                 else CustomEncoder(module, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
             )
@@ -81,6 +100,15 @@ class Policy(Actor):
         if model is not None and not {*encoders} & {*network.modules()}:
             raise UsageError(f"model= has no effect, since {method} does not use spec.encoder().")
         self.encoder = encoders[0] if encoders else encoder()  # for its `inputs`
+        _require_obeyed(network, method, self.actions, ordered_obs, sequences)
+        self.item_encoders = [x for x in self.encoder.modules() if isinstance(x, ItemEncoder)]
+        numbers = any(not isinstance(each, TextEncoder) for each in self.item_encoders)
+        if algorithm.normalize_obs and probe.new_run and numbers:
+            warnings.warn(
+                "normalize_obs does not reach the items of a Sequence, Graph or OneOf. The model "
+                "scales those by the bounds of their Box.",
+                stacklevel=2,
+            )
         self.network = (copy.deepcopy(network) if private else network).eval()
         self.inference = Inference(algorithm, self.network, self.encoder, self.actions)
         self.views, self.state_size = dict(views), int(getattr(network, "state_size", 0))
@@ -97,6 +125,9 @@ class Policy(Actor):
                 f"{type(algorithm).__name__} searches positions and rewards as the game gives "
                 "them. It takes no views, no recurrent model and no connectors."
             )
+
+    def _points_under(self, path: Path) -> bool:
+        return any(each[: len(path)] == path for each in self.actions.pointers.values())
 
     def variant(self, name: str, explore: bool, simulations: int | None = None) -> "Policy":
         """An actor with a log of its own that shares this one's live weights and connectors.
@@ -136,8 +167,21 @@ class Policy(Actor):
                 moves = [search(self._simulations).action]
                 return Choice(moves, moves, {})
             decision.games = Games(counts * MOST_ENVS + envs, log.tick[rows], search)
+        tables = self.spaces.masks.tables  # with them, the choices say whether a pointer applies
+        if self.pointing and not tables:
+            self._require_items(log, rows, seen, seen[MASK])
         sampled, extras = decision._made()
+        if self.pointing and tables:
+            legal = self.spaces.masks.given(seen[MASK], self.spaces.masks.choices(sampled))[0]
+            self._require_items(log, rows, seen, legal)
         return Choice(sampled, self.to_env(sampled, seen), extras)
+
+    def _require_items(self, log: Log, rows: Array, seen: Batch, legal: Array) -> None:
+        try:
+            self.pointing.check(seen, legal)  # type: ignore[union-attr]
+        except BadValueError as error:
+            row = rows[error.index]
+            raise ContractError(0, log.agent_id(row), error).at(log.tick[row]) from error
 
     def probabilities(self, log: Log, rows: Array) -> Array:
         """[N, n], for one Discrete action."""
@@ -190,3 +234,22 @@ class Policy(Actor):
         self.pipelines.set_state(state["connectors"])
         self.scheduled |= {k: v for k, v in state["scheduled"].items() if k in self.scheduled}
         self.masked = state["masked"]
+
+
+def _require_obeyed(
+    network: nn.Module, method: str, code: ActionCode, ordered: Any, sequences: Mapping[str, bool]
+) -> None:
+    if code.staged and not isinstance(network, StochasticNetwork):
+        raise UsageError(
+            "The parts of this action depend on each other, through action_order= or its mask, so "
+            f"{method} must give a tk.StochasticNetwork. PPO and BC do."
+        )
+    if code.pointers and not any(isinstance(each, ActionHead) for each in network.modules()):
+        raise UsageError(f"pointer= has no effect, since {method} does not use tk.Network.")
+    if ordered and not sequences:
+        raise UsageError("ordered_obs= has no effect, since the model reads no Sequence.")
+    for name in () if isinstance(ordered, bool) else set(ordered) - sequences.keys():
+        hint = suggest(name, filter(None, sequences)) if any(sequences) else "Give True."
+        raise UsageError(
+            f"ordered_obs names {name!r}, but the model reads no such Sequence. {hint}"
+        )

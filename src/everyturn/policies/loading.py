@@ -1,15 +1,16 @@
 """A trained policy on its own, with no environment."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from everyturn.connectors.pointers import TooManyItemsError
 from everyturn.envs.tick import Agent, checked_observations, checked_reward
-from everyturn.errors import UsageError
+from everyturn.errors import EnvError, UsageError
 from everyturn.experience import rules
 from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.experience.ids import Ids
@@ -19,6 +20,7 @@ from everyturn.sampling.actors import PolicyMapping
 from everyturn.sampling.writer import LogWriter
 from everyturn.search.gumbel import SearchResult
 from everyturn.search.making import positions_of
+from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, BadValueError, Tree
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import FilePath
@@ -89,12 +91,26 @@ class SavedPolicy:
         agent, writer = SINGLE_AGENT if agent_id is None else agent_id, self._writer
         rows = self._observe(writer, agent, self._heads.get(agent, 0), obs, reward, info)
         self._heads[agent], self._actor.explore = rows.item(), explore
-        sent = writer.act(rows, self._rng)
+        sent = self._with_room(lambda: writer.act(rows, self._rng))
         self._now += 1
         if not self._now % 1024:
             writer.log, heads = writer.log.cut(np.array([*self._heads.values()]), writer.history)
             self._heads = dict(zip(self._heads, heads.tolist(), strict=True))
         return self._actor.spaces.actions.unstack(sent, 1)[0]
+
+    def _with_room(self, act: Callable[[], list[Array]]) -> list[Array]:
+        """A pointer gets more options for a larger set, unless a mask has fixed their number."""
+        while True:
+            try:
+                return act()
+            except EnvError as error:
+                old, policy = self._actor, self._policy
+                masked = old.masked or MASK in self._writer.log.extras
+                if masked or not isinstance(error.__cause__, TooManyItemsError):
+                    raise
+            wider = policy.reaching(2 * old.spaces.masks.entries.counts)
+            policy = policy.resized(AgentSpaces(self.observation_space, wider))
+            self._writer.actor = self._actor = policy.variant(old.name, old.explore)
 
     def probabilities(
         self,

@@ -55,7 +55,7 @@ class PolicySet:
     def trained_for(self, agent: Agent, spaces: AgentSpaces) -> TrainedPolicy:
         named = self.policies.get(self.assigned(agent) or "")
         candidates = [named] if named else list(self.policies.values())
-        fitting = [policy for policy in candidates if policy.spaces.key == spaces.key]
+        fitting = [policy for policy in candidates if policy.takes(spaces)]
         if not fitting:
             known = "; ".join(f"policy {each.name!r} has {each.spaces}" for each in candidates)
             raise UsageError(
@@ -94,8 +94,15 @@ class PolicySet:
 
     def _mapping(self, name: str, explore: bool) -> PolicyMapping:
         """The trained policies play every agent, as actors called `name`."""
-        variant = functools.cache(lambda policy: policy.variant(name, explore, self.simulations))
-        return lambda agent, spaces: variant(self.trained_for(agent, spaces))
+        variants: dict[tuple[TrainedPolicy, str], Actor] = {}
+
+        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
+            policy = self.trained_for(agent, spaces)
+            if (key := (policy, spaces.key)) not in variants:
+                variants[key] = policy.resized(spaces).variant(name, explore, self.simulations)
+            return variants[key]
+
+        return mapping
 
     def seated(self, explore: bool) -> PolicyMapping:
         """As in training: frozen players keep their agents. The other actors are called TRAINED."""
@@ -219,6 +226,8 @@ def by_policy(key: str, value: Any, names: list[str]) -> bool:
         return False
     if set(value) <= set(names):
         return True
+    if key == "pointer":
+        return any(isinstance(each, Mapping) for each in value.values())
     if key == "views":  # the dict of one view's arguments holds no views and no dicts
         inner = (
             part for each in value.values() if isinstance(each, Mapping) for part in each.values()

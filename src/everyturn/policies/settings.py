@@ -51,6 +51,12 @@ class PolicySettings(Settings):
     """Parts of the observation to hide from the model."""
     observe_id: Any = False
     """Show the model which of the declared agents it plays, as a one-hot vector."""
+    ordered_obs: Any = None
+    """The `Sequence` parts of the observation whose order counts, or `True` for all."""
+    pointer: Any = None
+    """The set or graph from which the action picks an item, or a dict of such by action part."""
+    action_order: Any = None
+    """Parts of the action, each of which is chosen given those before it."""
     without_connectors: Any = None
     """Names of default connectors to leave out."""
     processes: Whole = 0

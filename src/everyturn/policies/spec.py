@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
 from pydantic import BeforeValidator
 
 from everyturn.connectors.actions import ClipActions, RescaleActions
@@ -15,6 +16,7 @@ from everyturn.connectors.base import name_of
 from everyturn.connectors.identity import ObserveId
 from everyturn.connectors.observations import DropObservations, NormalizeObservations
 from everyturn.connectors.pipelines import LISTS, Pipelines
+from everyturn.connectors.pointers import MaskMissingItems
 from everyturn.connectors.probing import Probe
 from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
@@ -26,11 +28,27 @@ from everyturn.models.policy import Policy
 from everyturn.policies import config_io
 from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.codec import decode_space, encode_space
+from everyturn.spaces.codec import decode_space, encode_space, signature
 from everyturn.spaces.layout import space_of
+from everyturn.spaces.masks import MASK
 
 _Connectors = Annotated[Any, BeforeValidator(config_io.connectors_of)]
 _DEFAULTS = ("RescaleActions", "ClipActions")
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    return list(map(str, value if isinstance(value, list | tuple) else [value])) or False
+
+
+def _pointer(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(part): _pointer(name) for part, name in value.items()} or False
+    return value if isinstance(value, bool) else str(value)
+
+
+_Parts = Annotated[Any, BeforeValidator(_parts)]
 
 
 class PolicySpec(Settings, title="Trainer"):
@@ -42,6 +60,9 @@ class PolicySpec(Settings, title="Trainer"):
     learner: _Connectors = ()
     drop_obs: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
     observe_id: bool = False
+    ordered_obs: _Parts = False
+    pointer: Annotated[Any, BeforeValidator(_pointer)] = False
+    action_order: _Parts = False
     without_connectors: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
 
     def pipelines(
@@ -64,6 +85,8 @@ class PolicySpec(Settings, title="Trainer"):
             lists["env_to_module"].insert(0, DropObservations(self.drop_obs))
         if self.observe_id:
             lists["env_to_module"].append(ObserveId(agents))
+        if self.pointer:
+            lists["env_to_module"].append(MaskMissingItems(self.pointer, spaces.masks))
         return Pipelines(**lists)
 
 
@@ -116,7 +139,42 @@ class TrainedPolicy(Policy):
             data = data_of(spec.algorithm)
             state_width *= GLOBAL_STATE in data.columns
             game = game if getattr(data, "search", False) else None
-            super().__init__(name, spaces, *parts, state_width, not own, game)
+            orders = spec.ordered_obs, spec.action_order
+            super().__init__(name, spaces, *parts, state_width, not own, game, *orders)
+
+    def takes(self, spaces: AgentSpaces) -> bool:
+        """Whether its weights suit `spaces`. A pointer and its masks may have any size."""
+        if self.spaces.fits(spaces) or not self.pointing:
+            return self.spaces.fits(spaces)
+        mine, theirs = (
+            [(x.path, encode_space(x.space)) for x in each.obs.leaves if x.path[:1] != (MASK,)]
+            for each in (self.spaces, spaces)
+        )
+        counts = spaces.masks.entries.counts
+        if mine != theirs or len(counts) != len(self.actions.counts):
+            return False
+        return signature(self.reaching(counts)) == signature(spaces.actions.space)
+
+    def reaching(self, counts: Any) -> Any:
+        """Its action space, in which each pointer has its entry of `counts` [K] as its size."""
+        layout, leaves = self.spaces.actions, []
+        for leaf, entries in zip(layout.leaves, self.spaces.masks.entries.of_leaf, strict=True):
+            leaves.append(space := copy.deepcopy(leaf.space))
+            for entry in self.actions.pointers.keys() & set(entries):
+                if isinstance(space, Discrete):
+                    space.n = space.dtype.type(counts[entry])  # type: ignore[union-attr]
+                elif isinstance(space, MultiDiscrete):
+                    space.nvec.flat[entry - entries.start] = counts[entry]
+        return layout.with_leaves(leaves)
+
+    def resized(self, spaces: AgentSpaces) -> "TrainedPolicy":
+        """Itself, or a copy for other `spaces` that it `takes`."""
+        if self.spaces.fits(spaces):
+            return self
+        probe = self.probe._replace(new_run=False, stages=())
+        other = TrainedPolicy(self.name, spaces, self.spec, self.state_width, None, probe)
+        other.set_state(self.get_state())
+        return other
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {

@@ -124,7 +124,7 @@ class TrainingSet(PolicySet):
         policy = self.policies.get(name) or self.build(
             name, spaces, Probe(agent, new_run=True, agents=self.agents)
         )
-        if policy.spaces.key != spaces.key:
+        if not policy.spaces.fits(spaces):
             raise UsageError(
                 f"Agent {agent!r} has {spaces}, but its policy {name!r} has {policy.spaces}. "
                 "Agents with different spaces need different policies."
@@ -138,8 +138,8 @@ class TrainingSet(PolicySet):
 
     def _name(self, agent: Agent, spaces: AgentSpaces) -> str:
         if self._by_spaces is not None:
-            if spaces.key in self._by_spaces:
-                return self._by_spaces[spaces.key]
+            if known := self._by_spaces.get(spaces.key) or self._by_spaces.get(spaces.outline):
+                return known
             # Workers meet undeclared agents in any order, and must agree on the name.
             digest = hashlib.sha256(spaces.key.encode()).hexdigest()
             return f"{SHARED}_{digest[:6]}" if self.policies else SHARED

@@ -71,26 +71,30 @@ class RandomActor(Actor):
     def __init__(self, name: str, spaces: AgentSpaces) -> None:
         super().__init__(name, spaces)
         require_few(spaces.masks.width, "The action space")
+        later = dict.fromkeys(table.part for table in spaces.masks.tables)
+        self._order = [*(i for i in range(len(spaces.actions.leaves)) if i not in later), *later]
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
-        count, start = len(rows), 0
-        legal = log.read(MASK, rows) if MASK in log.extras else None
-        log_prob, columns = np.zeros(count), []
-        for leaf in self.spaces.actions.leaves:
+        count, masks, leaves = len(rows), self.spaces.masks, self.spaces.actions.leaves
+        mask = log.read(MASK, rows) if MASK in log.extras else None
+        log_prob, chosen = np.zeros(count), np.zeros((count, len(masks.entries.counts)), np.int64)
+        columns: list[Any] = [None] * len(leaves)
+        for i in self._order:
+            leaf, entries = leaves[i], masks.entries.of_leaf[i]
+            legal, applies = masks.given(mask, chosen)
             if leaf.counts is None or leaf.starts is None:
-                column, density = _undivided(leaf, count, rng)
-                log_prob += density
-            else:
-                chosen = np.empty((count, leaf.size), np.int64)
-                for entry, width in enumerate(leaf.counts.tolist()):
-                    allowed = (
-                        np.ones((1, width)) if legal is None else legal[:, start : start + width]
-                    )
-                    chosen[:, entry] = ((1 + rng.random((count, width))) * allowed).argmax(axis=1)
-                    log_prob -= np.log(allowed.sum(axis=1))
-                    start += width
-                column = (chosen + leaf.starts).reshape(count, *leaf.shape).astype(leaf.dtype)
-            columns.append(column)
+                columns[i], density = _undivided(leaf, count, rng)
+                log_prob += density if applies is None else density * applies[:, entries].any(1)
+                continue
+            for entry, width in zip(entries, leaf.counts.tolist(), strict=True):
+                start = masks.entries.starts[entry]
+                allowed = np.ones((1, width)) if legal is None else legal[:, start : start + width]
+                if applies is not None:
+                    allowed = allowed & (applies[:, entry, None] | (np.arange(width) == 0))
+                chosen[:, entry] = ((1 + rng.random((count, width))) * allowed).argmax(axis=1)
+                log_prob -= np.log(allowed.sum(axis=1))
+            values = chosen[:, entries.start : entries.stop] + leaf.starts
+            columns[i] = values.reshape(count, *leaf.shape).astype(leaf.dtype)
         return Choice(columns, columns, {LOGP: log_prob.astype(np.float32)})
 
 

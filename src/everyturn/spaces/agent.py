@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from everyturn.spaces.changing import changing_leaves, check_changing
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, BadValueError, Layout, Space, Tree
 from everyturn.spaces.masks import MASK, Masks
@@ -15,12 +16,17 @@ class AgentSpaces:
     def __init__(self, obs: Space, actions: Space) -> None:
         self.obs, self.actions = Layout(obs), Layout(actions)
         self.masks = Masks(self.obs, self.actions)
-        self.key = signature(obs, actions)
+        self.key, self.outline = signature(obs, actions, contents=True), signature(obs, actions)
+        self._changing = changing_leaves(self.obs)
+
+    def fits(self, other: "AgentSpaces") -> bool:
+        """Whether they are equal, as far as a stored pair tells what its sets and graphs hold."""
+        return self.key in (other.key, other.outline) or self.outline == other.key
 
     @staticmethod
     def shared(obs: Space, actions: Space) -> "AgentSpaces":
         """One object for all equal pairs that are in use."""
-        key = signature(obs, actions)
+        key = signature(obs, actions, contents=True)
         return _IN_USE.get(key) or _IN_USE.setdefault(key, AgentSpaces(obs, actions))
 
     def __repr__(self) -> str:
@@ -29,10 +35,14 @@ class AgentSpaces:
     def stack(self, observations: Sequence[Tree] | Tree, batched: bool = False) -> list[Array]:
         """N observations, or one batch of them, as a checked array [N, ...] per leaf."""
         try:
-            if not batched:
-                return self.obs.stack(observations)
-            parts = zip(self.obs.leaves, self.obs.split(observations), strict=True)
-            return [leaf.column(part) for leaf, part in parts]
+            if batched:
+                parts = zip(self.obs.leaves, self.obs.split(observations), strict=True)
+                columns = [leaf.column(part) for leaf, part in parts]
+            else:
+                columns = self.obs.stack(observations)
+            if self._changing:
+                check_changing(self._changing, columns)
+            return columns
         except BadValueError as error:
             raise error.within("obs") from None
 

@@ -102,9 +102,9 @@ def decode_space(data: Any) -> Any:
     raise UsageError(f"Unknown kind of space {data['type']!r}.")
 
 
-def signature(*group: Space | None) -> str:
-    """A key that is the same for equal spaces, and for stored ones that lack their contents."""
-    return json.dumps([encode_space(space, contents=False) for space in group])
+def signature(*group: Space | None, contents: bool = False) -> str:
+    """A key that is the same for equal spaces. The first release stored them without `contents`."""
+    return json.dumps([encode_space(space, contents) for space in group])
 
 
 def plain_key(key: Any) -> Any:

@@ -50,6 +50,10 @@ def leaf_name(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
 def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> Any:
     """A deep copy, quick for the types that environments usually return."""
     kind = type(value)
@@ -59,6 +63,8 @@ def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> An
         return {key: snapshot(item, copy_other) for key, item in value.items()}
     if kind is tuple or kind is list:
         return kind([snapshot(item, copy_other) for item in value])
+    if kind is spaces.GraphInstance:
+        return kind(*snapshot(tuple(value), copy_other))
     return value if isinstance(value, _IMMUTABLE) else copy_other(value)
 
 
@@ -217,7 +223,7 @@ class Layout:
         """The leaves of a value or of a batch. They are found by key, never by position."""
         if not self.nested:
             return [tree]
-        return [_pick([tree], leaf.path)[0] for leaf in self.leaves]
+        return [pick([tree], leaf.path)[0] for leaf in self.leaves]
 
     def join(self, leaves: Sequence[Any]) -> Tree:
         """The inverse of `split`."""
@@ -233,7 +239,7 @@ class Layout:
         """N values as one checked array [N, ...] per leaf."""
         if not self.nested:
             return [self.leaves[0].column(values)]
-        return [leaf.column(_pick(values, leaf.path)) for leaf in self.leaves]
+        return [leaf.column(pick(values, leaf.path)) for leaf in self.leaves]
 
     def unstack(self, columns: Sequence[Array], rows: int = 0) -> list[Tree]:
         """The inverse of `stack`. The values are views of `columns`.
@@ -278,7 +284,8 @@ def _leaves(space: Space | None, path: Path) -> Iterator[Leaf]:
         yield from _leaves(part, (*path, key))
 
 
-def _pick(values: Sequence[Tree], path: Path) -> Sequence[Any]:
+def pick(values: Sequence[Tree], path: Path) -> Sequence[Any]:
+    """The part at `path` of each value."""
     for key in path:
         picked = []
         try:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Dict, MultiBinary
 
 from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, Tree, children
+from everyturn.spaces.tables import Entries, resolve, tables_in
 
 MASK = "action_mask"
 
@@ -15,18 +16,22 @@ class Masks:
     """Where each discrete choice of an action space lies in a flat mask.
 
     A Discrete leaf is one choice; each entry of a MultiDiscrete or MultiBinary leaf is another.
+    After their `options`, a mask has the cells of any `tables`, up to its `width`.
     """
 
     def __init__(self, obs: Layout, actions: Layout) -> None:
         leaves = [(leaf.path, leaf.counts) for leaf in actions.leaves if leaf.counts is not None]
         self._widths = {path: int(counts.sum()) for path, counts in leaves}
-        self.width = sum(self._widths.values())
-        self._choice_starts = np.cumsum([0, *(n for _, counts in leaves for n in counts)])[:-1]
+        self.options, self.entries = sum(self._widths.values()), Entries(actions)
+        self._choice_starts = self.entries.starts[:-1]
         self._choice_paths = [path for path, counts in leaves for _ in counts]
         self._actions, self._leaves = actions.space, actions.leaves
         self._unsorted = list(self._unsorted_dicts(actions.space, ()))
-        self.in_obs = obs.under((MASK,)) if self.width else []
+        self.in_obs = obs.under((MASK,)) if self.options else []
         self._given = obs.at((MASK,)) if self.in_obs else obs
+        self.tables = tables_in(obs, self.in_obs, self.entries)
+        self.width = self.options + sum(table.size for table in self.tables)
+        self._tabled = {self._leaves[table.part].path for table in self.tables}
 
     def _unsorted_dicts(self, space: Space | None, path: Path) -> Iterator[Path]:
         """Where the choices of a Dict were declared in another order than a flat mask has them."""
@@ -45,9 +50,10 @@ class Masks:
         """
         if self.in_obs:
             leaves = [obs[i] for i in self.in_obs]
-            return self._flat(
-                self._given.join(leaves), len(leaves[0]), self._actions, (), self.width
-            )
+            given, rows = self._given.join(leaves), len(leaves[0])
+            masks = self._flat(given, rows, self._actions, (), self.options)
+            cells = [obs[table.source].reshape(rows, table.size) != 0 for table in self.tables]
+            return np.hstack([masks, *cells]) if cells else masks
         if not (self.width and any(infos)):
             return None
         given = [i for i, info in enumerate(infos) if info and info.get(MASK) is not None]
@@ -69,20 +75,32 @@ class Masks:
 
     def check(self, masks: Array, must_act: Array | bool = True) -> None:
         """Raise if a row that must act has no legal value for some choice."""
-        possible = np.logical_or.reduceat(masks, self._choice_starts, axis=1)
+        possible = np.logical_or.reduceat(masks[:, : self.options], self._choice_starts, axis=1)
         if np.count_nonzero(possible) < possible.size:
             for row, choice in np.argwhere(~possible & np.reshape(must_act, (-1, 1))):
                 problem = "is empty: it allows no legal action"
                 raise BadValueError(int(row), self._choice_paths[choice], problem)
 
+    def given(self, masks: Any, discrete: Any, xp: Any = np) -> tuple[Any, Any]:
+        """The masks [N, options] that hold for the choices `discrete` [N, K], and which entries
+        apply [N, K + D]. Without tables, that is None."""
+        if not self.tables:
+            return masks, None
+        return resolve(self.entries, self.tables, masks, discrete, xp)
+
+    def choices(self, actions: Sequence[Array]) -> Array:
+        """[N, K]: the options that are chosen in one array [N, ...] per leaf."""
+        pairs = zip(self._leaves, actions, strict=True)
+        return np.hstack([
+            column.reshape(len(column), leaf.size).astype(int) - leaf.starts
+            for leaf, column in pairs
+            if leaf.starts is not None
+        ])  # fmt: skip
+
     def forbidden(self, masks: Array, actions: Sequence[Array]) -> Array:
         """The rows in which `masks` [N, width] forbid `actions`, one array [N, ...] per leaf."""
-        chosen = [
-            column.reshape(len(masks), -1).astype(int) - leaf.starts
-            for leaf, column in zip(self._leaves, actions, strict=True)
-            if leaf.starts is not None
-        ]
-        allowed = np.take_along_axis(masks, np.hstack(chosen) + self._choice_starts, axis=1)
+        chosen = self.choices(actions)
+        allowed = np.take_along_axis(self.given(masks, chosen)[0], chosen + self._choice_starts, 1)
         return np.flatnonzero(~allowed.all(axis=1))
 
     def _flat(self, mask: Tree, rows: int, space: Space | None, path: Path, width: int) -> Array:
@@ -100,7 +118,7 @@ class Masks:
         for key, part in parts:
             below = (*path, key)
             size = sum(n for leaf, n in self._widths.items() if leaf[: len(below)] == below)
-            if size and given.get(key) is not None:
+            if size and given.get(key) is not None and below not in self._tabled:
                 pieces.append(self._flat(given[key], rows, part, below, size))
             else:
                 pieces.append(np.ones((rows, size), bool))
@@ -145,5 +163,6 @@ def _side_by_side(mask: Tree, rows: int, path: Path) -> Array:
     if not _is_nested(mask):
         return np.asarray(mask).reshape(rows, -1)
     if isinstance(mask, Mapping):
-        raise BadValueError(0, path, "is a dict, but the action there is not")
+        problem = "is a dict, but the action there is not. A mask that depends on another part "
+        raise BadValueError(0, path, problem + "is in the observation, under that part's name")
     return np.hstack([_side_by_side(part, rows, path) for part in mask])

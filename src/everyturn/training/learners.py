@@ -180,7 +180,9 @@ class Learners(dict[str, Learner]):
         if isinstance(learner, MemberLearner):  # an update runs the networks of a whole team
             policies = [each for team in learner.teams for each in team.policies]
         if wanted is None and learner.device.type == "cuda":
-            wanted = not any(isinstance(each.encoder, CustomEncoder) for each in policies)
+            wanted = not any(
+                isinstance(each.encoder, CustomEncoder) or each.item_encoders for each in policies
+            )
         elif wanted is None:
             long = learner.data._updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
             plain = all(each.encoder.weightless and not each.state_size for each in policies)

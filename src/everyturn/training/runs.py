@@ -180,7 +180,7 @@ def require_fit(
 ) -> None:
     """Some agent of the dataset must have the spaces of one of `agents`."""
     found = {spaces.key: spaces for spaces in recorded.values()}
-    if agents and not found.keys() & {spaces.key for spaces in agents.values()}:
+    if agents and not any(x.fits(each) for x in found.values() for each in agents.values()):
         agent, spaces = next(iter(agents.items()))
         has = "; ".join(map(str, found.values())) or "no steps"
         raise UsageError(

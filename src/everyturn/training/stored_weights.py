@@ -18,7 +18,8 @@ from everyturn.storage.json_text import json_text
 
 # Settings that change what the weights compute, even where their shapes stay.
 _INPUTS = ("views", "env_to_module", "drop_obs", "observe_id", "normalize_obs")
-_ACTING = (*_INPUTS, "activation", "hidden")
+_NEWER = ("ordered_obs", "pointer", "action_order")  # than the first release, as observe_id is
+_ACTING = (*_INPUTS, *_NEWER, "activation", "hidden")
 _NETWORK = ("central_critic", "mixer", "lstm", "dueling")
 _RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", *_NETWORK)
 
@@ -27,7 +28,8 @@ def _changes(
     record: Mapping[str, Any], policy: TrainedPolicy, keys: Iterable[str]
 ) -> list[tuple[str, Any, Any]]:
     """Each of `keys` that differs, with the stored value and the policy's."""
-    recipes = {"observe_id": False} | record["recipe"], config_io.plain(policy.spec)
+    unset = dict.fromkeys(("observe_id", *_NEWER), False)
+    recipes = unset | record["recipe"], config_io.plain(policy.spec)
     old, new = (each | each["algorithm"] for each in recipes)
     return [
         (key, old[key], new[key])
@@ -69,7 +71,7 @@ class _StartingRun:
         self._folder, saved = folder, read_checkpoint(folder, "policies")
         with damage_reported(folder):
             self._records = read_records(saved["policies"]["policies"])
-            self._spaces = {name: spaces_in(each).key for name, each in self._records.items()}
+            self._spaces = {name: spaces_in(each) for name, each in self._records.items()}
         self.separate, self._given = are_separate(self._records), given
 
     def copy_to(self, policy: TrainedPolicy, trained: Iterable[Policy]) -> None:
@@ -120,7 +122,7 @@ class _StartingRun:
 
     def _match(self, policy: TrainedPolicy) -> Mapping[str, Any]:
         names = [policy.name] if policy.name in self._records else self._records
-        fitting = [name for name in names if self._spaces[name] == policy.spaces.key]
+        fitting = [name for name in names if policy.takes(self._spaces[name])]
         if not fitting:
             raise UsageError(
                 f"{self._folder} has no policy for the {policy.spaces} of policy {policy.name!r}."

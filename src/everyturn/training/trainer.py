@@ -38,6 +38,7 @@ Callback = Callable[["Trainer", dict[str, Any]], bool | None]
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _Views = Mapping[str, View | Mapping[str, Any]]
 _Teams = Sequence[Iterable[Any]] | Mapping[Any, Iterable[Any]] | Callable[[Any], str | int]
+_Parts = str | int | Sequence[str | int] | Mapping[str, Any]  # or True
 _Names = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 
 
@@ -84,6 +85,9 @@ class Trainer:
         learner: Any = None,
         drop_obs: _Names | None = None,
         observe_id: bool | Mapping[str, bool] = False,
+        ordered_obs: _Parts | None = None,
+        pointer: str | bool | Mapping[Any, Any] | None = None,
+        action_order: _Parts | None = None,
         without_connectors: _Names | None = None,
         dataset: FilePath | None = None,
         start_from: FilePath | Mapping[str, FilePath] | None = None,
