@@ -50,7 +50,7 @@ $(VENV)/.dev $(VENV)/.openspiel: $(VENV)/.%: pyproject.toml
 $(PEERS)/.installed: pyproject.toml
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
-	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 sbx-rl cpprb mctx pgx
+	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 sbx-rl cpprb mctx pgx chess
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact pin. The bounds are those for Python 3.11.

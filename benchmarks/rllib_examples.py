@@ -22,8 +22,9 @@ from benchmarks.ray_guard import guard_ray
 
 PACKAGE = "ray.rllib.examples.envs.classes"
 STEPS = 256
-# Only what a class cannot be made without.
+# Only what a class cannot run without.
 REQUIRED = {
+    "ActionMaskEnv": {"action_space": gymnasium.spaces.Discrete(100)},  # 2 leave no legal action
     "MockEnv": {"episode_length": 10},
     "MockEnv2": {"episode_length": 10},
     "MockEnv3": {"episode_length": 10},
