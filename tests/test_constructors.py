@@ -77,6 +77,10 @@ def typed(config: Options | None = None):
     return config
 
 
+def annotated(rules: dict[str, int]):
+    return rules
+
+
 def defaulted(config=None):
     return {"size": 7} if config is None else config
 
@@ -96,6 +100,8 @@ def exact(config=None):
         (sole, {"size": 2}, {"size": 2}),
         (lambda env_config: env_config, {}, {}),
         (lambda _: "made", {}, "made"),
+        (lambda game_params: game_params, {"size": 2}, {"size": 2}),
+        (annotated, {"size": 2}, {"size": 2}),
         (lambda config, **more: (config, more), {"size": 2}, ({"size": 2}, {})),
         (lambda config=None, mode=None: config.get("size", 4), {}, 4),
         (with_mode, {"size": 2, "render_mode": "ansi"}, ({"size": 2}, "ansi")),
@@ -114,6 +120,8 @@ def test_a_config_holds_the_arguments(make, args, got):
         (sole, {"config": "large.yaml"}),
         (sole, {"config": None}),
         (typed, {}),
+        (annotated, {"rules": {"size": 2}}),
+        (lambda options=None: options, {}),
         (defaulted, {}),
         (passes_on, {}),
         (lambda config={"size": 7}: config, {}),
@@ -129,6 +137,18 @@ def test_a_config_holds_the_arguments(make, args, got):
 def test_a_call_that_works_with_keywords_stays_as_it_is(make, args):
     made, expected = factory_of(make, args)(), make(**args)
     assert (made, type(made)) == (expected, type(expected))
+
+
+def test_a_class_that_reads_an_index_later_gets_a_config_too(register):
+    class Late(Toy):
+        def __init__(self, config=None, length=1):
+            super().__init__(length=length, pay=lambda *_: self.paid())
+            self.config = config
+
+        def paid(self):
+            return self.config.vector_index
+
+    assert rewards(Late) == rewards(register(Late, kwargs={"config": {}})) == [0, 1, 2]
 
 
 def test_a_misspelt_keyword_is_not_taken_for_a_config():

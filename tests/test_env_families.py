@@ -16,6 +16,10 @@ from tests.toys import QUICK, Toy, network_of
 ATARI = {"atari_preprocessing": True}
 
 
+def first_convolution(trainer):
+    return next(each for each in network_of(trainer).modules() if isinstance(each, nn.Conv2d))
+
+
 @pytest.mark.parametrize(
     ("env", "package", "extra"),
     [
@@ -42,14 +46,20 @@ def test_atari_is_preprocessed_in_training_in_a_saved_run_and_for_a_loaded_polic
     trainer = et.Trainer("ALE/Pong-v5", et.DQN(**settings), env_args=args)
     assert trainer.train(12)["episode_length"] == 6
     trainer.save("run")
-    convolution = next(x for x in network_of(trainer).modules() if isinstance(x, nn.Conv2d))
-    assert convolution.in_channels == 4
+    assert first_convolution(trainer).in_channels == 4
     cli("eval", "run", "--episodes", 1, "--gif", "pong.gif")
     assert Image.open("pong.gif").size == (160, 210)
 
     env = wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
     obs, _ = env.reset(seed=0)
     assert et.load_policy("run").act(obs) == trainer.policy().act(obs)
+
+
+def test_atari_frames_are_stacked_for_a_dataset_too_unless_views_are_given(tmp_path):
+    et.record("ALE/Pong-v5", tmp_path / "data", 1, env_args=ATARI | {"max_episode_steps": 2})
+    for views, channels in [(None, 4), ({}, 1)]:
+        trainer = et.Trainer(None, et.BC(), dataset=tmp_path / "data", views=views)
+        assert first_convolution(trainer).in_channels == channels
 
 
 def test_an_atari_step_is_four_frames_and_one_picture_of_bytes():
@@ -86,9 +96,10 @@ def test_minatar_trains_on_its_booleans_and_is_filmed_in_colour(cli):
 def test_an_image_has_its_channels_first_or_last(shape):
     pixels = spaces.Box(0, 255, shape, np.uint8)
     trainer = et.Trainer(lambda: Toy(pixels), et.PPO(**QUICK), num_envs=1)
-    convolution = next(x for x in network_of(trainer).modules() if isinstance(x, nn.Conv2d))
     shapes = set()
-    convolution.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape[1:]))
+    first_convolution(trainer).register_forward_pre_hook(
+        lambda _, given: shapes.add(given[0].shape[1:])
+    )
     trainer.train(16)
     assert shapes == {(3, 20, 24)}
 

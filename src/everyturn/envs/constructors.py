@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import optree
 
-_CONFIG_NAME = re.compile(r"_*(env_?)?(config|conf|cfg|ctx)|env_context|c|_+")
-_DICT_TYPE = re.compile(r"[dD]ict|Mapping|EnvContext|Any|_empty")
+_NAMES = re.compile(r"_*(env_?)?(config|conf|cfg|ctx)|env_context")
+# An optional parameter with one of these names is more often a keyword.
+_REQUIRED_NAMES = re.compile(r"\w*(config|cfg|context|params|settings|options|args)|c|_+")
+_DICT_TYPE = re.compile(r"[dD]ict|Mapping|EnvContext")
 
 
 class Indices(NamedTuple):
@@ -27,14 +29,18 @@ class EnvConfig(dict[str, Any]):
 
 
 def config_parameter(creator: Callable[..., Any]) -> inspect.Parameter | None:
-    """The first parameter of `creator`, if it is named as a config and can be a dict."""
+    """The first parameter of `creator`, if its name or type marks it as a config."""
     try:
         first, *_ = inspect.signature(creator).parameters.values()
     except (TypeError, ValueError):  # no signature, or no parameter
         return None
-    named = _CONFIG_NAME.fullmatch(first.name) and first.kind is first.POSITIONAL_OR_KEYWORD
-    default = None if first.default is first.empty else first.default
-    return first if named and isinstance(default, Mapping | None) else None
+    marked = _NAMES.fullmatch(first.name)
+    if first.default is first.empty:
+        typed = _DICT_TYPE.search(str(first.annotation))
+        marked = marked or typed or _REQUIRED_NAMES.fullmatch(first.name)
+    elif not isinstance(first.default, Mapping | None):
+        return None
+    return first if marked and first.kind is first.POSITIONAL_OR_KEYWORD else None
 
 
 def construct(
@@ -71,10 +77,12 @@ def construct(
     if rest or not satisfied:
         return with_config()
     # Keywords alone would do. They come first wherever a config could mean something else.
-    alone = len(parameters) == 1 and not args and _DICT_TYPE.search(str(first.annotation))
+    is_dict = first.annotation in (first.empty, Any) or _DICT_TYPE.search(str(first.annotation))
+    alone = is_dict and len(parameters) == 1 and not args
     tests_none = re.search(rf"\b{first.name} (None IS_OP|\w+_NONE)", code)
     calls: list[Callable[[], Any]] = [functools.partial(call, **args), with_config]
-    if (given or not first.default) and (_reads_indices(creator) or (alone and not tests_none)):
+    replaceable = first.name in args or not first.default
+    if replaceable and (_reads_indices(creator) or (alone and not tests_none)):
         calls.reverse()
     try:
         return calls[0]()

@@ -137,8 +137,6 @@ class Trainer:
         settings: RunSettings,
         origin: Origin | None = None,
     ) -> None:
-        if settings.views is None and not origin:
-            settings = settings.model_copy(update={"views": default_views(env, settings.env_args)})
         self._policy_set = policy_set = TrainingSet(
             algorithm, settings, usable(settings, origin is not None)
         )
@@ -148,6 +146,8 @@ class Trainer:
             runs.require_effects(policy_set, settings)
         if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
+        if settings.views is None and not origin:
+            settings = settings.model_copy(update={"views": default_views(env, settings.env_args)})
         num_envs = settings.num_envs or max(
             getattr(x, "num_envs", 1) for x in policy_set.data.values()
         )
