@@ -29,6 +29,8 @@ SEA = "examples.novelty_bonus:DeepSea"
 TWO_STEP = "benchmarks.environments:TwoStep"
 EXPLORING = f"{TWO_STEP} --steps 10000 --set epsilon=1"
 ONCE = f"--episodes 1 --env {TWO_STEP}"
+SETS = "benchmarks.space_tasks"
+FETCH = "MiniGrid-Fetch-5x5-N2-v0 --steps 200000"
 MANY = "--set num_envs=256 --set rollout_steps=16"
 
 
@@ -84,7 +86,27 @@ TASKS = {
         f"{EXPLORING} --algo dqn --set n_step=1", {"return": 3.5, "-return": 3.5}, ONCE
     ),
     "qmix-foraging": Task("--config foraging_qmix", {"return": 0.45}, "--episodes 500"),
+    "set-any-passes": Task(
+        f"{SETS}:AnyPasses --steps 40000",
+        {"return": 0.95},
+        f"--episodes 1000 --env {SETS}:AnyPasses",
+    ),
+    "set-largest": Task(
+        f"{SETS}:Largest --steps 20000 --set pointer=true",
+        {"return": 0.9},
+        f"--episodes 1000 --env {SETS}:Largest --env-arg least=30 --env-arg most=30",
+    ),
+    "graph-two-hops": Task(
+        f"{SETS}:TwoHops --steps 20000", {"return": 0.9}, f"--episodes 1000 --env {SETS}:TwoHops"
+    ),
+    "graph-no-edges": Task(
+        f"{SETS}:TwoHops --steps 20000 --env-arg edges=false",
+        {"-return": 0.55},
+        f"--episodes 1000 --env {SETS}:TwoHops --env-arg edges=false",
+    ),
     # Comparisons, with no goal.
+    "fetch-mission": Task(FETCH, {"return": None}, "--episodes 500"),
+    "fetch-no-mission": Task(f"{FETCH} --set drop_obs=mission", {"return": None}, "--episodes 500"),
     "mappo-speaker": Task("--config speaker_listener", {"return": None}),
     "ppo-speaker": Task("--config speaker_listener --set central_critic=false", {"return": None}),
     "qmix-speaker": Task("--config speaker_listener_qmix", {"return": None}),

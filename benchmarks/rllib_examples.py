@@ -4,6 +4,7 @@
 
 It needs `ray[rllib]`, and `chess` for one class. A class that fails is then played at random
 without everyturn. If it runs that way, the fault is ours and the benchmark fails.
+The class with correlated actions also trains to the end, for three seeds.
 """
 
 import contextlib
@@ -14,8 +15,10 @@ import pkgutil
 import sys
 import warnings
 from collections import Counter
+from statistics import median
 
 import gymnasium
+import numpy as np
 
 import everyturn as et
 from benchmarks.ray_guard import guard_ray
@@ -37,6 +40,7 @@ SKIPPED = {
     "CartPoleWithRemoteParamServer": "it needs a parameter server on a Ray cluster",
     "EnvWithSubprocess": "it tests Ray's cleanup: each copy deletes the same files",
 }
+CORRELATED = "CorrelatedActionsEnv"
 NEED_RAY = {"GPURequiringEnv"}
 
 
@@ -103,6 +107,14 @@ def failure(attempt, kind, args):
     return None
 
 
+def correlated_return(kind, seed):
+    """The best is -0.25: the first part misses its mark by that on average, and the second by 0."""
+    np.random.seed(seed)
+    with et.Trainer(kind, action_order=True, seed=seed) as trainer:
+        trainer.train(100_000)
+        return trainer.evaluate(5000)["return"]
+
+
 def main(names):
     guard_ray()
     os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
@@ -121,6 +133,11 @@ def main(names):
         counts[outcome] += 1
         print(f"{name}: {outcome}{f' ({cause})' if cause else ''}", flush=True)
     print(f"{counts.total()} classes. " + "; ".join(f"{key}: {n}" for key, n in counts.items()))
+    if not names or CORRELATED in names:
+        returns = [correlated_return(found[CORRELATED], seed) for seed in range(3)]
+        print(f"{CORRELATED}: median return {median(returns):.3f}, of {np.round(returns, 3)}")
+        if median(returns) < 1.1 * -0.25:
+            raise SystemExit("That is not within 10% of the best return, -0.25.")
     if counts["fails with everyturn"]:
         raise SystemExit("Some classes run by themselves and do not train.")
 

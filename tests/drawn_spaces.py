@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 
+from everyturn.spaces.layout import Layout
 from tests.toys import Toy
 
 FIXED = [
@@ -92,3 +93,11 @@ def described(value):
     if value is None or isinstance(value, str):
         return value
     return np.asarray(value).dtype.name, np.shape(value), np.asarray(value).tolist()
+
+
+def assert_exact(batch, space):
+    layout, steps = Layout(space), batch["t"].tolist()
+    assert steps
+    for name, shift in (("obs", 0), ("new_obs", 1)):
+        found = layout.unstack(layout.split(batch[name]))
+        assert [*map(described, found)] == [described(value_at(space, t + shift)) for t in steps]

@@ -10,25 +10,26 @@ from gymnasium import spaces
 
 import everyturn as et
 from benchmarks.space_tasks import AnyPasses, TwoHops
+from everyturn.errors import EnvError
 from everyturn.learning.graphs import has_compiler
 from everyturn.models.batches import CPU, as_tensors
 from everyturn.models.ragged import laid_out
 from everyturn.spaces.layout import Layout
 from tests.conformance import assert_learned_alike
-from tests.drawn_spaces import EVERYTHING, described, drawn_space, drawn_value, showing, value_at
+from tests.drawn_spaces import (
+    EVERYTHING,
+    assert_exact,
+    described,
+    drawn_space,
+    drawn_value,
+    showing,
+    value_at,
+)
 from tests.toys import LINE, QUICK, Crowd, Toy, loaded, network_of
 
 PAST = {"past": et.View(shift=[-2, -1])}
 NUMBERS = spaces.Sequence(LINE, stack=True)
 GRAPH = spaces.Graph(LINE, spaces.Discrete(2))
-
-
-def assert_exact(batch, space):
-    layout, steps = Layout(space), batch["t"].tolist()
-    assert steps
-    for name, shift in (("obs", 0), ("new_obs", 1)):
-        found = layout.unstack(layout.split(batch[name]))
-        assert [*map(described, found)] == [described(value_at(space, t + shift)) for t in steps]
 
 
 def features(trainer, values, room=None):
@@ -42,7 +43,7 @@ def features(trainer, values, room=None):
 def test_every_path_gives_back_what_the_environment_gave(seed, tmp_path):
     space = drawn_space(np.random.default_rng(seed), kind=seed % 8)
     env, layout = showing(space), Layout(space)
-    with et.Runner(env, num_envs=2, views=PAST, processes=seed == 0) as runner:
+    with et.Runner(env, num_envs=2, views=PAST, processes=int(seed == 0)) as runner:
         runner.sample(4)
         assert_exact(batch := runner.sample(5).batch(), space)
     before = layout.unstack([column[:, 1] for column in layout.split(batch["past"])])
@@ -50,7 +51,7 @@ def test_every_path_gives_back_what_the_environment_gave(seed, tmp_path):
         assert not t or described(value) == described(value_at(space, t - 1))
 
     et.record(env, tmp_path / "data", 2)
-    assert_exact(et.load_dataset(tmp_path / "data").batch(), space)
+    assert_exact(et.to_batch(et.read_dataset(tmp_path / "data")), space)
 
     algorithm = et.DQN(learning_starts=8, batch_size=4, buffer_size=10, hidden=4)
     trainer = et.Trainer(env, algorithm, views=PAST)
@@ -219,7 +220,7 @@ def test_a_bad_value_names_the_agent_the_leaf_and_the_step(space, value, message
         return {"part": value if t == 2 else value_at(space, t)}
 
     runner = et.Runner(lambda: Toy(spaces.Dict(part=space), observe=observe), num_envs=2)
-    with pytest.raises(et.EnvError, match=rf"Agent .* at step 2 .*obs\['part'\]{message}"):
+    with pytest.raises(EnvError, match=rf"Agent .* at step 2 .*obs\['part'\]{message}"):
         runner.sample(3)
 
 
@@ -236,7 +237,7 @@ def test_agents_whose_sets_hold_other_items_get_other_policies():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"ordered_obs": "unit"}, "no such set. Did you mean 'units'"),
+        ({"ordered_obs": "unit"}, "no such Sequence. Did you mean 'units'"),
         ({"ordered_obs": True, "drop_obs": ["units", "event"]}, "reads no Sequence"),
         ({"ordered_obs": True, "model": torch.nn.Identity()}, "need the default model"),
     ],

@@ -200,7 +200,7 @@ def test_curves_and_a_film(cli):
 
 def test_inspecting_an_environment_finds_masks_and_breaches(cli):
     assert "Action masks come in the observation" in cli("inspect", "openspiel:kuhn_poker")
-    assert "drop_obs=mission" in cli("inspect", "MiniGrid-Empty-5x5-v0")
+    assert "drop_obs" not in cli("inspect", "MiniGrid-Empty-5x5-v0")
     Path("bad_envs.py").write_text(
         "from tests.toys import *\n"
         "def wide(): return Toy(spaces.Box(0, 1, (1,)), observe=counting)\n"

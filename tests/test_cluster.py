@@ -15,6 +15,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import everyturn as et
+from tests.drawn_spaces import EVERYTHING, assert_exact, showing
 from tests.schedules import (
     Schedule,
     check_row,
@@ -209,6 +210,15 @@ class TestOnOneNode:
         ids, agents = kept.column("eps_id"), kept.column("agent_id")
         assert Counter("".join(sorted({*agents[ids == x]})) for x in {*ids}) == {"ac": 16, "b": 16}
         assert snapshot["wins"] + snapshot["draws"] + snapshot["losses"] == 32
+
+    def test_workers_deliver_spaces_of_changing_size_as_they_were(self):
+        kept, keep = keeper()
+        settings = {"learner": [keep], "workers": 1, "ordered_obs": True}
+        with et.Trainer(showing(EVERYTHING), et.PPO(**QUICK), **settings) as trainer:
+            trainer.train(128)
+        assert sum(len(batch["t"]) for batch in kept) == 128
+        for batch in kept:
+            assert_exact(batch, EVERYTHING)
 
     def test_with_a_lag_fast_workers_go_on_and_no_step_of_the_slow_one_is_lost(self, tmp_path):
         class Gated(Toy):

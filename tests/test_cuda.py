@@ -6,6 +6,7 @@ import numpy as np
 import optree
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 import everyturn as et
@@ -14,7 +15,8 @@ from everyturn.learning.graphs import has_compiler
 from examples.novelty_bonus import CuriousPPO
 from examples.td3 import TD3
 from tests.conformance import assert_learned_alike, env_for, small, state_of
-from tests.toys import Crowd
+from tests.drawn_spaces import EVERYTHING, value_at
+from tests.toys import Crowd, Toy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -68,6 +70,23 @@ def test_updates_on_the_gpu_equal_those_on_the_cpu(name, graph, trained):
     on_gpu = trained(name, device=LAST, compile=graph)
     assert bool(on_gpu._learners["policy"].updater.graph) == graph
     assert_learned_alike(trained(name, compile=False), on_gpu)
+
+
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+def test_sets_pointers_and_dependent_actions_learn_as_on_the_cpu(graph):
+    def trained(**settings):
+        actions = spaces.Dict(node=spaces.Discrete(4), force=spaces.Box(-1, 1, (1,)))
+        space = spaces.Dict(EVERYTHING.spaces | {"menu": spaces.Sequence(spaces.Discrete(3))})
+
+        def env():
+            return Toy(space, actions, 6, lambda t: value_at(EVERYTHING, t) | {"menu": (0, t % 3)})
+
+        settings |= {"pointer": "menu", "action_order": ["node", "force"], "num_envs": 3}
+        trainer = et.Trainer(env, ALGORITHMS["ppo"], **settings)
+        trainer.train(81)
+        return trainer
+
+    assert_learned_alike(trained(compile=False), trained(device=LAST, compile=graph))
 
 
 @pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")

@@ -150,6 +150,8 @@ TRIES = {
         "learner": [doubled("rewards")],
         "drop_obs": "far",
         "observe_id": True,
+        **dict.fromkeys(["ordered_obs", "pointer"], "far"),
+        "action_order": [0],
         "without_connectors": "RescaleActions",
         "dataset": "boxes",
         "start_from": "earlier",
@@ -176,7 +178,7 @@ REFUSED = {
     et.QMIX: {"n_step"},
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
     RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS}
-    | {"eval_simulations"},
+    | {"eval_simulations", "ordered_obs", "pointer", "action_order"},
 }
 
 

@@ -147,12 +147,23 @@ def test_images_get_a_cnn(shape):
     assert np.isfinite(trainer.train(4)["policies"]["policy"]["value_loss"])
 
 
-def test_text_passes_through_the_log_and_the_error_names_the_setting_that_drops_it():
+def test_a_mission_passes_through_the_log_and_is_read_as_text():
     env = "MiniGrid-Empty-5x5-v0"
     assert et.Runner(env).sample(2).batch()["obs"]["mission"][0] == "get to the green goal square"
-    with pytest.raises(et.UsageError, match=r"obs\['mission'\].*drop_obs=mission"):
+    for dropped, encoders in ((None, ["TextEncoder"]), ("mission", [])):
+        trainer = et.Trainer(env, et.PPO(**QUICK), drop_obs=dropped)
+        assert trainer.train(16)["env_steps"] == 16
+        assert [type(part).__name__ for part in network_of(trainer).encoder.parts] == encoders
+
+
+def test_the_error_for_an_unknown_space_names_the_setting_that_drops_it():
+    def env():
+        space = spaces.Dict(x=spaces.Discrete(2), note=spaces.Space())
+        return Toy(space, observe=lambda t: {"x": 0, "note": {t}})
+
+    with pytest.raises(et.UsageError, match=r"obs\['note'\].*drop_obs=note"):
         et.Trainer(env, et.PPO())
-    assert et.Trainer(env, et.PPO(**QUICK), drop_obs="mission").train(16)["env_steps"] == 16
+    assert et.Trainer(env, et.PPO(**QUICK), drop_obs="note").train(16)["env_steps"] == 16
 
 
 def test_acting_in_numpy_equals_the_torch_network():

@@ -107,7 +107,7 @@ class GraphEncoder(ItemEncoder):
 
     def items(self, groups: tuple[Tree, ...]) -> Tensor:
         nodes, edges = groups
-        state = self.norm(self.layers(self._features(0, nodes)))
+        state = self.layers(self._features(0, nodes))
         real = (edges["owners"] < edges["counts"].shape[0])[:, None]
         links = edges["items"]["links"] + of_owner(edges, nodes["firsts"])[:, None]
         size, half = state.shape[0], ITEM // 2
