@@ -64,7 +64,8 @@ def construct(
     code = _constructor_code(creator)
 
     def with_config() -> Any:
-        config = optree.tree_map(lambda leaf: leaf, given | rest)  # a copy, which it may change
+        config: Any = given | rest
+        config = optree.tree_map(lambda leaf: leaf, config)  # a copy, which it may change
         if not re.search(rf"type {first.name} (\w*CALL )+dict", code):  # type(config) is dict
             config = EnvConfig(config)
             vars(config).update(indices._asdict())

@@ -22,6 +22,9 @@ class ActionHead(nn.Module):
     it gives a query, and an option's logit is the product of that with the item's features.
     """
 
+    code: ActionCode
+    encoder: Any
+
     def __init__(
         self, code: ActionCode, encoder: Any, outputs: int, head: Callable[[int, int], MLP]
     ) -> None:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -109,7 +109,7 @@ class SavedPolicy:
                 if masked or not isinstance(error.__cause__, TooManyItemsError):
                     raise
             wider = policy.reaching(2 * old.spaces.masks.entries.counts)
-            policy = policy.resized(AgentSpaces(self.observation_space, wider))
+            policy = policy.resized(AgentSpaces(cast(Any, self.observation_space), wider))
             self._writer.actor = self._actor = policy.variant(old.name, old.explore)
 
     def probabilities(

@@ -162,7 +162,7 @@ class TrainedPolicy(Policy):
             leaves.append(space := copy.deepcopy(leaf.space))
             for entry in self.actions.pointers.keys() & set(entries):
                 if isinstance(space, Discrete):
-                    space.n = space.dtype.type(counts[entry])  # type: ignore[union-attr]
+                    space.n = space.dtype.type(counts[entry])
                 elif isinstance(space, MultiDiscrete):
                     space.nvec.flat[entry - entries.start] = counts[entry]
         return layout.with_leaves(leaves)

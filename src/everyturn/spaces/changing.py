@@ -82,7 +82,8 @@ class Changing(ABC):
     def _stacked(self, group: Any, batches: Sequence[Any]) -> Items:
         """From a batch of items for each value. An empty one may have any shape."""
         filled = [i for i, each in enumerate(batches) if each is not None and len(each)]
-        counts, columns = np.zeros(len(batches), np.int64), []
+        counts = np.zeros(len(batches), np.int64)
+        columns: list[Array] = []
         for leaf in self.groups[group].leaves:
             parts = pick([batches[i] for i in filled], leaf.path)
             lengths, parts = _counts(parts), [each for each in parts if len(each)]
@@ -109,7 +110,9 @@ class Set(Changing):
 
 class Graph(Changing):
     def __init__(self, space: spaces.Graph) -> None:
-        edge = {"links": _LINK} | ({} if space.edge_space is None else {"values": space.edge_space})
+        edge: dict[str, Any] = {"links": _LINK}
+        if space.edge_space is not None:
+            edge["values"] = space.edge_space
         super().__init__(space, {"nodes": space.node_space, "edges": spaces.Dict(edge)})
 
     def _place(self, group: Any, item: int) -> Path:
