@@ -83,7 +83,8 @@ def construct(
     tests_none = re.search(rf"\b{first.name} (None IS_OP|\w+_NONE)", code)
     calls: list[Callable[[], Any]] = [functools.partial(call, **args), with_config]
     replaceable = first.name in args or not first.default
-    if replaceable and (_reads_indices(creator) or (alone and not tests_none)):
+    expects = "EnvContext" in str(first.annotation) or _reads_indices(creator)
+    if replaceable and (expects or (alone and not tests_none)):
         calls.reverse()
     try:
         return calls[0]()

@@ -53,7 +53,8 @@ class ActionHead(nn.Module):
             for entry, part in zip(entries, parts, strict=True):
                 found[entry] = part
                 if entry in code.pointers:
-                    found[entry] = _scores(part, *items[code.pointers[entry]], code.counts[entry])
+                    group, each = items[code.pointers[entry]]
+                    found[entry] = _scores(part, group, each, code.counts[entry])
             if entries is not self._entries[-1]:
                 given += self._chosen(entries, blank_actions(code, features) | batch, items)
         return torch.cat([found[entry] for entry in range(len(found))], dim=1)

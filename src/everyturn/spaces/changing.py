@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from everyturn.spaces.codec import standard
 from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, pick
 
 MOST_ITEMS = 1_000_000  # in one group of one value
@@ -164,6 +165,7 @@ class Text(Changing):
 
 def changing(space: Any) -> Changing | None:
     """None for any other space. MiniGrid's mission is text, also as a stored space."""
+    space = standard(space)
     for gymnasiums, ours in ((spaces.Sequence, Set), (spaces.Graph, Graph), (spaces.OneOf, Cases)):
         if isinstance(space, gymnasiums):
             return ours(space)  # type: ignore[arg-type]

@@ -27,10 +27,21 @@ class Opaque(spaces.Space[Any]):
         return isinstance(other, Opaque) and other.name == self.name
 
 
+class Repeated(spaces.Sequence):
+    """RLlib's space of this name, as the Sequence that it is."""
+
+
+def standard(space: Any) -> Any:
+    """The space itself, or Gymnasium's form of it."""
+    if type(space).__name__ == "Repeated" and hasattr(space, "child_space"):
+        return Repeated(space.child_space)
+    return space
+
+
 def encode_space(space: Space | None, contents: bool = True, depth: int = 0) -> Any:
     """Without `contents`, a Graph, Sequence or OneOf is described by its kind alone."""
     require_shallow(depth)
-    if space is None:
+    if (space := standard(space)) is None:
         return None
 
     def inner(part: Space | None) -> Any:
@@ -58,7 +69,7 @@ def encode_space(space: Space | None, contents: bool = True, depth: int = 0) -> 
     opaque = {"type": "Opaque", "name": name}
     if contents and type(space) is spaces.Graph:
         return opaque | {"nodes": inner(space.node_space), "edges": inner(space.edge_space)}
-    if contents and type(space) is spaces.Sequence:
+    if contents and type(space) in (spaces.Sequence, Repeated):
         return opaque | {"item": inner(space.feature_space), "stack": space.stack}
     if contents and type(space) is spaces.OneOf:
         return opaque | {"options": list(map(inner, space.spaces))}
@@ -94,7 +105,8 @@ def decode_space(data: Any) -> Any:
         case "Opaque" if "nodes" in data:
             return spaces.Graph(decode_space(data["nodes"]), decode_space(data["edges"]))
         case "Opaque" if "item" in data:
-            return spaces.Sequence(decode_space(data["item"]), stack=data["stack"])
+            kind = Repeated if data["name"] == "Repeated" else spaces.Sequence
+            return kind(decode_space(data["item"]), stack=data["stack"])
         case "Opaque" if "options" in data:
             return spaces.OneOf(list(map(decode_space, data["options"])))
         case "Opaque":
