@@ -1,5 +1,6 @@
 """Sequence, Graph, OneOf and Text: exact on every path, and read by the default model."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -14,6 +15,7 @@ from everyturn.errors import EnvError
 from everyturn.learning.graphs import has_compiler
 from everyturn.models.batches import CPU, as_tensors
 from everyturn.models.ragged import laid_out
+from everyturn.policies import training_set
 from everyturn.spaces.layout import Layout
 from tests.conformance import assert_learned_alike
 from tests.drawn_spaces import (
@@ -203,14 +205,12 @@ def nodes(links, edges=None):
         (GRAPH, nodes([[0, 1]], [0, 0]), " has parts with unequal numbers of items"),
         (GRAPH, nodes([[0, 1]], [2]), r"\['edges'\]\[0\]\['values'\] is outside Discrete"),
         (GRAPH, "graph", " is no value of Graph"),
-        (spaces.Text(9), "a b", " has the character ' '"),
         (spaces.Text(9), 5, " is no value of Text"),
         (NUMBERS, np.float32([[1], [np.nan]]), r"\[1\] holds NaN"),
         (NUMBERS, np.zeros((2, 3)), r"\[0\] has shape \(3,\)"),
         (NUMBERS, None, " is no value of Sequence"),
         (NUMBERS, np.zeros((1_000_001, 1)), " has 1,000,001 items, and the limit is 1,000,000"),
         (spaces.Sequence(spaces.Dict(a=LINE)), ({"a": [0]}, {}), r"\[1\]\['a'\] is missing"),
-        (spaces.Sequence(spaces.Text(3)), ("a", "b", "!"), r"\[2\] has the character '!'"),
         (spaces.OneOf([LINE, NUMBERS]), (2, [0]), " is of case 2"),
         (spaces.OneOf([LINE, NUMBERS]), (1, [[np.inf]]), r"\[1\]\[0\] holds NaN"),
     ],
@@ -222,6 +222,126 @@ def test_a_bad_value_names_the_agent_the_leaf_and_the_step(space, value, message
     runner = et.Runner(lambda: Toy(spaces.Dict(part=space), observe=observe), num_envs=2)
     with pytest.raises(EnvError, match=rf"Agent .* at step 2 .*obs\['part'\]{message}"):
         runner.sample(3)
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "message"),
+    [
+        (spaces.Text(9), "a b", " has the character ' '"),
+        (spaces.Sequence(spaces.Text(3)), ("a", "b", "!"), r"\[2\] has the character '!'"),
+    ],
+)
+def test_a_foreign_character_is_refused_only_where_the_model_reads_it(space, value, message):
+    def observe(t):
+        return {"part": value if t == 2 else value_at(space, t), "x": [t]}
+
+    def env():
+        return Toy(spaces.Dict(part=space, x=LINE), observe=observe)
+
+    with pytest.raises(EnvError, match=rf"Agent .* at step 2 .*obs\['part'\]{message}"):
+        et.Trainer(env, et.PPO(**QUICK)).train(32)
+    assert et.Trainer(env, et.PPO(**QUICK), drop_obs="part").train(32)["env_steps"] >= 32
+
+
+def test_an_array_environment_may_reuse_a_set_and_has_it_checked():
+    class Sets(et.ArrayEnv):
+        possible_agents, observation_space, action_space = ("a",), NUMBERS, spaces.Discrete(2)
+
+        def start(self, count, seed):
+            self.obs = np.empty((1, 1), object)
+            self.obs[0, 0] = np.zeros((2, 1), np.float32)
+
+        def reset(self, envs):
+            return et.ArrayTick(self.obs)
+
+        def step(self, actions):
+            self.obs[0, 0] += 1 if self.obs[0, 0].max() < 4 else np.nan
+            return et.ArrayTick(self.obs, np.zeros((1, 1)))
+
+    runner = et.Runner(Sets, num_envs=1)
+    assert [each[0, 0] for each in runner.sample(4).batch()["obs"]] == [0, 1, 2, 3]
+    with pytest.raises(EnvError, match=r"Agent 'a' .*obs\[0\] holds NaN"):
+        runner.sample(1)
+
+
+def test_a_policy_keeps_its_own_copy_of_a_set():
+    trainer = et.Trainer(showing(NUMBERS), views=PAST)
+    reusing, copying, buffer = trainer.policy(), trainer.policy(), np.ones((2, 1), np.float32)
+    reusing.act(buffer), copying.act(buffer.copy())
+    buffer *= -9
+    assert reusing.probabilities(buffer).tolist() == copying.probabilities(buffer).tolist()
+
+
+@pytest.mark.parametrize(
+    ("parts", "settings", "read"),
+    [
+        ([spaces.Discrete(2), spaces.Discrete(5)], {"drop_obs": "0"}, [1]),
+        ([spaces.Text(3), NUMBERS, GRAPH], {"drop_obs": "0"}, [1, 2]),
+        ([NUMBERS, GRAPH], {"env_to_module": [lambda x: x | {"obs": x["obs"][::-1]}]}, [1, 0]),
+        ([NUMBERS, LINE], {"drop_obs": "1", "views": PAST}, [0]),
+    ],
+)
+def test_a_part_that_moves_keeps_its_space(parts, settings, read, tmp_path):
+    env = showing(spaces.Tuple(parts))
+    trainer = et.Trainer(env, et.PPO(**QUICK), **settings)
+    trainer.train(32)
+    trainer.save(tmp_path)
+    code = {key: settings[key] for key in settings.keys() & {"env_to_module"}}
+    for each in (trainer, et.Trainer.load(tmp_path, env=env, **code)):
+        assert list(each.policy()._policy.columns["obs"]) == [parts[i] for i in read]
+
+
+def test_a_run_that_read_a_moved_part_with_the_wrong_space_still_opens(tmp_path, monkeypatch):
+    parts = [spaces.Discrete(7), spaces.Discrete(5)]
+    with monkeypatch.context() as patch:
+        old = functools.partial(training_set.Probe, renumbers=False)
+        patch.setattr(training_set, "Probe", old)
+        trainer = et.Trainer(showing(spaces.Tuple(parts)), drop_obs="0")
+        trainer.save(tmp_path)
+    policy = et.load_policy(tmp_path)
+    assert list(policy._policy.columns["obs"]) == parts[:1]
+    assert policy.probabilities((0, 4)) == pytest.approx(trainer.policy().probabilities((0, 4)))
+
+
+def test_an_export_ignores_the_graphs_within_padding(tmp_path):
+    graph = spaces.GraphInstance(np.float32([[1], [2]]), None, np.array([[0, 1]]))
+    space = spaces.Sequence(spaces.Graph(LINE, None))
+    policy = et.Trainer(lambda: Toy(space, LINE, observe=lambda t: (graph,))).policy()
+    policy.export(tmp_path / "policy.onnx")
+    feed = {
+        "obs.items.count": [1],
+        "obs.items.nodes": np.float32([[graph.nodes] * 2]),
+        "obs.items.nodes.count": [[2, 1]],
+        "obs.items.edges.links": [[[[0, 1]], [[-1, -1]]]],
+        "obs.items.edges.count": [[1, 1]],
+    }
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (found,) = session.run(["action"], {name: np.asarray(each) for name, each in feed.items()})
+    np.testing.assert_allclose(found[0], policy.act((graph,)), atol=1e-6)
+
+
+def test_a_position_that_a_dropped_part_moves_is_refused():
+    with pytest.raises(et.UsageError, match="'1' is unclear"):
+        et.Trainer(showing(spaces.Tuple([NUMBERS] * 3)), drop_obs="0", pointer="1")
+
+
+def test_rllibs_repeated_is_a_set(tmp_path):
+    class Repeated(spaces.Space):
+        def __init__(self, child_space, max_len):
+            super().__init__()
+            self.child_space, self.max_len = child_space, max_len
+
+        def sample(self):
+            return [self.child_space.sample()]
+
+    def env():
+        return Toy(Repeated(LINE, 5), observe=lambda t: [[0.5], [t]])
+
+    trainer = et.Trainer(env, et.PPO(**QUICK))
+    trainer.train(32)
+    policy = loaded(trainer, tmp_path)
+    assert policy.probabilities([[1], [2]]) == pytest.approx(policy.probabilities([[2], [1]]))
+    assert et.Trainer.load(tmp_path, env=env).train(32)["env_steps"] >= 64
 
 
 def test_agents_whose_sets_hold_other_items_get_other_policies():

@@ -65,6 +65,15 @@ class Options:
     size: int = 1
 
 
+@dataclasses.dataclass
+class Held:
+    config: dict = dataclasses.field(default_factory=dict)
+
+
+def of_rllib(config: "EnvContext" = None):  # noqa: F821
+    return None if config is None else config.num_workers
+
+
 def sole(config=None):
     return config
 
@@ -102,6 +111,10 @@ def exact(config=None):
         (lambda _: "made", {}, "made"),
         (lambda game_params: game_params, {"size": 2}, {"size": 2}),
         (annotated, {"size": 2}, {"size": 2}),
+        (lambda config_dict: config_dict, {"size": 2}, {"size": 2}),
+        (lambda game_config=None: game_config, {"size": 2}, {"size": 2}),
+        (Held, {"size": 2}, Held({"size": 2})),
+        (of_rllib, {}, 0),
         (lambda config, **more: (config, more), {"size": 2}, ({"size": 2}, {})),
         (lambda config=None, mode=None: config.get("size", 4), {}, 4),
         (with_mode, {"size": 2, "render_mode": "ansi"}, ({"size": 2}, "ansi")),
@@ -159,6 +172,24 @@ def test_a_misspelt_keyword_is_not_taken_for_a_config():
 def test_an_error_of_the_constructor_is_shown():
     with pytest.raises(KeyError, match="size"):
         et.Runner(lambda config=None: Toy(length=config["size"]))
+
+
+def test_a_config_that_fails_for_one_copy_is_not_replaced_by_none():
+    def make(config=None):
+        return Toy(length=1 if config is None else [2, 3][config.vector_index])
+
+    with pytest.raises(IndexError):
+        et.Runner(make, num_envs=3)
+
+
+def test_a_render_mode_leaves_the_default_config():
+    def make(config=None):
+        env = CartPoleEnv()
+        env.gravity = 7 if config is None else config.get("gravity", 1)
+        return env
+
+    env = factory_of(make, {"render_mode": "rgb_array"})()
+    assert (env.gravity, env.render_mode) == (7, "rgb_array")
 
 
 def test_each_copy_may_change_its_config():

@@ -189,6 +189,53 @@ def test_a_pointer_works_on_larger_sets_than_it_trained_on(algorithm, steps, tmp
     assert larger.policy().act(numbers) == 23
 
 
+def test_a_live_policy_follows_training_on_sets_of_any_size():
+    trainer = et.Trainer(Largest, et.PPO(**QUICK), pointer=True)
+    early, numbers = trainer.policy(), np.linspace(0, 1, 33, dtype=np.float32)[:, None]
+    early.act(numbers)
+    trainer.train(64)
+    for size in (3, 33):
+        odds = early.probabilities(numbers[:size])
+        assert np.count_nonzero(odds) == size and len(odds) == max(size, early.action_space.n)
+        assert odds.tolist() == trainer.policy().probabilities(numbers[:size]).tolist()
+    with pytest.raises(EnvError, match="is empty"):
+        early.probabilities(numbers[:0])
+
+
+def test_dueling_values_do_not_depend_on_the_number_of_options():
+    def values(options):
+        def env():
+            return Toy(NUMBERS, spaces.Discrete(options), observe=lambda t: SEEN["units"])
+
+        trainer = et.Trainer(env, et.DQN(dueling=True), pointer=True, seed=0)
+        net, batch = network_of(trainer), et.Runner(env).sample(1).batch()
+        arrays = {"inputs": net.encoder.inputs(batch), "action_mask": np.arange(options)[None] < 3}
+        return net.q(Batch(as_tensors(arrays, CPU)))[0, :3].tolist()
+
+    assert values(50) == pytest.approx(values(5), abs=1e-6)
+
+
+def test_a_dataset_that_points_past_its_set_is_refused(tmp_path):
+    def env():
+        return Toy(NUMBERS, spaces.Discrete(5), observe=lambda t: SEEN["units"])
+
+    et.record(env, tmp_path, 2, policy=lambda *_: 3)
+    with pytest.raises(et.UsageError, match="at step 0 points past the end"):
+        et.Trainer(env, et.BC(), dataset=tmp_path, pointer=True).train(64)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_gymnasiums_mask_for_a_multi_discrete_is_no_table(nested):
+    mask, actions = (np.int8([0, 1, 0]), np.int8([0, 0, 0, 1])), spaces.MultiDiscrete([3, 4])
+    masks = spaces.Tuple([spaces.MultiBinary(3), spaces.MultiBinary(4)])
+    if nested:
+        mask, masks = (np.int8([1]), mask), spaces.Tuple([spaces.MultiBinary(1), masks])
+        actions = spaces.Tuple([spaces.Discrete(1), actions])
+    space, seen = spaces.Dict(x=LINE, action_mask=masks), {"x": [0], "action_mask": mask}
+    chosen = et.Runner(lambda: Toy(space, actions, observe=lambda t: seen)).sample(3).batch()
+    assert (chosen["actions"][1] if nested else chosen["actions"]).tolist() == [[1, 3]] * 3
+
+
 def test_a_pointer_follows_its_node_when_the_graph_is_renumbered():
     space = spaces.Graph(LINE, spaces.Discrete(1))
 

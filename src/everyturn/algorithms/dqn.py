@@ -24,6 +24,10 @@ class QNetwork(tk.Network):
         if not self.dueling:
             return outputs
         advantages, value = outputs.split([self.actions.logits, 1], dim=1)
+        if self.actions.pointers:  # options with no item must not count
+            present = batch["action_mask"]
+            mean = (advantages * present).sum(1, keepdim=True) / present.sum(1, True).clamp(min=1)
+            return advantages + (value - mean)
         return advantages + (value - advantages.mean(1, keepdim=True))
 
 

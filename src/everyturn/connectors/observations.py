@@ -14,7 +14,17 @@ from everyturn.experience.batch import Batch
 from everyturn.experience.columns import GLOBAL_STATE
 from everyturn.experience.ticks import SharedRows
 from everyturn.spaces.flat import FlatCode
-from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, dotted, leaf_name
+from everyturn.spaces.layout import (
+    Array,
+    Layout,
+    Leaf,
+    Path,
+    Space,
+    Tree,
+    dotted,
+    leaf_name,
+    space_of,
+)
 from everyturn.spaces.masks import MASK
 
 
@@ -55,6 +65,11 @@ class DropObservations(Connector):
 
     def __call__(self, batch: Batch) -> Batch:
         return batch | {name: self._without(batch[name], ()) for name in self._columns}
+
+    def remaining(self, space: Space) -> Space:
+        """The space of a column without the dropped parts. Those of a Tuple move up."""
+        layout = Layout(space)
+        return space_of(self._without(layout.join([leaf.space for leaf in layout.leaves]), ()))
 
     def _without(self, tree: Tree, path: Path) -> Tree:
         if not isinstance(tree, dict | tuple):

@@ -10,7 +10,7 @@ from everyturn.connectors.base import Connector, name_of
 from everyturn.connectors.bypass import Bypass
 from everyturn.connectors.observations import DropObservations
 from everyturn.connectors.on_episodes import OnEpisodes
-from everyturn.connectors.probing import Probe, example_of, space_of_column
+from everyturn.connectors.probing import Probe, example_of, space_of_column, spaces_of_objects
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, count_rows
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
@@ -71,9 +71,12 @@ class Pipelines:
             if batch is None:
                 columns = dict(probe.stages[i])
             else:
-                batch = _tried(each, batch, spaces.masks.width, bypass)
+                before, moved = batch, spaces_of_objects(columns, batch)
+                batch = _tried(each, before, spaces.masks.width, bypass)
+                if isinstance(each, DropObservations) and probe.renumbers:
+                    columns = {name: each.remaining(space) for name, space in columns.items()}
                 columns = {
-                    name: space_of_column(column, columns.get(name))
+                    name: space_of_column(column, columns.get(name), moved)
                     for name, column in batch.items()
                     if name not in ASIDE
                 }

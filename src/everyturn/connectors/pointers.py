@@ -82,9 +82,9 @@ class MaskMissingItems(Connector):
             for row in np.flatnonzero(size > reach).tolist():
                 problem = f"has {size[row]} items, but the action that points at one has {reach} "
                 problem += "options. Give it as many as the largest set has items"
-                raise TooManyItemsError(row, path, problem).within("obs")
+                raise TooManyItemsError(row, path, problem)
             possible = legal[:, self._entries.options(range(entry, entry + 1))].any(axis=1)
             for row in np.flatnonzero(~possible).tolist():
                 problem = "has no item that the mask allows" if size[row] else "is empty"
                 problem += ", so the action has nothing to point at"
-                raise BadValueError(row, path, problem).within("obs")
+                raise BadValueError(row, path, problem)

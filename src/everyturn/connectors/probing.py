@@ -11,7 +11,7 @@ from everyturn.experience.batch import Batch
 from everyturn.experience.views import View, box_of
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import Opaque
-from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, objects, tree_map
+from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, children, objects, tree_map
 from everyturn.spaces.masks import MASK
 
 
@@ -22,6 +22,7 @@ class Probe(NamedTuple):
     stages: Sequence[Mapping[str, Space]] = ()  # a stored run's columns after each connector
     new_run: bool = False
     agents: Sequence[Any] = ()  # all that were declared when the policy was new
+    renumbers: bool = True  # False in runs whose spaces ignored that a Tuple lost a part
 
     def batch(
         self, columns: Mapping[str, Space], agent_spaces: AgentSpaces, views: Mapping[str, View]
@@ -63,18 +64,39 @@ def _example(leaf: Leaf) -> Array:
     return np.stack([np.reshape(row, leaf.shape).astype(leaf.dtype) for row in rows])
 
 
-def space_of_column(column: Tree, before: Any) -> Space:
-    """A leaf that kept its shape and dtype keeps its space. Any other is a Box."""
+def spaces_of_objects(columns: Mapping[str, Space], batch: Batch) -> dict[int, Any]:
+    """By the id of each Python object in the first row, its space."""
+    found = {}
+    for name, space in columns.items():
+        layout = Layout(space)
+        for leaf, column in zip(layout.leaves, layout.split(batch[name]), strict=True):
+            if not leaf.numeric and np.size(column):
+                found[id(np.ravel(column)[0])] = leaf.space
+    return found
+
+
+def space_of_column(column: Tree, before: Any, moved: Mapping[int, Any]) -> Space:
+    """A leaf that kept its shape and dtype keeps its space. Any other is a Box.
+
+    Python objects keep their space wherever they were `moved`.
+    """
     if isinstance(column, dict):
         parts = before.spaces if isinstance(before, spaces.Dict) else {}
         return spaces.Dict(
-            {key: space_of_column(part, parts.get(key)) for key, part in column.items()}
+            {key: space_of_column(part, parts.get(key), moved) for key, part in column.items()}
         )
     if isinstance(column, tuple):
         known = dict(enumerate(before.spaces if isinstance(before, spaces.Tuple) else ()))
-        return spaces.Tuple([space_of_column(part, known.get(i)) for i, part in enumerate(column)])
+        return spaces.Tuple([space_of_column(x, known.get(i), moved) for i, x in enumerate(column)])
     column, leaf = np.asarray(column), Leaf.of((), before)
-    if before is not None and (leaf.shape, leaf.dtype) == (column.shape[1:], column.dtype):
+    if column.dtype.hasobject and column.size and id(column.flat[0]) in moved:
+        return moved[id(column.flat[0])]
+    is_leaf = before is not None and children(before) is None
+    if (
+        is_leaf
+        and leaf.dtype == column.dtype
+        and (leaf.shape == column.shape[1:] or not leaf.numeric)
+    ):
         return before
     numeric = column.dtype.kind in "biuf"
     return box_of(column.shape[1:], column.dtype) if numeric else Opaque("Python objects")

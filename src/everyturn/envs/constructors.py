@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import optree
+from everyturn.spaces.layout import copied
 
-_NAMES = re.compile(r"_*(env_?)?(config|conf|cfg|ctx)|env_context")
+_NAMES = re.compile(r"(\w*_|env)?(config|conf|cfg|ctx)(_dict)?|env_context")
 # An optional parameter with one of these names is more often a keyword.
 _REQUIRED_NAMES = re.compile(r"\w*(config|cfg|context|params|settings|options|args)|c|_+")
 _DICT_TYPE = re.compile(r"[dD]ict|Mapping|EnvContext")
@@ -38,7 +38,7 @@ def config_parameter(creator: Callable[..., Any]) -> inspect.Parameter | None:
     if first.default is first.empty:
         typed = _DICT_TYPE.search(str(first.annotation))
         marked = marked or typed or _REQUIRED_NAMES.fullmatch(first.name)
-    elif not isinstance(first.default, Mapping | None):
+    elif not isinstance(first.default, Mapping | None) and repr(first.default) != "<factory>":
         return None
     return first if marked and first.kind is first.POSITIONAL_OR_KEYWORD else None
 
@@ -64,23 +64,21 @@ def construct(
     code = _constructor_code(creator)
 
     def with_config() -> Any:
-        config: Any = given | rest
-        config = optree.tree_map(lambda leaf: leaf, config)  # a copy, which it may change
+        config = copied(given | rest)  # it may change that
         if not re.search(rf"type {first.name} (\w*CALL )+dict", code):  # type(config) is dict
             config = EnvConfig(config)
             vars(config).update(indices._asdict())
-        env = call(**keywords | {first.name: config})
-        # Most configs have no key for this, and Gymnasium's classes read the attribute.
-        if "render_mode" in rest and getattr(env, "render_mode", "") is None:
-            getattr(env, "unwrapped", env).render_mode = rest["render_mode"]
-        return env
+        return _rendering(call(**keywords | {first.name: config}), rest)
 
+    tests_none = re.search(rf"\b{first.name} (None IS_OP|\w+_NONE)", code)
+    if satisfied and [*rest] == ["render_mode"] and (tests_none or first.default) and not given:
+        # A video must show the environment that its default config makes.
+        return _rendering(construct(creator, keywords, indices, call), rest)
     if rest or not satisfied:
         return with_config()
     # Keywords alone would do. They come first wherever a config could mean something else.
     is_dict = first.annotation in (first.empty, Any) or _DICT_TYPE.search(str(first.annotation))
     alone = is_dict and len(parameters) == 1 and not args
-    tests_none = re.search(rf"\b{first.name} (None IS_OP|\w+_NONE)", code)
     calls: list[Callable[[], Any]] = [functools.partial(call, **args), with_config]
     replaceable = first.name in args or not first.default
     expects = "EnvContext" in str(first.annotation) or _reads_indices(creator)
@@ -88,10 +86,20 @@ def construct(
         calls.reverse()
     try:
         return calls[0]()
-    except Exception:
+    except Exception as error:
+        lacks_key = isinstance(error, KeyError) and isinstance(next(iter(error.args), 0), str)
+        if expects and calls[0] is with_config and not lacks_key:
+            raise  # it may fail for this copy alone, which must not become another environment
         with contextlib.suppress(Exception):
             return calls[1]()
         raise
+
+
+def _rendering(env: Any, config: Mapping[str, Any]) -> Any:
+    """Most configs have no key for the render mode, and Gymnasium's classes read the attribute."""
+    if "render_mode" in config and getattr(env, "render_mode", "") is None:
+        getattr(env, "unwrapped", env).render_mode = config["render_mode"]
+    return env
 
 
 def _functions(creator: Callable[..., Any]) -> list[Any]:

@@ -30,13 +30,17 @@ class Padded:
     Calling it gives its groups as `laid_out` would, with one array per leaf as their `items`.
     """
 
-    def __init__(self, kind: Changing, tensors: Iterator[Tensor]) -> None:
+    def __init__(
+        self, kind: Changing, tensors: Iterator[Tensor], outer: Tensor | None = None
+    ) -> None:
         self._groups: list[dict[str, Any]] = []
         for layout in kind.groups.values():
             counts, items, length = next(tensors), list[Any](), 1
+            if outer is not None:  # the sets within padding are empty
+                counts = counts * (torch.arange(counts.shape[-1]) < outer[..., None])
             for leaf in layout.leaves:
                 if inner := changing(leaf.space):
-                    items.append(nested := Padded(inner, tensors))
+                    items.append(nested := Padded(inner, tensors, counts))
                     length = nested.shape[counts.ndim]
                 else:
                     length = (values := next(tensors)).shape[counts.ndim]

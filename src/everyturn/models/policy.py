@@ -35,7 +35,8 @@ from everyturn.search.gumbel import SearchResult
 from everyturn.search.making import simulator_of
 from everyturn.search.simulator import GameSpec, Positions, Simulator
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Path, dotted
+from everyturn.spaces.changing import changing_leaves, check_changing
+from everyturn.spaces.layout import Array, BadValueError, Layout, Path, dotted
 from everyturn.spaces.masks import MASK
 
 
@@ -102,6 +103,8 @@ class Policy(Actor):
         self.encoder = encoders[0] if encoders else encoder()  # for its `inputs`
         _require_obeyed(network, method, self.actions, ordered_obs, sequences)
         self.item_encoders = [x for x in self.encoder.modules() if isinstance(x, ItemEncoder)]
+        self._read = Layout(self.columns.get("obs") if self.item_encoders else None)
+        self._texts = {i: x for i, x in changing_leaves(self._read).items() if x[1].has_text()}
         numbers = any(not isinstance(each, TextEncoder) for each in self.item_encoders)
         if algorithm.normalize_obs and probe.new_run and numbers:
             warnings.warn(
@@ -167,25 +170,46 @@ class Policy(Actor):
                 moves = [search(self._simulations).action]
                 return Choice(moves, moves, {})
             decision.games = Games(counts * MOST_ENVS + envs, log.tick[rows], search)
-        tables = self.spaces.masks.tables  # with them, the choices say whether a pointer applies
-        if self.pointing and not tables:
-            self._require_items(log, rows, seen, seen[MASK])
+        self._check(log, rows, seen)
         sampled, extras = decision._made()
-        if self.pointing and tables:
-            legal = self.spaces.masks.given(seen[MASK], self.spaces.masks.choices(sampled))[0]
-            self._require_items(log, rows, seen, legal)
+        if self.spaces.masks.tables:
+            self._check(log, rows, seen, sampled)
         return Choice(sampled, self.to_env(sampled, seen), extras)
 
-    def _require_items(self, log: Log, rows: Array, seen: Batch, legal: Array) -> None:
+    def _check(self, log: Log, rows: Array, seen: Batch, actions: Any = None) -> None:
+        """Raise for text and sets that the model cannot take.
+
+        Where masks have tables, only the `actions` tell whether a pointer applies.
+        """
+        masks = self.spaces.masks
         try:
-            self.pointing.check(seen, legal)  # type: ignore[union-attr]
+            if self._texts:
+                check_changing(self._texts, self._read.split(seen["obs"]), text=True)
+            if self.pointing and not masks.tables:
+                self.pointing.check(seen, seen[MASK])
+            elif self.pointing and actions is not None:
+                self.pointing.check(seen, masks.given(seen[MASK], masks.choices(actions))[0])
         except BadValueError as error:
             row = rows[error.index]
-            raise ContractError(0, log.agent_id(row), error).at(log.tick[row]) from error
+            cause = error.about("obs")
+            raise ContractError(0, log.agent_id(row), cause).at(log.tick[row]) from error
+
+    def check_recorded(self, log: Log, rows: Array) -> None:
+        """Raise if a step of a dataset points at no item."""
+        if not (self.pointing and len(rows)):
+            return
+        seen, actions = self.see(log, rows), [column[rows] for column in log.actions]
+        self._check(log, rows, seen, actions)
+        for row in rows[self.spaces.masks.forbidden(seen[MASK], actions)]:
+            raise UsageError(
+                f"The dataset's agent {log.agent_id(row)!r} at step {log.tick[row]} points past "
+                "the end of its set, or at an item that its mask forbids."
+            )
 
     def probabilities(self, log: Log, rows: Array) -> Array:
         """[N, n], for one Discrete action."""
         seen, rng = self.see(log, rows), np.random.default_rng(0)
+        self._check(log, rows, seen)
         return Decision(
             self.inference, seen, len(rows), rng, False, self.scheduled
         )._probabilities()

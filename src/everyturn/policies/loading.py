@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -21,7 +21,7 @@ from everyturn.sampling.writer import LogWriter
 from everyturn.search.gumbel import SearchResult
 from everyturn.search.making import positions_of
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Tree
+from everyturn.spaces.layout import Array, BadValueError, Tree, snapshot
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import FilePath
 from everyturn.storage.ownership import exporting
@@ -62,6 +62,7 @@ class SavedPolicy:
         self._policy_set = PolicySet({policy.name: policy}, {}, {}, policy.teams)
         self._actor = policy.variant(policy.name, explore=False)
         self._rng = np.random.default_rng(seed)
+        self._wider: dict[Any, TrainedPolicy] = {}
         self.observation_space = policy.spaces.obs.space
         self.action_space = policy.spaces.actions.space
         self.reset()
@@ -91,26 +92,33 @@ class SavedPolicy:
         agent, writer = SINGLE_AGENT if agent_id is None else agent_id, self._writer
         rows = self._observe(writer, agent, self._heads.get(agent, 0), obs, reward, info)
         self._heads[agent], self._actor.explore = rows.item(), explore
-        sent = self._with_room(lambda: writer.act(rows, self._rng))
+        sent = self._with_room(writer, lambda _: writer.act(rows, self._rng))
         self._now += 1
         if not self._now % 1024:
             writer.log, heads = writer.log.cut(np.array([*self._heads.values()]), writer.history)
             self._heads = dict(zip(self._heads, heads.tolist(), strict=True))
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
-    def _with_room(self, act: Callable[[], list[Array]]) -> list[Array]:
-        """A pointer gets more options for a larger set, unless a mask has fixed their number."""
+    def _with_room(self, writer: LogWriter, use: Callable[[Any], Any]) -> Any:
+        """`use` its actor, or one whose pointers reach all items, unless a mask fixes their size."""
+        actor = self._actor
         while True:
+            writer.actor = actor
             try:
-                return act()
+                return use(actor)
             except EnvError as error:
-                old, policy = self._actor, self._policy
-                masked = old.masked or MASK in self._writer.log.extras
+                masked = actor.masked or MASK in writer.log.extras
                 if masked or not isinstance(error.__cause__, TooManyItemsError):
                     raise
-            wider = policy.reaching(2 * old.spaces.masks.entries.counts)
-            policy = policy.resized(AgentSpaces(cast(Any, self.observation_space), wider))
-            self._writer.actor = self._actor = policy.variant(old.name, old.explore)
+            finally:
+                writer.actor = self._actor
+            counts = tuple(2 * actor.spaces.masks.entries.counts)
+            if counts not in self._wider:
+                obs: Any = self.observation_space
+                wider = AgentSpaces(obs, self._policy.reaching(counts))
+                self._wider[counts] = self._policy.resized(wider)
+            self._wider[counts].set_state(self._policy.get_state())  # it may have trained since
+            actor = self._wider[counts].variant(actor.name, actor.explore)
 
     def probabilities(
         self,
@@ -127,7 +135,11 @@ class SavedPolicy:
         agent, trial = SINGLE_AGENT if agent_id is None else agent_id, copy.copy(self._writer)
         trial.log, heads = trial.log.cut(np.array([self._heads.get(agent, 0)]), trial.history)
         rows = self._observe(trial, agent, heads.item(), obs, reward, info)
-        return self._actor.probabilities(trial.log, rows)[0]
+        odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))[0]
+        if self._actor.pointing:
+            size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].item()
+            return odds[: max(size, int(self.action_space.n))]
+        return odds
 
     def search(self, position: Any, simulations: int = 200) -> SearchResult:
         """Search one position, and give its `action`, `weights` [actions] and `values` [players].
@@ -153,6 +165,7 @@ class SavedPolicy:
         self, writer: LogWriter, agent: Agent, head: int, obs: Tree, reward: float, info: Any
     ) -> Array:
         """Pay the agent's step at `head`, and close it. Returns the new row, as [1]."""
+        obs = snapshot(obs) if self._actor.spaces.changing else obs
         infos = [{MASK: info[MASK]} if info and MASK in info else {}]
         try:
             seen = checked_observations(self._actor.spaces, np.zeros(1), [obs], infos, True, False)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
@@ -82,12 +83,26 @@ class PolicySpec(Settings, title="Trainer"):
             taken = {*map(name_of, chosen), *self.without_connectors}
             chosen += [kind() for kind in defaults[place] if kind.__name__ not in taken]
         if self.drop_obs:
+            self._require_same_positions()
             lists["env_to_module"].insert(0, DropObservations(self.drop_obs))
         if self.observe_id:
             lists["env_to_module"].append(ObserveId(agents))
         if self.pointer:
             lists["env_to_module"].append(MaskMissingItems(self.pointer, spaces.masks))
         return Pipelines(**lists)
+
+    def _require_same_positions(self) -> None:
+        """The parts of a Tuple move up when one is dropped, so a position could mean two parts."""
+        names = [*self.pointer.values()] if isinstance(self.pointer, Mapping) else [self.pointer]
+        names += self.ordered_obs if isinstance(self.ordered_obs, list) else []
+        for key, name in itertools.product(self.drop_obs, map(str, names)):
+            *above, dropped = key.split(".")
+            *start, part = name.split(".")[: len(above) + 1]
+            if start == above and (dropped + part).isdecimal() and int(dropped) <= int(part):
+                raise UsageError(
+                    f"drop_obs={key!r} moves the later parts of its Tuple, so {name!r} is unclear. "
+                    "Give True for the only set, or use a Dict."
+                )
 
 
 def seed_for(seed: int, purpose: str) -> np.random.SeedSequence:
@@ -185,6 +200,9 @@ class TrainedPolicy(Policy):
         }
         if self.spec.observe_id:
             record["agents"] = list(map(config_io.storable, self.probe.agents))
+        drops = any(isinstance(each, DropObservations) for each in self.pipelines.env_to_module)
+        if drops and self.probe.renumbers:
+            record["renumbers"] = True
         if self.game:
             record["game"] = dataclasses.asdict(self.game)
         if config_io.code_in(record["recipe"]["env_to_module"]):
@@ -224,10 +242,11 @@ def game_in(record: Mapping[str, Any]) -> GameSpec | None:
 
 def probe_in(record: Mapping[str, Any]) -> Probe:
     agents = record.get("agents", [SINGLE_AGENT])
+    renumbers = record.get("renumbers", False)
     if not (stored := record.get("probe")):
-        return Probe(agents[0], agents=agents)
+        return Probe(agents[0], agents=agents, renumbers=renumbers)
     stages = [decode_space(each).spaces for each in stored["columns"]]
-    return Probe(stored["agent"], stages, agents=agents)
+    return Probe(stored["agent"], stages, agents=agents, renumbers=renumbers)
 
 
 def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class AgentSpaces:
         self.obs, self.actions = Layout(obs), Layout(actions)
         self.masks = Masks(self.obs, self.actions)
         self.key, self.outline = signature(obs, actions, contents=True), signature(obs, actions)
-        self._changing = changing_leaves(self.obs)
+        self.changing = changing_leaves(self.obs)
 
     def fits(self, other: "AgentSpaces") -> bool:
         """Whether they are equal, as far as a stored pair tells what its sets and graphs hold."""
@@ -40,8 +40,8 @@ class AgentSpaces:
                 columns = [leaf.column(part) for leaf, part in parts]
             else:
                 columns = self.obs.stack(observations)
-            if self._changing:
-                check_changing(self._changing, columns)
+            if self.changing:
+                check_changing(self.changing, columns)
             return columns
         except BadValueError as error:
             raise error.within("obs") from None

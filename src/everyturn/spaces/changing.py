@@ -41,18 +41,25 @@ class Changing(ABC):
     def _place(self, group: Any, item: int) -> Path:
         return (item,)
 
+    def has_text(self) -> bool:
+        inner = (kind for leaves in self._inner for _, kind in leaves.values())
+        return isinstance(self, Text) or any(kind.has_text() for kind in inner)
+
     def sizes(self, values: Sequence[Any]) -> Array:
         """[N]: the number of items in the first group."""
         return self.split(values)[0].counts
 
-    def split(self, values: Sequence[Any], deep: bool = False) -> list[Items]:
-        """The checked groups of N values. With `deep`, sets within their items are checked too."""
+    def split(self, values: Sequence[Any], deep: bool = False, text: bool = False) -> list[Items]:
+        """The checked groups of N values.
+
+        With `deep`, sets within their items are checked too, and with `text` the characters.
+        """
         try:
-            return self._checked(values, deep)
+            return self._checked(values, deep, text)
         except (BadValueError, TypeError, ValueError, LookupError):
             for index, value in enumerate(values):
                 try:
-                    self._checked([value], deep)
+                    self._checked([value], deep, text)
                 except BadValueError as error:
                     raise BadValueError(index, error.path, error.problem) from None
                 except (TypeError, ValueError, LookupError):
@@ -60,11 +67,11 @@ class Changing(ABC):
                     raise BadValueError(index, (), problem) from None
             raise
 
-    def _checked(self, values: Sequence[Any], deep: bool) -> list[Items]:
+    def _checked(self, values: Sequence[Any], deep: bool, text: bool) -> list[Items]:
         found = self._split(values)
         for name, items, inner in zip(self.groups, found, self._inner, strict=True) if deep else ():
             try:
-                check_changing(inner, items.columns)
+                check_changing(inner, items.columns, text)
             except BadValueError as error:
                 raise self._within(name, error) from None
         return found
@@ -155,12 +162,15 @@ class Text(Changing):
         self._characters = getattr(space, "character_set", None)
 
     def _split(self, values: Sequence[Any]) -> list[Items]:
-        counts, text = _counts(values), "".join(values)
-        for each in sorted(set(text) - self._characters) if self._characters else ():
+        codes = np.frombuffer("".join(values).encode("utf-32-le", "surrogatepass"), "<u4")
+        return [Items(_counts(values), [codes.astype(np.int64)])]
+
+    def _checked(self, values: Sequence[Any], deep: bool, text: bool) -> list[Items]:
+        known = self._characters
+        for each in sorted(set("".join(values)) - known) if text and known else ():
             problem = f"has the character {each!r}, which is not in the charset of its Text space"
             raise BadValueError(0, (), problem)
-        codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-        return [Items(counts, [codes.astype(np.int64)])]
+        return self._split(values)
 
 
 def changing(space: Any) -> Changing | None:
@@ -178,10 +188,12 @@ def changing_leaves(layout: Layout) -> dict[int, tuple[Path, Changing]]:
     return {i: (x.path, kind) for i, x in enumerate(layout.leaves) if (kind := changing(x.space))}
 
 
-def check_changing(leaves: dict[int, tuple[Path, Changing]], columns: Sequence[Any]) -> None:
+def check_changing(
+    leaves: dict[int, tuple[Path, Changing]], columns: Sequence[Any], text: bool = False
+) -> None:
     for i, (path, kind) in leaves.items():
         try:
-            kind.split(columns[i], deep=True)
+            kind.split(columns[i], True, text)
         except BadValueError as error:
             raise BadValueError(error.index, (*path, *error.path), error.problem) from None
 

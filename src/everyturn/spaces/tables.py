@@ -74,6 +74,10 @@ def tables_in(obs: Layout, masks: Iterable[int], entries: Entries) -> list[Table
             parents = [x for x in map(entries.choice, names) if x is not None]
             if given.path[1:] != (*leaf.path, *names) or not 0 < len(parents) == len(names):
                 continue
+            if leaf.counts is not None and leaf.shape and isinstance(names[0], int):
+                own = set(parents) & set(entries.of_leaf[part])
+                if own or len(given.shape) == 1:
+                    continue  # Gymnasium's mask for a MultiDiscrete, which is a tuple of vectors
             wanted = tuple(entries.counts[parents].tolist())
             wanted += () if leaf.counts is None else (int(leaf.counts.sum()),)
             if given.shape != wanted:

@@ -53,7 +53,9 @@ class DatasetSource(Source):
             names = np.array([owners[agent] for agent in agents])
             for name, policy in self._policy_set.policies.items():
                 if name in owners.values():
-                    yield ActorLog(name, policy.adopt(log), policy.reader), rows[names == name]
+                    adopted, own = policy.adopt(log), rows[names == name]
+                    policy.check_recorded(adopted, own)
+                    yield ActorLog(name, adopted, policy.reader), own
 
     def _by_episode(self, part: ActorLog) -> bool:
         """`prepare` must see whole episodes. The learner shuffles their rows afterwards."""

@@ -22,7 +22,16 @@ from everyturn.envs.tick import (
 from everyturn.errors import EnvError
 from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Tree, leaf_name, objects, tree_map
+from everyturn.spaces.changing import check_changing
+from everyturn.spaces.layout import (
+    Array,
+    BadValueError,
+    Tree,
+    leaf_name,
+    objects,
+    snapshot,
+    tree_map,
+)
 from everyturn.spaces.masks import MASK
 
 
@@ -156,6 +165,9 @@ class ArrayEnvs(Envs):
                 leaf.column(self._rows(part, group, envs, members, leaf_name(root, leaf.path)))
                 for leaf, part in zip(spaces.obs.leaves, spaces.obs.split(obs), strict=True)
             ]
+            for i in spaces.changing:
+                columns[i] = objects([snapshot(each) for each in columns[i]])
+            check_changing(spaces.changing, columns)
             root, infos = MASK, self._infos(given, group, envs, members)
             masks = spaces.masks.read_batch(columns, infos.get(MASK), len(envs))
             if masks is not None:
