@@ -182,6 +182,25 @@ def test_a_config_that_fails_for_one_copy_is_not_replaced_by_none():
         et.Runner(make, num_envs=3)
 
 
+def levels(config):
+    return Toy(length=[2, 4][config.vector_index])
+
+
+def test_evaluation_uses_only_the_indices_of_training(cli):
+    trainer = et.Trainer(levels, num_envs=2)
+    assert trainer.evaluate(100)["episode_length"] == 3
+    trainer.save("run")
+    cli("eval", "run", "--env", f"{__name__}:levels")
+
+
+def test_copies_with_other_actions_are_refused():
+    def make(config):
+        return Toy(actions=gymnasium.spaces.Discrete(5 - config.vector_index))
+
+    with pytest.raises(et.UsageError, match=r"Copy 1 .* Discrete\(4\), but copy 0 has"):
+        et.Runner(make, num_envs=2)
+
+
 def test_a_render_mode_leaves_the_default_config():
     def make(config=None):
         env = CartPoleEnv()

@@ -202,6 +202,32 @@ def test_a_live_policy_follows_training_on_sets_of_any_size():
         early.probabilities(numbers[:0])
 
 
+@pytest.mark.parametrize("where", ["obs", "info", "table"])
+def test_a_policy_acts_on_larger_and_smaller_sets_with_their_masks(where):
+    def seen(size):
+        units, only_last = np.ones((size, 1), np.float32), np.int8(np.arange(size) == size - 1)
+        masks = {"unit": only_last, "order": {"unit": np.int8([[0, 1]] * size)}}
+        masks = masks if where == "table" else only_last
+        return {"units": units} | ({} if where == "info" else {"action_mask": masks}), only_last
+
+    def env():
+        unit = spaces.Discrete(3)
+        actions = spaces.Dict(unit=unit, order=spaces.Discrete(2)) if where == "table" else unit
+        return Toy(space_of(seen(3)[0]), actions, observe=lambda t: seen(3)[0])
+
+    policy = et.Trainer(env, pointer={"unit": "units"} if where == "table" else True).policy()
+    for size in (3, 20, 2, 3):
+        obs, mask = seen(size)
+        action = policy.act(obs, info={"action_mask": mask} if where == "info" else None)
+        assert action == ({"unit": size - 1, "order": 1} if where == "table" else size - 1)
+
+
+def test_a_run_does_not_resume_with_another_number_of_options(tmp_path):
+    et.Trainer(Largest, pointer=True).save(tmp_path)
+    with pytest.raises(et.UsageError, match="begin a new run with start_from="):
+        et.Trainer.load(tmp_path, env=lambda: Largest(30, 30))
+
+
 def test_dueling_values_do_not_depend_on_the_number_of_options():
     def values(options):
         def env():

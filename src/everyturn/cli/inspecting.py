@@ -198,6 +198,8 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
                 "One policy for "
                 f"{_some(agents)}:\n{_spaces(spaces.obs.space, spaces.actions.space)}"
             )
+        if any(spaces.changing for spaces in groups):
+            yield "It plays at random, so without a mask it may point past the end of a set."
         rollout = collector.sample(_TRIAL_STEPS)
         for writer, log in zip(collector.writers.values(), rollout.logs, strict=True):
             actor = writer.actor

@@ -1,6 +1,7 @@
 """The command line: one thin function per command. Each imports what it needs, to start quickly."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
@@ -189,7 +190,7 @@ def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> Non
     name = f", name={names[0]!r}" if len(names) > 1 else ""
     name += f", algorithm={own[1].rpartition(':')[2]}" if own else ""
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
-    say(f"  Evaluate it:  everyturn eval {quoted}")
+    say(f"  Evaluate it:  everyturn eval {quoted}{' --env ENV' * (trainer._env is None)}")
     if trainer._policy_set.game and trainer._policy_set.game.num_players > 1:
         say(f"  Play it:      everyturn play {quoted} --simulations 200")
     say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
@@ -219,7 +220,7 @@ def evaluate(
     """Evaluate a run, as every team in turn if there is an opponent."""
     from everyturn.envs.ids import factory_of
     from everyturn.evaluation import reports, video
-    from everyturn.policies.saved_env import saved_env
+    from everyturn.policies.saved_env import saved_copies, saved_env
     from everyturn.storage import ownership
 
     if gif:
@@ -231,8 +232,9 @@ def evaluate(
         )
         if gif:
             video.record_video(policy_set, source, args, gif, opponent, bool(explore), seed)
+        factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))
         report = reports.evaluate(
-            policy_set, factory_of(source, args), episodes, opponent, explore, seed, exploitability
+            policy_set, factory, episodes, opponent, explore, seed, exploitability
         )
     say(json_text(report, indent=1) if as_json else report_text(report))
 

@@ -53,7 +53,10 @@ def _example(leaf: Leaf) -> Array:
     if not leaf.numeric:
         space = copy.deepcopy(leaf.space)
         space.seed(0)  # so that loading tries the value that a new run passed
-        return objects(["" if isinstance(space, Opaque) else space.sample()] * 2)
+        try:
+            return objects(["" if isinstance(space, Opaque) else space.sample()] * 2)
+        except NotImplementedError:  # a space of the user's, or a set of them
+            return objects([()] * 2)
     if leaf.starts is None or leaf.counts is None:
         low, high = leaf.space.low, leaf.space.high
         step = 0.5 if leaf.dtype.kind == "f" and MASK not in leaf.path else 1

@@ -27,6 +27,8 @@ class Indices(NamedTuple):
 class EnvConfig(dict[str, Any]):
     """A dict that has the fields of `Indices` as attributes."""
 
+    remote = False  # RLlib's flag for an environment that is a Ray actor of its own
+
 
 def config_parameter(creator: Callable[..., Any]) -> inspect.Parameter | None:
     """The first parameter of `creator`, if its name or type marks it as a config."""
@@ -55,7 +57,12 @@ def construct(
     """
     call, first = call or creator, config_parameter(creator)
     if first is None or type(given := args.get(first.name, {})) is not dict:
-        return call(**args)
+        try:
+            return call(**args)
+        except TypeError as error:
+            if re.search("unexpected keyword|required positional", str(error)):
+                error.add_note("To get env_args as one dict, name the first parameter config.")
+            raise
     parameters = inspect.signature(creator).parameters
     satisfied = first.name in args or first.default is not first.empty
     takes_any = satisfied and any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -55,11 +55,15 @@ class Factory:
     env: EnvSource
     args: dict[str, Any]
     indices: Indices = Indices()  # noqa: RUF009
+    copies: int | None = None  # of the training run, so that evaluation meets no new index
 
     def __call__(self) -> Any:
+        indices = self.indices
+        if self.copies:
+            indices = indices._replace(vector_index=indices.vector_index % self.copies)
         if isinstance(self.env, str):
-            return _make(self.env.strip(), self.args, self.indices)
-        return construct(self.env, self.args, self.indices)
+            return _make(self.env.strip(), self.args, indices)
+        return construct(self.env, self.args, indices)
 
 
 def factory_of(env: EnvSource, args: Mapping[str, Any] | None = None) -> Factory:

@@ -62,7 +62,7 @@ class SavedPolicy:
         self._policy_set = PolicySet({policy.name: policy}, {}, {}, policy.teams)
         self._actor = policy.variant(policy.name, explore=False)
         self._rng = np.random.default_rng(seed)
-        self._wider: dict[Any, TrainedPolicy] = {}
+        self._copies: dict[str, TrainedPolicy] = {}
         self.observation_space = policy.spaces.obs.space
         self.action_space = policy.spaces.actions.space
         self.reset()
@@ -89,6 +89,7 @@ class SavedPolicy:
         `reward` is all that the agent was paid since its last action; only views read it.
         `info` carries the `action_mask` where the observation does not.
         """
+        self._follow_masks(obs, info)
         agent, writer = SINGLE_AGENT if agent_id is None else agent_id, self._writer
         rows = self._observe(writer, agent, self._heads.get(agent, 0), obs, reward, info)
         self._heads[agent], self._actor.explore = rows.item(), explore
@@ -100,7 +101,7 @@ class SavedPolicy:
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
     def _with_room(self, writer: LogWriter, use: Callable[[Any], Any]) -> Any:
-        """`use` its actor, or one whose pointers reach all items, unless a mask fixes their size."""
+        """`use` its actor, or one whose pointers reach all items if it has no masks."""
         actor = self._actor
         while True:
             writer.actor = actor
@@ -112,13 +113,32 @@ class SavedPolicy:
                     raise
             finally:
                 writer.actor = self._actor
-            counts = tuple(2 * actor.spaces.masks.entries.counts)
-            if counts not in self._wider:
-                obs: Any = self.observation_space
-                wider = AgentSpaces(obs, self._policy.reaching(counts))
-                self._wider[counts] = self._policy.resized(wider)
-            self._wider[counts].set_state(self._policy.get_state())  # it may have trained since
-            actor = self._wider[counts].variant(actor.name, actor.explore)
+            obs: Any = self.observation_space
+            wider = self._policy.reaching(2 * actor.spaces.masks.entries.counts)
+            actor = self._sized(AgentSpaces.shared(obs, wider), actor.explore)
+
+    def _sized(self, spaces: AgentSpaces, explore: bool) -> Any:
+        """An actor for other sizes of the pointers, with the policy's present weights."""
+        if spaces.key not in self._copies:
+            self._copies[spaces.key] = self._policy.resized(spaces)
+        if (sized := self._copies[spaces.key]) is not self._policy:
+            sized.set_state(self._policy.get_state())
+        return sized.variant(sized.name, explore)
+
+    def _follow_masks(self, obs: Tree, info: Any) -> None:
+        """Give the pointers the sizes of their masks."""
+        if not self._policy.pointing:
+            return
+        spaces = self._policy.spaces_for_masks(obs, info)
+        changed = spaces.key != self._actor.spaces.key
+        if changed and self._heads and self._writer.history:
+            raise UsageError(
+                "The action_mask has changed its size, but the policy has a history with the old "
+                "one. Call reset() first."
+            )
+        self._writer.actor = self._actor = self._sized(spaces, False)
+        if changed:
+            self.reset()
 
     def probabilities(
         self,
@@ -132,13 +152,14 @@ class SavedPolicy:
             raise UsageError(
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
+        self._follow_masks(obs, info)
         agent, trial = SINGLE_AGENT if agent_id is None else agent_id, copy.copy(self._writer)
         trial.log, heads = trial.log.cut(np.array([self._heads.get(agent, 0)]), trial.history)
         rows = self._observe(trial, agent, heads.item(), obs, reward, info)
         odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))[0]
         if self._actor.pointing:
             size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].item()
-            return odds[: max(size, int(self.action_space.n))]
+            return odds[: max(size, self._actor.spaces.masks.options)]
         return odds
 
     def search(self, position: Any, simulations: int = 200) -> SearchResult:

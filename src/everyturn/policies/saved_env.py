@@ -32,3 +32,9 @@ def saved_env(
     if settings["env"] is None:
         raise UsageError(f"The run in {folder} has no environment. Give one as env= (or --env).")
     return settings["env"], settings["env_args"]
+
+
+def saved_copies(folder: FilePath) -> int | None:
+    """How many copies of the environment the run trained on, in each process."""
+    copies: int | None = read_checkpoint(Path(folder), "run")["run"]["settings"].get("num_envs")
+    return copies

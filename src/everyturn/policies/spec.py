@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
+import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from pydantic import BeforeValidator
 
 from everyturn.connectors.actions import ClipActions, RescaleActions
@@ -30,7 +32,7 @@ from everyturn.policies import config_io
 from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space, encode_space, signature
-from everyturn.spaces.layout import space_of
+from everyturn.spaces.layout import Path, space_of
 from everyturn.spaces.masks import MASK
 
 _Connectors = Annotated[Any, BeforeValidator(config_io.connectors_of)]
@@ -40,7 +42,8 @@ _DEFAULTS = ("RescaleActions", "ClipActions")
 def _parts(value: Any) -> Any:
     if isinstance(value, bool):
         return value
-    return list(map(str, value if isinstance(value, list | tuple) else [value])) or False
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    return list(map(str, parts)) or False
 
 
 def _pointer(value: Any) -> Any:
@@ -182,6 +185,26 @@ class TrainedPolicy(Policy):
                     space.nvec.flat[entry - entries.start] = counts[entry]
         return layout.with_leaves(leaves)
 
+    def spaces_for_masks(self, obs: Any, info: Any) -> AgentSpaces:
+        """Its spaces, with each pointer as large as the masks of one observation or info say."""
+        masks, counts = self.spaces.masks, self.spaces.masks.entries.counts.copy()
+        leaves, of_leaf = self.spaces.obs.leaves, masks.entries.of_leaf
+        source = obs if masks.in_obs else info
+        for leaf, entries in zip(self.spaces.actions.leaves, of_leaf, strict=True):
+            if len(shape := _shape_at(source, (MASK, *leaf.path))) == 1 and len(entries) == 1:
+                counts[[x for x in entries if x in self.actions.pointers]] = shape[0]
+        for table in masks.tables:
+            shape, part = _shape_at(obs, leaves[table.source].path), of_leaf[table.part]
+            for entry, size in zip([*table.parents, *part[: len(part) == 1]], shape, strict=False):
+                if entry in self.actions.pointers:
+                    counts[entry] = size
+        if not counts.all() or np.array_equal(counts, masks.entries.counts):
+            return self.spaces
+        parts = [leaf.space for leaf in leaves]
+        for i in masks.in_obs:
+            parts[i] = MultiBinary(_shape_at(obs, leaves[i].path) or leaves[i].shape)
+        return AgentSpaces.shared(self.spaces.obs.with_leaves(parts), self.reaching(counts))
+
     def resized(self, spaces: AgentSpaces) -> "TrainedPolicy":
         """Itself, or a copy for other `spaces` that it `takes`."""
         if self.spaces.fits(spaces):
@@ -230,6 +253,14 @@ class TrainedPolicy(Policy):
         policy.inference.place(CPU)
         policy.set_state(for_acting(record["state"]))
         return policy
+
+
+def _shape_at(tree: Any, path: Path) -> tuple[int, ...]:
+    """Empty where there is no array, which the checks of an observation then report."""
+    try:
+        return np.shape(functools.reduce(operator.getitem, path, tree))
+    except (LookupError, TypeError, ValueError):
+        return ()
 
 
 def spaces_in(record: Mapping[str, Any]) -> AgentSpaces:

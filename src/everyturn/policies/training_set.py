@@ -190,7 +190,12 @@ class TrainingSet(PolicySet):
         self.agents = list(agents) if complete else []
         if self._by_spaces is not None and self.policies:
             for agent, spaces in agents.items():  # a loaded run must fit the environment
-                PolicySet.trained_for(self, agent, spaces)
+                if not (policy := PolicySet.trained_for(self, agent, spaces)).spaces.fits(spaces):
+                    raise UsageError(
+                        f"Agent {agent!r} has {spaces.actions.space}, but the run has pointers of "
+                        f"the sizes {policy.spaces.actions.space}. To train on other sizes, begin "
+                        "a new run with start_from=. To evaluate on them, use everyturn eval."
+                    )
         firsts = {spaces.key: agent for agent, spaces in reversed([*agents.items()])}
         if self._by_spaces == {} and len(firsts) > 1:
             stems = {

@@ -5,7 +5,7 @@ OneOf has one group for each case, of which one holds an item.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from everyturn.spaces.codec import standard
-from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, pick
+from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, dotted, pick
 
 MOST_ITEMS = 1_000_000  # in one group of one value
 _CODE_POINT = spaces.Box(0, 0x10FFFF, (), np.int64)
@@ -96,7 +96,8 @@ class Changing(ABC):
             parts = pick([batches[i] for i in filled], leaf.path)
             lengths, parts = _counts(parts), [each for each in parts if len(each)]
             if columns and (lengths != counts[filled]).any():
-                raise BadValueError(0, (), "has parts with unequal numbers of items")
+                sizes = f"{lengths[0]} for {dotted(leaf.path)}, but {counts[filled[0]]} before it"
+                raise BadValueError(0, (), f"has parts with unequal numbers of items: {sizes}")
             counts[filled] = lengths
             joined: Any = np.concatenate(parts) if leaf.numeric and parts else [*chain(*parts)]
             try:
@@ -113,6 +114,12 @@ class Set(Changing):
     def _split(self, values: Sequence[Any]) -> list[Items]:
         if any(each is None or isinstance(each, str) for each in values):
             raise TypeError
+        if isinstance(self.space.feature_space, spaces.Dict):
+            for each in values:
+                if len(each) and isinstance(each, Mapping) != self.space.stack:
+                    form = "one dict of arrays" if self.space.stack else "a list of dicts"
+                    problem = f"must be {form}, since its Sequence has stack={self.space.stack}"
+                    raise BadValueError(0, (), problem)
         return [(self._stacked if self.space.stack else self._listed)("items", values)]
 
 
@@ -128,6 +135,9 @@ class Graph(Changing):
 
     def _split(self, values: Sequence[Any]) -> list[Items]:
         nodes = self._stacked("nodes", [each for each, _, _ in values])
+        for shape in {np.shape(links) for _, _, links in values if np.size(_or_empty(links))}:
+            if shape[1:] != (2,):
+                raise BadValueError(0, (), f"has edge_links of shape {shape}, not (edges, 2)")
         given = [{"values": _or_empty(x), "links": _or_empty(links)} for _, x, links in values]
         edges = self._stacked("edges", given)
         links, sizes = edges.columns[0], np.repeat(nodes.counts, edges.counts)
@@ -145,9 +155,12 @@ class Cases(Changing):
         return (1,)
 
     def _split(self, values: Sequence[Any]) -> list[Items]:
-        for case, _ in values:
-            if case not in self.groups:
-                raise BadValueError(0, (), f"is of case {case!r:.60}, but has {len(self.groups)}")
+        for each in values:
+            if not (isinstance(each, tuple | list) and len(each) == 2):
+                raise BadValueError(0, (), f"must be a pair (case, value), not {each!r:.60}")
+            if each[0] not in self.groups:
+                cases = f"the cases of its OneOf are 0 to {len(self.groups) - 1}"
+                raise BadValueError(0, (), f"is of case {each[0]!r:.60}, but {cases}")
         return [
             self._listed(group, [[each] if case == group else [] for case, each in values])
             for group in self.groups

@@ -54,6 +54,8 @@ class Entries:
         return found[0] if len(found) == 1 and found[0] < len(self.counts) else None
 
     def names(self) -> list[str]:
+        if len(self.leaves) == 1 and len(self.leaves[0].shape) == 1:
+            return [dotted((*self.leaves[0].path, i)) for i in range(min(self.size, 20))]
         return [dotted(leaf.path) for leaf in self.leaves if leaf.path]
 
 

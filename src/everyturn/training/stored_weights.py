@@ -126,6 +126,7 @@ class _StartingRun:
         if not fitting:
             raise UsageError(
                 f"{self._folder} has no policy for the {policy.spaces} of policy {policy.name!r}."
+                + " If it has a pointer, give pointer= again." * bool(policy.spaces.changing)
             )
         if len(fitting) > 1:
             raise UsageError(

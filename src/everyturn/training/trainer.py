@@ -1,5 +1,6 @@
 """The trainer: samples, learns, reports and saves."""
 
+import dataclasses
 import functools
 import time
 import weakref
@@ -391,6 +392,7 @@ class Trainer:
         seed = self._settings.seed if seed is None else seed
         policy_set = self._policy_set.searching(simulations)
         factory = indexed(self._factory(), num_workers=0)  # as when a saved run is evaluated
+        factory = dataclasses.replace(factory, copies=self._settings.num_envs)
         return reports.evaluate(
             policy_set, factory, episodes, opponent, explore, seed, exploitability
         )

@@ -18,8 +18,10 @@ from everyturn.envs.adapters.base import (
 )
 from everyturn.envs.single_agent import SingleAgentEnvs
 from everyturn.envs.tick import Actions, SeedOf, Tick
+from everyturn.errors import EnvError
 from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.agent import AgentSpaces
+from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, Space, Tree, snapshot
 from everyturn.spaces.masks import MASK
 
@@ -78,6 +80,14 @@ class GymEnvs(SingleAgentEnvs):
     def __init__(self, group: AdapterGroup, keep_infos: bool) -> None:
         super().__init__(group.size, AgentSpaces(*group.spaces(0, SINGLE_AGENT)), keep_infos)
         self.group, self.objects = group, group.objects
+        first = self._spaces.actions.space
+        for env in range(1, group.size):
+            if signature(other := group.spaces(env, SINGLE_AGENT)[1]) != signature(first):
+                group.close()
+                raise EnvError(
+                    f"Copy {env} of the environment has the actions {other}, but copy 0 has "
+                    f"{first}. Give all copies one action space, and mask what some of them lack."
+                )
 
     def reset(self, seed_of: SeedOf) -> Tick:
         return self.restart(self._all, seed_of)
