@@ -105,9 +105,9 @@ def test_only_an_order_lets_two_random_choices_agree(actions, order):
         algorithm = et.PPO(rollout_steps=32, epochs=4, hidden=16, lr=0.01, entropy=0.7)
         trainer = et.Trainer(env, algorithm, action_order=order)
         trainer.train(2560)
-        policy = trainer.policy()
-        drawn = [tuple(policy.act([0], explore=True)) for _ in range(300)]
-        return [drawn.count(pair) / 300 for pair in itertools.product((0, 1), repeat=2)]
+        chosen = et.Runner(env, trainer.policy(), num_envs=100).sample(30).batch()["actions"]
+        drawn = list(zip(*(chosen if isinstance(chosen, tuple) else chosen.T), strict=True))
+        return [drawn.count(pair) / len(drawn) for pair in itertools.product((0, 1), repeat=2)]
 
     both_0, *unequal, both_1 = odds(order)
     assert min(both_0, both_1) > 0.3 and max(unequal) < 0.1

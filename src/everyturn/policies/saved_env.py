@@ -36,5 +36,5 @@ def saved_env(
 
 def saved_copies(folder: FilePath) -> int | None:
     """How many copies of the environment the run trained on, in each process."""
-    copies: int | None = read_checkpoint(Path(folder), "run")["run"]["settings"].get("num_envs")
+    copies: int | None = read_checkpoint(folder, "run")["run"]["settings"].get("num_envs")
     return copies
