@@ -155,3 +155,7 @@ class AlphaZero(Algorithm):
         value_loss = (values.tanh() - batch["returns"] / net.scale).square().mean(1)
         total = batch.mean(policy_loss + self.value_weight * value_loss)
         return tk.Loss(total, {"policy_loss": policy_loss, "value_loss": value_loss})
+
+    def value(self, net: Any, batch: tk.Batch) -> Tensor:
+        """For the player who is to move."""
+        return net(batch)[:, net.sizes[0]]

@@ -107,5 +107,8 @@ class DQN(tk.OffPolicy):
 
         return act
 
+    def value(self, net: Any, batch: tk.Batch) -> Tensor:
+        return tk.masked(net.q(batch), batch.get("action_mask")).amax(1)
+
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
         return super().metrics(net, scheduled) | {"epsilon": min(scheduled["epsilon"], 1.0)}

@@ -41,6 +41,12 @@ class PPO(Algorithm):
     """The weight of the entropy bonus."""
     clip: tk.Schedule = 0.2
     """The clip range: the probability ratio is clipped to 1 ± `clip`."""
+    value_clip: tk.Positive | None = None
+    """The critic's clip range around its old values, in standard deviations of the returns."""
+    target_kl: tk.Positive | None = None
+    """A rollout's updates end once a minibatch's KL divergence is over 1.5 times this."""
+    recompute_advantages: bool = False
+    """Compute the advantages again before each epoch, with the critic as it is then."""
     gae_lambda: tk.Share = 0.95
     """How far advantages look ahead."""
     value_weight: tk.Positive = 0.5
@@ -65,6 +71,8 @@ class PPO(Algorithm):
             epochs=self.epochs,
             minibatch_size=self.minibatch_size,
             sequence_length=self.sequence_length,
+            prepare_each_epoch=self.recompute_advantages,
+            limits={"kl": 1.5 * self.target_kl} if self.target_kl else {},
         )
 
     def network(self, spec: tk.Spec) -> ActorCritic:
@@ -90,11 +98,16 @@ class PPO(Algorithm):
         advantages = tk.gae(rewards, values, new_values, discounts, continues, self.gae_lambda)
         returns = advantages + values
         net.critic.adapt(returns)
+        found: dict[str, Any] = {"returns": net.critic.normalize(returns)}
+        if self.value_clip:
+            found["old_values"] = net.critic.normalize(values)
         if len(spread := advantages.numpy(force=True)) > 1:
             advantages = (advantages - spread.mean()) / (spread.std() + 1e-8)
-            if returns.numpy(force=True).std() < 1e-3 * spread.std():
+            if (deviation := returns.numpy(force=True).std()) <= 1e-3 * spread.std():
                 advantages *= 0  # all did equally well, so these are only the critic's errors
-        return {"advantages": advantages, "returns": net.critic.normalize(returns)}
+            else:
+                found["explained_variance"] = float(1 - (spread.std() / deviation) ** 2)
+        return found | {"advantages": advantages}
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         features = net.features(batch)
@@ -103,7 +116,12 @@ class PPO(Algorithm):
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - clip, 1 + clip)
         gain = torch.minimum(ratio * advantages, clipped * advantages)
-        errors = (net.value(batch, features) - batch["returns"]).square()
+        values = net.value(batch, features)
+        errors = (values - batch["returns"]).square()
+        if self.value_clip:
+            old = batch["old_values"]
+            near = old + (values - old).clamp(-self.value_clip, self.value_clip)
+            errors = torch.maximum(errors, (near - batch["returns"]).square())
         objective = gain.sub(errors, alpha=self.value_weight)
         entropy = policy.entropy() if self.entropy or update.reporting else None
         if self.entropy:
@@ -117,3 +135,8 @@ class PPO(Algorithm):
             loss.metrics = {"policy_loss": -gain, "value_loss": errors, "entropy": entropy}
             loss.metrics["kl"] = ratio - 1 - log_ratio
         return loss
+
+    def value(self, net: Any, batch: tk.Batch) -> Tensor:
+        if self.central_critic:
+            raise UsageError("A central critic needs the global state, so it has no such value.")
+        return net.critic.denormalize(net.value(batch))

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from everyturn import DQN
+from everyturn import DQN, UsageError
 from everyturn import toolkit as tk
 
 _MIXING = 32  # the width of the mixing layer
@@ -89,3 +89,6 @@ class QMIX(DQN):
         errors = values - targets.flatten()
         loss = batch.mean(errors.square())
         return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
+
+    def value(self, net: Any, batch: tk.Batch) -> Tensor:
+        raise UsageError("QMIX values a whole team, so it has no value for one member.")

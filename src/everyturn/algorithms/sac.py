@@ -86,3 +86,8 @@ class SAC(tk.OffPolicy):
             return decision.sample(mean, log_std, squash=True)
 
         return act
+
+    def value(self, net: Any, batch: tk.Batch) -> Tensor:
+        """That of the greedy action. It includes the entropy bonus of the steps that follow."""
+        features = net.features(batch)
+        return net.q(features, net.actor(features).chunk(2, dim=1)[0].tanh()).amin(0)

@@ -13,9 +13,10 @@ from everyturn.errors import UsageError, suggest
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 _LARGEST = 2**20  # characters
-_CODE = ("model", "env_to_module", "module_to_env", "learner", "assign", "teams", "algorithm")
+_CODE = {"model", "env_to_module", "module_to_env", "learner", "assign", "teams"}
+_CODE |= {"algorithm", "hooks"}
 _NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
-    r"env|out|dataset|start_from(\..+)?|eval_opponent|assign\..+"
+    r"(eval_)?env|best_by|out|dataset|start_from(\..+)?|eval_opponent|assign\..+"
     r"|policies\.[^.]+\.(frozen|start_from)"
 )
 
@@ -71,7 +72,7 @@ def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any
             place = place[table]
         if _NAMES.fullmatch(key) and not (key == "start_from" and text.startswith("{")):
             place[last] = values.name(key, text)
-        elif tables[:1] == ["env_args"]:
+        elif tables[:1] in (["env_args"], ["eval_env_args"]):
             place[last] = values.env_argument(key, text)
         else:
             place[last] = values.setting(key, text)
@@ -86,7 +87,11 @@ def _check(value: Any, keys: tuple[Any, ...] = ()) -> None:
     if isinstance(value, dict | list | tuple):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             _check(part, (*keys, key))
-    elif isinstance(value, str) and keys[0] != "env_args" and re.search(r"[\x00-\x1f]", value):
+    elif (
+        isinstance(value, str)
+        and "env_args" not in str(keys[0])
+        and re.search(r"[\x00-\x1f]", value)
+    ):
         raise UsageError(
             f"{'.'.join(map(str, keys))} has a control character, such as a tab or a line break: "
             f"{value!r:.100}. {values.BACKSLASHES}"

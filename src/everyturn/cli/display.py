@@ -45,6 +45,7 @@ def report_text(report: Mapping[str, Any]) -> str:
             bounds = report.get(f"{key}_interval")
             interval = "(95%: {} to {})".format(*map(number, bounds)) if bounds else ""
             rows.append([key.replace("_", " "), number(report[key]), interval])
+    rows += [[f"info/{key}", number(x), ""] for key, x in [*report["info"].items()][:20]]
     returns, seats, teams = report["returns"], report.get("seats", {}), report.get("teams")
     for team in seats if teams else ():
         members = ", ".join(labels(report["teams"][team]))
@@ -56,11 +57,18 @@ def report_text(report: Mapping[str, Any]) -> str:
     return table(rows)
 
 
+def _infos(info: Mapping[str, float], chosen: str, most: int = 3) -> str:
+    """A few of the user's numbers: first the `chosen` one, and then any of success."""
+    keys = sorted(info, key=lambda key: (key != chosen, "success" not in key))[:most]
+    return "".join(f"  {' '.join(printable(key).split()):.24} {number(info[key])}" for key in keys)
+
+
 @contextmanager
 def progress(trainer: Any, steps: int) -> Iterator[Any]:
     """Shows a bar on a terminal, and plain lines in a pipe. Yields the callback for `train`."""
     start, began = trainer._metrics.env_steps, time.monotonic()
     live, shown, evaluation = sys.stdout.isatty(), -float("inf"), ""
+    chosen = (trainer._settings.best_by or "").partition("info/")[2]
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn()
 
     def show(metrics: Any) -> None:
@@ -72,7 +80,8 @@ def progress(trainer: Any, steps: int) -> Iterator[Any]:
                 f"steps {metrics.env_steps:,}/{start + steps:,}  {done / (now - began):,.0f} "
                 "steps/s"
             )
-            text += f"  return {number(metrics.row({})['return'])}{evaluation}"
+            row = metrics.row({})
+            text += f"  return {number(row['return'])}{_infos(row['info'], chosen)}{evaluation}"
             bar.update(task, completed=done, description=text, refresh=True) if live else say(text)
 
     def on_row(_: object, row: Mapping[str, Any]) -> None:
@@ -80,6 +89,7 @@ def progress(trainer: Any, steps: int) -> Iterator[Any]:
         if report := row.get("evaluation"):
             key = "win_rate" if "win_rate" in report else "return"
             evaluation = f"  evaluated {key.replace('_', ' ')} {number(report[key])}"
+            evaluation += _infos(report["info"], chosen, 1)
 
     bar = Progress(*columns, auto_refresh=False)
     task = bar.add_task("", total=steps)

@@ -90,6 +90,9 @@ def train(
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,
+    seeds: Annotated[
+        int | None, Option(metavar="N", help="Train N runs, from --seed on, in OUT/seed-K.")
+    ] = None,
     out: Annotated[
         Path | None, Option(help="The run folder. By default a new one in runs/.")
     ] = None,
@@ -118,16 +121,34 @@ def train(
     )
     chosen = with_pairs(read_config(config) if config else {}, pairs) | flags
     env, count = chosen.pop("env", None), whole_number("steps", chosen.pop("steps", 100_000))
-    algorithm, settings = trainer_arguments(chosen)
+    settings = trainer_arguments(chosen)[1]
     if env is None and "dataset" not in settings:
         raise UsageError("Name an environment, as in: everyturn train CartPole-v1")
     algo = str(chosen.get("algo", "ppo"))
     name = f"{env or 'dataset'}-{algo.rpartition(':')[2]}"
-    with (
-        contextlib.nullcontext(settings["out"]) if "out" in settings else _new_folder(name) as out,
-        Trainer(env, algorithm, **{**settings, "out": out}) as trainer,
-    ):
-        _run(trainer, count, out, algo if ":" in algo else None)
+    with contextlib.nullcontext(settings["out"]) if "out" in settings else _new_folder(name) as out:
+        for own in [{"out": out}] if seeds is None else _seeded(settings, out, seeds):
+            algorithm, settings = trainer_arguments(chosen)  # with connectors of its own
+            with Trainer(env, algorithm, **settings | own) as trainer:
+                _run(trainer, count, own["out"], algo if ":" in algo else None)
+    if seeds:
+        say(f"Plot all {seeds} seeds:  everyturn plot {shlex.quote(str(out))}")
+
+
+def _seeded(settings: dict[str, Any], out: Any, count: int) -> list[dict[str, Any]]:
+    """The seed and the folder of each run. A folder that is taken shows before any training."""
+    from everyturn.storage.ownership import RunFiles
+
+    first, count = whole_number("seed", settings.get("seed", 0)), whole_number("seeds", count, 1)
+    if out is None or count > 1000:
+        raise UsageError("--seeds takes up to 1,000 seeds, and needs a folder for their runs.")
+    runs: Any = [
+        {"seed": k, "out": Path(out, f"seed-{k}").expanduser()} for k in range(first, first + count)
+    ]
+    for run in runs:
+        if RunFiles(run["out"]).has_run and not settings.get("overwrite"):
+            raise UsageError(f"{run['out']} already holds a run. Replace it with --overwrite.")
+    return runs
 
 
 @app.command()
@@ -221,20 +242,22 @@ def evaluate(
     from everyturn.envs.ids import factory_of
     from everyturn.evaluation import reports, video
     from everyturn.policies.saved_env import saved_copies, saved_env
+    from everyturn.policies.settings import PolicySettings
     from everyturn.storage import ownership
 
     if gif:
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
         policy_set, (source, args) = (
-            _policy_set(folder, code, "teams").searching(simulations),
+            _policy_set(folder, code, "teams", "hooks").searching(simulations),
             saved_env(folder, env, _args(env_args)),
         )
+        hooks = PolicySettings(hooks=_code(code, "teams", "hooks").get("hooks")).hooks
         if gif:
             video.record_video(policy_set, source, args, gif, opponent, bool(explore), seed)
         factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))
         report = reports.evaluate(
-            policy_set, factory, episodes, opponent, explore, seed, exploitability
+            policy_set, factory, episodes, opponent, explore, seed, exploitability, hooks
         )
     say(json_text(report, indent=1) if as_json else report_text(report))
 
@@ -348,9 +371,11 @@ def export(
 
 @app.command()
 def plot(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")],
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Run folders, or folders of seeds.")
+    ],
     out: Annotated[Path, Option(help="The image to write: PNG, SVG or PDF.")] = Path("curves.png"),
-    metric: Annotated[str | None, Option(help="Such as return or evaluation/win_rate.")] = None,
+    metric: Annotated[str | None, Option(help="Such as return or info/is_success.")] = None,
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed share a band."""
     from everyturn.cli.plotting import draw
@@ -380,7 +405,7 @@ def _policy_set(folder: Path, pairs: list[str] | None, *more: str) -> Any:
     from everyturn.policies.policy_set import load_policy_set
 
     code = _code(pairs, *more)
-    policy_set = load_policy_set(folder, **{key: code[key] for key in code if key != "teams"})
+    policy_set = load_policy_set(folder, **{key: code[key] for key in code if key not in more})
     return policy_set.in_teams(Teams(code["teams"])) if "teams" in code else policy_set
 
 

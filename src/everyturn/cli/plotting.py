@@ -11,7 +11,7 @@ import numpy as np
 from everyturn.cli.display import printable
 from everyturn.errors import UsageError, require, suggest
 from everyturn.spaces.layout import Array
-from everyturn.storage.checkpoints import read_checkpoint
+from everyturn.storage.checkpoints import INDEX, read_checkpoint
 from everyturn.storage.files import replacing
 from everyturn.storage.json_text import json_text
 from everyturn.storage.ownership import require_free
@@ -22,6 +22,7 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     """The median over seeds, with a band from the lowest to the highest. Returns the figure."""
     require_free(out)
     figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4), layout="constrained")
+    folders = [run for folder in folders for run in _runs_in(folder)]
     groups = defaultdict(list)
     for folder in folders:
         run = read_checkpoint(folder, "run")["run"]
@@ -42,6 +43,8 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
             axes.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
         names = [folder.resolve().name for folder in members]
         stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]  # noqa: RUF071
+        if stem == "seed":
+            stem = members[0].resolve().parent.name
         labels.append(printable(f"{stem} ({len(names)} runs)" if len(names) > 1 else members[0]))
     texts = [*axes.legend(lines, ["-"] * len(lines)).get_texts(), axes.set_ylabel("")]
     for text, label in zip(texts, [*labels, metric], strict=True):
@@ -56,6 +59,12 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     except ValueError as error:
         raise UsageError(f"Cannot write {out}: {error}") from None
     return figure
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """The folder itself, or the runs that `train --seeds` put there."""
+    seeds = [] if (folder / INDEX).exists() else sorted(folder.glob(f"seed-*/{INDEX}"))
+    return [each.parent for each in seeds] or [folder]
 
 
 def _curve(folder: Path, rows: list[dict[str, float]], metric: str) -> Array:

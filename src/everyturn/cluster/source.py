@@ -1,5 +1,6 @@
 """Rounds of rollouts from Ray workers, which are replaced when they fail."""
 
+import copy
 import sys
 import time
 import warnings
@@ -15,6 +16,7 @@ from everyturn.cluster.plans import plan_for
 from everyturn.cluster.session import connected, ray
 from everyturn.cluster.settings import ClusterSettings
 from everyturn.cluster.worker import Worker, packed, unpacked
+from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
 from everyturn.learning.data import Rollouts
 from everyturn.policies.spec import probe_in, spaces_in
@@ -56,6 +58,7 @@ class ClusterSource(Source):
         if not any(isinstance(each, Rollouts) for each in policy_set.data.values()):
             self.least_ticks = 32  # a round trip costs more than a few steps
         self._plan = plan_for(factory, policy_set)
+        self._calls: list[MethodCall] = []  # which a replacement makes too
         self._envs, self.size = envs, envs * settings.workers
         self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
         self._version, self._snapshots = 0, dict[int, Any]()
@@ -121,6 +124,26 @@ class ClusterSource(Source):
                 sampling + [s for s in self._seats if s.call in ("ping", "start")]
             )
 
+    def call(self, method: MethodCall) -> list[Any]:
+        answers = [each for seat in self._seats for each in self._answers(seat, method)]
+        self._calls.append(copy.deepcopy(method))
+        return answers
+
+    def _answers(self, seat: _Seat, method: MethodCall) -> list[Any]:
+        """A worker that is sampling answers after that."""
+        while True:
+            while seat.call in ("ping", "start"):
+                if seat.call == "ping":
+                    self._await_places([seat], everyone=True)
+                self._collect([seat])
+            seconds = 2 * self._settings.worker_timeout
+            try:
+                return list(ray.get(seat.handle.call.remote(method), timeout=seconds))
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+            except ray.exceptions.RayError as error:
+                self._replace(seat, str(error))
+
     def _publish(self) -> Any:
         """Put the weights in Ray's store once per version, and each snapshot once."""
         policy_set = self._policy_set
@@ -157,7 +180,8 @@ class ClusterSource(Source):
             if call == "ping":
                 seconds = max(self._settings.worker_timeout, _IMPORT_SECONDS)
                 seed = seat.seeds.spawn(1)[0]
-                self._ask(seat, "start", seconds, sys.path, self._plan, seed, seat.number)
+                facts = sys.path, self._plan, seed, seat.number, self._calls
+                self._ask(seat, "start", seconds, *facts)
             elif call == "sample":
                 seat.failures = 0
                 found.append((seat.number, result[0]))

@@ -25,7 +25,7 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def start(self, paths: list[str], plan: bytes, seed: Any, number: int) -> None:
+    def start(self, paths: list[str], plan: bytes, seed: Any, number: int, calls: Any) -> None:
         import torch
 
         from everyturn.envs.ids import indexed
@@ -50,6 +50,11 @@ class Worker:
                 "Install that on every node, or send your own code along with "
                 'ray.init(runtime_env={"working_dir": "."}).'
             ) from None
+        for method in calls:
+            self.call(method)
+
+    def call(self, method: Any) -> list[Any]:
+        return self._collector.envs.call(method)
 
     def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any]) -> Any:
         """A rollout, and the records of any policies that the learner does not know yet."""

@@ -32,9 +32,12 @@ class NormalizeRewards(Connector):
     def __init__(self) -> None:
         self._moments = Moments(())
 
+    @property
+    def scale(self) -> float:
+        return float(np.sqrt(self._moments.variance + self._moments.mean**2)) or 1.0
+
     def __call__(self, batch: Batch) -> Batch:
-        size = float(np.sqrt(self._moments.variance + self._moments.mean**2))
-        return batch | {"rewards": batch["rewards"] / (size or 1.0)}
+        return batch | {"rewards": batch["rewards"] / self.scale}
 
     def update(self, batch: Batch) -> None:
         self._moments.update(batch["rewards"])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.envs.adapters.base import AdapterGroup, Answer
+from everyturn.envs.methods import MethodCall
 from everyturn.envs.tick import (
     Actions,
     Agent,
@@ -151,6 +152,12 @@ class SlottedEnvs(Envs):
 
     def states(self, envs: Array) -> list[Any]:
         return self.group.states(envs)
+
+    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
+        return self.group.last_infos(envs, whole)
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return self.group.invoke(method)
 
     def render(self) -> Any:
         return self.group.adapters[0].render()

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from everyturn.envs.methods import MethodCall
 from everyturn.errors import EnvError
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, BadValueError, Tree, objects
@@ -128,6 +129,17 @@ class Envs(ABC):
     def states(self, envs: Array) -> list[Any] | Array:
         """Each one's `state()`, or None where it has none; or else all as float32 [N, S]."""
         return [None] * len(envs)
+
+    @abstractmethod
+    def last_infos(self, envs: Array, whole: bool) -> Sequence[Mapping[Agent, Info]]:
+        """For those whose episodes have just ended, the info with which each agent did.
+
+        Unless they are wanted `whole`, they may hold only their numbers. No infos may be ().
+        """
+
+    @abstractmethod
+    def call(self, method: MethodCall) -> list[Any]:
+        """The answers of the user's environments."""
 
     def render(self) -> Any:
         """The first environment as a picture or as text, if it can draw itself."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.envs.infos import means_of
 from everyturn.envs.tick import Agent, Envs
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation import openspiel
@@ -21,6 +22,7 @@ from everyturn.policies.policy_set import TRAINED, PolicySet, player_of
 from everyturn.policies.spec import seed_for
 from everyturn.sampling.actors import Actor, Choice, PolicyMapping
 from everyturn.sampling.collector import Collector
+from everyturn.sampling.hooks import Hook
 from everyturn.sampling.rollout import EpisodeResult
 from everyturn.sampling.runner import mapping_of, require_an_end
 from everyturn.spaces.agent import AgentSpaces
@@ -39,6 +41,7 @@ def evaluate(
     explore: bool | None = None,
     seed: int = 0,
     exploitability: bool = False,
+    hooks: Sequence[Hook] = (),
 ) -> dict[str, Any]:
     episodes = whole_number("episodes", episodes, 1)
     seeds = seed_for(whole_number("seed", seed), "evaluate")
@@ -64,6 +67,7 @@ def evaluate(
 
     # Late rewards change no return, and spare the warning about them.
     options: Any = {"late_rewards": True, "keep_infos": False, "episode_seed": episode_seed}
+    options["hooks"] = hooks
     with closing(
         Collector(factory, matchmaker, math.isqrt(min(episodes, 256)), seeds, **options)
     ) as collector:
@@ -165,6 +169,8 @@ def _report(
         "return_interval": None if margin is None else [mean - margin, mean + margin],
         "returns": {agent: fmean(values) for agent, values in returns.items()},
         "episode_length": fmean(outcome.ticks for outcome in outcomes),
+        "episode_returns": means,
+        "info": means_of(outcome.numbers for outcome in outcomes),
     }
     if seats:
         report |= _rates([result for each in results.values() for result in each])

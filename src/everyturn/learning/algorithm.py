@@ -100,6 +100,8 @@ class Algorithm(Settings):
 
     lr: Schedule = 1e-3
     """The learning rate."""
+    lr_decay: bool = False
+    """Lower the learning rate linearly, to 0 at the step at which `train` will end."""
     gamma: Share = 0.99
     """The discount."""
     hidden: Hidden = (64, 64)
@@ -159,6 +161,10 @@ class Algorithm(Settings):
         """A function from a decision to actions, and to any other columns to store with them."""
         log_std = getattr(net, "log_std", None)
         return lambda decision: decision.sample(decision.outputs, log_std)
+
+    def value(self, net: Any, batch: Batch) -> Tensor:
+        """[N]: the discounted return to expect from each observation, for `policy.values`."""
+        raise UsageError(f"{type(self).__name__} learns no value of an agent's own observation.")
 
     def schedules(self, env_steps: int) -> dict[str, float]:
         """The numbers that change during a run. By default, each setting that is a `Schedule`."""

@@ -55,6 +55,10 @@ class Rollouts(Played):
     """The most rows in one update."""
     sequence_length: Count = 16
     """How many steps gradients reach back through a recurrent network."""
+    prepare_each_epoch: bool = False
+    """Call `prepare` before every pass, and not only before the first."""
+    limits: dict[str, float] = {}  # noqa: RUF012
+    """For some metrics of the loss, a value above which the passes over a rollout end early."""
 
     def _ticks(self, num_envs: int) -> int:
         return self.steps

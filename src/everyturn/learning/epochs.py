@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from everyturn.errors import UsageError
+from everyturn.errors import UsageError, suggest
 from everyturn.experience.batch import Batch, continues
 from everyturn.experience.columns import STATE_IN
 from everyturn.experience.log import Log
 from everyturn.learning.data import Offline, Rollouts
 from everyturn.learning.learner import NEW_MASK, Learner, Round, chain_starts, single_precision
+from everyturn.learning.updater import Result
 from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors, rows_of
 from everyturn.models.policy import Policy
@@ -47,7 +48,10 @@ class EpochLearner(Learner):
                 if self.policy.state_size:
                     rows = sequences(continues(steps), self.data.sequence_length)
                 for left in reversed(range(self.data.epochs)):
-                    self.run_epoch(tensors, rows, reporting=not left)
+                    if not self.run_epoch(tensors, rows, not left or bool(self.data.limits)):
+                        break
+                    if left and self.data.prepare_each_epoch:
+                        tensors = self._tensors(steps)
 
     def _tensors(self, steps: Batch) -> Batch:
         if not self.prepares:
@@ -58,8 +62,8 @@ class EpochLearner(Learner):
             tensors = {name: column for name, column in batch.items() if name in wanted}
         return {name: single_precision(column) for name, column in tensors.items()}
 
-    def run_epoch(self, tensors: Batch, grid: Array, reporting: bool) -> None:
-        """One pass over the sequences `grid` [S, T] of rows, in minibatches.
+    def run_epoch(self, tensors: Batch, grid: Array, reporting: bool) -> bool:
+        """One pass over the sequences `grid` [S, T] of rows, in minibatches. False if a limit ends it.
 
         -1 in the grid is padding. A graph needs one shape, so it gets whole sequences of padding.
         """
@@ -80,7 +84,19 @@ class EpochLearner(Learner):
                 if name in minibatch:
                     minibatch[name] = minibatch[name][:width]
             minibatch["weights"] = weights
-            self.updater.step(minibatch, self.policy.scheduled, reporting)
+            result = self.updater.step(minibatch, self.policy.scheduled, reporting)
+            if self.data.limits and self._over_a_limit(result):
+                return False
+        return True
+
+    def _over_a_limit(self, result: Result) -> bool:
+        found = dict(zip(result.metrics, result.tensors[0].tolist()[1:], strict=True))
+        for name in self.data.limits.keys() - found.keys():
+            raise UsageError(
+                f"{self.name}.data has a limit on {name!r}, which the loss does not report. "
+                f"{suggest(name, found)}"
+            )
+        return any(found[name] > limit for name, limit in self.data.limits.items())
 
 
 def sequences(linked: Array, length: int) -> Array:

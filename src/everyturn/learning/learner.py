@@ -40,6 +40,7 @@ class Round(NamedTuple):
     new_steps: int  # in this round
     ticks: int  # that each environment was asked for
     last: bool  # of this call of `train`
+    goal: int = 0  # the step at which that call ends
 
 
 class Learner(ABC):
@@ -69,6 +70,8 @@ class Learner(ABC):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         """`rollouts` hold this policy's steps alone."""
         self._set_clock(now.env_steps)
+        if self.algorithm.lr_decay and now.goal:  # by the round's start, so the last one learns too
+            self.policy.scheduled["lr"] *= max(0.0, 1 - (now.env_steps - now.new_steps) / now.goal)
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]
         self.policy.masked |= any(MASK in log.extras for log in logs)
         if getattr(self.data, "whole_episodes", False):

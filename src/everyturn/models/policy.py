@@ -214,6 +214,18 @@ class Policy(Actor):
             self.inference, seen, len(rows), rng, False, self.scheduled
         )._probabilities()
 
+    def values(self, log: Log, rows: Array) -> Array:
+        """[N], in the units of the rewards that the algorithm learned from."""
+        self._check(log, rows, seen := self.see(log, rows))
+        with torch.no_grad():
+            found: Array = self.inference.array(
+                self.algorithm.value(self.network, self.inference.batch(seen))
+            )
+        if found.shape != rows.shape:
+            name = type(self.algorithm).__name__
+            raise UsageError(f"{name}.value gave the shape {list(found.shape)}, not [N].")
+        return found
+
     def to_env(self, sampled: list[Array], seen: Batch) -> list[Array]:
         if not (self.pipelines.module_to_env or self.actions.continuous):
             return sampled

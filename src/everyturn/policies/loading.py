@@ -1,19 +1,17 @@
 """A trained policy on its own, with no environment."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from everyturn.connectors.pointers import TooManyItemsError
-from everyturn.envs.tick import Agent, checked_observations, checked_reward
+from everyturn.envs.tick import Agent, Observations, checked_reward
 from everyturn.errors import EnvError, UsageError
-from everyturn.experience import rules
 from everyturn.experience.columns import SINGLE_AGENT
-from everyturn.experience.ids import Ids
+from everyturn.policies.histories import Histories
 from everyturn.policies.policy_set import PolicySet, load_policy_set
 from everyturn.policies.spec import TrainedPolicy
 from everyturn.sampling.actors import PolicyMapping
@@ -21,10 +19,12 @@ from everyturn.sampling.writer import LogWriter
 from everyturn.search.gumbel import SearchResult
 from everyturn.search.making import positions_of
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Tree, snapshot
+from everyturn.spaces.layout import Array, BadValueError, Tree, snapshot, tree_map
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import FilePath
 from everyturn.storage.ownership import exporting
+
+Infos: TypeAlias = Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
 
 
 def load_policy(
@@ -53,7 +53,7 @@ def load_policy(
 
 
 class SavedPolicy:
-    """It keeps each agent's history in a log, as the runner does, so views and memory are equal."""
+    """A policy that acts on the observations that it is given, and keeps each agent's history."""
 
     def __init__(
         self, policy: TrainedPolicy, seed: int | None = None, folder: Path | None = None
@@ -70,11 +70,13 @@ class SavedPolicy:
     def __repr__(self) -> str:
         return f"Policy {self._actor.name!r} for {self._actor.spaces}"
 
-    def reset(self) -> None:
-        """Forget the history of every agent. Call it at the start of each episode."""
-        self._writer = LogWriter(self._actor, None, Ids())
-        self._heads: dict[Agent, int] = {}
-        self._now = 0
+    def reset(self, agent_id: Agent = None) -> None:
+        """Forget the history of one agent, or of all. Call it at the start of each episode."""
+        if agent_id is None:
+            self._histories = Histories(self._actor)
+            self._scratch: dict[bool, Histories] = {}  # by whether the rows have masks
+        else:
+            self._histories.heads.pop(agent_id, None)
 
     def act(
         self,
@@ -89,16 +91,48 @@ class SavedPolicy:
         `reward` is all that the agent was paid since its last action; only views read it.
         `info` carries the `action_mask` where the observation does not.
         """
-        self._follow_masks(obs, info)
-        agent, writer = SINGLE_AGENT if agent_id is None else agent_id, self._writer
-        rows = self._observe(writer, agent, self._heads.get(agent, 0), obs, reward, info)
-        self._heads[agent], self._actor.explore = rows.item(), explore
-        sent = self._with_room(writer, lambda _: writer.act(rows, self._rng))
-        self._now += 1
-        if not self._now % 1024:
-            writer.log, heads = writer.log.cut(np.array([*self._heads.values()]), writer.history)
-            self._heads = dict(zip(self._heads, heads.tolist(), strict=True))
+        agents, *given = self._one(obs, agent_id, reward, info)
+        sent = self._act(self._histories, self._histories.observe(agents, *given), explore)
         return self._actor.spaces.actions.unstack(sent, 1)[0]
+
+    def act_batch(
+        self,
+        obs: Tree,
+        agent_ids: Sequence[Agent] | None = None,
+        rewards: Any = None,
+        infos: Infos = None,
+        explore: bool = False,
+    ) -> Tree:
+        """`act` for N observations, whose leaves have a first axis N, as the actions' then do.
+
+        A policy with views or memory keeps a history for each of `agent_ids`, by default 0 to
+        N - 1. `infos` is a list of N dicts, or one dict with an `action_mask` [N, n].
+        """
+        histories, rows = self._many(obs, agent_ids, rewards, infos, keep=True)
+        actions = self._actor.spaces.actions
+        return actions.join(self._act(histories, rows, explore) if len(rows) else actions.zeros(0))
+
+    def values(
+        self,
+        obs: Tree,
+        agent_ids: Sequence[Agent] | None = None,
+        rewards: Any = None,
+        infos: Infos = None,
+    ) -> Array:
+        """[N]: the discounted return that it expects from each observation of a batch.
+
+        The arguments are those of `act_batch`. It adds nothing to the histories.
+        """
+        histories, rows = self._many(obs, agent_ids, rewards, infos, keep=False)
+        if not len(rows):
+            return np.zeros(0, np.float32)
+        writer = histories.writer
+        found: Array = self._with_room(writer, lambda actor: actor.values(writer.log, rows))
+        return found * self._policy.reward_scale()
+
+    def _act(self, histories: Histories, rows: Array, explore: bool) -> Any:
+        self._actor.explore = explore
+        return self._with_room(histories.writer, lambda _: histories.writer.act(rows, self._rng))
 
     def _with_room(self, writer: LogWriter, use: Callable[[Any], Any]) -> Any:
         """`use` its actor, or one whose pointers reach all items if it has no masks."""
@@ -125,18 +159,18 @@ class SavedPolicy:
             sized.set_state(self._policy.get_state())
         return sized.variant(sized.name, explore)
 
-    def _follow_masks(self, obs: Tree, info: Any) -> None:
+    def _follow_masks(self, obs: Tree, info: Any, batched: bool) -> None:
         """Give the pointers the sizes of their masks."""
         if not self._policy.pointing:
             return
-        spaces = self._policy.spaces_for_masks(obs, info)
+        spaces = self._policy.spaces_for_masks(obs, info, batched)
         changed = spaces.key != self._actor.spaces.key
-        if changed and self._heads and self._writer.history:
+        if changed and self._histories.heads and self._actor.history:
             raise UsageError(
                 "The action_mask has changed its size, but the policy has a history with the old "
                 "one. Call reset() first."
             )
-        self._writer.actor = self._actor = self._sized(spaces, False)
+        self._actor = self._sized(spaces, False)
         if changed:
             self.reset()
 
@@ -152,10 +186,9 @@ class SavedPolicy:
             raise UsageError(
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
-        self._follow_masks(obs, info)
-        agent, trial = SINGLE_AGENT if agent_id is None else agent_id, copy.copy(self._writer)
-        trial.log, heads = trial.log.cut(np.array([self._heads.get(agent, 0)]), trial.history)
-        rows = self._observe(trial, agent, heads.item(), obs, reward, info)
+        agents, *given = self._one(obs, agent_id, reward, info)
+        histories = self._histories.trial(agents)
+        rows, trial = histories.observe(agents, *given), histories.writer
         odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))[0]
         if self._actor.pointing:
             size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].item()
@@ -182,30 +215,69 @@ class SavedPolicy:
         with exporting(self._folder, Path(path).expanduser()) as place:
             return export(self._policy, place)
 
-    def _observe(
-        self, writer: LogWriter, agent: Agent, head: int, obs: Tree, reward: float, info: Any
-    ) -> Array:
-        """Pay the agent's step at `head`, and close it. Returns the new row, as [1]."""
-        obs = snapshot(obs) if self._actor.spaces.changing else obs
-        infos = [{MASK: info[MASK]} if info and MASK in info else {}]
+    def _one(self, obs: Tree, agent_id: Agent, reward: Any, info: Any) -> Any:
+        """The arguments of `Histories.observe`."""
+        self._follow_masks(obs, info, False)
+        agent = SINGLE_AGENT if agent_id is None else agent_id
+        return [agent], *self._checked([obs], [reward], [info], False)
+
+    def _many(
+        self, obs: Tree, agent_ids: Any, rewards: Any, infos: Infos, keep: bool
+    ) -> tuple[Histories, Array]:
+        """Where a batch has been written, and its rows [N]."""
+        first = infos if isinstance(infos, Mapping | None) else _stacked_masks(infos[:1])
+        self._follow_masks(obs, first, True)
+        seen, paid = self._checked(obs, rewards, infos, True)
+        count, remembers = len(paid), bool(self._actor.views)
+        if agent_ids is None and not remembers:
+            masked = seen.masks is not None
+            if masked not in self._scratch:
+                self._scratch[masked] = Histories(self._actor)
+            return self._scratch[masked], self._scratch[masked].only(SINGLE_AGENT, seen)
+        agents = list(range(count) if agent_ids is None else agent_ids)
+        if len(agents) != count or (remembers and len(set(agents)) < count):
+            raise UsageError(
+                f"There are {count:,} observations, so agent_ids needs as many "
+                f"{'different ' * remembers}ids, not {agent_ids!r:.100}."
+            )
+        histories = self._histories if keep and remembers else self._histories.trial(agents)
+        return histories, histories.observe(agents, seen, paid)
+
+    def _checked(self, obs: Any, rewards: Any, infos: Any, batched: bool) -> tuple[Any, Array]:
+        """N observations, and their rewards [N]."""
+        spaces = self._actor.spaces
         try:
-            seen = checked_observations(self._actor.spaces, np.zeros(1), [obs], infos, True, False)
-            reward = checked_reward(reward)
-        except BadValueError as error:
-            raise UsageError(f"Policy {self._actor.name!r} cannot act: {error}.") from None
-        if self._policy.masked and seen.masks is None:
+            columns = spaces.stack(snapshot(obs) if spaces.changing else obs, batched)
+            lengths = [*map(len, columns)]
+            lengths += [len(x) for x in (rewards, infos) if not isinstance(x, Mapping | None)]
+            if len(set(lengths)) != 1:
+                raise UsageError(f"The parts of this batch have different lengths: {lengths}.")
+            if isinstance(infos, Mapping):
+                masks = spaces.masks.read_batch(columns, infos.get(MASK), lengths[0])
+                if masks is not None:
+                    spaces.masks.check(masks)
+            else:
+                masks = spaces.legal(columns, infos or ()) if lengths[0] else None
+            paid = np.zeros(lengths[0])
+            if rewards is not None:
+                paid[:] = [checked_reward(each, i) for i, each in enumerate(rewards)]
+        except (BadValueError, TypeError) as error:
+            row = f" on row {error.index}" if batched and isinstance(error, BadValueError) else ""
+            hint = " A batch has a first axis for its rows." * batched
+            raise UsageError(
+                f"Policy {self._actor.name!r} cannot act{row}: {error}.{hint}"
+            ) from None
+        if self._policy.masked and masks is None and len(paid):
             raise UsageError(
                 f"Policy {self._actor.name!r} was trained with action masks, and could choose an "
-                f"illegal action without one. Pass info={{{MASK!r}: ...}}."
+                f"illegal action without one. Pass info{'s' * batched}={{{MASK!r}: ...}}."
             )
-        log = writer.log
-        log.reserve(1, 1)
-        rows = log.append(1)
-        rules.pay(log.rows, log.payments, head, reward, self._now)
-        rules.observe(log.rows, head, rows.item(), self._now)
-        log.rows["agent"][rows] = log.ids.code(agent)
-        writer.store(rows, seen)
-        return rows
+        return Observations(spaces, paid, columns, masks), paid
 
     def _mapping(self, name: str, explore: bool) -> PolicyMapping:
         return self._policy_set._mapping(name, explore)
+
+
+def _stacked_masks(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The masks of one info or none, with a first axis."""
+    return {MASK: tree_map(lambda x: [x], info[MASK]) for info in infos if info and MASK in info}

@@ -22,6 +22,10 @@ def _teams(value: Any) -> Any:
     return list(listed.values()) if isinstance(value, list | tuple) else listed or value
 
 
+def _hooks(value: Any) -> Any:
+    return [value] if callable(value) else value or []
+
+
 class PolicySettings(Settings):
     """`model` to `without_connectors` may each be a dict, by the names of policies."""
 
@@ -61,3 +65,5 @@ class PolicySettings(Settings):
     """Names of default connectors to leave out."""
     processes: Whole = 0
     """Subprocesses that step the environments."""
+    hooks: Annotated[list[Callable[[Any], Any]], BeforeValidator(_hooks)] = []  # noqa: RUF012
+    """Functions from a finished episode to a dict of numbers for `metrics["info"]`."""

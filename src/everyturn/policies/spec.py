@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -149,6 +150,7 @@ class TrainedPolicy(Policy):
         game: GameSpec | None = None,
     ) -> None:
         self.spec, self.state_width = spec, state_width
+        self._stored_normalizers: list[NormalizeRewards] = []
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
             pipelines = spec.pipelines(spaces, probe.agents, own or copy.deepcopy)
@@ -159,6 +161,11 @@ class TrainedPolicy(Policy):
             game = game if getattr(data, "search", False) else None
             orders = spec.ordered_obs, spec.action_order
             super().__init__(name, spaces, *parts, state_width, not own, game, *orders)
+
+    def reward_scale(self) -> float:
+        """What `NormalizeRewards` has divided the rewards by."""
+        normalizers = [x for x in self.pipelines.learner if isinstance(x, NormalizeRewards)]
+        return math.prod(each.scale for each in self._stored_normalizers or normalizers)
 
     def takes(self, spaces: AgentSpaces) -> bool:
         """Whether its weights suit `spaces`. A pointer and its masks may have any size."""
@@ -185,16 +192,19 @@ class TrainedPolicy(Policy):
                     space.nvec.flat[entry - entries.start] = counts[entry]
         return layout.with_leaves(leaves)
 
-    def spaces_for_masks(self, obs: Any, info: Any) -> AgentSpaces:
-        """Its spaces, with each pointer as large as the masks of one observation or info say."""
+    def spaces_for_masks(self, obs: Any, info: Any, batched: bool) -> AgentSpaces:
+        """Its spaces, with each pointer as large as the masks of an observation or info say."""
         masks, counts = self.spaces.masks, self.spaces.masks.entries.counts.copy()
         leaves, of_leaf = self.spaces.obs.leaves, masks.entries.of_leaf
         source = obs if masks.in_obs else info
         for leaf, entries in zip(self.spaces.actions.leaves, of_leaf, strict=True):
-            if len(shape := _shape_at(source, (MASK, *leaf.path))) == 1 and len(entries) == 1:
+            if (
+                len(shape := _shape_at(source, (MASK, *leaf.path))[batched:]) == 1
+                and len(entries) == 1
+            ):
                 counts[[x for x in entries if x in self.actions.pointers]] = shape[0]
         for table in masks.tables:
-            shape, part = _shape_at(obs, leaves[table.source].path), of_leaf[table.part]
+            shape, part = _shape_at(obs, leaves[table.source].path)[batched:], of_leaf[table.part]
             for entry, size in zip([*table.parents, *part[: len(part) == 1]], shape, strict=False):
                 if entry in self.actions.pointers:
                     counts[entry] = size
@@ -202,7 +212,7 @@ class TrainedPolicy(Policy):
             return self.spaces
         parts = [leaf.space for leaf in leaves]
         for i in masks.in_obs:
-            parts[i] = MultiBinary(_shape_at(obs, leaves[i].path) or leaves[i].shape)
+            parts[i] = MultiBinary(_shape_at(obs, leaves[i].path)[batched:] or leaves[i].shape)
         return AgentSpaces.shared(self.spaces.obs.with_leaves(parts), self.reaching(counts))
 
     def resized(self, spaces: AgentSpaces) -> "TrainedPolicy":
@@ -252,6 +262,17 @@ class TrainedPolicy(Policy):
         policy = cls(name, *parts, game=game_in(record))
         policy.inference.place(CPU)
         policy.set_state(for_acting(record["state"]))
+        # The default normalizer follows those that the user gave.
+        names = [
+            *(form.get("connector") for form in record["recipe"]["learner"]),
+            "NormalizeRewards",
+        ]
+        for kind, state in zip(
+            names, record["state"]["connectors"].get("learner", ()), strict=False
+        ):
+            if kind == "NormalizeRewards":
+                policy._stored_normalizers.append(normalizer := NormalizeRewards())
+                normalizer.set_state(state)
         return policy
 
 

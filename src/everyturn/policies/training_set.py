@@ -1,5 +1,6 @@
 """The policies of a training run. They are built as their agents appear."""
 
+import copy
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping
@@ -66,7 +67,7 @@ class TrainingSet(PolicySet):
         self.owners = Owners()
         self.agents: list[Agent] = []  # those that the environment declares
         self._played: dict[Agent, str] = {}  # the policy or frozen player of each of them
-        self.state_width = 0
+        self.state_width, self._closed = 0, False
         self.game: GameSpec | None = None
         self.pool = (
             SnapshotPool(settings.league, teams, self._restore_snapshot)
@@ -97,6 +98,7 @@ class TrainingSet(PolicySet):
             keep_infos=bool(settings.learner),  # only episode objects show them
             state=self.central,
             processes=settings.processes,
+            hooks=settings.hooks,
         )
 
     def _match(self, number: int, rng: np.random.Generator) -> PolicyMapping:
@@ -131,7 +133,15 @@ class TrainingSet(PolicySet):
             )
         return policy
 
+    def closed(self) -> "TrainingSet":
+        """The same policies for another environment, whose agents must not get new ones."""
+        other = copy.copy(self)
+        other._closed = True
+        return other
+
     def trained_for(self, agent: Agent, spaces: AgentSpaces) -> TrainedPolicy:
+        if self._closed:
+            return super().trained_for(agent, spaces)
         actor = self.actor(agent, spaces)
         mine = self.policies.get(actor.name)
         return mine or super().trained_for(agent, spaces)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.envs.infos import means_of, numbers_in
 from everyturn.envs.making import make_envs
 from everyturn.envs.sharing import Lease
 from everyturn.envs.state import GlobalState
@@ -23,6 +24,7 @@ from everyturn.experience.log import renewed_ids, renewed_ticks
 from everyturn.experience.ticks import TickTable
 from everyturn.experience.views import View
 from everyturn.sampling.actors import Actor, Matchmaker, PolicyMapping
+from everyturn.sampling.hooks import Hook, numbers_from
 from everyturn.sampling.results import Ended, Results, Slotless
 from everyturn.sampling.rollout import ActorLog, Rollout, UncreditedReward
 from everyturn.sampling.writer import LogWriter
@@ -54,6 +56,7 @@ class Collector:
         state: bool = False,
         processes: int = 0,
         episode_seed: Callable[[int], int] | None = None,
+        hooks: Sequence[Hook] = (),
     ) -> None:
         num_envs = whole_number("num_envs", num_envs, 1)
         if num_envs > MOST_ENVS:
@@ -63,7 +66,7 @@ class Collector:
         self.size, self.agents, self.spaces = self.envs.size, self.envs.agents, self.envs.spaces
         self._lease = Lease(self.envs.objects)
         self._matchmaker, self._views, self._late_rewards = matchmaker, views, late_rewards
-        self._state = GlobalState(self.envs) if state else None
+        self._state, self._hooks = GlobalState(self.envs) if state else None, hooks
 
         for_envs, for_actors, for_ids = seed.spawn(3)
         self.rng, self._episode_seed = np.random.default_rng(for_actors), episode_seed
@@ -286,7 +289,15 @@ class Collector:
         slots = np.empty((len(envs), len(self._slots) // self.size), rules.SLOT)
         rules.finish(self._slots, self._clocks, envs, episodes, slots)
         others = {env: self._slotless.pop(env) for env in self._slotless.keys() & envs.tolist()}
-        self.results.add(Ended(episodes, slots, others, self._ids, self._names, self.size))
+        ended = Ended(episodes, slots, others, self._ids, self._names, self.size, [])
+        infos = self.envs.last_infos(envs, bool(self._hooks))
+        if self._hooks or any(infos):
+            infos = infos or [{}] * len(envs)
+            numbers = [means_of(map(numbers_in, each.values())) for each in infos]
+            for i, each in enumerate(numbers) if self._hooks else ():
+                each |= numbers_from(self._hooks, ended.result(i), infos[i])
+            ended.numbers.extend(numbers)
+        self.results.add(ended)
         self._resting += len(envs)
         if self.before_restart:
             self.before_restart()

@@ -31,6 +31,7 @@ class Ended(NamedTuple):
     ids: Ids
     actors: Mapping[int, str]  # by writer
     num_envs: int
+    numbers: list[dict[str, float]]  # for each episode, or empty if none has any
 
     def result(self, index: int) -> EpisodeResult:
         now, order, _, code, *_, terminated = self.episodes.item(index)
@@ -44,7 +45,8 @@ class Ended(NamedTuple):
         actors = {agent: actor for _, agent, actor in sorted(played)}
         returns = dict.fromkeys(actors, 0.0) | returns  # in the order in which they appeared
         number = count * self.num_envs + env
-        return EpisodeResult(ids[code], number, now, bool(terminated), returns, actors)
+        own = self.numbers[index] if self.numbers else {}
+        return EpisodeResult(ids[code], number, now, bool(terminated), returns, actors, own)
 
 
 class Results(Sequence[EpisodeResult]):

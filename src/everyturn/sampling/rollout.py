@@ -1,7 +1,7 @@
 """What one call of `Runner.sample` gathered."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class EpisodeResult(NamedTuple):
     terminated: bool
     returns: dict[Agent, float]  # all that was paid, to a step or not
     actors: dict[Agent, str]  # who played each agent that observed
+    numbers: Mapping[str, float] = {}  # from its last infos and the hooks
 
 
 class UncreditedReward(NamedTuple):

@@ -1,5 +1,8 @@
 """What a trainer asks of the origin of its steps."""
 
+from typing import Any
+
+from everyturn.envs.methods import MethodCall
 from everyturn.sampling.rollout import Rollout
 
 
@@ -9,6 +12,10 @@ class Source:
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         """A round of `ticks` steps per environment. `wanted` steps remain until the goal."""
+        raise NotImplementedError
+
+    def call(self, method: MethodCall) -> list[Any]:
+        """The answer of each environment."""
         raise NotImplementedError
 
     def faults(self) -> dict[str, int]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from everyturn.envs.infos import means_of
 from everyturn.sampling.rollout import Rollout
 from everyturn.storage.files import FilePath
 from everyturn.storage.json_text import json_text
@@ -37,6 +38,7 @@ class Metrics:
         self._steps: Counter[str] = Counter()
         self._returns, self._lengths = _window(), _window()
         self._returns_of: dict[str, deque[float]] = defaultdict(_window)
+        self._numbers: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
 
     def count(self, rollout: Rollout, trained: Collection[str], frozen: Collection[str]) -> None:
         """A league's snapshots, which come and go, count in `agent_steps` alone."""
@@ -57,6 +59,7 @@ class Metrics:
             if own := [value for name in returns if name in trained for value in returns[name]]:
                 self._returns.append(fmean(own))
             self._lengths.append(result.ticks)
+            self._numbers.append(result.numbers)
 
     def row(self, policies: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """`policies` has what each one's learner reports."""
@@ -66,6 +69,7 @@ class Metrics:
             "episodes": self.episodes,
             "return": _mean(self._returns),
             "episode_length": _mean(self._lengths),
+            "info": means_of(self._numbers),
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
             **self.faults,
@@ -95,6 +99,7 @@ class Metrics:
             "steps": dict(self._steps),
             "returns": list(self._returns),
             "lengths": list(self._lengths),
+            "numbers": [list(map(list, each.items())) for each in self._numbers],
             "returns_of": {name: list(each) for name, each in self._returns_of.items()},
         }
 
@@ -103,6 +108,7 @@ class Metrics:
         self.faults, self._steps = Counter(state["faults"]), Counter(state["steps"])
         self._returns.extend(state["returns"])
         self._lengths.extend(state["lengths"])
+        self._numbers.extend(map(dict, state.get("numbers", ())))
         for name, values in state["returns_of"].items():
             self._returns_of[name].extend(values)
 

@@ -61,6 +61,7 @@ def resumed(
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
     stored["tensorboard"] &= bool(given.get("out"))
     stored |= {"env": env_form(run["env"]), "algorithm": algorithm}
+    stored["eval_env"] = env_form(stored.get("eval_env"))
     for name in (name for name, each in given.items() if each is None):
         stored |= _turned_off(name)
     settings = config_io.with_code(stored, given)
@@ -97,7 +98,9 @@ def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
     players, before = dict(algorithm) if several else {"": algorithm}, dict(given)
     for name, form in players.items():
         if isinstance(form, Mapping) and is_algorithm(form):
-            changes = {key: before[key] for key in form if key in before and key != "algo"}
+            # A run from an earlier release lacks the settings that came later.
+            known = {*form, *config_io.class_of(form["algo"]).model_fields} - {"algo"}
+            changes = {key: before[key] for key in before if key in known}
             players[name] = {**form, **changes}
             for key in changes:
                 given.pop(key, None)
@@ -129,6 +132,8 @@ def check(env: Any, policy_set: TrainingSet, settings: RunSettings) -> None:
         "Only BC can do without an environment, or another algorithm with Offline data.": env
         is None
         and not offline,
+        f"best_by={settings.best_by!r} needs eval_every.": not settings.eval_every
+        and (settings.best_by or "").lstrip("-").startswith("evaluation/"),
         "tensorboard=True needs a run folder: set out=.": settings.tensorboard and not settings.out,
     }
     for message in (message for message, found in problems.items() if found):
@@ -139,6 +144,8 @@ def require_effects(policy_set: TrainingSet, settings: RunSettings) -> None:
     """Refuse the settings of a new run that would be ignored. A stored run goes on as it is."""
     for each in (settings, *policy_set.algorithms.values()):
         each._require_effects()
+    if settings.best_by and not settings.out and settings.stop_at is None:
+        raise UsageError("best_by has no effect without out or stop_at. Set one of them too.")
     sampling = [
         name for name in ("num_envs", "late_rewards", "processes") if getattr(settings, name)
     ]

@@ -13,6 +13,7 @@ from everyturn.policies.training_set import TrainingSet
 from everyturn.storage.checkpoints import INDEX, damage_reported, read_checkpoint
 from everyturn.storage.ownership import BEST, TENSORBOARD, RunFiles, in_the_way
 from everyturn.training import runs, stored_weights
+from everyturn.training.env_calls import EnvCalls
 from everyturn.training.folders import RunFolder
 from everyturn.training.learners import Learners
 from everyturn.training.metrics import Metrics, read_metrics
@@ -50,9 +51,10 @@ class Saver:
         policy_set: TrainingSet,
         learners: Learners,
         metrics: Metrics,
+        calls: EnvCalls,
     ) -> None:
         self._env, self._settings, self._policy_set = env, settings, policy_set
-        self._learners, self._metrics = learners, metrics
+        self._learners, self._metrics, self._calls = learners, metrics, calls
         self.folder: RunFolder | None = None
         self.goal = 0  # the step at which the latest call of `train` ends
         self.saved_steps: int | None = None  # of this run's checkpoint in the run folder
@@ -68,7 +70,8 @@ class Saver:
             training = saved["training"]
             stored_weights.adopt(self._policy_set, saved["policies"]["policies"])
             self._metrics.set_state(training["metrics"])
-            self.goal, self._best = training["goal"], training["best"]
+            self.goal, self._best = training["goal"], _best_in(training, self._settings)
+            self._calls.set_state(training.get("env_calls", {}))
             if pool and training["league"]:
                 pool.set_state(training["league"])
         for row in read_metrics(origin.home, self._metrics.env_steps):
@@ -91,7 +94,7 @@ class Saver:
                 raise in_the_way(out / TENSORBOARD)
         if origin and origin.folder:
             self.folder, origin.folder = origin.folder, None
-            self._best = _best_score(files)
+            self._best = _best_score(files, settings)
             if self.folder.path == origin.path:
                 self.saved_steps = self._metrics.env_steps
             return
@@ -145,18 +148,14 @@ class Saver:
             self.folder.open_board(self._first_step)
         self._growing = True
 
-    def add_row(self, row: Mapping[str, Any], last: bool) -> None:
+    def add_row(self, row: Mapping[str, Any], score: float | None, sure: bool) -> None:
+        """A `sure` score is worth a save each time. Others are noisy, and come often."""
         settings = self._settings
         self._metrics.keep(row)
         if not self.folder:
             return
         self.folder.add(row)
-        # An evaluation is worth a save each time. The training return is noisy, and comes often.
-        if settings.eval_every:
-            score = row.get("evaluation", {}).get("return")
-        else:
-            score = row["return"] if last or time.monotonic() > self._best_due else None
-        if score is not None and score > self._best:
+        if score is not None and score > self._best and (sure or time.monotonic() > self._best_due):
             self._best = score
             self._best_due = time.monotonic() + settings.checkpoint_seconds / 10
             self.folder.save_best(self._sections(buffers=False))
@@ -206,6 +205,8 @@ class Saver:
                 "league": policy_set.pool.get_state() if policy_set.pool else None,
                 "goal": self.goal,
                 "best": self._best,
+                "best_by": self._settings.best_by,
+                "env_calls": self._calls.get_state(),
             },
         }
         return sections | {"replay": learners.buffers()} if buffers else sections
@@ -221,9 +222,14 @@ class Saver:
             folder.close()
 
 
-def _best_score(files: RunFiles) -> float:
+def _best_in(training: Mapping[str, Any], settings: RunSettings) -> float:
+    """A score by another metric does not count."""
+    return training["best"] if training.get("best_by") == settings.best_by else -math.inf
+
+
+def _best_score(files: RunFiles, settings: RunSettings) -> float:
     """The best checkpoint may be newer than the last, if the run was killed or rolled back."""
     with suppress(UsageError, KeyError):
         if files.of(BEST):
-            return read_checkpoint(files.folder / BEST, "training")["training"]["best"]
+            return _best_in(read_checkpoint(files.folder / BEST, "training")["training"], settings)
     return -math.inf

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from everyturn.cluster.settings import ClusterSettings
 from everyturn.errors import UsageError
-from everyturn.learning.settings import Count, Needs, Positive
+from everyturn.learning.settings import Count, Needs, Positive, Whole
 from everyturn.policies.config_io import ALGORITHMS
 
 
@@ -76,6 +76,16 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """Their opponent: "random", "mcts" or a run folder."""
     eval_simulations: Annotated[Count | None, Needs("eval_every")] = None
     """Simulations for each move in them, for a policy of AlphaZero."""
+    eval_env: Annotated[Any, Needs("eval_every")] = None
+    """Their environment, if it is not that of training."""
+    eval_env_args: Annotated[dict[str, Any], Needs("eval_every")] = Field(default_factory=dict)
+    """Its arguments. Without `eval_env`, they are merged into `env_args`."""
+    eval_seed: Annotated[Whole | None, Needs("eval_every")] = None
+    """Their seed. By default it is that of the run."""
+    best_by: str | None = None
+    """The metric that chooses the best checkpoint. With a minus sign before it, lower is better."""
+    stop_at: float | None = None
+    """Stop when that metric reaches this value."""
     tensorboard: bool = False
     """Also write the metrics to `out` for TensorBoard."""
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
 from everyturn.learning.algorithm import prepares
@@ -24,6 +25,9 @@ class LocalSource(Source):
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         return [self.collector.sample(ticks)]
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return self.collector.envs.call(method)
 
     def close(self) -> None:
         self.collector.close()

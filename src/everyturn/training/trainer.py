@@ -14,6 +14,7 @@ import torch
 from everyturn.envs.atari import default_views
 from everyturn.envs.ids import EnvSource, factory_of, indexed
 from everyturn.envs.making import require_size
+from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.evaluation import reports
 from everyturn.evaluation.survey import declared, require_members, survey
@@ -23,14 +24,17 @@ from everyturn.learning.learner import Round
 from everyturn.policies.league import League
 from everyturn.policies.loading import SavedPolicy
 from everyturn.policies.training_set import TrainingSet
+from everyturn.sampling.hooks import Hook
 from everyturn.sampling.source import Source
 from everyturn.storage.checkpoints import damage_reported
 from everyturn.storage.files import FilePath
 from everyturn.training import runs
+from everyturn.training.env_calls import EnvCalls
 from everyturn.training.interrupts import Interrupts
 from everyturn.training.learners import Learners, usable
 from everyturn.training.metrics import Metrics
 from everyturn.training.saving import Origin, Saver
+from everyturn.training.scores import Score
 from everyturn.training.settings import RunSettings, path_of
 from everyturn.training.sources import DatasetSource, LocalSource
 from everyturn.training.stored_weights import StartingRuns, require_known_policies
@@ -76,6 +80,7 @@ class Trainer:
         seed: int = 0,
         late_rewards: bool = False,
         processes: int = 0,
+        hooks: Hook | Sequence[Hook] = (),
         assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
         teams: _Teams | None = None,
         league: League | Mapping[str, Any] | bool | None = None,
@@ -104,6 +109,11 @@ class Trainer:
         eval_episodes: int = 100,
         eval_opponent: FilePath | None = None,
         eval_simulations: int | None = None,
+        eval_env: EnvSource | None = None,
+        eval_env_args: Mapping[str, Any] = {},
+        eval_seed: int | None = None,
+        best_by: str | None = None,
+        stop_at: float | None = None,
         tensorboard: bool = False,
         workers: int = 0,
         max_lag: int = 0,
@@ -156,13 +166,15 @@ class Trainer:
         start = StartingRuns(settings.start_from) if settings.start_from and not origin else None
         self._learners, self._metrics = Learners(policy_set, self._settings, start), Metrics()
         self._env, self._starts, self._ticks_owed = env, 0, 0
-        self._saver = Saver(env, self._settings, policy_set, self._learners, self._metrics)
+        self._calls, self._score = EnvCalls(), Score(self._settings)
+        parts = policy_set, self._learners, self._metrics, self._calls
+        self._saver = Saver(env, self._settings, *parts)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
         self._sampling = ExitStack()
         weakref.finalize(self, _release, self._sampling, self._saver)
         try:
-            if settings.eval_every:
+            if settings.eval_every and not settings.eval_env:
                 self._factory()
             if origin:
                 self._saver.restore(origin)
@@ -179,7 +191,9 @@ class Trainer:
                 self._learners.fill_buffers(self._dataset_source)
             if policy_set.pool:
                 policy_set.pool.keep_up(policy_set.policies, self._metrics.env_steps)
-            if settings.eval_every and (settings.eval_opponent or settings.eval_simulations):
+            unusual = settings.eval_opponent or settings.eval_simulations
+            elsewhere = (settings.eval_env or settings.eval_env_args) and policy_set.policies
+            if settings.eval_every and (unusual or elsewhere):
                 self._evaluate_as_set(1)  # a mistake should show now
             if settings.out:
                 self._saver.open(settings.out, origin)
@@ -253,7 +267,27 @@ class Trainer:
             )
         else:
             self._source = LocalSource(self._factory(), self._policy_set, self._seed())
-        return self._sampling.enter_context(closing(self._source))
+        source, self._source = self._sampling.enter_context(closing(self._source)), None
+        for call in self._calls.made:
+            source.call(call)
+        self._source = source
+        return source
+
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every training environment, or read an attribute. Returns the answers.
+
+        An environment that later replaces one of them gets the same calls.
+        """
+        if self._offline:
+            raise UsageError("This run learns from a dataset, so it has no environments to call.")
+        if not isinstance(name, str):
+            raise UsageError(f"call_envs takes the name of a method, not {name!r:.60}.")
+        return self._calls.make(self._running_source(), MethodCall(name, args, kwargs))
+
+    def _running_source(self) -> Any:
+        if not self._source:
+            self._learners.abandon()
+        return self._source or self._start_sampling()
 
     @property
     def pipelines(self) -> "PipelinesByPolicy":
@@ -285,6 +319,7 @@ class Trainer:
         row = self._row()
         if not steps:
             return row
+        self._calls.warn_of_lost()
         with (
             self._closing_failed_source(),
             Interrupts(bool(saver.folder)) as interrupts,
@@ -306,8 +341,10 @@ class Trainer:
                                 row["evaluation"] = self._evaluate_as_set(settings.eval_episodes)
                             stop |= bool(callback and callback(self, row))
                     finally:
-                        saver.add_row(row, stop)
+                        stop |= self._score.reached(score := self._score.of(row))
+                        saver.add_row(row, score, stop or self._score.evaluated)
                 saver.checkpoint_if_due()
+        self._score.warn_if_unseen()
         return row
 
     @contextmanager
@@ -323,15 +360,14 @@ class Trainer:
         """Sample and learn once. Returns whether that reached the goal."""
         metrics, policy_set, goal = self._metrics, self._policy_set, self._saver.goal
         if not (source := self._source):
-            self._learners.abandon()
             with interrupts.allowed():
-                source = self._start_sampling()
+                source = self._running_source()
         began, ticks = time.perf_counter(), self._next_ticks(source)
         try:
             with interrupts.allowed():
                 rollouts = source.sample(ticks, goal - metrics.env_steps)
             new = sum(rollout.env_steps for rollout in rollouts)
-            now = Round(metrics.env_steps + new, new, ticks, metrics.env_steps + new >= goal)
+            now = Round(metrics.env_steps + new, new, ticks, metrics.env_steps + new >= goal, goal)
             with self._learners.all_or_nothing() if self._saver.folder else nullcontext():
                 self._learners.learn(rollouts, now)
         except BaseException:
@@ -381,27 +417,35 @@ class Trainer:
         seed: int | None = None,
         exploitability: bool = False,
         simulations: int | None = None,
+        env: EnvSource | None = None,
+        env_args: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Play new episodes without learning, as each team in turn if there is an `opponent`.
 
         That is "random", "mcts" or "mcts:SIMULATIONS" (OpenSpiel), a run folder, a loaded policy,
         or a function. Policies act greedily, except against another trained one, where that would
         repeat the same few games; `explore` overrides this. With `simulations`, a policy of
-        `AlphaZero` searches before each move.
+        `AlphaZero` searches before each move. `env` is another environment with the same spaces.
+        Without it, `env_args` are merged into those of training.
         """
-        seed = self._settings.seed if seed is None else seed
-        policy_set = self._policy_set.searching(simulations)
-        factory = indexed(self._factory(), num_workers=0)  # as when a saved run is evaluated
-        factory = dataclasses.replace(factory, copies=self._settings.num_envs)
-        return reports.evaluate(
-            policy_set, factory, episodes, opponent, explore, seed, exploitability
-        )
+        settings = self._settings
+        seed = settings.seed if seed is None else seed
+        if not isinstance(env_args or {}, Mapping):
+            raise UsageError(f"env_args is a dict of arguments, not {env_args!r:.60}.")
+        policy_set = self._policy_set.closed() if env or env_args else self._policy_set
+        if env is None:
+            own = factory_of(self._factory())
+            env, env_args = own.env, {**own.args, **(env_args or {})}
+        factory = dataclasses.replace(factory_of(env, env_args), copies=settings.num_envs)
+        how = episodes, opponent, explore, seed, exploitability, settings.hooks
+        return reports.evaluate(policy_set.searching(simulations), factory, *how)
 
     def _evaluate_as_set(self, episodes: int) -> dict[str, Any]:
-        opponent, simulations = self._settings.eval_opponent, self._settings.eval_simulations
-        # A subclass may override `evaluate` with the arguments that it had before search.
-        search: dict[str, Any] = {"simulations": simulations} if simulations else {}
-        return self.evaluate(episodes, opponent, **search)
+        # A subclass may override `evaluate` with only the arguments of the first release.
+        names = "simulations", "env", "env_args", "seed"
+        given = {name: getattr(self._settings, f"eval_{name}") for name in names}
+        given = {name: each for name, each in given.items() if each not in (None, {})}
+        return self.evaluate(episodes, self._settings.eval_opponent, **given)
 
     def save(self, folder: FilePath) -> None:
         """Write a checkpoint and the metrics so far. An earlier checkpoint there is replaced."""

@@ -1,6 +1,7 @@
 """Ticks from an `ArrayEnv`: its arrays, checked and narrowed to the agents that observe."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import optree
 from gymnasium import Space
 
 from everyturn.envs.array_env import ArrayEnv, ArrayTick
+from everyturn.envs.methods import MethodCall
 from everyturn.envs.tick import (
     Actions,
     Agent,
@@ -51,6 +53,7 @@ class _Group(NamedTuple):
 
 class ArrayEnvs(Envs):
     lockstep = one_seed = True
+    _latest_infos: Any = None
 
     def __init__(self, env: ArrayEnv, size: int, keep_infos: bool) -> None:
         self.env, self.objects, self.size, self._keep_infos = env, [env], size, keep_infos
@@ -92,6 +95,7 @@ class ArrayEnvs(Envs):
 
     def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
         given = _array_tick(self.env.step(self._scattered(actions)), "step")
+        self._latest_infos = given.infos
         terminated, all_terminated = self._ends(given.terminated, "terminated")
         truncated, all_truncated = self._ends(given.truncated, "truncated")
         ending = terminated | truncated | (all_terminated | all_truncated)[:, None]
@@ -115,6 +119,26 @@ class ArrayEnvs(Envs):
             tick.last_infos = self._last_infos(given, ending & ~observes)
         self._ended |= ending
         return tick
+
+    def last_infos(self, envs: Array, whole: bool) -> Any:
+        """Those of the last tick, for every agent that took part."""
+        found: list[dict[Agent, Info]] = []
+        for group in self._groups if self._latest_infos else ():
+            infos = self._latest_infos
+            infos = infos if group.name is None else infos.get(group.name)
+            shape = self.size, group.slots.stop - group.slots.start
+            if not (columns := _per_agent(infos, shape, whole)):
+                continue
+            found = found or [{} for _ in envs]
+            rows, members = _where(self._joined[envs, group.slots])
+            chosen = {key: each[envs[rows], members] for key, each in columns.items()}
+            for i, (row, member) in enumerate(zip(rows.tolist(), members.tolist(), strict=True)):
+                agent = self.agents[group.slots.start + member]
+                found[row][agent] = {key: each[i] for key, each in chosen.items()}
+        return found
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return method.answers(self.env)
 
     def _join(self, observes: Array) -> list[tuple[int, Agent, AgentSpaces]]:
         envs, slots = _where(observes & ~self._joined)
@@ -294,6 +318,18 @@ def _array_tick(result: Any, call: str) -> ArrayTick:
     if not isinstance(result, ArrayTick):
         raise EnvError(f"An ArrayEnv's {call}() must return an et.ArrayTick, not {result!r:.100}.")
     return result
+
+
+def _per_agent(infos: Any, shape: tuple[int, int], whole: bool) -> dict[str, Array]:
+    """The arrays [E, members, ...] in `infos`. Unless `whole`, those with one entry for each."""
+    found = {}
+    for key, value in infos.items() if isinstance(infos, Mapping) else ():
+        if isinstance(value, Mapping):
+            found |= {f"{key}/{name}": x for name, x in _per_agent(value, shape, whole).items()}
+        elif key != MASK and tuple(size := getattr(value, "shape", ()))[:2] == shape:
+            if whole or math.prod(size[2:]) == 1:
+                found[key] = _numpy(value, key)
+    return found
 
 
 def _numpy(value: Any, name: str) -> Array:

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from everyturn.envs.infos import numbers_in
+from everyturn.envs.methods import MethodCall
 from everyturn.envs.sharing import require_distinct
 from everyturn.envs.tick import Agent, Info
 from everyturn.errors import EnvError
@@ -45,6 +47,7 @@ class Adapter(ABC):
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         self.env, self.keep_infos = env, keep_infos
         self.now = 0  # steps since the reset, for messages
+        self.endings: dict[Agent, Info] = {}  # the infos with which agents of this episode ended
 
     @property
     def agents(self) -> list[Agent]:
@@ -68,6 +71,19 @@ class Adapter(ABC):
             return method() if callable(method) else None
         except NotImplementedError:  # any other error is a mistake for the user to see
             return None
+
+    def note_endings(self, infos: Any, agents: Iterable[Agent]) -> None:
+        for agent in agents if isinstance(infos, Mapping) else ():
+            if isinstance(info := infos.get(agent), Mapping) and info:
+                self.endings[agent] = dict(info)
+
+    def last_infos(self, whole: bool) -> Mapping[Agent, Info]:
+        """Only numbers are sure to be able to leave a subprocess."""
+        found, self.endings = self.endings, {}
+        return found if whole else {agent: numbers_in(info) for agent, info in found.items()}
+
+    def invoke(self, method: MethodCall) -> Any:
+        return method.answers(self.env)[0]
 
     def render(self) -> Any:
         return self.env.render()
@@ -161,6 +177,12 @@ class AdapterGroup:
 
     def states(self, envs: Array) -> list[Any]:
         return self.call("state", dict.fromkeys(envs.tolist()).items())
+
+    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
+        return self.call("last_infos", [(env, whole) for env in envs.tolist()])
+
+    def invoke(self, method: MethodCall) -> list[Any]:
+        return self.call("invoke", [(env, method) for env in range(self.size)])
 
     def close(self) -> None:
         for adapter in self.adapters:

@@ -16,6 +16,7 @@ from everyturn.envs.adapters.base import (
     copy_info,
     unpack,
 )
+from everyturn.envs.methods import MethodCall
 from everyturn.envs.single_agent import SingleAgentEnvs
 from everyturn.envs.tick import Actions, SeedOf, Tick
 from everyturn.errors import EnvError
@@ -51,12 +52,14 @@ class GymAdapter(Adapter):
             unpack(result, "step", STEP)
         obs, reward, terminated, truncated, info = result
         obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
-        info = self._info(info) if info or self._action_masks else {}
         self.now += 1
         if terminated is not False:
             terminated = checked_flag(terminated, "terminated", SINGLE_AGENT, self.now)
         if truncated is not False:
             truncated = checked_flag(truncated, "truncated", SINGLE_AGENT, self.now)
+        if terminated or truncated:
+            self.note_endings({SINGLE_AGENT: info}, [SINGLE_AGENT])
+        info = self._info(info) if info or self._action_masks else {}
         return obs, reward, terminated, truncated, info
 
     def _info(self, info: Info) -> Info:
@@ -110,6 +113,12 @@ class GymEnvs(SingleAgentEnvs):
 
     def states(self, envs: Array) -> list[Any]:
         return self.group.states(envs)
+
+    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
+        return self.group.last_infos(envs, whole)
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return self.group.invoke(method)
 
     def render(self) -> Any:
         return self.group.adapters[0].render()

@@ -68,6 +68,8 @@ class GymTuplesAdapter(Adapter):
         terminated = checked_flag(terminated, "terminated", "agent_0", self.now)
         over = checked_flag(truncated, "truncated", "agent_0", self.now) or terminated
         seen, paid = self._by_agent(obs, "observations"), self._by_agent(rewards, "rewards")
+        if over:
+            self.note_endings(dict.fromkeys(self._places, info), self._places)
         return Answer(seen, self._infos(info), paid, {}, over, terminated)
 
     def _by_agent(self, values: Any, name: str) -> dict[Agent, Any]:

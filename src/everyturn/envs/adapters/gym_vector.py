@@ -8,10 +8,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from everyturn.envs.adapters.base import RESET, STEP, copy_info, unpack
+from everyturn.envs.methods import MethodCall
 from everyturn.envs.sharing import require_distinct
 from everyturn.envs.single_agent import SingleAgentEnvs
 from everyturn.envs.tick import Actions, Info, SeedOf, Tick
 from everyturn.errors import EnvError, UsageError
+from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, Tree, objects, snapshot
 from everyturn.spaces.masks import MASK
@@ -79,6 +81,19 @@ class VectorEnvs(SingleAgentEnvs):
         elif self._mode is AutoresetMode.DISABLED and len(ended):
             self._keep(*self.env.reset(options={"reset_mask": np.isin(self._all, ended)}))
         return self._first(ended, *self._seen(ended), True) if len(ended) else None
+
+    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
+        infos: Any = self._infos
+        final = self._mode is AutoresetMode.SAME_STEP
+        if isinstance(infos, list | tuple):
+            rows = [infos[env].get("final_info", {}) if final else infos[env] for env in envs]
+        else:
+            infos = infos.get("final_info", {}) if final else infos
+            rows = [_row(infos, env) for env in envs.tolist()]
+        return [{SINGLE_AGENT: row} for row in rows]
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return method.answers(self.env)
 
     def close(self) -> None:
         self.env.close()

@@ -40,7 +40,7 @@ class AECAdapter(_ZooAdapter):
     def reset(self, seed: int | None) -> Answer:
         if seed is not None or not self._restarted:
             self.env.reset(seed=seed)
-        self.now, self._restarted = 0, False
+        self.now, self._restarted, self.endings = 0, False, {}
         return self._answer()
 
     def step(self, actions: dict[Agent, Tree]) -> Answer:
@@ -64,6 +64,7 @@ class AECAdapter(_ZooAdapter):
             if not (terminated or truncated):
                 return answer
             answer.ended[agent] = terminated
+            self.note_endings({agent: info}, [agent])
             if obs is None:
                 del answer.obs[agent]
             alone = len(env.agents) == 1
@@ -93,7 +94,7 @@ class ParallelAdapter(_ZooAdapter):
 
     def reset(self, seed: int | None) -> Answer:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", RESET)
-        self.now = 0
+        self.now, self.endings = 0, {}
         due = self._due(self._live(obs))
         return Answer(
             {agent: snapshot(obs[agent]) for agent in due}, self.copy_infos(infos, due), {}, {}
@@ -109,6 +110,7 @@ class ParallelAdapter(_ZooAdapter):
         ended.update({agent: False for agent in acted if agent not in live and agent not in ended})
         due = self._due(live)
         seen = {agent: snapshot(obs[agent]) for agent in obs if agent in due or agent in ended}
+        self.note_endings(infos, ended)
         infos = self.copy_infos(infos, seen | ended)
         return Answer(seen, infos, dict(by_agent(rewards)), ended, not live, any(ended.values()))
 

@@ -68,7 +68,7 @@ class RLlibAdapter(Adapter):
     def reset(self, seed: int | None) -> Answer:
         obs, infos = unpack(self.env.reset(seed=seed), "reset", RESET)
         obs = _copied(obs)
-        self.now, self._playing = 0, set(obs)
+        self.now, self._playing, self.endings = 0, set(obs), {}
         return Answer(obs, self.copy_infos(infos, obs), {}, {})
 
     def step(self, actions: dict[Agent, Tree]) -> Answer:
@@ -81,6 +81,7 @@ class RLlibAdapter(Adapter):
         over, terminated = ALL in ended or self.now >= self._limit, ended.pop(ALL, False)
         self._playing.update(obs)
         leaving = [*(self._playing if over else ended)]  # they may get an info and no observation
+        self.note_endings(infos, [*leaving, *_NOT_AGENTS] if over else leaving)
         infos = self.copy_infos(infos, [*obs, *leaving])
         self._playing.difference_update(leaving)
         return Answer(obs, infos, rewards, ended, over, terminated)

@@ -1,0 +1,39 @@
+"""The metric that chooses the best checkpoint, and that may stop a run."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from everyturn.errors import suggest
+from everyturn.training.metrics import scalars
+from everyturn.training.settings import RunSettings
+
+
+class Score:
+    """Higher is better. For a metric whose name follows a minus sign, it is the negative."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self._chosen, self._goal = settings.best_by, settings.stop_at
+        name = self._chosen or ("evaluation/return" if settings.eval_every else "return")
+        self._metric, self._sign = name.removeprefix("-"), -1 if name.startswith("-") else 1
+        self.evaluated = self._metric.startswith("evaluation/")
+        self._seen: set[str] = set()
+
+    def of(self, row: Mapping[str, Any]) -> float | None:
+        found = scalars(row)
+        if self._metric not in self._seen:
+            self._seen |= found.keys()
+        value = found.get(self._metric, math.nan)
+        return self._sign * value if math.isfinite(value) else None
+
+    def reached(self, score: float | None) -> bool:
+        return score is not None and self._goal is not None and score >= self._sign * self._goal
+
+    def warn_if_unseen(self) -> None:
+        if self._chosen and self._metric not in self._seen:
+            warnings.warn(
+                f"best_by names {self._metric!r}, which no row of metrics has had. "
+                f"{suggest(self._metric, self._seen)}",
+                stacklevel=3,
+            )
