@@ -5,6 +5,8 @@ nav:
   - Getting started: index.md
   - Guides:
       - Command line and configs: command-line.md
+      - Monitor and steer a run: monitoring.md
+      - Serve a policy: serving.md
       - Environments: environments.md
       - Array environments: arrays.md
       - Spaces and models: spaces.md
@@ -20,6 +22,7 @@ nav:
       - Datasets and cloning: datasets.md
       - Export: export.md
       - Clusters and recovery: clusters.md
+      - Coming from Stable-Baselines3: stable-baselines3.md
       - Coming from RLlib: rllib.md
   - Measurements:
       - Speed: speed.md

@@ -208,6 +208,7 @@ def test_a_model_takes_the_place_of_the_residual_network():
 
 CHANGES = {
     "lr": 0.1,
+    "lr_decay": True,
     "gamma": 0.5,
     "hidden": 4,
     "max_grad_norm": 1e-9,

@@ -79,6 +79,7 @@ def doubled(column):
 
 COMMON = {
     "lr": 0.01,
+    "lr_decay": True,
     "hidden": 5,
     "max_grad_norm": 1e-9,
     "normalize_obs": True,
@@ -116,6 +117,9 @@ TRIES = {
         "minibatch_size": 4,
         "entropy": 0.5,
         "clip": 0.001,
+        "value_clip": 0.001,
+        "target_kl": 1e-9,
+        "recompute_advantages": True,
         "gae_lambda": 0.1,
         "value_weight": 9.0,
         "log_std": 0.3,
@@ -171,6 +175,12 @@ TRIES = {
         "eval_episodes": Try(3, {"eval_every": 16}),
         "eval_opponent": Try("random", {"eval_every": 16}),
         "eval_simulations": Try(4, {"eval_every": 16}),
+        "eval_env": Try(lambda: Turns(BOX, 5), {"eval_every": 16}),
+        "eval_env_args": Try({"length": 5}, {"eval_every": 16}),
+        "eval_seed": Try(5, {"eval_every": 16}),
+        "best_by": Try("-env_steps", {"stop_at": 1e9, "report_every": 8}),
+        "stop_at": Try(-1e9, {"report_every": 8}),
+        "hooks": lambda episode: {"length": episode.length},
         "tensorboard": Try(True, {"out": "run"}),
     },
 }

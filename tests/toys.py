@@ -130,3 +130,22 @@ def weights_of(trainer, name="policy"):
 def loaded(trainer, folder, **code):
     trainer.save(folder)
     return et.load_policy(folder, **code)
+
+
+class Levelled(Toy):
+    """Its info has its level."""
+
+    broken = False
+
+    def __init__(self):
+        super().__init__(length=2, info=lambda t: {"level": self.level})
+        self.level = 0
+
+    def raise_level(self, by):
+        self.level += by
+        return self.level
+
+    def step(self, action):
+        if self.broken:
+            raise RuntimeError("It is broken.")
+        return super().step(action)

@@ -63,8 +63,9 @@ class EpochLearner(Learner):
         return {name: single_precision(column) for name, column in tensors.items()}
 
     def run_epoch(self, tensors: Batch, grid: Array, reporting: bool) -> bool:
-        """One pass over the sequences `grid` [S, T] of rows, in minibatches. False if a limit ends it.
+        """One pass over the sequences `grid` [S, T] of rows, in minibatches.
 
+        It returns False if a limit ends it early.
         -1 in the grid is padding. A graph needs one shape, so it gets whole sequences of padding.
         """
         most = max(1, self.data.minibatch_size // grid.shape[1])

@@ -19,7 +19,7 @@ from everyturn.sampling.writer import LogWriter
 from everyturn.search.gumbel import SearchResult
 from everyturn.search.making import positions_of
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, BadValueError, Tree, snapshot, tree_map
+from everyturn.spaces.layout import Array, BadValueError, Tree, snapshot
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import FilePath
 from everyturn.storage.ownership import exporting
@@ -225,8 +225,10 @@ class SavedPolicy:
         self, obs: Tree, agent_ids: Any, rewards: Any, infos: Infos, keep: bool
     ) -> tuple[Histories, Array]:
         """Where a batch has been written, and its rows [N]."""
-        first = infos if isinstance(infos, Mapping | None) else _stacked_masks(infos[:1])
-        self._follow_masks(obs, first, True)
+        if isinstance(infos, Mapping | None) or self._actor.spaces.masks.in_obs:
+            self._follow_masks(obs, infos, True)
+        else:
+            self._follow_masks(obs, next(iter(infos), None), False)
         seen, paid = self._checked(obs, rewards, infos, True)
         count, remembers = len(paid), bool(self._actor.views)
         if agent_ids is None and not remembers:
@@ -276,8 +278,3 @@ class SavedPolicy:
 
     def _mapping(self, name: str, explore: bool) -> PolicyMapping:
         return self._policy_set._mapping(name, explore)
-
-
-def _stacked_masks(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The masks of one info or none, with a first axis."""
-    return {MASK: tree_map(lambda x: [x], info[MASK]) for info in infos if info and MASK in info}

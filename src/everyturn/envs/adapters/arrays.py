@@ -324,11 +324,11 @@ def _per_agent(infos: Any, shape: tuple[int, int], whole: bool) -> dict[str, Arr
     """The arrays [E, members, ...] in `infos`. Unless `whole`, those with one entry for each."""
     found = {}
     for key, value in infos.items() if isinstance(infos, Mapping) else ():
+        size = tuple(getattr(value, "shape", ()))
         if isinstance(value, Mapping):
             found |= {f"{key}/{name}": x for name, x in _per_agent(value, shape, whole).items()}
-        elif key != MASK and tuple(size := getattr(value, "shape", ()))[:2] == shape:
-            if whole or math.prod(size[2:]) == 1:
-                found[key] = _numpy(value, key)
+        elif key != MASK and size[:2] == shape and (whole or math.prod(size[2:]) == 1):
+            found[key] = _numpy(value, key)
     return found
 
 

@@ -1,0 +1,70 @@
+"""Calls of the training environments' own methods."""
+
+import functools
+import warnings
+
+import gymnasium
+import pytest
+
+import everyturn as et
+from tests.toys import QUICK, Crowd, Levelled
+
+PPO = et.PPO(**QUICK)
+
+
+def wrapped():
+    return gymnasium.wrappers.TimeLimit(gymnasium.Wrapper(Levelled()), 99)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (wrapped, {"num_envs": 2}),
+        (wrapped, {"num_envs": 2, "processes": 2}),
+        (functools.partial(gymnasium.vector.SyncVectorEnv, [wrapped] * 2), {}),
+        (
+            lambda: gymnasium.vector.VectorWrapper(gymnasium.vector.AsyncVectorEnv([wrapped] * 2)),
+            {},
+        ),
+    ],
+)
+def test_a_call_reaches_every_environment_through_its_wrappers(env, settings):
+    with et.Trainer(env, PPO, **settings) as trainer:
+        assert trainer.call_envs("raise_level", by=2) == [2, 2]
+        with pytest.raises(et.UsageError, match="no method 'rise_level'"):
+            trainer.call_envs("rise_level")
+        assert trainer.call_envs("level") == [2, 2]
+        assert trainer.train(32)["info"] == {"level": 2}
+        assert trainer.evaluate(1)["info"] == {"level": 0}
+
+
+def test_a_call_reaches_a_multi_agent_environment():
+    trainer = et.Trainer(Crowd, PPO, num_envs=2)
+    assert trainer.call_envs("length") == [4, 4]
+    with pytest.raises(et.UsageError, match="length is 4, no method"):
+        trainer.call_envs("length", 5)
+
+
+def test_environments_that_replace_failed_ones_get_the_calls_too():
+    trainer = et.Trainer(Levelled, PPO, num_envs=2)
+    trainer.call_envs("raise_level", 1), trainer.call_envs("raise_level", 2)
+    Levelled.broken = True
+    try:
+        with pytest.raises(RuntimeError, match="broken"):
+            trainer.train(32)
+    finally:
+        Levelled.broken = False
+    assert trainer.train(32)["info"] == {"level": 3}
+
+
+def test_a_resumed_run_says_which_calls_it_has_lost(tmp_path):
+    trainer = et.Trainer(Levelled, PPO)
+    trainer.call_envs("raise_level", 3), trainer.call_envs("level")
+    trainer.save(tmp_path)
+    with pytest.warns(UserWarning, match=r"made call_envs\('raise_level', 3\)\. "):
+        et.Trainer.load(tmp_path, env=Levelled).train(8)
+    resumed = et.Trainer.load(tmp_path, env=Levelled)
+    resumed.call_envs("raise_level", 3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert resumed.train(64)["info"] == {"level": 3}
