@@ -25,7 +25,7 @@ from tests.schedules import (
     steps_of,
     view_arguments,
 )
-from tests.toys import QUICK, Crowd, Numbered, Toy, counting, keeper, weights_of
+from tests.toys import QUICK, Crowd, Levelled, Numbered, Toy, counting, keeper, weights_of
 
 pytestmark = [
     pytest.mark.xdist_group("ray"),
@@ -96,6 +96,20 @@ def ends(pid):
 
 @pytest.mark.usefixtures("cluster")
 class TestOnOneNode:
+    def test_calls_and_hooks_reach_workers_and_their_replacements(self):
+        def where(episode):
+            return {"elsewhere": os.getpid() != driver}
+
+        driver, settings = os.getpid(), {"workers": 1, "num_envs": 2, "hooks": where}
+        with et.Trainer(Levelled, et.PPO(**QUICK), **settings) as trainer:
+            assert trainer.call_envs("raise_level", 2) == [2, 2]
+            with pytest.raises(et.UsageError, match="no method 'rise_level'"):
+                trainer.call_envs("rise_level")
+            assert trainer.train(32)["info"] == {"elsewhere": 1, "level": 2}
+            ray.kill(trainer._source._seats[0].handle)
+            assert trainer.call_envs("raise_level", 1) == [3, 3]
+            assert trainer.train(32)["restarts"] == 1
+
     def test_a_config_says_which_worker_it_is_on_and_a_wrapper_warns_once(self):
         def make(config):
             return gymnasium.wrappers.NormalizeObservation(Numbered(config))

@@ -54,7 +54,7 @@ class Worker:
             self.call(method)
 
     def call(self, method: Any) -> list[Any]:
-        return self._collector.envs.call(method)
+        return self._collector.call(method)
 
     def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any]) -> Any:
         """A rollout, and the records of any policies that the learner does not know yet."""

@@ -111,6 +111,9 @@ class Envs(ABC):
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...
 
+    def start(self, seed_of: SeedOf) -> None:  # noqa: B027
+        """Do now whatever the next `reset` would do before it begins episodes."""
+
     @abstractmethod
     def reset(self, seed_of: SeedOf) -> Tick:
         """Begin an episode in every environment."""

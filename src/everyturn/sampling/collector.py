@@ -14,6 +14,7 @@ import numpy as np
 
 from everyturn.envs.infos import means_of, numbers_in
 from everyturn.envs.making import make_envs
+from everyturn.envs.methods import MethodCall
 from everyturn.envs.sharing import Lease
 from everyturn.envs.state import GlobalState
 from everyturn.envs.tick import Actions, Agent, ContractError, Observations, Tick
@@ -108,6 +109,11 @@ class Collector:
             self._numbers[actor], self._names = number, self._names | {number: actor.name}
             self._touched = np.zeros(max(self.writers) + 1, bool)
         return self.writers[self._numbers[actor]]
+
+    def call(self, method: MethodCall) -> list[Any]:
+        if not self._running:  # or else the start would undo the call
+            self.envs.start(self._seed_of)
+        return self.envs.call(method)
 
     def sample(self, steps: int) -> Rollout:
         self.advance(steps)

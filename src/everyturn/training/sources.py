@@ -27,7 +27,7 @@ class LocalSource(Source):
         return [self.collector.sample(ticks)]
 
     def call(self, method: MethodCall) -> list[Any]:
-        return self.collector.envs.call(method)
+        return self.collector.call(method)
 
     def close(self) -> None:
         self.collector.close()

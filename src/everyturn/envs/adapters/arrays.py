@@ -54,6 +54,7 @@ class _Group(NamedTuple):
 class ArrayEnvs(Envs):
     lockstep = one_seed = True
     _latest_infos: Any = None
+    _awaits_reset = False
 
     def __init__(self, env: ArrayEnv, size: int, keep_infos: bool) -> None:
         self.env, self.objects, self.size, self._keep_infos = env, [env], size, keep_infos
@@ -69,10 +70,16 @@ class ArrayEnvs(Envs):
     def spaces(self, agent: Agent) -> AgentSpaces:
         return self._spaces[agent]
 
+    def start(self, seed_of: SeedOf) -> None:
+        if not self._awaits_reset:
+            seed = seed_of(0)  # None when it starts again after an error
+            self._seed = (self._seed + 1) % 2**31 if seed is None else seed
+            self.env.start(self.size, self._seed)
+            self._awaits_reset = True
+
     def reset(self, seed_of: SeedOf) -> Tick:
-        seed = seed_of(0)  # None when it starts again after an error
-        self._seed = (self._seed + 1) % 2**31 if seed is None else seed
-        self.env.start(self.size, self._seed)
+        self.start(seed_of)
+        self._awaits_reset = False
         return self.restart(self._all, seed_of)
 
     def restart(self, ended: Array, seed_of: SeedOf) -> Tick:
@@ -322,7 +329,7 @@ def _array_tick(result: Any, call: str) -> ArrayTick:
 
 def _per_agent(infos: Any, shape: tuple[int, int], whole: bool) -> dict[str, Array]:
     """The arrays [E, members, ...] in `infos`. Unless `whole`, those with one entry for each."""
-    found = {}
+    found: dict[str, Array] = {}
     for key, value in infos.items() if isinstance(infos, Mapping) else ():
         size = tuple(getattr(value, "shape", ()))
         if isinstance(value, Mapping):
