@@ -24,7 +24,7 @@ def test_the_rate_falls_to_zero_over_the_run_and_a_resume_goes_on(tmp_path):
     with et.Trainer(Toy, algorithm, num_envs=2, report_every=1, out=tmp_path) as trainer:
         trainer.train(64, watch)
     et.Trainer.load(tmp_path, env=Toy).train(32, watch)
-    assert rates == pytest.approx([0.4, 0.3, 0.2, 0.1])
+    assert rates == pytest.approx([0.35, 0.25, 0.15, 0.05])
 
 
 @pytest.mark.parametrize(("target_kl", "updates"), [(1e-7, 2), (1e9, 8)])

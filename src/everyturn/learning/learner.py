@@ -70,8 +70,9 @@ class Learner(ABC):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         """`rollouts` hold this policy's steps alone."""
         self._set_clock(now.env_steps)
-        if self.algorithm.lr_decay and now.goal:  # by the round's start, so the last one learns too
-            self.policy.scheduled["lr"] *= max(0.0, 1 - (now.env_steps - now.new_steps) / now.goal)
+        if self.algorithm.lr_decay and now.goal:
+            middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
+            self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.goal)
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]
         self.policy.masked |= any(MASK in log.extras for log in logs)
         if getattr(self.data, "whole_episodes", False):
