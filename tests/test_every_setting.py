@@ -96,6 +96,7 @@ REPLAY = COMMON | {
     "buffer_size": 8,
     "learning_starts": 24,
     "prioritized": True,
+    "hindsight": 0.5,
     "priority_alpha": Try(0.1, {"prioritized": True}),
     "priority_beta": Try(1.0, {"prioritized": True}),
 }
@@ -185,7 +186,9 @@ TRIES = {
     },
 }
 REFUSED = {
-    et.QMIX: {"n_step"},
+    et.DQN: {"hindsight"},
+    et.SAC: {"hindsight"},
+    et.QMIX: {"n_step", "hindsight"},
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
     RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS}
     | {"eval_simulations", "ordered_obs", "pointer", "action_order"},

@@ -59,9 +59,13 @@ class DQN(tk.OffPolicy):
         return self.sequence_length or (8 if self.lstm else None)
 
     def data(self) -> tk.Replay:
+        if self.hindsight and self.n_step == DQN.model_fields["n_step"].default:
+            data = super().data().replace(n_step=1)  # the default yields to hindsight
+        else:
+            data = super().data()
         if not (length := self._length()):
-            return super().data()
-        return super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
+            return data
+        return data.replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
 
     def network(self, spec: tk.Spec) -> QNetwork:
         net, fields = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields

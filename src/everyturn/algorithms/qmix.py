@@ -49,6 +49,7 @@ class QMIX(DQN):
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 256
     train_every: tk.Count = 16
     n_step: Annotated[tk.Count, tk.Needs(None)] = 1
+    hindsight: Annotated[tk.Share, tk.Needs(None)] = 0.0
     sequence_length: Annotated[tk.Count, Field(le=65_536)] = 8
     mixer: Literal["qmix", "vdn"] = "qmix"
     """How the members' values make the team's: by a monotonic network, or by their sum."""

@@ -30,3 +30,8 @@ class MethodCall(NamedTuple):
         raise UsageError(
             f"The environment has no method {self.name!r}. {suggest(self.name, known)}"
         )
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """That of the outermost wrapper that has it, or None."""
+    return next((getattr(x, name) for x in (env, *layers(env)) if hasattr(x, name)), None)

@@ -79,6 +79,7 @@ class Replay(Played):
     prioritized: bool = False
     priority_alpha: Share = 0.6
     priority_beta: Schedule = 0.4
+    hindsight: Share = 0.0
     sequence_length: Count | None = None
     """Draw sequences of up to so many steps, by step and then by sequence."""
     burn_in: Whole = 0

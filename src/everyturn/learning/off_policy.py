@@ -28,6 +28,8 @@ class OffPolicy(Algorithm):
     """How strongly, if `prioritized`."""
     priority_beta: Annotated[Schedule, Needs("prioritized")] = 0.4
     """How far importance weights undo that, from 0 to 1."""
+    hindsight: Share = 0.0
+    """The share of replayed steps whose goal is replaced by one that the agent reached later."""
 
     def data(self) -> Replay:
         shared = Replay.model_fields.keys() & OffPolicy.model_fields.keys()

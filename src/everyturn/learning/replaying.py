@@ -19,6 +19,7 @@ from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors
 from everyturn.models.policy import Policy
 from everyturn.replay.buffer import ReplayBuffer, refitted
+from everyturn.replay.hindsight import Hindsight
 from everyturn.replay.spans import fold
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
@@ -44,6 +45,14 @@ class ReplayLearner(Learner):
             )
         if data.burn_in and not data.sequence_length:
             raise UsageError(f"In {self.name}.data, burn_in has no effect without sequence_length.")
+        if data.hindsight and (
+            data.n_step > 1 or data.sequence_length or data.joint or policy.views
+        ):
+            raise UsageError(
+                "hindsight replays single steps with a new goal, so it takes no n_step, no "
+                "sequences or memory, and no views."
+            )
+        self.hindsight: Hindsight | None = None  # the trainer gives it, from the environment
         alpha = data.priority_alpha * (data.prioritized and not data.joint)  # a team has its own
         self.updater.prioritized = data.prioritized
         self.buffer = ReplayBuffer(
@@ -138,10 +147,16 @@ class ReplayLearner(Learner):
         """A batch after the connectors. Those of the learner see each step, not sums of them."""
         data, algorithm = self.data, self.algorithm
         wanted = data.batch_size, data.n_step, algorithm.gamma, self.beta(), algorithm.discount_by
+        if self.hindsight:
+            steps = self.buffer.sample(*wanted)
+            place = self.buffer._place_of(steps["indexes"])
+            steps = self.hindsight.relabel(*place, steps, data.hindsight, self.rng)
+            steps["discounts"] = np.float32(self._derived(steps, "discounts", {}))
+            return self.connect(steps)
         if data.n_step == 1 or not self.policy.pipelines.on_batches:
             return self.connect(self.buffer.sample(*wanted))
-        steps = self.connect(self.buffer._sample_steps(*wanted))
-        spans = steps and fold(steps, data.n_step)
+        single = self.connect(self.buffer._sample_steps(*wanted))
+        spans = single and fold(single, data.n_step)
         return spans if spans and len(spans["t"]) else None
 
     def replay(self) -> None:

@@ -132,6 +132,11 @@ class ReplayBuffer:
         if self._priorities is not None:
             self._priorities.update(slots, errors)
 
+    def _place_of(self, indexes: Array) -> tuple[Log, Array]:
+        """The log and the rows [N] of steps that were just drawn."""
+        assert self._ring is not None
+        return self._ring.log, self._ring.rows[indexes % self._capacity]
+
     def _reserve(self, obs: Layout, actions: Layout) -> None:
         """Fix the spaces of an empty buffer now, or raise if its capacity cannot fit in memory."""
         if self._ring is None:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from threadpoolctl import ThreadpoolController
 
+from everyturn.envs.methods import attribute_of
 from everyturn.errors import UsageError
 from everyturn.learning.algorithm import data_of
 from everyturn.learning.data import Replay
@@ -23,12 +24,14 @@ from everyturn.learning.teams import MemberLearner, TeamLearner, undeclared
 from everyturn.models.encoders import CustomEncoder
 from everyturn.policies.spec import TrainedPolicy, seed_for
 from everyturn.policies.training_set import TrainingSet
+from everyturn.replay.hindsight import Hindsight
 from everyturn.sampling.rollout import Rollout
 from everyturn.training.settings import RunSettings
 from everyturn.training.sources import DatasetSource
 from everyturn.training.stored_weights import StartingRuns
 
 _UPDATES_WORTH_COMPILING = 40_000
+_GOAL_METHODS = ("compute_reward", "compute_terminated")
 _SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than they give
 
 
@@ -56,8 +59,13 @@ class Learners(dict[str, Learner]):
     """By the names of their policies."""
 
     def __init__(
-        self, policy_set: TrainingSet, settings: RunSettings, start: StartingRuns | None = None
+        self,
+        policy_set: TrainingSet,
+        settings: RunSettings,
+        start: StartingRuns | None,
+        make_env: Callable[[], Any],
     ) -> None:
+        self._goal_env = functools.cache(make_env)  # a copy that only computes rewards
         self._policy_set, self._settings, self._start = policy_set, settings, start
         if start:  # as in a resumed run, what was trained apart stays apart
             policy_set.owners.separate = start.separate
@@ -97,10 +105,21 @@ class Learners(dict[str, Learner]):
         if not isinstance(data, Replay):
             return EpochLearner(policy, data, seed)
         if not data.joint:
-            return (SequenceLearner if data.sequence_length else ReplayLearner)(policy, data, seed)
+            learner = (SequenceLearner if data.sequence_length else ReplayLearner)(
+                policy, data, seed
+            )
+            if data.hindsight:
+                methods = (attribute_of(self._goal_env(), x) for x in _GOAL_METHODS)
+                learner.hindsight = Hindsight(policy.spaces.obs, *methods)
+            return learner
         if not (own := [team for team in teams if policy in team.policies]):
             raise undeclared(type(policy.algorithm).__name__, policy.probe.agent)
         return MemberLearner(policy, data, seed, own)
+
+    def close(self) -> None:
+        if self._goal_env.cache_info().currsize and hasattr(env := self._goal_env(), "close"):
+            self._goal_env.cache_clear()
+            env.close()
 
     def ticks(self, num_envs: int) -> int:
         """The length of a round: the shortest that any algorithm asks for."""

@@ -164,7 +164,9 @@ class Trainer:
         )
         self._settings = policy_set.settings = settings.model_copy(update={"num_envs": num_envs})
         start = StartingRuns(settings.start_from) if settings.start_from and not origin else None
-        self._learners, self._metrics = Learners(policy_set, self._settings, start), Metrics()
+        make_env = functools.partial(_new_env, env, settings.env_args)
+        self._learners = Learners(policy_set, self._settings, start, make_env)
+        self._metrics = Metrics()
         self._env, self._starts, self._ticks_owed = env, 0, 0
         self._calls, self._score = EnvCalls(), Score(self._settings)
         parts = policy_set, self._learners, self._metrics, self._calls
@@ -464,7 +466,12 @@ class Trainer:
                 self._saver.finish()
         finally:
             self._source = None
+            self._learners.close()
             _release(self._sampling, self._saver)
+
+
+def _new_env(env: Any, args: Mapping[str, Any]) -> Any:
+    return factory_of(env, args)()
 
 
 def _release(sampling: ExitStack, saver: Saver) -> None:

@@ -1,0 +1,109 @@
+"""Hindsight replay on goal environments."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import everyturn as et
+from tests.toys import LINE, Toy, keeper
+
+
+class Bits(gymnasium.Env):
+    """Flip bits until they match the goal. Random play almost never does."""
+
+    def __init__(self, size=12):
+        bits = spaces.MultiBinary(size)
+        self.observation_space = spaces.Dict(achieved_goal=bits, desired_goal=bits)
+        self.action_space, self.size = spaces.Discrete(size), size
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits, self.goal = self.np_random.integers(2, size=(2, self.size), dtype=np.int8)
+        self.t = 0
+        return {"achieved_goal": self.bits, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.bits[action] ^= 1
+        self.t, done = self.t + 1, self.compute_terminated(self.bits, self.goal, {})
+        obs = {"achieved_goal": self.bits, "desired_goal": self.goal}
+        return obs, done - 1.0, done, self.t == self.size, {"is_success": done}
+
+    def compute_reward(self, achieved, desired, info):
+        return (achieved == desired).all(axis=-1) - 1.0
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool((achieved == desired).all())
+
+
+class Counter(Toy):
+    """Its achieved goal is 100 times the episode's number, plus the step."""
+
+    def __init__(self, config):
+        def observe(t):
+            self.episode += not t
+            return {"achieved_goal": [100 * self.episode + t], "desired_goal": [-1]}
+
+        super().__init__(spaces.Dict(achieved_goal=LINE, desired_goal=LINE), None, 4, observe)
+        self.episode, self.end = 1000 * config.vector_index, "truncated"
+
+    def compute_reward(self, achieved, desired, info):
+        return 10 + (desired - achieved)[:, 0]
+
+    def compute_terminated(self, achieved, desired, info):
+        return achieved[0] == desired[0]
+
+
+def test_a_goal_is_drawn_evenly_from_the_rest_of_its_episode():
+    kept, keep = keeper()
+    algorithm = et.DQN(hindsight=0.75, gamma=0.5, buffer_size=50, learning_starts=100, hidden=4)
+    trainer = et.Trainer(Counter, algorithm, num_envs=3, learner=[keep])
+    kept.clear()
+    trainer.train(300)
+    rows = {key: np.concatenate([x[key] for x in kept]) for key in ("t", "rewards", "discounts")}
+    goals, again, reached = (
+        np.concatenate([x[column][part][:, 0] for x in kept])
+        for column, part in [
+            ("obs", "desired_goal"),
+            ("new_obs", "desired_goal"),
+            ("new_obs", "achieved_goal"),
+        ]
+    )
+    new, ahead = goals >= 0, goals - reached
+    assert new.mean() == pytest.approx(0.75, abs=0.03) and (goals == again).all()
+    assert (ahead[new] >= 0).all() and (ahead + rows["t"])[new].max() == 3
+    assert (rows["rewards"] == np.where(new, 10 + ahead, 1)).all()
+    assert (rows["discounts"] == np.where(ahead == 0, 0, 0.5)).all()
+    first = np.bincount(ahead[new & (rows["t"] == 0)].astype(int))
+    assert first / first.sum() == pytest.approx([0.25] * 4, abs=0.08)
+
+
+def test_dqn_learns_to_flip_bits_only_with_hindsight():
+    def success(hindsight):
+        algorithm = et.DQN(
+            hindsight=hindsight, n_step=1, lr=2e-3, gamma=0.9, epsilon=0.2, hidden=128
+        )
+        trainer = et.Trainer(Bits, algorithm, num_envs=4)
+        trainer.train(8000)
+        return trainer.evaluate(100)["info"]["is_success"]
+
+    assert success(0.8) > 0.7 > 0.1 > success(0)
+
+
+def without_method():
+    return Toy(Bits().observation_space)
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "settings", "message"),
+    [
+        (Toy, {}, {}, "needs a Dict observation"),
+        (without_method, {}, {}, "compute_reward"),
+        (Bits, {"n_step": 3}, {}, "single steps"),
+        (Bits, {"lstm": 3}, {}, "single steps"),
+        (Bits, {}, {"views": {"before": et.View(shift=-1)}}, "single steps"),
+    ],
+)
+def test_what_hindsight_cannot_relabel_is_refused(env, algorithm, settings, message):
+    with pytest.raises(et.UsageError, match=message):
+        et.Trainer(env, et.DQN(hindsight=0.8, **algorithm), **settings)
