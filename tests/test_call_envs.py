@@ -48,6 +48,7 @@ def test_a_call_reaches_a_multi_agent_environment():
 def test_environments_that_replace_failed_ones_get_the_calls_too():
     trainer = et.Trainer(Levelled, PPO, num_envs=2)
     trainer.call_envs("raise_level", 1), trainer.call_envs("raise_level", 2)
+    trainer.train(32), trainer.call_envs("t")  # which a new environment lacks until its reset
     Levelled.broken = True
     try:
         with pytest.raises(RuntimeError, match="broken"):
@@ -57,11 +58,21 @@ def test_environments_that_replace_failed_ones_get_the_calls_too():
     assert trainer.train(32)["info"] == {"level": 3}
 
 
+def test_a_call_that_a_new_environment_cannot_repeat_is_a_warning():
+    trainer = et.Trainer(Levelled, PPO, num_envs=1)
+    trainer.train(8), trainer.call_envs("_see")
+    with pytest.raises(ZeroDivisionError):
+        trainer.call_envs("__setattr__", "pay", lambda *_: 1 / 0), trainer.train(8)
+    with pytest.warns(UserWarning, match=r"could not repeat call_envs\('_see'\)"):
+        assert trainer.call_envs("level") == [0]
+
+
 def test_a_resumed_run_says_which_calls_it_has_lost(tmp_path):
     trainer = et.Trainer(Levelled, PPO)
-    trainer.call_envs("raise_level", 3), trainer.call_envs("level")
+    trainer.call_envs("raise_level", 1), trainer.call_envs("raise_level", 2)
+    trainer.call_envs("level")
     trainer.save(tmp_path)
-    with pytest.warns(UserWarning, match=r"made call_envs\('raise_level', 3\)\. "):
+    with pytest.warns(UserWarning, match=r"made call_envs\('raise_level', 1\), .* 2\)\. "):
         et.Trainer.load(tmp_path, env=Levelled).train(8)
     resumed = et.Trainer.load(tmp_path, env=Levelled)
     resumed.call_envs("raise_level", 3)

@@ -78,6 +78,19 @@ def test_a_goal_is_drawn_evenly_from_the_rest_of_its_episode():
     assert first / first.sum() == pytest.approx([0.25] * 4, abs=0.08)
 
 
+def test_a_step_that_ended_for_another_reason_than_its_goal_stays_terminated():
+    def env(config):
+        counter = Counter(config)
+        counter.end, counter.compute_terminated = "terminated", lambda *_: False
+        return counter
+
+    kept, keep = keeper()
+    trainer = et.Trainer(env, et.DQN(hindsight=1, learning_starts=16, hidden=4), learner=[keep])
+    kept.clear()
+    trainer.train(32)
+    assert kept and all(((x["discounts"] == 0) == (x["t"] == 3)).all() for x in kept)
+
+
 def test_dqn_learns_to_flip_bits_only_with_hindsight():
     def success(hindsight):
         algorithm = et.DQN(
@@ -99,7 +112,7 @@ def without_method():
     [
         (Toy, {}, {}, "needs a Dict observation"),
         (without_method, {}, {}, "compute_reward"),
-        (Bits, {"n_step": 3}, {}, "single steps"),
+        (Bits, {"n_step": 5}, {}, "single steps"),
         (Bits, {"lstm": 3}, {}, "single steps"),
         (Bits, {}, {"views": {"before": et.View(shift=-1)}}, "single steps"),
     ],

@@ -1,6 +1,8 @@
 """Numbers from infos and hooks, and what they choose and stop."""
 
 import json
+import threading
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -15,10 +17,11 @@ from everyturn.envs.infos import means_of, numbers_in
 from tests.toys import LINE, QUICK, Crowd, Toy
 
 PPO = et.PPO(**QUICK)
+LOCKED = {"lock": threading.Lock()}  # which cannot be pickled
 
 
 def timed(length=3):
-    return Toy(length=length, info=lambda t: {"t": t, "late": t == length, "name": "text"})
+    return Toy(length=length, info=lambda t: {"t": t, "late": t == length, "name": "text"} | LOCKED)
 
 
 def test_only_finite_numbers_count():
@@ -28,8 +31,9 @@ def test_only_finite_numbers_count():
         "flag": np.True_, 7: np.int8(3), "one": np.float32([0.5]), "tensor": torch.tensor(2.0),
         "nan": np.nan, "inf": -np.inf, "huge": 10**400, "text": "4", "word": np.str_("4"),
         "many": np.ones(2), "list": [1], "none": None, "action_mask": np.ones(1), "loop": loop,
+        "order": SimpleNamespace(item="apple"), "\ud800": 4,
     }  # fmt: skip
-    nested = {"loop/n": 1, "loop/again/n": 1, "loop/again/again/n": 1}
+    nested = {"loop/n": 1, "loop/again/n": 1, "loop/again/again/n": 1, "\\ud800": 4}
     assert numbers_in(info) == {"flag": 1, "7": 3, "one": 0.5, "tensor": 2} | nested
     assert means_of([{"a": 1e308, "b": 1}, {"a": 1e308}, {"b": 2}]) == {"a": 1e308, "b": 1.5}
 
@@ -50,6 +54,17 @@ def test_the_last_info_of_each_episode_is_averaged(env, settings):
     with et.Trainer(env, PPO, **settings) as trainer:
         assert trainer.train(64)["info"] == {"late": 1, "t": 3}
         assert trainer.evaluate(3)["info"] == {"late": 1, "t": 3}
+
+
+def test_a_vector_environments_info_may_hold_anything():
+    class Adding(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            *others, _ = self.env.step(actions)
+            odd = {"short": np.zeros(0), "shared": np.array(2.0), "none": [], "_shared": []}
+            return *others, odd | {"each": torch.tensor([1.0, 3.0])}
+
+    trainer = et.Trainer(lambda: Adding(vector(AutoresetMode.NEXT_STEP)()), PPO)
+    assert trainer.train(64)["info"] == {"each": 2, "shared": 2}
 
 
 def test_a_key_is_averaged_over_the_episodes_that_have_it(tmp_path):
@@ -153,7 +168,7 @@ def test_any_metric_chooses_the_best_checkpoint_and_stops_the_run(best_by, stop_
     values, steps = iter([5, 2, 0, 9, 9]), []
 
     def add(trainer, row):
-        row["mine"] = next(values)
+        row["mine"] = np.float32(next(values))
         steps.append(row["env_steps"])
 
     settings = {"best_by": best_by, "stop_at": stop_at, "report_every": 1, "out": tmp_path}
@@ -169,6 +184,18 @@ def test_a_best_score_by_another_metric_is_forgotten(tmp_path):
     with et.Trainer.load(tmp_path, env=timed, out=tmp_path, best_by="info/late") as trainer:
         trainer.train(64)
     assert et.Trainer.load(tmp_path / "best", env=timed).train(0)["env_steps"] == 128
+
+
+@pytest.mark.parametrize(
+    ("change", "best"),
+    [({"best_by": "evaluation/return"}, 32), ({"eval_env_args": {"length": 2}}, 64)],
+)
+def test_a_best_score_lasts_only_while_it_can_be_compared(change, best, tmp_path):
+    with et.Trainer(timed, PPO, out=tmp_path, eval_every=32, eval_episodes=1) as trainer:
+        trainer.train(32)
+    with et.Trainer.load(tmp_path, env=timed, out=tmp_path, **change) as trainer:
+        trainer.train(32)
+    assert et.Trainer.load(tmp_path / "best", env=timed).train(0)["env_steps"] == best
 
 
 def test_a_metric_that_never_comes_is_reported(tmp_path):
@@ -215,6 +242,7 @@ def test_several_seeds_come_from_one_command(cli, tmp_path):
     ]
     assert files[0] == files[1] != files[2]
     assert "seed-4 already holds a run" in cli(*line, "--seeds", 5, "--out", "many", fails=True)
+    assert "holds a single run" in cli(*line, "--seeds", 2, "--out", "one", fails=True)
     assert not (tmp_path / "many/seed-0").exists()
     axes = draw([tmp_path / "many"], tmp_path / "plot.png", "env_steps").axes[0]
     assert [each.get_text() for each in axes.get_legend().get_texts()] == ["many (2 runs)"]

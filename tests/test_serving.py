@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
+from everyturn.policies.spec import Owners, TrainedPolicy
 from everyturn.spaces.layout import Layout
 from tests.drawn_spaces import EVERYTHING, value_at
 from tests.toys import LINE, QUICK, Toy, loaded
@@ -109,6 +110,22 @@ def test_values_are_in_the_units_of_the_rewards(algorithm, settings, tmp_path):
     trainer.train(600)
     for policy in (trainer.policy(), loaded(trainer, tmp_path)):
         assert policy.values([[0], [1]]) == pytest.approx([40 + 40 / 2, 40], abs=4)
+
+
+def test_a_policy_that_trained_with_masks_needs_one_in_each_row():
+    info = {"action_mask": np.int8([0, 1, 1])}
+    trainer = et.Trainer(lambda: Toy(info=lambda t: info), et.PPO(**QUICK))
+    trainer.train(64)
+    with pytest.raises(et.UsageError, match="trained with action masks"):
+        trainer.policy().act_batch(np.zeros((2, 1)), infos=[info, {}])
+
+
+def test_a_stored_policy_without_its_reward_scale_takes_it_from_its_connectors():
+    trainer = et.Trainer(lambda: Toy(pay=lambda *_: 40), et.PPO(normalize_rewards=True, **QUICK))
+    trainer.train(64)
+    record = trainer.policy()._policy.record()
+    del record["reward_scale"]
+    assert TrainedPolicy.restored("old", record, {}, Owners()).reward_scale() == pytest.approx(40)
 
 
 def test_a_masked_action_has_no_say_in_a_value():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from everyturn import UsageError
@@ -55,17 +55,18 @@ class DQN(tk.OffPolicy):
     burn_in: Annotated[tk.Whole, Field(le=65_536)] = 4
     """Steps before each sequence over which a recurrent model renews its stored state."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _single_steps_for_hindsight(cls, given: Any) -> Any:
+        return {"n_step": 1} | given if given.get("hindsight") else given
+
     def _length(self) -> int | None:
         return self.sequence_length or (8 if self.lstm else None)
 
     def data(self) -> tk.Replay:
-        if self.hindsight and self.n_step == DQN.model_fields["n_step"].default:
-            data = super().data().replace(n_step=1)  # the default yields to hindsight
-        else:
-            data = super().data()
         if not (length := self._length()):
-            return data
-        return data.replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
+            return super().data()
+        return super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
 
     def network(self, spec: tk.Spec) -> QNetwork:
         net, fields = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields

@@ -79,6 +79,11 @@ class PPO(Algorithm):
         net, given = ActorCritic(spec, self.lstm, self.log_std), self.model_fields_set
         if "sequence_length" in given and not ("lstm" in given or net.state_size):
             raise UsageError("sequence_length has no effect without lstm or a recurrent model.")
+        if self.value_clip and self.recompute_advantages:
+            raise UsageError(
+                "recompute_advantages renews the old values in each epoch, so value_clip would "
+                "hold nothing back. Use one of the two."
+            )
         if self.log_std != type(self).model_fields["log_std"].default and net.log_std is None:
             # Not an error, since another policy of the same settings may have such actions.
             message = f"{type(self).__name__}'s log_std has no effect without Box actions."

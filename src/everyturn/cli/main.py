@@ -145,6 +145,8 @@ def _seeded(settings: dict[str, Any], out: Any, count: int) -> list[dict[str, An
     runs: Any = [
         {"seed": k, "out": Path(out, f"seed-{k}").expanduser()} for k in range(first, first + count)
     ]
+    if RunFiles(Path(out).expanduser()).has_run:
+        raise UsageError(f"{out} holds a single run. Give --seeds another folder.")
     for run in runs:
         if RunFiles(run["out"]).has_run and not settings.get("overwrite"):
             raise UsageError(f"{run['out']} already holds a run. Replace it with --overwrite.")

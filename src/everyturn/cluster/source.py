@@ -1,6 +1,5 @@
 """Rounds of rollouts from Ray workers, which are replaced when they fail."""
 
-import copy
 import sys
 import time
 import warnings
@@ -125,9 +124,10 @@ class ClusterSource(Source):
             )
 
     def call(self, method: MethodCall) -> list[Any]:
-        answers = [each for seat in self._seats for each in self._answers(seat, method)]
-        self._calls.append(copy.deepcopy(method))
-        return answers
+        return [each for seat in self._seats for each in self._answers(seat, method)]
+
+    def remember(self, method: MethodCall) -> None:
+        self._calls.append(method)
 
     def _answers(self, seat: _Seat, method: MethodCall) -> list[Any]:
         """A worker that is sampling answers after that."""

@@ -18,14 +18,19 @@ def numbers_in(info: Any, depth: int = _DEEPEST) -> dict[str, float]:
     found: dict[str, float] = {}
     for key, value in info.items() if depth and isinstance(info, Mapping) else ():
         if isinstance(value, Mapping):
-            found |= {f"{key}/{name}": x for name, x in numbers_in(value, depth - 1).items()}
+            found |= {f"{_text(key)}/{name}": x for name, x in numbers_in(value, depth - 1).items()}
         elif key != MASK:
-            with contextlib.suppress(OverflowError):
+            with contextlib.suppress(Exception):  # an info may hold anything
                 alone = hasattr(value, "item") and math.prod(np.shape(value)) == 1
                 value = value.item() if alone else value
                 if isinstance(value, int | float) and math.isfinite(value):
-                    found[str(key)] = float(value)
+                    found[_text(key)] = float(value)
     return found
+
+
+def _text(key: Any) -> str:
+    """Any file can hold it."""
+    return str(key).encode(errors="backslashreplace").decode()
 
 
 def means_of(several: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -70,6 +70,9 @@ class ProcessGroup(AdapterGroup):
         results = dict(zip(shares, map(iter, answers), strict=True))
         return [next(results[number]) for number in order]
 
+    def last_infos(self, envs: Any, whole: bool) -> list[Any]:
+        return self.call("portable_infos", [(env, whole) for env in envs.tolist()])
+
     def close(self) -> None:
         self._finalizer()
 

@@ -70,7 +70,7 @@ class Learner(ABC):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
         """`rollouts` hold this policy's steps alone."""
         self._set_clock(now.env_steps)
-        if self.algorithm.lr_decay and now.goal:
+        if self.algorithm.lr_decay is True and now.goal:  # a subclass may give it another type
             middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
             self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.goal)
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]

@@ -269,7 +269,9 @@ class SavedPolicy:
             raise UsageError(
                 f"Policy {self._actor.name!r} cannot act{row}: {error}.{hint}"
             ) from None
-        if self._policy.masked and masks is None and len(paid):
+        listed = () if spaces.masks.in_obs or isinstance(infos, Mapping | None) else infos
+        lacking = masks is None or any((info or {}).get(MASK) is None for info in listed)
+        if self._policy.masked and lacking and len(paid):
             raise UsageError(
                 f"Policy {self._actor.name!r} was trained with action masks, and could choose an "
                 f"illegal action without one. Pass info{'s' * batched}={{{MASK!r}: ...}}."

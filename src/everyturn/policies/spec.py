@@ -150,7 +150,7 @@ class TrainedPolicy(Policy):
         game: GameSpec | None = None,
     ) -> None:
         self.spec, self.state_width = spec, state_width
-        self._stored_normalizers: list[NormalizeRewards] = []
+        self._stored_scale: float | None = None  # a loaded policy has no learner's connectors
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
             pipelines = spec.pipelines(spaces, probe.agents, own or copy.deepcopy)
@@ -165,7 +165,7 @@ class TrainedPolicy(Policy):
     def reward_scale(self) -> float:
         """What `NormalizeRewards` has divided the rewards by."""
         normalizers = [x for x in self.pipelines.learner if isinstance(x, NormalizeRewards)]
-        return math.prod(each.scale for each in self._stored_normalizers or normalizers)
+        return self._stored_scale or math.prod(each.scale for each in normalizers)
 
     def takes(self, spaces: AgentSpaces) -> bool:
         """Whether its weights suit `spaces`. A pointer and its masks may have any size."""
@@ -236,6 +236,8 @@ class TrainedPolicy(Policy):
         drops = any(isinstance(each, DropObservations) for each in self.pipelines.env_to_module)
         if drops and self.probe.renumbers:
             record["renumbers"] = True
+        if (scale := self.reward_scale()) != 1:
+            record["reward_scale"] = scale
         if self.game:
             record["game"] = dataclasses.asdict(self.game)
         if config_io.code_in(record["recipe"]["env_to_module"]):
@@ -262,18 +264,19 @@ class TrainedPolicy(Policy):
         policy = cls(name, *parts, game=game_in(record))
         policy.inference.place(CPU)
         policy.set_state(for_acting(record["state"]))
-        # The default normalizer follows those that the user gave.
-        names = [
-            *(form.get("connector") for form in record["recipe"]["learner"]),
-            "NormalizeRewards",
-        ]
-        for kind, state in zip(
-            names, record["state"]["connectors"].get("learner", ()), strict=False
-        ):
-            if kind == "NormalizeRewards":
-                policy._stored_normalizers.append(normalizer := NormalizeRewards())
-                normalizer.set_state(state)
+        policy._stored_scale = record.get("reward_scale") or _first_releases_scale(record)
         return policy
+
+
+def _first_releases_scale(record: Mapping[str, Any]) -> float:
+    """It stored only the connectors' states. The default normalizer follows those of the user."""
+    kinds = [*(form.get("connector") for form in record["recipe"]["learner"]), "NormalizeRewards"]
+    scale, normalizer = 1.0, NormalizeRewards()
+    for kind, state in zip(kinds, record["state"]["connectors"].get("learner", ()), strict=False):
+        if kind == "NormalizeRewards":
+            normalizer.set_state(state)
+            scale *= normalizer.scale
+    return scale
 
 
 def _shape_at(tree: Any, path: Path) -> tuple[int, ...]:

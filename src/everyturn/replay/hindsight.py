@@ -39,6 +39,7 @@ class Hindsight:
             return steps
         later = _later_rows(log.rows, rows[chosen], rng.random(count))
         goals, reached = log.obs[self._achieved][later], steps["new_obs"][ACHIEVED][chosen]
+        wanted = steps["new_obs"][DESIRED][chosen]
         steps["obs"][DESIRED][chosen] = steps["new_obs"][DESIRED][chosen] = goals
         rewards = np.asarray(self._reward(reached, goals, [{} for _ in chosen]))
         if rewards.shape != (count,) or not np.isfinite(rewards).all():
@@ -48,8 +49,9 @@ class Hindsight:
             )
         steps["rewards"][chosen] = rewards
         if self._terminated:  # most take one goal at a time
-            ended = [bool(self._terminated(*pair, {})) for pair in zip(reached, goals, strict=True)]
-            steps["terminateds"][chosen] = ended
+            for row, got, old, new in zip(chosen, reached, wanted, goals, strict=True):
+                otherwise = steps["terminateds"][row] and not self._terminated(got, old, {})
+                steps["terminateds"][row] = otherwise or self._terminated(got, new, {})
         return steps
 
 

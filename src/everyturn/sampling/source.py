@@ -18,6 +18,9 @@ class Source:
         """The answer of each environment."""
         raise NotImplementedError
 
+    def remember(self, method: MethodCall) -> None:
+        """Keep a call for the environments that this source replaces by itself."""
+
     def faults(self) -> dict[str, int]:
         """What went wrong since the last call, as counts to add to the metrics."""
         return {}

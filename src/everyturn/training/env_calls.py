@@ -7,37 +7,46 @@ from typing import Any
 from everyturn.envs.methods import MethodCall
 from everyturn.sampling.source import Source
 
+_MOST_DESCRIBED = 8  # calls of one method
+
 
 class EnvCalls:
     """A checkpoint keeps only a description, since loading never runs what a file names."""
 
     def __init__(self) -> None:
-        self.made: list[MethodCall] = []
-        self._changes: dict[str, str] = {}  # the latest call of each method that may set something
-        self._lost: dict[str, str] = {}  # those of a stored run that have not been made again
+        self._made: list[MethodCall] = []
+        self._is_method: dict[str, bool] = {}
+        self._described: dict[str, list[str]] = {}  # the latest calls of each method
+        self._lost: dict[str, list[str]] = {}  # those of a stored run that were not made again
 
     def make(self, source: Source, call: MethodCall) -> list[Any]:
-        kept = copy.deepcopy(call)
+        kept, name = copy.deepcopy(call)._replace(purpose="catch up"), call.name
         answers = source.call(call)
-        self.made.append(kept)
-        self._lost.pop(call.name, None)
-        if call.args or call.kwargs or all(each is None for each in answers):
-            shown = [f"{each!r:.60}" for each in (call.name, *call.args)]
-            shown += [f"{key}={each!r:.60}" for key, each in call.kwargs.items()]
-            self._changes[call.name] = f"call_envs({', '.join(shown)})"
+        if name not in self._is_method:
+            self._is_method[name] = any(source.call(MethodCall(name, (), {}, "ask")))
+        if self._is_method[name]:
+            self._made.append(kept)
+            source.remember(kept)
+            earlier = [] if self._lost.pop(name, None) else self._described.get(name, [])
+            self._described[name] = [*earlier, str(call)][-_MOST_DESCRIBED:]
         return answers
 
+    def repeat(self, source: Source) -> None:
+        for call in self._made:
+            source.call(call)
+            source.remember(call)
+
     def warn_of_lost(self) -> None:
-        if lost := ", ".join(self._lost.values()):
+        if lost := ", ".join(each for calls in self._lost.values() for each in calls):
             self._lost = {}
             warnings.warn(
                 f"Before it was saved, this run made {lost}. Its environments are new and know "
-                "nothing of that. To go on where they were, call it again before train().",
+                "nothing of that. To go on where they were, call them again before train().",
                 stacklevel=3,
             )
 
-    def get_state(self) -> dict[str, str]:
-        return dict(self._changes)
+    def get_state(self) -> dict[str, list[str]]:
+        return dict(self._described)
 
-    def set_state(self, state: dict[str, str]) -> None:
-        self._changes, self._lost = dict(state), dict(state)
+    def set_state(self, state: dict[str, list[str]]) -> None:
+        self._described, self._lost = dict(state), dict(state)

@@ -17,6 +17,7 @@ from everyturn.training.env_calls import EnvCalls
 from everyturn.training.folders import RunFolder
 from everyturn.training.learners import Learners
 from everyturn.training.metrics import Metrics, read_metrics
+from everyturn.training.scores import yardstick
 from everyturn.training.settings import RunSettings, path_of
 
 
@@ -205,7 +206,7 @@ class Saver:
                 "league": policy_set.pool.get_state() if policy_set.pool else None,
                 "goal": self.goal,
                 "best": self._best,
-                "best_by": self._settings.best_by,
+                "best_by": yardstick(self._settings),
                 "env_calls": self._calls.get_state(),
             },
         }
@@ -223,8 +224,10 @@ class Saver:
 
 
 def _best_in(training: Mapping[str, Any], settings: RunSettings) -> float:
-    """A score by another metric does not count."""
-    return training["best"] if training.get("best_by") == settings.best_by else -math.inf
+    """A score by another metric, or on other data, does not count."""
+    usual = not (settings.best_by or settings.eval_env or settings.eval_env_args)
+    same = training["best_by"] == yardstick(settings) if "best_by" in training else usual
+    return training["best"] if same else -math.inf
 
 
 def _best_score(files: RunFiles, settings: RunSettings) -> float:

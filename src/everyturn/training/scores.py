@@ -1,13 +1,26 @@
 """The metric that chooses the best checkpoint, and that may stop a run."""
 
+import json
 import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from everyturn.errors import suggest
-from everyturn.training.metrics import scalars
+from everyturn.policies import config_io
+from everyturn.storage.json_text import json_text
+from everyturn.training.metrics import line_of, scalars
 from everyturn.training.settings import RunSettings
+
+
+def _name(settings: RunSettings) -> str:
+    return settings.best_by or ("evaluation/return" if settings.eval_every else "return")
+
+
+def yardstick(settings: RunSettings) -> str:
+    """What two scores must have in common to be compared."""
+    data = [settings.eval_env, settings.eval_env_args] if "evaluation/" in _name(settings) else []
+    return json_text([_name(settings), *config_io.plain(data)])
 
 
 class Score:
@@ -15,13 +28,13 @@ class Score:
 
     def __init__(self, settings: RunSettings) -> None:
         self._chosen, self._goal = settings.best_by, settings.stop_at
-        name = self._chosen or ("evaluation/return" if settings.eval_every else "return")
+        name = _name(settings)
         self._metric, self._sign = name.removeprefix("-"), -1 if name.startswith("-") else 1
         self.evaluated = self._metric.startswith("evaluation/")
         self._seen: set[str] = set()
 
     def of(self, row: Mapping[str, Any]) -> float | None:
-        found = scalars(row)
+        found = scalars(json.loads(line_of(row)))  # as the file has them
         if self._metric not in self._seen:
             self._seen |= found.keys()
         value = found.get(self._metric, math.nan)

@@ -270,8 +270,7 @@ class Trainer:
         else:
             self._source = LocalSource(self._factory(), self._policy_set, self._seed())
         source, self._source = self._sampling.enter_context(closing(self._source)), None
-        for call in self._calls.made:
-            source.call(call)
+        self._calls.repeat(source)
         self._source = source
         return source
 

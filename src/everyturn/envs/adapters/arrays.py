@@ -1,5 +1,6 @@
 """Ticks from an `ArrayEnv`: its arrays, checked and narrowed to the agents that observe."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence, Sized
@@ -335,7 +336,8 @@ def _per_agent(infos: Any, shape: tuple[int, int], whole: bool) -> dict[str, Arr
         if isinstance(value, Mapping):
             found |= {f"{key}/{name}": x for name, x in _per_agent(value, shape, whole).items()}
         elif key != MASK and size[:2] == shape and (whole or math.prod(size[2:]) == 1):
-            found[key] = _numpy(value, key)
+            with contextlib.suppress(EnvError):  # as for a dtype that NumPy lacks
+                found[key] = _numpy(value, key)
     return found
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import cloudpickle
 import numpy as np
 
 from everyturn.envs.infos import numbers_in
@@ -78,9 +79,13 @@ class Adapter(ABC):
                 self.endings[agent] = dict(info)
 
     def last_infos(self, whole: bool) -> Mapping[Agent, Info]:
-        """Only numbers are sure to be able to leave a subprocess."""
         found, self.endings = self.endings, {}
         return found if whole else {agent: numbers_in(info) for agent, info in found.items()}
+
+    def portable_infos(self, whole: bool) -> Mapping[Agent, Info]:
+        """`last_infos`, without the values that cannot leave a subprocess."""
+        found = self.last_infos(whole).items()
+        return {agent: {k: x for k, x in info.items() if _pickles(x)} for agent, info in found}
 
     def invoke(self, method: MethodCall) -> Any:
         return method.answers(self.env)[0]
@@ -109,6 +114,13 @@ class Adapter(ABC):
                 if flag is not False and checked_flag(flag, name, agent, self.now):
                     ended[agent] = name == "terminated"
         return ended
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        return type(value) is float or bool(cloudpickle.dumps(value))
+    except Exception:
+        return False
 
 
 def checked_flag(flag: Any, name: str, agent: Agent, step: int) -> bool:

@@ -89,7 +89,7 @@ class VectorEnvs(SingleAgentEnvs):
             rows = [infos[env].get("final_info", {}) if final else infos[env] for env in envs]
         else:
             infos = infos.get("final_info", {}) if final else infos
-            rows = [_row(infos, env) for env in envs.tolist()]
+            rows = [_row(infos, env, self.size) for env in envs.tolist()]
         return [{SINGLE_AGENT: row} for row in rows]
 
     def call(self, method: MethodCall) -> list[Any]:
@@ -146,7 +146,11 @@ class VectorEnvs(SingleAgentEnvs):
         wanted = (
             infos if self.keep_infos else {k: infos[k] for k in (MASK, "_" + MASK) if k in infos}
         )
-        return [copy_info(_row(wanted, env), True) for env in envs.tolist()] if wanted else []
+        return (
+            [copy_info(_row(wanted, env, self.size), True) for env in envs.tolist()]
+            if wanted
+            else []
+        )
 
     def _with_endings(
         self, batch: Tree, infos: list[Info], ended: Array
@@ -169,18 +173,24 @@ class _Copying(gymnasium.Wrapper[Any, Any, Any, Any]):
         return snapshot(obs), reward, terminated, truncated, copy_info(info, True)
 
 
-def _row(infos: Info, env: int) -> Info:
+def _row(infos: Info, env: int, size: int) -> Info:
     """One environment's part of a dict of arrays, in which `_key` marks who has `key`."""
     row = {}
     for key, values in infos.items():
         marker = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        marks = infos.get(f"_{key}")
-        if not marker and key not in _FINAL and (marks is None or marks[env]):
+        marks: Any = infos.get(f"_{key}")
+        if not marker and key not in _FINAL and (not _has_rows(marks, size) or marks[env]):
             if isinstance(values, Mapping):
-                row[key] = _row(values, env)
+                row[key] = _row(values, env, size)
             else:
-                row[key] = values[env] if isinstance(values, np.ndarray | list | tuple) else values
+                row[key] = values[env] if _has_rows(values, size) else values
     return row
+
+
+def _has_rows(values: Any, size: int) -> bool:
+    if isinstance(values, list | tuple):
+        return len(values) == size
+    return isinstance(shape := getattr(values, "shape", ()), tuple) and shape[:1] == (size,)
 
 
 def _has_mask_method(env: Any) -> bool:
