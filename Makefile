@@ -12,11 +12,12 @@ demo: $(VENV)/.openspiel
 	$(BIN)/everyturn train --config connect_four_search
 	@echo "These commands need the environment: . $(BIN)/activate"
 
+# Three processes fill two cores, since the tests of workers spend much of their time waiting.
 test: lint docs
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n 2 --dist loadgroup
+	$(LOWEST)/bin/pytest -n 3 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

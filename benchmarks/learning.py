@@ -19,6 +19,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from everyturn.training.metrics import scalars
+
 SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).parent]
 SOURCES.append(Path(__file__).parents[1] / "examples")
 BLIND = "benchmarks.environments:blind_cartpole"
@@ -104,6 +106,8 @@ TASKS = {
         {"-return": 0.55},
         f"--episodes 1000 --env {SETS}:TwoHops --env-arg edges=false",
     ),
+    # It needs the extra "robotics".
+    "fetch-reach": Task("FetchReach-v4 --config hindsight", {"info/is_success": 0.95}),
     # Comparisons, with no goal.
     "fetch-mission": Task(FETCH, {"return": None}, "--episodes 500"),
     "fetch-no-mission": Task(f"{FETCH} --set drop_obs=mission", {"return": None}, "--episodes 500"),
@@ -179,7 +183,7 @@ def judge(out, name):
     """A task's line of scores, and whether it met all its goals."""
     reports, parts, all_met = [report_of(out, name, seed) for seed in range(3)], [], True
     for key, goal in TASKS[name].goals.items():
-        scores, most = [report[key.lstrip("-")] for report in reports], key.startswith("-")
+        scores, most = [scalars(report)[key.lstrip("-")] for report in reports], key.startswith("-")
         parts.append(
             f"{key.lstrip('-')} {median(scores):.4g} "
             f"({', '.join(f'{each:.4g}' for each in scores)})"
