@@ -32,7 +32,7 @@ TWO_STEP = "benchmarks.environments:TwoStep"
 EXPLORING = f"{TWO_STEP} --steps 10000 --set epsilon=1"
 ONCE = f"--episodes 1 --env {TWO_STEP}"
 SETS = "benchmarks.space_tasks"
-FETCH = "MiniGrid-Fetch-5x5-N2-v0 --steps 200000"
+FETCH = "MiniGrid-Fetch-5x5-N2-v0 --env-arg agent_view_size=3 --steps 250000"
 MANY = "--set num_envs=256 --set rollout_steps=16"
 
 

@@ -1,6 +1,5 @@
 """Sequence, Graph, OneOf and Text: exact on every path, and read by the default model."""
 
-import functools
 import tracemalloc
 
 import numpy as np
@@ -297,13 +296,26 @@ def test_a_part_that_moves_keeps_its_space(parts, settings, read, tmp_path):
 def test_a_run_that_read_a_moved_part_with_the_wrong_space_still_opens(tmp_path, monkeypatch):
     parts = [spaces.Discrete(7), spaces.Discrete(5)]
     with monkeypatch.context() as patch:
-        old = functools.partial(training_set.Probe, renumbers=False)
-        patch.setattr(training_set, "Probe", old)
+        patch.setattr(training_set, "MODEL_VERSION", 1)
         trainer = et.Trainer(showing(spaces.Tuple(parts)), drop_obs="0")
         trainer.save(tmp_path)
     policy = et.load_policy(tmp_path)
     assert list(policy._policy.columns["obs"]) == parts[:1]
     assert policy.probabilities((0, 4)) == pytest.approx(trainer.policy().probabilities((0, 4)))
+
+
+def test_a_small_grid_of_bytes_is_read_as_codes_unless_its_run_is_older(tmp_path, monkeypatch):
+    env, grid = showing(spaces.Box(0, 255, (1, 2), np.uint8)), np.uint8([[3, 200]])
+    trainer = et.Trainer(env)
+    assert features(trainer, [grid])[0] == pytest.approx([*np.log([4, 201]), *np.eye(24)[3]])
+    trainer.policy().export(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert session.run(["action"], {"obs": grid[None]})[0] == trainer.policy().act(grid)
+    with monkeypatch.context() as patch:
+        patch.setattr(training_set, "MODEL_VERSION", 1)
+        et.Trainer(env).save(old := tmp_path / "old")
+    for each in (et.Trainer.load(old, env=env), et.Trainer(env, start_from=old)):
+        assert features(each, [grid])[0] == pytest.approx(np.log([4, 201]))
 
 
 def test_an_export_ignores_the_graphs_within_padding(tmp_path):

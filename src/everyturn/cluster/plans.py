@@ -33,7 +33,8 @@ def plan_for(factory: Any, policy_set: TrainingSet) -> bytes:
                 '"module:name".'
             ) from error
     facts = policy_set.agents, policy_set.state_width, policy_set.owners.separate
-    return pickled((factory, packed_registry(), algorithm, policy_set.settings, *facts))
+    version = policy_set.model_version
+    return pickled((factory, packed_registry(), algorithm, policy_set.settings, version, *facts))
 
 
 class _ForWorkers(cloudpickle.Pickler):

@@ -36,9 +36,10 @@ class Worker:
         sys.path += [path for path in paths if path not in sys.path]
         torch.set_num_threads(1)
         try:
-            factory, registry, algorithm, settings, *facts = cloudpickle.loads(plan)
+            factory, registry, algorithm, settings, version, *facts = cloudpickle.loads(plan)
             unpack_registry(registry)
             self._policy_set = policy_set = TrainingSet(algorithm, settings)
+            policy_set.model_version = version
             policy_set.agents, policy_set.state_width, policy_set.owners.separate = facts
             self._collector = policy_set.collector(indexed(factory, worker_index=number + 1), seed)
         except (ImportError, UsageError) as error:

@@ -73,7 +73,7 @@ class Pipelines:
             else:
                 before, moved = batch, spaces_of_objects(columns, batch)
                 batch = _tried(each, before, spaces.masks.width, bypass)
-                if isinstance(each, DropObservations) and probe.renumbers:
+                if isinstance(each, DropObservations) and probe.model_version > 1:
                     columns = {name: each.remaining(space) for name, space in columns.items()}
                 columns = {
                     name: space_of_column(column, columns.get(name), moved)

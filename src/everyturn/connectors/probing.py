@@ -14,6 +14,10 @@ from everyturn.spaces.codec import Opaque
 from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, children, objects, tree_map
 from everyturn.spaces.masks import MASK
 
+# A stored policy keeps reading its observations as it was trained to. Version 1 ignored that a Tuple
+# lost a part to `drop_obs`, and read a small grid of bytes only as numbers.
+MODEL_VERSION = 2
+
 
 class Probe(NamedTuple):
     """What is known of a policy's inputs besides their spaces."""
@@ -22,7 +26,7 @@ class Probe(NamedTuple):
     stages: Sequence[Mapping[str, Space]] = ()  # a stored run's columns after each connector
     new_run: bool = False
     agents: Sequence[Any] = ()  # all that were declared when the policy was new
-    renumbers: bool = True  # False in runs whose spaces ignored that a Tuple lost a part
+    model_version: int = MODEL_VERSION
 
     def batch(
         self, columns: Mapping[str, Space], agent_spaces: AgentSpaces, views: Mapping[str, View]

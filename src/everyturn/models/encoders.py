@@ -28,6 +28,7 @@ from everyturn.spaces.flat import LeafCode
 from everyturn.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
 
 _MOST_ONE_HOT = 1024
+_LARGEST_GRID, _CODES = 256, 12
 
 
 class Encoder(nn.Module):
@@ -45,7 +46,8 @@ class LeafEncoder(Encoder):
 
     It reads every leaf of `columns` but those of `obs` at or below the paths in `skipped`.
     `ordered` says whether order counts in the Sequence at a path of the observation. For the items
-    of a set, `within` is its path.
+    of a set, `within` is its path. With `codes`, the entries of a small grid of bytes are also read
+    as categories.
     """
 
     def __init__(
@@ -55,10 +57,12 @@ class LeafEncoder(Encoder):
         views: Mapping[str, View],
         ordered: Callable[[Path], bool],
         within: Path | None = None,
+        codes: bool = False,
     ) -> None:
         super().__init__()
         self._flat: list[tuple[str, Path, LeafCode, Callable[[Array], Array] | None]] = []
         self._deep: list[tuple[str, Path]] = []
+        self._codes, self.width = codes, 0
         self.parts = nn.ModuleList()
         for name, space in sorted(columns.items()):
             for leaf in Layout(space).leaves:
@@ -69,7 +73,7 @@ class LeafEncoder(Encoder):
                 else:
                     self._add(name, leaf, within is not None)
         widths: list[Any] = [part.width for part in self.parts]
-        self.width = sum(widths) + sum(code.width for _, _, code, _ in self._flat)
+        self.width += sum(widths) + sum(code.width for _, _, code, _ in self._flat)
         self.weightless = not self._deep
         if not self.width and within is None:
             raise UsageError(
@@ -103,6 +107,9 @@ class LeafEncoder(Encoder):
             scale: Any = _compressed if whole and reach > 1 else None
             if box is not None and in_item and not whole and reach < 2**16:  # no normaliser does it
                 scale = functools.partial(_centred, box.low.ravel(), box.high.ravel())
+            grid = leaf.dtype == np.uint8 and len(leaf.shape) > 1 and leaf.size <= _LARGEST_GRID
+            if self._codes and grid and reach > 1:
+                scale, self.width = _with_codes, self.width + _CODES * leaf.size
             self._flat.append((name, leaf.path, LeafCode(leaf), scale))
             return
         self._deep.append((name, leaf.path))
@@ -135,6 +142,13 @@ class LeafEncoder(Encoder):
 def _compressed(values: Array) -> Array:
     """Whole numbers are often counts or ids whose bounds say little about their size."""
     return np.sign(values) * np.log1p(np.abs(values))
+
+
+def _with_codes(values: Array) -> Array:
+    """[N, W] to [N, W * (1 + _CODES)]. In grid worlds, small values name kinds of things."""
+    codes = values[:, :, None] == np.arange(_CODES, dtype=np.float32)
+    codes = codes.reshape(len(values), values.shape[1] * _CODES).astype(np.float32)
+    return np.concatenate([_compressed(values), codes], axis=1)
 
 
 def _centred(low: Array, high: Array, values: Array) -> Array:

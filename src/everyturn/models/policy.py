@@ -87,7 +87,7 @@ class Policy(Actor):
             if module is not None and (self.pointing or ordered_obs):
                 raise UsageError("pointer= and ordered_obs= need the default model, not model=.")
             encoders.append(
-                LeafEncoder(self.columns, stacked, views, ordered)
+                LeafEncoder(self.columns, stacked, views, ordered, codes=probe.model_version > 1)
                 if module is None
                 else CustomEncoder(module, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
             )

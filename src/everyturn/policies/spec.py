@@ -229,13 +229,11 @@ class TrainedPolicy(Policy):
             "recipe": config_io.plain(self.spec),
             "spaces": [encode_space(each.space) for each in (self.spaces.obs, self.spaces.actions)],
             "state_width": self.state_width,
+            "model_version": self.probe.model_version,
             "state": self.get_state(),
         }
         if self.spec.observe_id:
             record["agents"] = list(map(config_io.storable, self.probe.agents))
-        drops = any(isinstance(each, DropObservations) for each in self.pipelines.env_to_module)
-        if drops and self.probe.renumbers:
-            record["renumbers"] = True
         if (scale := self.reward_scale()) != 1:
             record["reward_scale"] = scale
         if self.game:
@@ -297,11 +295,11 @@ def game_in(record: Mapping[str, Any]) -> GameSpec | None:
 
 def probe_in(record: Mapping[str, Any]) -> Probe:
     agents = record.get("agents", [SINGLE_AGENT])
-    renumbers = record.get("renumbers", False)
+    version = record.get("model_version", 1)
     if not (stored := record.get("probe")):
-        return Probe(agents[0], agents=agents, renumbers=renumbers)
+        return Probe(agents[0], agents=agents, model_version=version)
     stages = [decode_space(each).spaces for each in stored["columns"]]
-    return Probe(stored["agent"], stages, agents=agents, renumbers=renumbers)
+    return Probe(stored["agent"], stages, agents=agents, model_version=version)
 
 
 def for_acting(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from everyturn.connectors.probing import Probe
+from everyturn.connectors.probing import MODEL_VERSION, Probe
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.columns import GLOBAL_STATE
@@ -69,6 +69,7 @@ class TrainingSet(PolicySet):
         self._played: dict[Agent, str] = {}  # the policy or frozen player of each of them
         self.state_width, self._closed = 0, False
         self.game: GameSpec | None = None
+        self.model_version = MODEL_VERSION  # of new policies
         self.pool = (
             SnapshotPool(settings.league, teams, self._restore_snapshot)
             if settings.league
@@ -124,7 +125,7 @@ class TrainingSet(PolicySet):
         if name in self.frozen:
             return self._frozen_mappings[name](agent, spaces)
         policy = self.policies.get(name) or self.build(
-            name, spaces, Probe(agent, new_run=True, agents=self.agents)
+            name, spaces, Probe(agent, (), True, self.agents, self.model_version)
         )
         if not policy.spaces.fits(spaces):
             raise UsageError(

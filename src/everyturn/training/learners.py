@@ -69,6 +69,7 @@ class Learners(dict[str, Learner]):
         self._policy_set, self._settings, self._start = policy_set, settings, start
         if start:  # as in a resumed run, what was trained apart stays apart
             policy_set.owners.separate = start.separate
+            policy_set.model_version = start.model_version
         self._planned = 0  # environment steps in this call of `train`
         self.teams: list[TeamLearner] = []  # of the policies that learn from joint steps
 

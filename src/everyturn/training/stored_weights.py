@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.connectors.probing import MODEL_VERSION
 from everyturn.errors import UsageError, suggest
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
@@ -47,6 +48,8 @@ class StartingRuns:
         runs = {folder: _StartingRun(folder, given) for folder in dict.fromkeys(named.values())}
         self._runs: dict[Any, _StartingRun] = {name: runs[each] for name, each in named.items()}
         self.separate = len(runs) > 1 or any(run.separate for run in runs.values())
+        probes = [probe_in(each) for run in runs.values() for each in run._records.values()]
+        self.model_version = min((x.model_version for x in probes), default=MODEL_VERSION)
 
     def require_policies(self, policy_set: TrainingSet) -> None:
         """Call it once the run has met its agents."""
