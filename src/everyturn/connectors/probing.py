@@ -14,8 +14,8 @@ from everyturn.spaces.codec import Opaque
 from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, children, objects, tree_map
 from everyturn.spaces.masks import MASK
 
-# A stored policy keeps reading its observations as it was trained to. Version 1 ignored that a Tuple
-# lost a part to `drop_obs`, and read a small grid of bytes only as numbers.
+# A stored policy keeps reading its observations as it was trained to. Version 1 ignored that a
+# Tuple lost a part to `drop_obs`, and read a small grid of bytes only as numbers.
 MODEL_VERSION = 2
 
 
