@@ -6,7 +6,7 @@ PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test lowest lint docs learning games speed cuda
+.PHONY: demo test slow lowest lint docs learning games speed cuda
 
 demo: $(VENV)/.openspiel
 	$(BIN)/everyturn train --config connect_four_search
@@ -14,7 +14,10 @@ demo: $(VENV)/.openspiel
 
 # Three processes fill two cores, since the tests of workers spend much of their time waiting.
 test: lint docs
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup -m "not slow"
+
+slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -n 3 --dist loadgroup

@@ -122,6 +122,7 @@ def test_each_kind_of_learner_trains_the_encoders(algorithm, actions):
 
 
 @pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
+@pytest.mark.slow
 def test_a_compiled_update_equals_the_eager_one():
     def trained(compile):
         algorithm = et.PPO(rollout_steps=8, epochs=2, hidden=4, minibatch_size=16)

@@ -318,6 +318,7 @@ class TestOnOneNode:
             trainer.train(9)
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_a_node_is_removed():
     nodes = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **STORE}

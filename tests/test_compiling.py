@@ -16,6 +16,7 @@ def whole_numbers(*shape):
     return torch.randint(-8, 9, shape).float()
 
 
+@pytest.mark.slow
 def test_compiled_products_equal_those_of_torch():
     torch.manual_seed(0)
     bias, stack, wide = whole_numbers(131), whole_numbers(3, 9, 131), whole_numbers(70, 131)

@@ -41,6 +41,7 @@ from tests.toys import Crowd
 
 BUILT_IN = [et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX]
 KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
+RARER = {"BC", "CuriousPPO", "DiscreteSAC"}  # whose compiled updates add little to the others
 every_kind = pytest.mark.parametrize("kind", KINDS)
 # Search takes only games, as they are. test_alphazero.py tries its learning and its export.
 without_search = pytest.mark.parametrize("kind", [each for each in KINDS if not searches(each)])
@@ -104,7 +105,14 @@ def test_policies_of_many_agents_share_a_trunk_across_a_resume(kind, tmp_path):
 
 
 @needs_compiler
-@every_kind
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * (each.__name__ in RARER))
+        for each in every_kind.args[1]
+    ],
+    **every_kind.kwargs,
+)
 def test_one_compiled_update_equals_the_eager_one(kind, tmp_path):
     settings = {"prioritized": True} if issubclass(kind, tk.OffPolicy) else {}
     algorithm = small(kind, lr=[(0, 0.01), (199, 0)], **settings)

@@ -55,6 +55,7 @@ def test_a_loss_that_is_not_pure_is_named_and_runs_eagerly(leave):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_damaged_library_is_built_again(python, tmp_path, monkeypatch):
     monkeypatch.setenv("EVERYTURN_CACHE", str(tmp_path))
     et.Trainer("CartPole-v1", et.PPO(hidden=()), compile=True).train(72)

@@ -54,6 +54,12 @@ class Counter(Toy):
         return achieved[0] == desired[0]
 
 
+def pushed(config):
+    counter = Counter(config)
+    counter.action_space = spaces.Box(-1, 1, (1,))
+    return counter
+
+
 def test_a_goal_is_drawn_evenly_from_the_rest_of_its_episode():
     kept, keep = keeper()
     algorithm = et.DQN(hindsight=0.75, gamma=0.5, buffer_size=50, learning_starts=100, hidden=4)
