@@ -254,7 +254,7 @@ def evaluate(
             _policy_set(folder, code, "teams", "hooks").searching(simulations),
             saved_env(folder, env, _args(env_args)),
         )
-        hooks = PolicySettings(hooks=_code(code, "teams", "hooks").get("hooks", [])).hooks
+        hooks = PolicySettings(hooks=_code(code, "teams", "hooks").get("hooks", ())).hooks
         if gif:
             video.record_video(policy_set, source, args, gif, opponent, bool(explore), seed)
         factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))

@@ -65,5 +65,5 @@ class PolicySettings(Settings):
     """Names of default connectors to leave out."""
     processes: Whole = 0
     """Subprocesses that step the environments."""
-    hooks: Annotated[list[Callable[[Any], Any]], BeforeValidator(_hooks)] = []  # noqa: RUF012
+    hooks: Annotated[tuple[Callable[[Any], Any], ...], BeforeValidator(_hooks)] = ()
     """Functions from a finished episode to a dict of numbers for `metrics["info"]`."""

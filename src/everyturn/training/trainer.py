@@ -80,7 +80,7 @@ class Trainer:
         seed: int = 0,
         late_rewards: bool = False,
         processes: int = 0,
-        hooks: Hook | Sequence[Hook] = [],
+        hooks: Hook | Sequence[Hook] = (),
         assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
         teams: _Teams | None = None,
         league: League | Mapping[str, Any] | bool | None = None,
