@@ -260,7 +260,7 @@ PAIR = {"assign": {"a": "one", "b": "two"}}
 REFUSED = [
     (lambda: Turns(spaces.Box(-1, 1, (1,))), et.QMIX(), {}, r"QMIX needs one Discrete .* Box"),
     (Schedule, et.QMIX(mixer="vdn"), {}, "must declare its agents as possible_agents"),
-    (Schedule, et.QMIX(), {}, "mixer needs the environment's state"),
+    (Schedule, et.QMIX(), {}, "mixer needs possible_agents in any case"),
     (Stranger, et.QMIX(), {}, "does not declare 'c'"),
     (Crowd, et.QMIX(n_step=3), {}, "n_step has no effect on QMIX"),
     (Crowd, et.QMIX(), {"league": True}, "Name the sides with teams="),

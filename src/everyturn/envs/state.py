@@ -46,8 +46,8 @@ class _JoinedObservations:
     def __init__(self, envs: Envs) -> None:
         if not envs.agents:
             raise UsageError(
-                "A central critic or a mixer needs the environment's state(), or else its "
-                "possible_agents."
+                "A central critic needs the environment's state(), or else its possible_agents. "
+                "A team's mixer needs possible_agents in any case."
             )
         self._size, self._codes = envs.size, dict[str, FlatCode]()
         self._parts: dict[Agent, tuple[int, int]] = {}  # where each one starts and stops
