@@ -6,7 +6,7 @@ PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test slow lowest lint docs learning games speed cuda
+.PHONY: demo test slow lowest lint docs reference learning games speed cuda
 
 demo: $(VENV)/.openspiel
 	$(BIN)/everyturn train --config connect_four_search
@@ -30,6 +30,9 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs_reference.py
 
 learning: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.learning

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
+import docs_reference
 import everyturn as et
 from everyturn import toolkit
 from everyturn.cli.config import SHIPPED
 from everyturn.cli.main import app
-from everyturn.training.settings import RunSettings
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -54,14 +54,13 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
             exec(compile(code, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize(
-    "kind", [RunSettings, et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX, et.League]
-)
-def test_each_setting_is_listed_with_its_default(kind):
-    lines = (DOCS / "settings.md").read_text().replace('"', "'").splitlines()
-    for name, field in kind.model_fields.items():
-        default = f"| `{field.get_default(call_default_factory=True)!r}` |"
-        assert any(line.startswith(f"| `{name}` |") and default in line for line in lines), name
+def test_the_reference_is_complete_and_is_what_the_generator_writes():
+    settings, api = pages = [path.read_text("utf-8") for path in docs_reference.PAGES]
+    for page in pages:
+        assert page == docs_reference.generated(page), "Run `make reference`."
+    assert [name for name in et.__all__ if f"### `{name}`" not in api] == []
+    tabled = [x for x in et.__all__ if hasattr(getattr(et, x), "model_fields") and x != "Algorithm"]
+    assert [x for x in ["Trainer", *tabled] if f"<!-- settings: {x} -->" not in settings] == []
 
 
 def test_each_name_of_the_toolkit_is_listed():
@@ -69,9 +68,8 @@ def test_each_name_of_the_toolkit_is_listed():
     assert [name for name in toolkit.__all__ if not re.search(rf"[` .]{name}[`(]", pages)] == []
 
 
-def test_each_name_command_and_config_is_listed():
-    api, commands = (DOCS / "api.md").read_text(), (DOCS / "command-line.md").read_text()
-    assert [name for name in et.__all__ if f"`{name}" not in api] == []
+def test_each_command_and_config_is_listed():
+    commands = (DOCS / "command-line.md").read_text()
     names = [each.name or each.callback.__name__ for each in app.registered_commands]
     names += [path.stem for path in SHIPPED.glob("*.toml")]
     assert [name for name in names if f"`{name}" not in commands] == []

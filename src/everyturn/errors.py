@@ -8,7 +8,11 @@ from types import ModuleType
 
 
 class UsageError(ValueError):
-    """A setting, file or call that cannot work as given."""
+    """A `ValueError` whose message names the cause.
+
+    The cause is a bad setting or call, a damaged file, a missing extra, or an environment that
+    breaks its contract.
+    """
 
 
 class EnvError(UsageError):

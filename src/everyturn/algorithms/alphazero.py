@@ -48,41 +48,55 @@ class GameNetwork(nn.Module):
 
 
 class AlphaZero(Algorithm):
-    """Self-play with search, for games that can be copied and hide nothing."""
+    """Gumbel AlphaZero: self-play with search, for games that can be copied and hide nothing.
+
+    See [its settings](settings.md#alphazero).
+    """
 
     lr: tk.Schedule = 3e-3
     gamma: tk.Share = 0.98
+    """The discount factor for each move of any player. Below 1, the policy prefers quick wins."""
     hidden: tk.Hidden = ()
+    """The widths of further hidden layers, after the residual network or your `model`."""
     activation: Annotated[Literal["tanh", "relu"], tk.Needs("hidden")] = "relu"
     discount_by: Literal["env_step"] = "env_step"
+    """AlphaZero applies `gamma` once for each move of any player. This setting cannot be
+    changed.
+    """
     normalize_obs: Annotated[bool, tk.Needs(None)] = False
+    """AlphaZero does not normalise observations."""
     normalize_rewards: Annotated[bool, tk.Needs(None)] = False
+    """AlphaZero does not use `NormalizeRewards`."""
     simulations: Annotated[tk.Count, Field(ge=2, le=100_000)] = 16
-    """Simulations for each move of self-play."""
+    """The number of search simulations for each move of self-play."""
     random_moves: tk.Whole = 24
     """Each game of self-play opens with up to this many random moves."""
     width: Annotated[tk.Count, Field(le=65_536)] = 128
     """The width of the residual network."""
     blocks: Annotated[tk.Whole, Field(le=1000)] = 2
-    """Its depth, in blocks of two layers."""
+    """The number of residual blocks. Each has two layers."""
     channels: Annotated[tk.Whole, Field(le=65_536)] = 0
-    """Above 0, the blocks are 3x3 convolutions over the board, with so many channels."""
+    """Above 0, the residual blocks are 3x3 convolutions over the board, with this many channels."""
     td_lambda: tk.Share = 0.8
-    """At 1, values learn from the game's result, and at 0 from the search alone."""
+    """The lambda of the TD(lambda) value targets. At 1 the target is the game's result, and at 0 it
+    is the value that the search found.
+    """
     value_weight: tk.Positive = 3.0
-    """The weight of the value loss."""
+    """The coefficient of the value loss."""
     weight_decay: tk.Share = 0.01
-    """AdamW's weight decay."""
+    """The weight decay of AdamW."""
     tau: Annotated[tk.Share, Field(gt=0)] = 0.2
-    """How far the weights that play move toward those that learn, in each round."""
+    """The network that plays is a Polyak average of the network that learns. Each round moves it
+    this fraction of the way.
+    """
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 512
-    """Rows in one update."""
+    """The number of positions in each update."""
     train_every: tk.Count = 2048
-    """Moves, summed over environments, between two rounds of learning."""
+    """The number of moves, summed over environments, between two rounds of learning."""
     updates: tk.Count = 16
-    """Updates in each such round."""
+    """The number of gradient updates in each round of learning."""
     buffer_size: tk.Count = 50_000
-    """Moves in the replay buffer."""
+    """The capacity of the replay buffer, in moves."""
 
     def data(self) -> tk.Replay:
         return tk.Replay(

@@ -7,14 +7,20 @@ from everyturn import toolkit as tk
 
 
 class BC(Algorithm):
-    """Learns from the trainer's `dataset`. Each row that it draws counts as a step."""
+    """Behaviour cloning, which learns to predict the actions in the trainer's `dataset`.
+
+    Each row that it draws counts as one environment step. See [its settings](settings.md#bc).
+    """
 
     activation: Literal["tanh", "relu"] = "tanh"  # as in PPO, which can go on from its weights
     gamma: Annotated[tk.Share, tk.Needs(None)] = 0.99
+    """BC reads no rewards, so it has nothing to discount."""
     normalize_rewards: Annotated[bool, tk.Needs(None)] = False
+    """BC reads no rewards, so it has nothing to scale."""
     discount_by: Annotated[Literal["own_step", "env_step"], tk.Needs(None)] = "own_step"
+    """BC reads no rewards, so it has nothing to discount."""
     batch_size: tk.Count = 64
-    """The most rows in one update."""
+    """The largest number of steps in one update."""
 
     def data(self) -> tk.Offline:
         return tk.Offline(batch_size=self.batch_size)

@@ -32,7 +32,10 @@ class QNetwork(tk.Network):
 
 
 class DQN(tk.OffPolicy):
-    """Off-policy learning for one Discrete action."""
+    """Deep Q-learning, an off-policy algorithm for one `Discrete` action.
+
+    See [its settings](settings.md#dqn).
+    """
 
     max_grad_norm: tk.Positive | None = 10.0
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 128
@@ -41,19 +44,28 @@ class DQN(tk.OffPolicy):
     lr: tk.Schedule = 5e-4
     hidden: tk.Hidden = (128, 128)
     epsilon: tk.Schedule = ((0, 1.0), (10_000, 0.05))
-    """How often to take a random legal action."""
+    """The probability of a random legal action in epsilon-greedy exploration."""
     double: bool = True
-    """The network picks the next action, and the target network values it."""
+    """If true, targets use double Q-learning: the online network picks the next action, and the
+    target network values it.
+    """
     dueling: bool = True
-    """Learn the value of an observation apart from the gains of its actions."""
+    """If true, the network has a dueling head, which learns the state value and the advantages of
+    the actions separately.
+    """
     target_every: tk.Count = 100
-    """Updates between two copies to the target network."""
+    """The number of updates between two copies of the online network to the target network."""
     lstm: Annotated[tk.Whole, Field(le=65_536)] = 0
-    """The width of an LSTM, or 0 for none."""
+    """The hidden size of an LSTM. With 0, there is no LSTM."""
     sequence_length: Annotated[tk.Count, Field(le=65_536)] | None = None
-    """Replay sequences of up to so many steps. By default 8 with `lstm`, and otherwise none."""
+    """Replay draws sequences of up to this many steps. By default it is 8 with `lstm`, and
+    otherwise replay draws single steps. An update has `batch_size // sequence_length` sequences,
+    and at least one.
+    """
     burn_in: Annotated[tk.Whole, Field(le=65_536)] = 4
-    """Steps before each sequence over which a recurrent model renews its stored state."""
+    """A recurrent model runs over this many steps before each sequence, to refresh its stored
+    hidden state.
+    """
 
     @model_validator(mode="before")
     @classmethod

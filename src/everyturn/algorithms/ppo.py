@@ -27,42 +27,59 @@ class ActorCritic(tk.StochasticNetwork):
 
 
 class PPO(Algorithm):
-    """On-policy learning for any spaces."""
+    """Proximal policy optimisation, an on-policy algorithm for any spaces.
+
+    See [its settings](settings.md#ppo).
+    """
 
     activation: Literal["tanh", "relu"] = "tanh"
     max_grad_norm: tk.Positive | None = 0.5
     rollout_steps: tk.Count = 128
-    """Steps of each environment between two rounds of learning."""
+    """The number of steps that each environment takes between two rounds of learning."""
     epochs: tk.Count = 10
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     minibatch_size: tk.Count = 256
-    """The most rows in one update."""
+    """The largest number of steps in one minibatch."""
     entropy: tk.Schedule = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     clip: tk.Schedule = 0.2
-    """The clip range: the probability ratio is clipped to 1 ± `clip`."""
+    """PPO's clip range: the probability ratio is clipped to 1 ± `clip`."""
     value_clip: tk.Positive | None = None
-    """The critic's clip range around its old values, in standard deviations of the returns."""
+    """The critic's clip range around its old values, in standard deviations of the returns. The
+    value loss is the larger of the clipped and the unclipped loss.
+    """
     target_kl: tk.Positive | None = None
-    """A rollout's updates end once a minibatch's KL divergence is over 1.5 times this."""
+    """The updates on a rollout stop after the first minibatch whose KL divergence exceeds 1.5 times
+    this value.
+    """
     recompute_advantages: bool = False
-    """Compute the advantages again before each epoch, with the critic as it is then."""
+    """If true, the advantages are computed again with the current critic before each epoch. It
+    cannot be combined with `value_clip`.
+    """
     gae_lambda: tk.Share = 0.95
-    """How far advantages look ahead."""
+    """The lambda of generalised advantage estimation (GAE). At 0, an advantage is the one-step TD
+    error.
+    """
     value_weight: tk.Positive = 0.5
-    """The weight of the critic's loss."""
+    """The coefficient of the value loss."""
     log_std: float = -0.5
-    """The first log deviation of Box actions, whose bounds lie at -1 and 1."""
+    """The initial log standard deviation of `Box` actions, on a scale where their bounds are -1 and
+    1.
+    """
     lstm: Annotated[tk.Whole, Field(le=65_536)] = 0
-    """The width of an LSTM, or 0 for none."""
+    """The hidden size of an LSTM. With 0, there is no LSTM."""
     sequence_length: Annotated[tk.Count, Field(le=65_536)] = 16
-    """How many steps gradients reach back through a recurrent model."""
+    """Gradients flow back through a recurrent model for at most this many steps."""
     central_critic: bool = False
-    """The critic also reads `env.state()`, or else every agent's latest observation."""
+    """If true, the critic also reads `env.state()`. If the environment has no state, it reads every
+    agent's latest observation.
+    """
     magnet: tk.Schedule = 0.0
-    """The weight of the KL divergence from a copy of the policy that is slowly refreshed."""
+    """The coefficient of a penalty on the KL divergence from the magnet, a copy of the policy that
+    is refreshed every `magnet_every` updates. See [poker](games.md#hidden-information).
+    """
     magnet_every: Annotated[tk.Count, tk.Needs("magnet")] = 1000
-    """Updates between two refreshes of that copy."""
+    """The number of updates between two refreshes of the magnet."""
 
     def data(self) -> tk.Rollouts:
         return tk.Rollouts(

@@ -42,21 +42,35 @@ class Mixer(nn.Module):
 
 
 class QMIX(DQN):
-    """Off-policy learning for a team whose members each have one Discrete action."""
+    """QMIX and VDN, off-policy algorithms for a team whose members each have one `Discrete` action.
+
+    See [its settings](settings.md#qmix).
+    """
 
     lr: tk.Schedule = 1e-3
     hidden: tk.Hidden = (64, 64)
+    """The widths of the hidden layers of each member's network."""
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 256
+    """The number of the team's joint steps in each update. `buffer_size` counts joint steps too."""
     train_every: tk.Count = 16
     n_step: Annotated[tk.Count, tk.Needs(None)] = 1
+    """QMIX uses `td_lambda` in place of n-step returns."""
     hindsight: Annotated[tk.Share, tk.Needs(None)] = 0.0
+    """QMIX has no hindsight replay."""
     sequence_length: Annotated[tk.Count, Field(le=65_536)] = 8
+    """Replay draws sequences of up to this many joint steps, whether or not the model is
+    recurrent.
+    """
     mixer: Literal["qmix", "vdn"] = "qmix"
-    """How the members' values make the team's: by a monotonic network, or by their sum."""
+    """The mixer combines the members' Q-values into the team's. "qmix" uses a monotonic network,
+    and "vdn" uses their sum.
+    """
     td_lambda: tk.Share = 0.6
-    """How far targets look ahead within a sequence. At 0 they are those of one step."""
+    """The lambda of the TD(lambda) targets within a sequence. At 0, they are one-step targets."""
     cut_traces: bool = True
-    """A target looks no further than the next action that is not greedy (Watkins's Q(lambda))."""
+    """If true, a target looks no further than the next action that is not greedy, as in Watkins's
+    Q(lambda).
+    """
 
     def data(self) -> tk.Replay:
         data = super().data().replace(joint=True, num_envs=8, n_step=1)

@@ -32,15 +32,22 @@ class SACNetwork(tk.Network):
 
 
 class SAC(tk.OffPolicy):
-    """Off-policy learning for bounded Box actions, in any nesting."""
+    """Soft actor-critic, an off-policy algorithm for bounded `Box` actions, in any nesting.
+
+    See [its settings](settings.md#sac).
+    """
 
     learning_starts: tk.Whole = 500
     tau: tk.Share = 0.005
-    """How far each update moves the target critics toward the critics."""
+    """The Polyak coefficient: each update moves the target critics this fraction of the way toward
+    the critics.
+    """
     temperature: tk.Positive = 1.0
-    """The first weight of the entropy."""
+    """The initial entropy coefficient, which is then learned."""
     target_entropy: float | None = None
-    """What the temperature steers the entropy to. By default -1 per entry of the action."""
+    """The temperature is tuned to bring the policy's entropy to this value. By default it is -1 for
+    each dimension of the action.
+    """
 
     def data(self) -> tk.Replay:
         return super().data().with_columns("noise", "new_noise")

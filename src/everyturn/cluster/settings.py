@@ -12,21 +12,27 @@ _WORKERS = Needs("workers")
 
 class ClusterSettings(PolicySettings):
     workers: Annotated[Whole, Field(le=10_000)] = 0
-    """Ray actors that sample."""
+    """The number of Ray actors that sample. With 0, the trainer samples by itself."""
     max_lag: Annotated[Whole, _WORKERS] = 0
-    """How many rounds a slow worker may fall behind. With 0, each round waits for all."""
+    """The number of sampling rounds by which a slow worker may fall behind. With 0, each round
+    waits for all workers.
+    """
     worker_timeout: Annotated[Positive, _WORKERS] = 300.0
-    """Seconds that a worker may take for one rollout before it is replaced."""
+    """A worker is replaced if one rollout takes it longer than this many seconds."""
     worker_resources: Annotated[dict[str, Annotated[float, Field(ge=0)]], _WORKERS] = Field(
         default_factory=dict
     )
-    """What each worker reserves in Ray, such as `{"GPU": 0.25}`. "CPU" is 1 unless given."""
+    """The Ray resources that each worker reserves, such as `{"GPU": 0.25}`. "CPU" is 1 unless you
+    give it.
+    """
     placement_timeout: Annotated[Positive, _WORKERS] = 30.0
-    """Seconds to wait for the cluster to have room for the workers."""
+    """The trainer waits this many seconds for the cluster to have room for the workers."""
     max_restarts: Annotated[Whole, _WORKERS] = 3
-    """Failures of one worker in a row that a run survives."""
+    """The run stops if one worker fails more than this many times in a row."""
     ray_address: Annotated[str | None, _WORKERS] = None
-    """The cluster to join. By default this process's Ray, `RAY_ADDRESS`, or a new local one."""
+    """The address of the Ray cluster to join. By default the trainer uses the Ray that this process
+    is connected to, or else `RAY_ADDRESS`, or else it starts a local Ray.
+    """
 
     @field_validator("worker_resources")
     @classmethod

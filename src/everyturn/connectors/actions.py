@@ -44,7 +44,9 @@ class _OnBoxes(Connector):
 
 
 class RescaleActions(_OnBoxes):
-    """Map the model's -1 to 1 onto the bounds of each Box entry that has two."""
+    """Maps the model's range of -1 to 1 onto the bounds of each `Box` entry that has both
+    bounds.
+    """
 
     def _constants(self, box: spaces.Box) -> tuple[Array, Array]:
         low, high = np.where(bounded(box), box.low, -1.0), np.where(bounded(box), box.high, 1.0)
@@ -61,7 +63,9 @@ class RescaleActions(_OnBoxes):
 
 
 class ClipActions(_OnBoxes):
-    """Move each Box leaf to the nearest member of its space."""
+    """Clips each `Box` leaf of the action to its bounds, and rounds it if its dtype is an
+    integer.
+    """
 
     def _constants(self, box: spaces.Box) -> tuple[Array, Array]:
         return box.low, box.high
@@ -76,9 +80,9 @@ def _nearest(actions: Array, dtype: np.dtype[np.generic], low: Array, high: Arra
 
 
 class FlattenActions(Connector):
-    """Make the training batch's `actions` one float32 array [N, width], discrete leaves one-hot.
+    """Flattens the training batch's `actions` into one float32 array [N, width].
 
-    The environment and the log keep the nested actions.
+    Discrete leaves are one-hot encoded. The environment and the rollouts keep the nested actions.
     """
 
     lists = ("learner",)

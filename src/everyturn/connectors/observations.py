@@ -39,9 +39,9 @@ def require_numeric(column: str, leaf: Leaf, reader: str) -> None:
 
 
 class DropObservations(Connector):
-    """Hide parts of the observation, and of its views, from the model. The log keeps them.
+    """Hides parts of the observation, and of its views, from the model. Rollouts still hold them.
 
-    A part is named by its key, or by the keys that lead to it, joined by dots.
+    Name a part by its key, or by the keys that lead to it, joined by dots.
     """
 
     lists = ("env_to_module",)
@@ -83,7 +83,10 @@ class DropObservations(Connector):
 
 
 class FlattenObservations(Connector):
-    """Make `obs` one float32 array [N, width]. Keys are sorted, and discrete leaves one-hot."""
+    """Flattens `obs` into one float32 array [N, width].
+
+    Keys are sorted, and discrete leaves are one-hot encoded.
+    """
 
     lists = ("env_to_module",)
 
@@ -100,11 +103,11 @@ class FlattenObservations(Connector):
 
 
 class NormalizeObservations(Connector):
-    """Give each entry of the Box leaves of `obs` and its views mean 0 and deviation 1.
+    """Standardises the `Box` leaves of `obs` and of its views with a running mean and variance.
 
-    A central critic's global state gets the same, from the first steps that have one.
-    The result is float32, within ±`limit`. The statistics move only when the trainer takes in new
-    steps: never while acting, in evaluation or in a loaded policy.
+    A central critic's global state is standardised too, from the first steps that have one. The
+    result is float32, and is clipped to ±`limit`. The statistics change only when the trainer takes
+    in new steps. They never change while acting, in evaluation or in a loaded policy.
     """
 
     lists = ("env_to_module",)

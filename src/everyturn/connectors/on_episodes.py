@@ -11,10 +11,10 @@ from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
 
 
 class OnEpisodes:
-    """Before a batch is made, `fn` maps the list of new chunks to another.
+    """Applies `fn` to the list of new episode chunks before they become a batch.
 
-    It may merge or drop steps, and return episodes of length 0. An extra model output named
-    "durations" says how many ticks each of the steps took.
+    `fn` returns another list. It may merge or drop steps, and may return episodes of length 0. An
+    extra model output named "durations" says how many environment steps each step took.
     """
 
     def __init__(self, fn: Callable[[list[Any]], Iterable[Any]]) -> None:

@@ -10,7 +10,7 @@ from everyturn.experience.batch import Batch
 
 
 class ClipRewards(Connector):
-    """Keep the reward of each row within ±`limit`."""
+    """Clips the reward of each row of the training batch to ±`limit`."""
 
     lists = ("learner",)
 
@@ -25,7 +25,10 @@ class ClipRewards(Connector):
 
 
 class NormalizeRewards(Connector):
-    """Divide rewards by the root mean square of all so far. A shift would change what is best."""
+    """Divides the rewards by the root mean square of all rewards so far.
+
+    It does not subtract their mean, since that could change which policy is best.
+    """
 
     lists = ("learner",)
 

@@ -28,7 +28,7 @@ from everyturn.spaces.layout import Layout, children, leaf_name, objects, tree_m
 
 
 def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
-    """Copy a Minari dataset to a new dataset in the folder `out`.
+    """Copy a Minari dataset to a new dataset in the folder `out`, and return the new dataset.
 
     `source` is the id of a local Minari dataset, its folder, or a `MinariDataset`.
     """
@@ -105,7 +105,7 @@ def _info_at(infos: Mapping[str, Any], t: int, steps: int) -> dict[str, Any]:
 
 
 def to_minari(episodes: Any, dataset_id: str) -> Any:
-    """Write single-agent episodes as a new local Minari dataset, and return that.
+    """Write single-agent episodes as a new local Minari dataset, and return that dataset.
 
     `episodes` is a dataset's folder, or anything that `write_dataset` takes.
     """

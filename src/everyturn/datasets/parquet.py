@@ -35,9 +35,10 @@ _KEY, _PANDAS = b"everyturn", b"PANDAS_ATTRS"  # pandas hands the second on to t
 
 
 def write_dataset(episodes: Any, out: FilePath) -> "Dataset":
-    """Write episodes, rollouts, or any iterable of them, to the new folder `out`.
+    """Write episodes or rollouts to the new folder `out`, and return the dataset.
 
-    A failure leaves nothing, unless `episodes` is an iterator, which cannot give them again.
+    `episodes` may be any iterable of them. A failure leaves nothing behind, unless `episodes` is an
+    iterator. Since that cannot be read again, the episodes written so far are kept.
     """
     once = isinstance(episodes, Iterator)
     return write_chunks(records_in(episodes), out, None, {}, keep_partial=once)
@@ -107,7 +108,12 @@ def read_dataset(path: FilePath) -> "Dataset":
 
 
 class Dataset:
-    """An iterable of episodes. `spaces` lists the pairs of observation and action space in it."""
+    """An iterable of episodes, as `read_dataset`, `write_dataset` and `record` return it.
+
+    `len()` gives the number of episodes, and `agent_steps` is the number of steps. `spaces` lists
+    the pairs of observation space and action space in it. `env_id` is the id of the environment, or
+    `None` if the dataset has none.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -32,10 +32,11 @@ def record(
     env_args: Mapping[str, Any] | None = None,
     late_rewards: bool = False,
 ) -> Dataset:
-    """Play `episodes` and write them to the new folder `out`, with the actions that `env` got.
+    """Play `episodes` episodes, write them to the new folder `out`, and return the dataset.
 
-    `policy` is None (uniform over legal actions), a loaded policy, which acts greedily unless it
-    should `explore`, or a function `(agent_id, obs) -> action`.
+    The dataset stores the actions that the environment received. `policy` is a loaded policy or a
+    function `(agent_id, obs) -> action`. With `None`, each action is drawn uniformly from the legal
+    ones. A loaded policy acts greedily unless `explore` is true.
     """
     mapping = (
         policy.seated(explore) if hasattr(policy, "seated") else mapping_of(policy, explore=explore)

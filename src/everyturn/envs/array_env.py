@@ -14,9 +14,10 @@ from everyturn.spaces.layout import Array, Space, Tree
 
 @dataclass(slots=True)
 class ArrayTick:
-    """What E environments with A agent slots show after a reset or a step.
+    """What an `ArrayEnv` returns from `reset` and `step`, for E environments with A agent slots.
 
-    Arrays are NumPy's or torch's. They are copied, so the environment may reuse them.
+    The arrays are NumPy arrays or torch tensors. They are copied, so the environment may reuse
+    them.
     """
 
     obs: Tree
@@ -35,10 +36,12 @@ class ArrayTick:
 
 
 class ArrayEnv(ABC):
-    """E copies of an environment. Slot a of each belongs to the agent `possible_agents[a]`.
+    """The base class of [environments that step many copies at once](arrays.md).
 
-    Where spaces differ, `possible_agents` is a dict of named groups of agents. The spaces, `obs`,
-    `infos` and `actions` are then dicts by group, whose arrays have a slot for each member.
+    Each of the E copies has A agent slots, and slot a belongs to the agent `possible_agents[a]`. If
+    the agents' spaces differ, `possible_agents` is a dict of named groups of agents. The spaces,
+    `obs`, `infos` and `actions` are then dicts by group, whose arrays have one slot for each
+    member.
     """
 
     possible_agents: Sequence[Agent] | Mapping[str, Sequence[Agent]] = (SINGLE_AGENT,)

@@ -11,10 +11,11 @@ from everyturn.spaces.layout import Array
 
 
 class Game(ABC):
-    """One position of a game in which the players take turns and nothing is hidden.
+    """The base class of [your own turn-based game](games.md#your-own-game), which search can copy.
 
-    All chance must be drawn from `rng` at the moment when it is revealed. A copy of a deck that
-    was shuffled in advance would show search the future.
+    An instance is one position of a game in which nothing is hidden. Draw each chance event from
+    `rng` at the moment when it is revealed. A copy of a deck that was shuffled in advance would
+    show the search the future.
     """
 
     num_players: int = 2

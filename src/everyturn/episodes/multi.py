@@ -18,10 +18,12 @@ _ENDED = "agent {!r} has ended, so it cannot act or observe. Give it a new id"
 
 
 class MultiAgentEpisode(ChunkByAgent):
-    """Data are lists of `{agent: value}`, one per env step; `actions[i]` answers `observations[i]`.
+    """An episode of several agents, or a chunk of it.
 
-    A step opens when an agent acts, collects its rewards, and closes at its next observation or its
-    end. It belongs to the chunk in which it closes.
+    The data are lists with one dict `{agent: value}` for each environment step, and `actions[i]` is
+    the response to `observations[i]`. A step opens when an agent acts, collects the agent's
+    rewards, and closes at the agent's next observation or at its end. A step belongs to the chunk
+    in which it closes. See [episodes](episodes.md).
     """
 
     def __init__(

@@ -65,9 +65,10 @@ def records_in(source: Any) -> Iterator[ChunkRecord]:
 
 
 def to_batch(chunks: Any, views: Mapping[str, View] | None = None, agent_ids: Any = None) -> Batch:
-    """One row per closed step of some episodes, by chunk, then agent, then step.
+    """Return the rows of `rollout.batch()` for some episodes or chunks.
 
-    Views read the chunks' lookback. `agent_ids` narrows it to some agents.
+    There is one row for each closed step, ordered by chunk, agent and step. Views can read the
+    chunks' lookback. `agent_ids` selects some of the agents.
     """
     sources = [
         (log, Views(views, log.obs_layout, log.action_layout, spaces_of_extras(log.extras)))

@@ -20,10 +20,11 @@ from everyturn.spaces.layout import PLAIN, Space, copied, tree_map
 
 
 class SingleAgentEpisode(Chunk):
-    """A run of n steps, or a chunk of one: n + 1 observations and infos, n actions and rewards.
+    """One agent's episode, or a chunk of it.
 
-    The first `len_lookback_buffer` given steps are lookback, which getters reach but lengths and
-    returns ignore. "auto" makes all of them lookback.
+    For n steps, it holds n + 1 observations and infos, and n actions and rewards. The first
+    `len_lookback_buffer` of the given steps are lookback: getters can read them, but lengths and
+    returns ignore them. With "auto", all given steps are lookback. See [episodes](episodes.md).
     """
 
     def __init__(

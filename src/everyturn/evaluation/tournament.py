@@ -32,12 +32,15 @@ def round_robin(
     module_to_env: Any = None,
     algorithm: Any = None,
 ) -> dict[str, Any]:
-    """Play `episodes` between each two of `runs`: folders or loaded policies, or a dict of them.
+    """Play `episodes` episodes between each pair of `runs`, and return their scores.
 
-    `table[a][b]` is a's mean score against b, with 1 for a win and 0.5 for a draw. `scores` has
-    each one's mean of those, best first. The environment is by default that of the first folder.
-    Runs play as `teams`, which are by default those that they were trained with.
-    `model`, the connectors and `algorithm` go to the folders that were trained with your own code.
+    `runs` is a list or a dict of run folders or loaded policies. In the result, `table[a][b]` is
+    a's mean score against b, with 1 for a win and 0.5 for a draw. `scores` has each run's mean over
+    its opponents, best first.
+
+    By default the environment is that of the first folder, and the teams are those that the runs
+    were trained with. `env` and `teams` replace them. Pass your own `model`, connectors and
+    `algorithm` as for `load_policy`. They go only to the runs that were trained with your own code.
     """
     named = dict(runs) if isinstance(runs, Mapping) else _named(runs)
     code = {

@@ -39,10 +39,11 @@ RESERVED = (
 
 @dataclass(frozen=True, init=False)
 class View:
-    """A column, or the part of it at `path`, `shift` of the agent's own steps ago.
+    """A column of the batch, or the part of it at `path`, read at the agent's earlier steps.
 
-    An int shift gives [N, ...], and a list of them [N, len(shift), ...]. Positions before the
-    episode's start hold `fill`.
+    `shift` counts the agent's own steps, so -1 is its previous step. An int gives the shape
+    [N, ...], and a list of ints gives [N, len(shift), ...]. Positions before the start of the
+    episode hold `fill`. See [views](views.md).
     """
 
     column: str

@@ -91,9 +91,10 @@ class PeriodicCopy:
 
 
 class Algorithm(Settings):
-    """A way to learn. Its fields are its settings, and only `loss` is required.
+    """The base class of every algorithm. Its fields are its settings, and only `loss` is required.
 
-    An algorithm holds no state. Keep whatever changes in the network, as parameters or buffers.
+    An algorithm holds no state. Keep whatever changes in the network, as parameters or buffers. See
+    [Write an algorithm](algorithms.md).
     """
 
     model_config = ConfigDict(validate_default=True)
@@ -101,21 +102,25 @@ class Algorithm(Settings):
     lr: Schedule = 1e-3
     """The learning rate."""
     lr_decay: bool = False
-    """Lower the learning rate linearly, to 0 at the step at which `train` will end."""
+    """If true, the learning rate falls linearly, and reaches 0 at the step at which the current
+    call of `train` ends.
+    """
     gamma: Share = 0.99
-    """The discount."""
+    """The discount factor."""
     hidden: Hidden = (64, 64)
     """The widths of the hidden layers."""
     activation: Literal["tanh", "relu"] = "relu"
-    """What follows each hidden layer."""
+    """The activation function after each hidden layer: "tanh" or "relu"."""
     max_grad_norm: Positive | None = None
-    """Longer gradients are shortened to this."""
+    """The gradient is clipped to this L2 norm. With `None`, it is not clipped."""
     normalize_obs: bool = False
-    """Adds the connector `NormalizeObservations`."""
+    """If true, the connector `NormalizeObservations` standardises the observations."""
     normalize_rewards: bool = False
-    """Adds the connector `NormalizeRewards`."""
+    """If true, the connector `NormalizeRewards` scales the rewards."""
     discount_by: Literal["own_step", "env_step"] = "own_step"
-    """Whether `gamma` applies per step of the agent, or per step of the environment."""
+    """With "own_step", `gamma` applies once for each step of the agent. With "env_step", it applies
+    once for each step of the environment.
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

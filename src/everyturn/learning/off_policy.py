@@ -11,25 +11,31 @@ class OffPolicy(Algorithm):
     """An algorithm that learns from `Replay`, and has that one's settings as its own."""
 
     batch_size: BatchSize = 256
-    """Rows in one update."""
+    """The number of transitions in each update."""
     train_every: Count = 1
-    """Environment steps, summed over environments, between two rounds of learning."""
+    """The number of environment steps, summed over environments, between two rounds of learning."""
     updates: Count = 1
-    """Updates in each such round."""
+    """The number of gradient updates in each round of learning."""
     n_step: Count = 1
-    """How many of an agent's steps a target adds up before it bootstraps."""
+    """The n of n-step returns: a target sums the rewards of this many of the agent's steps before
+    it bootstraps.
+    """
     buffer_size: Count = 100_000
-    """Steps in the replay buffer."""
+    """The capacity of the replay buffer, in agent steps."""
     learning_starts: Whole = 1000
-    """Environment steps before the first update."""
+    """The number of environment steps before the first update."""
     prioritized: bool = False
-    """Draw steps with large errors more often."""
+    """If true, replay is prioritized: steps with large TD errors are drawn more often."""
     priority_alpha: Annotated[Share, Needs("prioritized")] = 0.6
-    """How strongly, if `prioritized`."""
+    """The exponent of the priorities, from 0 to 1. At 0, steps are drawn uniformly."""
     priority_beta: Annotated[Schedule, Needs("prioritized")] = 0.4
-    """How far importance weights undo that, from 0 to 1."""
+    """The exponent of the importance weights, from 0 to 1. At 1, they fully correct the bias of
+    prioritized replay.
+    """
     hindsight: Share = 0.0
-    """The share of replayed steps whose goal is replaced by one that the agent reached later."""
+    """The fraction of replayed steps that get [a goal that was reached later](replay.md#hindsight),
+    as in hindsight experience replay (HER). It needs `n_step=1`, which then becomes DQN's default.
+    """
 
     def data(self) -> Replay:
         shared = Replay.model_fields.keys() & OffPolicy.model_fields.keys()

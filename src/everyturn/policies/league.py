@@ -18,16 +18,22 @@ _ELO_STEP = 4.0
 
 
 class League(Settings):
-    """The learner plays one team in turn, and a snapshot of all its policies plays the others."""
+    """The settings of self-play against earlier snapshots of the learner.
+
+    The learner plays each team in turn, and one snapshot of all its policies plays the other teams.
+    See [its settings](settings.md#league).
+    """
 
     size: Annotated[Count, Field(le=1000)] = 8
-    """The most snapshots. A new one replaces the oldest."""
+    """The largest number of snapshots. When the league is full, a new one replaces the oldest."""
     snapshot_every: Count = 20_000
-    """Environment steps between two snapshots."""
+    """The number of environment steps between two snapshots."""
     opponents: Literal["uniform", "hardest"] = "uniform"
-    """With "hardest", a snapshot is drawn more often the more the learner has lately lost to it."""
+    """With "uniform", every snapshot is equally likely to be the opponent. With "hardest", those
+    that have recently beaten the learner are drawn more often.
+    """
     self_play: Share = 0.0
-    """The share of episodes in which the learner plays every team."""
+    """The fraction of episodes in which the learner plays every team."""
 
 
 @dataclass

@@ -37,10 +37,11 @@ def load_policy(
     algorithm: Any = None,
     seed: int | None = None,
 ) -> "SavedPolicy":
-    """The policy of a saved run; `name` picks one of several. `seed` is for exploring.
+    """Load the policy of a saved run.
 
-    Pass the model, connectors and algorithm again where they were your own code. The class of an
-    algorithm is enough, and gets its stored settings.
+    `name` picks one of several policies, and `seed` seeds its exploration. If the model, the
+    connectors or the algorithm were your own code, pass them again. For an algorithm, its class is
+    enough, and it gets the stored settings.
     """
     code = {"env_to_module": env_to_module, "module_to_env": module_to_env}
     policies = load_policy_set(folder, name, model=model, algorithm=algorithm, **code).policies
@@ -53,7 +54,11 @@ def load_policy(
 
 
 class SavedPolicy:
-    """A policy that acts on the observations that it is given, and keeps each agent's history."""
+    """A trained policy, as `load_policy` and `Trainer.policy` return it.
+
+    It acts on the observations that you give it, and keeps each agent's history. Its spaces are
+    `observation_space` and `action_space`.
+    """
 
     def __init__(
         self, policy: TrainedPolicy, seed: int | None = None, folder: Path | None = None
@@ -71,7 +76,10 @@ class SavedPolicy:
         return f"Policy {self._actor.name!r} for {self._actor.spaces}"
 
     def reset(self, agent_id: Agent = None) -> None:
-        """Forget the history of one agent, or of all. Call it at the start of each episode."""
+        """Forget the history of one agent, or by default of all agents.
+
+        Call it at the start of each episode.
+        """
         if agent_id is None:
             self._histories = Histories(self._actor)
             self._scratch: dict[bool, Histories] = {}  # by whether the rows have masks
@@ -86,10 +94,10 @@ class SavedPolicy:
         info: Mapping[str, Any] | None = None,
         explore: bool = False,
     ) -> Tree:
-        """The best action, or with `explore` one drawn as in training.
+        """Return the greedy action, or with `explore` an action that is sampled as in training.
 
-        `reward` is all that the agent was paid since its last action; only views read it.
-        `info` carries the `action_mask` where the observation does not.
+        `reward` is the sum of the agent's rewards since its last action, and only views read it. If
+        the observation has no `action_mask`, pass the mask in `info`.
         """
         agents, *given = self._one(obs, agent_id, reward, info)
         sent = self._act(self._histories, self._histories.observe(agents, *given), explore)
@@ -103,10 +111,11 @@ class SavedPolicy:
         infos: Infos = None,
         explore: bool = False,
     ) -> Tree:
-        """`act` for N observations, whose leaves have a first axis N, as the actions' then do.
+        """Return the actions for [a batch](serving.md) of N observations, as `act` does for one.
 
-        A policy with views or memory keeps a history for each of `agent_ids`, by default 0 to
-        N - 1. `infos` is a list of N dicts, or one dict with an `action_mask` [N, n].
+        Each leaf of the observations and of the actions has a first axis of length N. A policy with
+        views or memory keeps a history for each of `agent_ids`, which are 0 to N - 1 by default.
+        `infos` is a list of N dicts, or one dict whose `action_mask` has the shape [N, n].
         """
         histories, rows = self._many(obs, agent_ids, rewards, infos, keep=True)
         actions = self._actor.spaces.actions
@@ -119,9 +128,10 @@ class SavedPolicy:
         rewards: Any = None,
         infos: Infos = None,
     ) -> Array:
-        """[N]: the discounted return that it expects from each observation of a batch.
+        """Return the discounted return that the policy expects from each observation of a batch.
 
-        The arguments are those of `act_batch`. It adds nothing to the histories.
+        The arguments are those of `act_batch`, and the result has the shape [N]. The call adds
+        nothing to the histories.
         """
         histories, rows = self._many(obs, agent_ids, rewards, infos, keep=False)
         if not len(rows):
@@ -181,7 +191,10 @@ class SavedPolicy:
         reward: float = 0.0,
         info: Mapping[str, Any] | None = None,
     ) -> Array:
-        """[n]: the odds of each Discrete action. It adds nothing to the history."""
+        """Return the probability of each action of a `Discrete` space.
+
+        DQN gives its greedy action the probability 1. The call adds nothing to the history.
+        """
         if not isinstance(self.action_space, spaces.Discrete):
             raise UsageError(
                 f"probabilities needs a Discrete action space, not {self.action_space}."
@@ -196,20 +209,28 @@ class SavedPolicy:
         return odds
 
     def search(self, position: Any, simulations: int = 200) -> SearchResult:
-        """Search one position, and give its `action`, `weights` [actions] and `values` [players].
+        """[Search](games.md#search-when-it-plays) one position with an AlphaZero policy.
 
-        `position` is an `et.Game`, a state of OpenSpiel or pgx, or for everyturn:connect_four the
-        list of the columns played. Values begin with the mover's, and go on in seat order.
+        `position` is an `et.Game`, a state of OpenSpiel or pgx, or for `everyturn:connect_four` the
+        list of the columns played. The result has the `action` to play, the search's `weights` for
+        each action, and the `values` for each player. The values begin with the mover's, and
+        continue in seat order.
         """
         return SearchResult(*(each[0] for each in self.search_batch([position], simulations)))
 
     def search_batch(self, positions: Sequence[Any], simulations: int = 200) -> SearchResult:
-        """`search` of N positions at once, which is much faster. Each result has a first axis N."""
+        """Search a list of N positions at once, which is much faster than N calls of `search`.
+
+        Each part of the result has a first axis of length N.
+        """
         actor = self._policy.variant(self._policy.name, explore=False)
         return actor.search(positions_of(positions), self._rng, simulations)
 
     def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
-        """Write the greedy policy as an ONNX graph. Returns a row for each input and output."""
+        """Write the greedy policy to `path` as an [ONNX graph](export.md).
+
+        The result lists the direction, name, dtype and shape of each input and output.
+        """
         from everyturn.models.export import export
 
         with exporting(self._folder, Path(path).expanduser()) as place:

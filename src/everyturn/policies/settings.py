@@ -30,40 +30,64 @@ class PolicySettings(Settings):
     """`model` to `without_connectors` may each be a dict, by the names of policies."""
 
     num_envs: Count | None = None
-    """Copies of the environment, per worker. By default 8 with PPO and QMIX, and otherwise 1."""
+    """The number of copies of the environment, per worker. By default it is 8 with PPO and QMIX,
+    256 with AlphaZero, and otherwise 1.
+    """
     seed: Whole = 0
-    """One seed gives one result on the CPU."""
+    """The random seed. On the CPU, the same seed gives the same result, unless `max_lag` is above
+    0.
+    """
     late_rewards: bool = False
-    """Keep a finished agent's last step open until the episode ends."""
+    """If true, a finished agent's last step stays open until the episode ends, so that rewards that
+    come later still reach it.
+    """
     assign: dict[Any, str] | Callable[[Any], str] | None = None
-    """Patterns of agent ids, each with a policy's name; or a function from an id to a name."""
+    """The mapping from agents to policies. It is a dict from shell-style patterns of agent ids to
+    policy names, or a function from an agent id to a policy name.
+    """
     teams: Annotated[Any, BeforeValidator(_teams)] = None
-    """The agents that win together: lists of ids, or a function from an id to its team's name."""
+    """The [agents that win together](teams.md). Give lists of agent ids, or a function from an
+    agent id to its team's name. By default each agent is a team of its own.
+    """
     league: Annotated[League | None, BeforeValidator(_league)] = None
-    """`True` or an `et.League`: play against snapshots of the learner."""
+    """With `True` or an `et.League`, the learner plays against earlier snapshots of itself."""
     model: Any = None
-    """A `torch.nn.Module` that encodes the batch, or a class or function that makes one."""
+    """Your own encoder of the batch. It is a `torch.nn.Module`, or a class or function that makes
+    one.
+    """
     views: Any = None
-    """Named `et.View`s for the model to read."""
+    """A dict of named `et.View`s, which the model reads. With [Atari's
+    preprocessing](environments.md#atari), the default is a stack of the last four frames.
+    """
     env_to_module: Any = None
-    """Connectors on what the model reads."""
+    """The connectors that transform the model's inputs."""
     module_to_env: Any = None
-    """Connectors on the actions."""
+    """The connectors that transform the actions before the environment receives them."""
     learner: Any = None
-    """Connectors on the training batch."""
+    """The connectors that transform the training batch."""
     drop_obs: Any = None
-    """Parts of the observation to hide from the model."""
+    """The names of the parts of the observation that are hidden from the model."""
     observe_id: Any = False
-    """Show the model which of the declared agents it plays, as a one-hot vector."""
+    """If true, the model also reads a one-hot vector that says [which of the declared agents it
+    plays](multi-agent.md#a-central-critic).
+    """
     ordered_obs: Any = None
-    """The `Sequence` parts of the observation whose order counts, or `True` for all."""
+    """The names of the observation's [sequences](spaces.md#sets-graphs-cases-and-text) in which the
+    order of the items matters. `True` means all of them.
+    """
     pointer: Any = None
-    """The set or graph from which the action picks an item, or a dict of such by action part."""
+    """The observed set or graph from which a discrete action [picks an item](spaces.md#pointers). A
+    dict gives one for each part of the action.
+    """
     action_order: Any = None
-    """Parts of the action, each of which is chosen given those before it."""
+    """The order in which the parts of the action are chosen. Each part is [conditioned on those
+    before it](spaces.md#dependent-actions).
+    """
     without_connectors: Any = None
-    """Names of default connectors to leave out."""
+    """The names of the default connectors to leave out."""
     processes: Whole = 0
-    """Subprocesses that step the environments."""
+    """The number of subprocesses that step the environments. With 0, no subprocess is used."""
     hooks: Annotated[tuple[Callable[[Any], Any], ...], BeforeValidator(_hooks)] = ()
-    """Functions from a finished episode to a dict of numbers for `metrics["info"]`."""
+    """Functions that compute [your own numbers](monitoring.md#your-own-numbers) for
+    `metrics["info"]`. Each takes a finished episode and returns a dict of numbers.
+    """

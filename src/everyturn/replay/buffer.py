@@ -22,11 +22,12 @@ _CLOCKS = ("own_step", "env_step")
 
 
 class ReplayBuffer:
-    """The last `capacity` closed steps of agents that share their spaces.
+    """A replay buffer for the last `capacity` closed steps of agents that have the same spaces.
 
-    With `alpha` > 0, a step is drawn in proportion to `(|td_error| + 1e-6) ** alpha`, and a new
-    step gets the highest priority so far. Each observation is stored once: `new_obs`, `views` and
-    n-step targets follow links.
+    With `alpha` > 0, replay is prioritized: a step is drawn in proportion to
+    `(|td_error| + 1e-6) ** alpha`, and a new step gets the highest priority so far. Each
+    observation is stored once, since `new_obs`, `views` and n-step targets follow links between
+    steps. See [replay](replay.md).
     """
 
     def __init__(

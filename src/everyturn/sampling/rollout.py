@@ -56,10 +56,11 @@ class UncreditedReward(NamedTuple):
 
 @dataclass
 class Rollout:
-    """The steps that closed between two cuts. Later sampling never changes it."""
+    """The steps that closed during one call of `Runner.sample`. Later sampling never changes it."""
 
     _parts: list[ActorLog]
     env_steps: int
+    """The number of environment steps, summed over environments."""
     _results: Sequence[EpisodeResult]
     _uncredited: list[UncreditedReward]
     _clocks_before: dict[str, int]  # by eps_id, for the episodes running at the earlier cut
@@ -76,18 +77,18 @@ class Rollout:
 
     @property
     def agent_steps(self) -> int:
-        """How many steps closed."""
+        """The number of agent steps that closed."""
         return sum(len(log.closed()) for log in self.logs)
 
     def batch(self, agent_ids: Collection[Agent] | Agent | None = None) -> Batch:
-        """One row per closed step, by episode, then agent, then step.
+        """Return a batch with one row for each closed step, ordered by episode, agent and step.
 
-        `agent_ids` narrows it to some agents, which it must where their spaces differ.
+        `agent_ids` selects some of the agents. It is required if the agents' spaces differ.
         """
         return gather([(part.log, part.views) for part in self._parts], agent_ids)
 
     def episodes(self) -> list[Any]:
-        """The same steps as SingleAgentEpisode or MultiAgentEpisode chunks."""
+        """Return the same steps as chunks of `SingleAgentEpisode` or `MultiAgentEpisode`."""
         return list(map(episode_of, self._records()))
 
     def _records(self) -> Iterator[ChunkRecord]:

@@ -17,12 +17,12 @@ LONGEST_EPISODE = 100_000  # in evaluation and recording
 
 
 class Runner:
-    """Plays `num_envs` copies of `env`.
+    """Plays `num_envs` copies of `env` with a policy, and collects rollouts without learning.
 
-    `policy` is None (uniform over legal actions), a loaded policy, or a function
-    `(agent_id, obs) -> action`. `views` add columns to each batch. With `late_rewards`, a finished
-    agent's last step stays open until the episode ends. `processes` steps the environments in that
-    many subprocesses. A vector environment brings its own `num_envs`.
+    `policy` is a loaded policy or a function `(agent_id, obs) -> action`. With `None`, each action
+    is drawn uniformly from the legal ones. `views` add columns to each batch. With `late_rewards`,
+    a finished agent's last step stays open until the episode ends. `processes` is the number of
+    subprocesses that step the environments. A vector environment has its own `num_envs`.
     """
 
     def __init__(
@@ -57,10 +57,11 @@ class Runner:
         return self._collector.size
 
     def sample(self, steps: int) -> Rollout:
-        """Take `steps` more steps in each environment."""
+        """Take `steps` more steps in each environment, and return them as a rollout."""
         return self._collector.sample(whole_number("steps", steps))
 
     def close(self) -> None:
+        """Shut down the environments."""
         self._collector.close()
 
     def __enter__(self) -> Self:

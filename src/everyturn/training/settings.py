@@ -47,47 +47,74 @@ _Folder = Annotated[Path, BeforeValidator(path_of)]
 
 class RunSettings(ClusterSettings, title="Trainer"):
     env_args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments of the environment, or the one config that it takes."""
+    """The keyword arguments of the environment, or the contents of [the one
+    config](rllib.md#constructors) that its constructor takes.
+    """
     dataset: _Folder | None = None
-    """Recorded episodes: what BC learns from, or what a replay buffer starts with."""
+    """A folder of recorded episodes. BC learns from them, and an algorithm with a replay buffer
+    starts with them in its buffer.
+    """
     start_from: Annotated[Any, BeforeValidator(_runs)] = None
-    """A run whose weights and statistics the policies start with, or a dict of runs by policy."""
+    """A run folder whose weights and normalisation statistics the policies start with, or a dict of
+    run folders by policy name. Each policy copies the stored policy of the same name, or else the
+    only one whose spaces fit.
+    """
     device: Annotated[str, BeforeValidator(str)] = "cpu"
-    """Where to learn: "cpu" or "cuda"."""
+    """The device on which the networks learn: "cpu", "cuda" or "cuda:N"."""
     compile: bool | None = None
-    """Make each update one graph. By default, when the run is long enough to gain."""
+    """If true, each update is [compiled into one graph](speed.md#compiling). On the CPU, it is on
+    by default if a call of `train` plans 40,000 updates or more, the model is the plain MLP, and a
+    C++ compiler is present. On a GPU, it is on by default unless you give your own `model` or the
+    observation has sets, graphs, cases or text.
+    """
     threads: Annotated[Count, Field(le=1024)] | None = None
-    """The threads of torch and NumPy while training. By default 1 for small networks."""
+    """The number of threads that torch and NumPy use during training. By default it is 1 if every
+    network has fewer than 300,000 weights and no convolution, and otherwise torch's own number.
+    """
     out: _Folder | None = None
-    """A run folder for settings, metrics and checkpoints."""
+    """The run folder, to which the trainer writes settings, metrics and checkpoints."""
     overwrite: bool = False
-    """Replace a run that is already in `out`."""
+    """If true, this run replaces one that is already in `out`."""
     checkpoint_seconds: Annotated[Positive, Needs("out")] = 30.0
-    """The time between two checkpoints in `out`."""
+    """The number of seconds between two checkpoints. If a checkpoint is slow to write, the wait
+    grows to four times as long as the writing took.
+    """
     save_buffer: bool = True
-    """Keep replay buffers in checkpoints."""
+    """If true, checkpoints include the replay buffers."""
     report_every: Count = 2048
-    """Environment steps between two rows of metrics."""
+    """The number of environment steps between two rows of metrics."""
     eval_every: Count | None = None
-    """Environment steps between two evaluations during training."""
+    """The number of environment steps between two evaluations during training. A rollout that is
+    longer than this pauses for each evaluation.
+    """
     eval_episodes: Annotated[Count, Needs("eval_every")] = 100
-    """Episodes in each."""
+    """The number of episodes in each evaluation."""
     eval_opponent: Annotated[str | None, BeforeValidator(_opponent), Needs("eval_every")] = None
-    """Their opponent: "random", "mcts" or a run folder."""
+    """The opponent in evaluations: "random", "mcts", "mcts:N" for N simulations, or a run folder. A
+    folder is stored as an absolute path.
+    """
     eval_simulations: Annotated[Count | None, Needs("eval_every")] = None
-    """Simulations for each move in them, for a policy of AlphaZero."""
+    """In evaluations, an AlphaZero policy searches with this many simulations for each move."""
     eval_env: Annotated[Any, Needs("eval_every")] = None
-    """Their environment, if it is not that of training."""
+    """The [environment of the evaluations](monitoring.md#evaluate-on-other-data). By default it is
+    the training environment.
+    """
     eval_env_args: Annotated[dict[str, Any], Needs("eval_every")] = Field(default_factory=dict)
-    """Its arguments. Without `eval_env`, they are merged into `env_args`."""
+    """The arguments of the evaluation environment. Without `eval_env`, they are merged into
+    `env_args`.
+    """
     eval_seed: Annotated[Whole | None, Needs("eval_every")] = None
-    """Their seed. By default it is that of the run."""
+    """The seed of the evaluations. By default it is the run's `seed`."""
     best_by: str | None = None
-    """The metric that chooses the best checkpoint. With a minus sign before it, lower is better."""
+    """The [metric that chooses the best
+    checkpoint](monitoring.md#the-best-checkpoint-and-stopping). Higher is better, unless the name
+    starts with a minus sign. By default it is `evaluation/return` with `eval_every`, and otherwise
+    `return`. It needs `out` or `stop_at`.
+    """
     stop_at: float | None = None
-    """Stop when that metric reaches this value."""
+    """Training stops when the metric of `best_by` reaches this value."""
     tensorboard: bool = False
-    """Also write the metrics to `out` for TensorBoard."""
+    """If true, the metrics are also written to `out` for TensorBoard."""
 
     @classmethod
     def _explain(cls, error: Any) -> str:

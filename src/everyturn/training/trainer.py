@@ -60,11 +60,14 @@ def _validating(init: _Init) -> _Init:
 
 
 class Trainer:
-    """Trains policies on `env`, which is an id or a function that makes an environment.
+    """Trains policies on an [environment](environments.md).
 
-    `algorithm` is one for all agents, or a dict by policy name of algorithms and frozen policies:
-    "random", a run folder, a loaded policy or a function `(agent_id, obs) -> action`.
-    The manual's page on settings explains the keywords.
+    `env` is an id or a function that makes an environment. `algorithm` is one algorithm for all
+    agents, or a dict by policy name of algorithms and frozen policies. A frozen policy is "random",
+    a run folder, a loaded policy or a function `(agent_id, obs) -> action`.
+
+    The other arguments are the trainer's [settings](settings.md#trainer), as typed keywords. A
+    trainer is a context manager, and closes when its `with` block ends.
     """
 
     _settings: RunSettings
@@ -127,12 +130,15 @@ class Trainer:
 
     @classmethod
     def load(cls, folder: FilePath, **settings: Any) -> Self:
-        """Go on from a checkpoint, with new episodes. `settings` replace the stored ones,
-        those of the algorithms too, and None turns one off.
+        """Resume a run from its checkpoint, with new episodes.
 
-        Pass again whatever was your own code: `env=`, `model=`, connectors, `assign=`, `teams=`,
-        the class of your `algorithm=`, and `algorithm={name: function}`. With `out=folder`, the run
-        goes on in its folder.
+        `settings` replace the stored settings, including the algorithm's, such as `lr`. `None`
+        turns a setting off, and `env_args` are merged into the stored ones. With `out=folder`, the
+        run continues in that folder.
+
+        A checkpoint stores no code, so pass your own code again: `env=`, `model=`, connectors,
+        `hooks=`, `eval_env=`, `assign=`, `teams=`, the class of your `algorithm=`, and
+        `algorithm={name: function}` for frozen functions.
         """
         with closing(Origin(path_of(folder), settings)) as origin:
             with damage_reported(origin.path):
@@ -275,9 +281,10 @@ class Trainer:
         return source
 
     def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of every training environment, or read an attribute. Returns the answers.
+        """Call a method of every training environment, and return the list of the results.
 
-        An environment that later replaces one of them gets the same calls.
+        If `name` is an attribute, the list holds its values. An environment that later replaces one
+        of them receives the same calls. See [a curriculum](monitoring.md#a-curriculum).
         """
         if self._offline:
             raise UsageError("This run learns from a dataset, so it has no environments to call.")
@@ -292,15 +299,16 @@ class Trainer:
 
     @property
     def pipelines(self) -> "PipelinesByPolicy":
-        """Print it to see every connector of every policy."""
+        """The connectors of every policy. Print it to see them."""
         return PipelinesByPolicy(
             {name: each.pipelines for name, each in self._policy_set.policies.items()}
         )
 
     def policy(self, name: str | None = None, *, seed: int | None = None) -> SavedPolicy:
-        """The live policy, which acts like a loaded one and follows further training.
+        """Return the live policy, which follows further training.
 
-        `name` picks one of several. `seed` is for exploring.
+        It has the methods of a [loaded policy](api.md#policies). `name` picks one of several
+        policies, and `seed` seeds its exploration.
         """
         policies = self._policy_set.policies
         if name is None and len(policies) != 1:
@@ -310,10 +318,11 @@ class Trainer:
         return SavedPolicy(policies[name or next(iter(policies))], seed, self._settings.out)
 
     def train(self, steps: int, callback: Callback | None = None) -> dict[str, Any]:
-        """Take `steps` more environment steps, summed over environments. Returns the metrics.
+        """Train for `steps` more environment steps, and return the latest [metrics](metrics.md).
 
-        `callback(trainer, metrics)` sees each row of metrics before it is written. It may add to
-        the row, and stops training by returning True.
+        Steps are summed over environments, and rounded up to a whole step of every environment.
+        `callback(trainer, metrics)` receives each row of metrics before it is written. It may add
+        to the row, and it stops training by returning `True`.
         """
         metrics, settings, saver = self._metrics, self._settings, self._saver
         saver.goal = metrics.env_steps + whole_number("steps", steps)
@@ -421,13 +430,20 @@ class Trainer:
         env: EnvSource | None = None,
         env_args: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Play new episodes without learning, as each team in turn if there is an `opponent`.
+        """Play new episodes without learning, and return a [report](metrics.md#reports).
 
-        That is "random", "mcts" or "mcts:SIMULATIONS" (OpenSpiel), a run folder, a loaded policy,
-        or a function. Policies act greedily, except against another trained one, where that would
-        repeat the same few games; `explore` overrides this. With `simulations`, a policy of
-        `AlphaZero` searches before each move. `env` is another environment with the same spaces.
-        Without it, `env_args` are merged into those of training.
+        With an `opponent`, the trained policies play each team in turn. The opponent is "random",
+        "mcts" or "mcts:N" (OpenSpiel's search, with N simulations), a run folder, a loaded policy
+        or a function.
+
+        Policies act greedily by default. Against another trained policy they explore, since greedy
+        play would repeat the same few games. `explore` overrides both defaults. With `simulations`,
+        an evaluated AlphaZero policy [searches](games.md) before each move. `exploitability=True`
+        adds the exploitability of an OpenSpiel game to the report.
+
+        `env` is [another environment](monitoring.md#evaluate-on-other-data) with the same spaces.
+        Without it, `env_args` are merged into those of training. By default, `seed` is the run's
+        seed.
         """
         settings = self._settings
         seed = settings.seed if seed is None else seed
@@ -449,11 +465,14 @@ class Trainer:
         return self.evaluate(episodes, self._settings.eval_opponent, **given)
 
     def save(self, folder: FilePath) -> None:
-        """Write a checkpoint and the metrics so far. An earlier checkpoint there is replaced."""
+        """Write a checkpoint and the metrics so far to `folder`.
+
+        This [replaces](formats.md#what-a-run-replaces) any run that is already there.
+        """
         self._saver.save(path_of(folder))
 
     def close(self) -> None:
-        """End the environments and workers, and free the run folder."""
+        """Shut down the environments and workers, and release the run folder."""
         self.__exit__(None)
 
     def __enter__(self) -> Self:
