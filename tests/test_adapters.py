@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers.vector import DictInfoToList
 
 import everyturn as et
-from tests.toys import Toy, counting
+from tests.toys import TAXI, Toy, counting
 
 
 def vector_of(kind, one, mode):
@@ -89,8 +89,7 @@ def test_the_two_forms_of_a_pettingzoo_game_pay_alike():
 
 
 def test_a_mask_in_the_info_is_obeyed():
-    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
-    batch = et.Runner(taxi).sample(300).batch()
+    batch = et.Runner(TAXI).sample(300).batch()
     assert batch["action_mask"][np.arange(300), batch["actions"]].all()
     assert not batch["action_mask"].all()
 

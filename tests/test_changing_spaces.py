@@ -114,7 +114,13 @@ def test_ppo_learns_from_a_set_and_from_a_graph(env):
     ids=["ppo", "sac", "qmix"],
 )
 def test_each_kind_of_learner_trains_the_encoders(algorithm, actions):
-    trainer = et.Trainer(lambda: Crowd("ab", EVERYTHING, actions), algorithm, num_envs=1)
+    class Drawn(Crowd):
+        """Gymnasium 1.1's own samples of a Graph ignore the start of a Discrete."""
+
+        def _see(self):
+            return {agent: drawn_value(EVERYTHING, self.obs.np_random) for agent in "ab"}
+
+    trainer = et.Trainer(lambda: Drawn("ab", EVERYTHING, actions), algorithm, num_envs=1)
     before = {name: x.clone() for name, x in network_of(trainer).encoder.named_parameters()}
     trainer.train(32)
     for name, weight in network_of(trainer).encoder.named_parameters():

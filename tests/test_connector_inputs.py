@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import everyturn as et
 from examples.merge_repeats import merge_repeats
-from tests.toys import QUICK, Crowd, Toy, counting, loaded, weights_of
+from tests.toys import QUICK, TAXI, Crowd, Toy, counting, loaded, weights_of
 
 SAMPLES = Path(__file__).parent / "samples"
 LINE = spaces.Box(-9, 9, (1,))
@@ -203,7 +203,7 @@ def test_a_model_is_tried_on_what_the_connectors_give():
 
 def test_the_example_keeps_the_masks_and_the_log_probabilities():
     learner = [et.OnEpisodes(merge_repeats)]
-    trainer = et.Trainer("Taxi-v4", et.PPO(**QUICK, lr=0, discount_by="env_step"), learner=learner)
+    trainer = et.Trainer(TAXI, et.PPO(**QUICK, lr=0, discount_by="env_step"), learner=learner)
     assert trainer.train(256)["policies"]["policy"]["kl"] == pytest.approx(0, abs=1e-6)
 
 

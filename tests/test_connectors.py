@@ -6,7 +6,17 @@ from gymnasium import spaces
 
 import everyturn as et
 from examples.merge_repeats import merge_repeats
-from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, loaded, network_of, weights_of
+from tests.toys import (
+    QUICK,
+    TAXI,
+    Toy,
+    counting,
+    fix_outputs,
+    keeper,
+    loaded,
+    network_of,
+    weights_of,
+)
 
 
 def boxed():
@@ -118,7 +128,7 @@ def test_columns_of_unequal_length_name_the_connector():
         et.Trainer(Toy, et.PPO(), learner=[lopsided]).train(8)
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "pettingzoo:classic/tictactoe-v3", "Taxi-v4"])
+@pytest.mark.parametrize("env", ["Pendulum-v1", "pettingzoo:classic/tictactoe-v3", TAXI])
 def test_going_through_episodes_changes_nothing(env):
     def result(learner):
         algorithm, views = et.PPO(**QUICK, lstm=4), {"last": et.View("actions", shift=-2)}

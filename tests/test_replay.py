@@ -15,6 +15,7 @@ import everyturn as et
 from everyturn.spaces.layout import Layout, objects
 from everyturn.storage.codec import decode, encode
 from tests.schedules import Schedules
+from tests.toys import Toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
 STACK = {"stack": et.View("obs", shift=[-2, -1, 0])}
@@ -363,3 +364,10 @@ def test_replay_needs_neither_torch_nor_ray():
         "print({'torch', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_buffer_forgets_the_ids_of_replaced_episodes():
+    runner, buffer = et.Runner(lambda: Toy(length=5)), et.ReplayBuffer(100)
+    for _ in range(200):
+        buffer.add(runner.sample(25))
+    assert len(buffer._ring.log.ids) < 80  # it holds 20 episodes, of the 1,000 that it was given

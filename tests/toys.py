@@ -11,6 +11,7 @@ import everyturn as et
 
 LINE = spaces.Box(-np.inf, np.inf, (1,))
 QUICK = {"rollout_steps": 16, "epochs": 1, "hidden": (8,)}
+TAXI = next(name for name in gymnasium.registry if name.startswith("Taxi-"))  # v3 or v4
 
 
 class Toy(gymnasium.Env):

@@ -181,12 +181,12 @@ class Log:
         return other
 
     def forget(self, rows: Array) -> None:
-        """Blank the bookkeeping of `rows`, and drop the ids, ticks and payments of those alone."""
+        """Blank the bookkeeping of `rows`, and drop the ticks and payments of those alone."""
         self.rows[rows] = np.zeros((), ROW)
         payments, self.payments = self.payments, np.zeros(self.payments.item(0)[0] + 1, PAYMENT)
-        everyone = np.arange(self.size)
-        _paste(self.rows, payments, everyone, everyone, _SAME_CODES, self.rows, self.payments)
-        renewed_ids(self.ids, [self])
+        if len(self.payments) > 1:
+            everyone = np.arange(self.size)
+            _paste(self.rows, payments, everyone, everyone, _SAME_CODES, self.rows, self.payments)
         if self.ticks:
             renewed_ticks(self.ticks, [self])
 

@@ -9,7 +9,7 @@ import optree
 
 from everyturn.errors import UsageError
 from everyturn.experience import rules
-from everyturn.experience.log import Log
+from everyturn.experience.log import Log, renewed_ids
 from everyturn.experience.views import Views
 from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array, Layout
@@ -41,6 +41,7 @@ class Ring:
         self._tails: dict[tuple[Any, ...], int] = {}  # oldest first
         self._free = np.arange(1, self.log.capacity)
         self.log.size = self.log.capacity
+        self._most_ids = 0
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -131,6 +132,8 @@ class Ring:
         self._tails = {key: tail for key, tail in self._tails.items() if needed[tail]}
         self._free = (~needed).nonzero()[0][1:]
         self.log.forget(self._free)
+        if len(self.log.ids) > self._most_ids:  # renewing reads every row, so it is done seldom
+            self._most_ids = 2 * len(renewed_ids(self.log.ids, [self.log]))
 
     def get_state(self) -> dict[str, Any]:
         """Named columns, which share memory with the ring."""
