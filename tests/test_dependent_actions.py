@@ -115,6 +115,7 @@ def test_only_an_order_lets_two_random_choices_agree(actions, order):
     assert both_0 * both_1 == pytest.approx(math.prod(unequal), abs=0.03)
 
 
+@pytest.mark.slow
 def test_ppo_learns_a_unit_and_its_order_and_the_export_agrees(tmp_path):
     algorithm = et.PPO(rollout_steps=16, epochs=4, hidden=16, lr=0.01, magnet=0.01, lstm=4)
     trainer = et.Trainer(army, algorithm, pointer={"unit": "units"})
@@ -142,6 +143,7 @@ def test_ppo_learns_a_unit_and_its_order_and_the_export_agrees(tmp_path):
 
 
 @pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
+@pytest.mark.slow
 def test_a_compiled_update_equals_the_eager_one():
     def trained(compile):
         algorithm = et.PPO(rollout_steps=8, epochs=1, hidden=4, minibatch_size=16)

@@ -45,6 +45,7 @@ def test_the_target_follows_the_buffers(algorithm):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_buffers_move_in_a_compiled_update_as_they_do_eagerly():
     def buffers(compile):
         trainer = et.Trainer(near_100(SAC), SAC, model=(model := Counting()), compile=compile)
