@@ -60,7 +60,9 @@ def default(kind: Any, name: str) -> str:
 
 def meaning(kind: Any, name: str) -> str:
     switches = [x.switch for x in kind.model_fields[name].metadata if isinstance(x, Needs)]
-    limits = [f"needs `{each}`" if each else "cannot be changed" for each in switches]
+    limits = [
+        f"needs `{x.replace(' or ', '` or `')}`" if x else "cannot be changed" for x in switches
+    ]
     return " ".join(attribute_doc(kind, name).split() + [f"This setting {x}." for x in limits])
 
 

@@ -39,10 +39,10 @@ from tests.conformance import (
 from tests.test_graphs import needs_compiler
 from tests.toys import Crowd
 
-BUILT_IN = [et.PPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX]
+BUILT_IN = [et.PPO, et.APPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX]
 KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
 # Their compiled updates add little to those of the others.
-RARER = {"AlphaZero", "BC", "CuriousPPO", "DiscreteSAC", "PredictingPPO", "TD3"}
+RARER = {"APPO", "AlphaZero", "BC", "CuriousPPO", "DiscreteSAC", "PredictingPPO", "TD3"}
 every_kind = pytest.mark.parametrize("kind", KINDS)
 # Search takes only games, as they are. test_alphazero.py tries its learning and its export.
 without_search = pytest.mark.parametrize("kind", [each for each in KINDS if not searches(each)])

@@ -125,8 +125,8 @@ def test_a_model_may_keep_what_it_last_computed(uncompiled):
 def test_without_a_compiler_the_default_is_eager_and_compile_true_says_so(monkeypatch):
     def mode(steps):
         trainer = et.Trainer("CartPole-v1", et.PPO())
-        with trainer._learners.tuned(steps, 0):
-            return bool(trainer._learners["policy"].updater.graph)
+        trainer._learners.plan(steps)
+        return bool(trainer._learners["policy"].updater.graph)
 
     assert (mode(10_000), mode(10**8)) == (False, graphs.has_compiler())
     monkeypatch.setenv("CXX", "no-such-compiler")

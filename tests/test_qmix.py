@@ -198,8 +198,8 @@ def test_a_team_is_compiled_by_default_only_if_each_members_model_would_be(monke
     learners = et.Trainer(
         FOUR, et.QMIX(), assign=assign, teams=teams, model={"own": Tally}
     )._learners
-    with learners.tuned(10**8, 0):
-        assert [bool(team.updater.graph) for team in learners.teams] == [False, True]
+    learners.plan(10**8)
+    assert [bool(team.updater.graph) for team in learners.teams] == [False, True]
 
 
 def test_connectors_see_the_teams_reward_and_state():

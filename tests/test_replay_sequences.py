@@ -232,7 +232,7 @@ def test_joint_steps_equal_the_ledger(seed):
     for turn in range(20):
         rollout = collector.sample(rng.choice([1, 1, 2, 3, 12]))
         for actor, log, _ in rollout._parts:
-            joint.expect(log, sources[int(actor)].ring.added)
+            joint.expect(log, log.closed(), sources[int(actor)].ring.added)
             sources[int(actor)].buffer.add(SimpleNamespace(logs=[log]))
         joint.settle(rollout.logs, [each.eps_id for each in rollout._results])
         ledger = envs.joint_ledger(team, late_rewards, 0.9, by_tick)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from everyturn.algorithms.alphazero import AlphaZero as AlphaZero
+    from everyturn.algorithms.appo import APPO as APPO
     from everyturn.algorithms.bc import BC as BC
     from everyturn.algorithms.dqn import DQN as DQN
     from everyturn.algorithms.ppo import PPO as PPO
@@ -64,6 +65,7 @@ _HOMES = {
     "datasets.recording": ["record"],
     "learning.algorithm": ["Algorithm"],
     "algorithms.ppo": ["PPO"],
+    "algorithms.appo": ["APPO"],
     "algorithms.dqn": ["DQN"],
     "algorithms.qmix": ["QMIX"],
     "algorithms.sac": ["SAC"],

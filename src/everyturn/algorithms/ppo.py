@@ -116,8 +116,7 @@ class PPO(Algorithm):
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """Standardised `advantages`, and `returns` in the critic's units."""
         values, new_values = batch.now_and_next(lambda x: net.critic.denormalize(net.value(x)))
-        rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
-        advantages = tk.gae(rewards, values, new_values, discounts, continues, self.gae_lambda)
+        advantages = self.estimate_advantages(batch, values, new_values)
         returns = advantages + values
         net.critic.adapt(returns)
         found: dict[str, Any] = {"returns": net.critic.normalize(returns)}
@@ -130,6 +129,11 @@ class PPO(Algorithm):
             else:
                 found["explained_variance"] = float(1 - (spread.std() / deviation) ** 2)
         return found | {"advantages": advantages}
+
+    def estimate_advantages(self, batch: tk.Steps, values: Tensor, new_values: Tensor) -> Tensor:
+        """[N], in the rewards' units, as are the values before and after each step."""
+        rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
+        return tk.gae(rewards, values, new_values, discounts, continues, self.gae_lambda)
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         features = net.features(batch)

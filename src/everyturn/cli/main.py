@@ -58,6 +58,7 @@ Steps = Annotated[
     float | None, Option(metavar="N", help="Environment steps, summed over environments.")
 ]
 Workers = Annotated[int | None, Option(help="Ray actors that sample.")]
+Learners = Annotated[int | None, Option(help="Ray actors that share each update.")]
 Episodes = Annotated[int, Option(help="How many episodes to play.")]
 Seed = Annotated[int, Option(help="The seed of the episodes.")]
 Name = Annotated[str | None, Option(help="The policy, if the run has several.")]
@@ -102,6 +103,7 @@ def train(
     pairs: Pairs = None,
     env_args: EnvArgs = None,
     workers: Workers = None,
+    learners: Learners = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a run that is in --out.")
     ] = False,
@@ -117,6 +119,7 @@ def train(
         seed=seed,
         out=out,
         workers=workers,
+        learners=learners,
         overwrite=overwrite or None,
     )
     chosen = with_pairs(read_config(config) if config else {}, pairs) | flags
@@ -162,12 +165,13 @@ def resume(
     env: Env = None,
     pairs: Pairs = None,
     workers: Workers = None,
+    learners: Learners = None,
 ) -> None:
     """Go on from a run's last checkpoint."""
     from everyturn.training.trainer import Trainer
 
     typed = with_pairs({}, pairs or [])
-    settings = with_imports(typed) | _given(env=env, workers=workers)
+    settings = with_imports(typed) | _given(env=env, workers=workers, learners=learners)
     settings.setdefault("out", folder)
     count = None if steps is None else whole_number("steps", steps)
     with Trainer.load(folder, **settings) as trainer:

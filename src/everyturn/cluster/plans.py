@@ -1,18 +1,22 @@
-"""What a worker is built from, as bytes."""
+"""What a worker or a learner is built from, as bytes."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cloudpickle
 import torch
 
-from everyturn.envs.registrations import packed_registry
+from everyturn.envs.registrations import packed_registry, unpack_registry
 from everyturn.errors import UsageError
 from everyturn.models.acting import Inference
 from everyturn.policies.training_set import SHARED, TrainingSet
 
+_FACTS = ("agents", "_played", "state_width", "model_version")
 
-def plan_for(factory: Any, policy_set: TrainingSet) -> bytes:
+
+def plan_for(factory: Any, policy_set: TrainingSet, role: str = "worker") -> bytes:
     """An id that was registered here is registered there."""
     algorithm = (
         policy_set.algorithms | policy_set.frozen
@@ -28,13 +32,41 @@ def plan_for(factory: Any, policy_set: TrainingSet) -> bytes:
             pickled(part)
         except Exception as error:
             raise UsageError(
-                f"The {name} cannot be sent to a worker: {error}. Open locks, files and "
+                f"The {name} cannot be sent to a {role}: {error}. Open locks, files and "
                 "connections inside the function or class, not before it, or give env as "
                 '"module:name".'
             ) from error
-    facts = policy_set.agents, policy_set.state_width, policy_set.owners.separate
-    version = policy_set.model_version
-    return pickled((factory, packed_registry(), algorithm, policy_set.settings, version, *facts))
+    facts = {name: getattr(policy_set, name) for name in _FACTS}
+    separate = policy_set.owners.separate
+    return pickled((factory, packed_registry(), algorithm, policy_set.settings, facts, separate))
+
+
+def built_from(plan: bytes, role: str) -> tuple[Any, TrainingSet]:
+    """The factory of the environments, and the set of policies, which has none yet."""
+    with imports_reported(role):
+        factory, registry, algorithm, settings, facts, separate = cloudpickle.loads(plan)
+        unpack_registry(registry)
+        policy_set = TrainingSet(
+            algorithm, settings, settings.device if role == "learner" else "cpu"
+        )
+    vars(policy_set).update(facts)
+    policy_set.owners.separate = separate
+    return factory, policy_set
+
+
+@contextmanager
+def imports_reported(role: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, UsageError) as error:
+        missing = error if isinstance(error, ImportError) else error.__cause__
+        if not isinstance(missing, ImportError):
+            raise
+        raise UsageError(
+            f"A {role} cannot import what the environment or the model needs ({missing}). "
+            "Install that on every node, or send your own code along with "
+            'ray.init(runtime_env={"working_dir": "."}).'
+        ) from None
 
 
 class _ForWorkers(cloudpickle.Pickler):

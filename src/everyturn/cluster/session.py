@@ -1,12 +1,13 @@
-"""Finding a Ray to use, or starting one."""
+"""Finding a Ray to use or starting one, and finding room in it for actors."""
 
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from everyturn.cluster.settings import PLACEMENT_SECONDS, ClusterSettings
 from everyturn.errors import UsageError, require
 
 ray: Any = require("ray", "ray")
@@ -71,3 +72,49 @@ def _connect(address: str | None, cpus: float) -> None:
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
     ray.init(address="local", num_cpus=room, include_dashboard=False, logging_level=logging.WARNING)
+
+
+def new_actor(kind: Any, wanted: Mapping[str, float], role: str) -> Any:
+    """A worker or a learner that reserves the `wanted` resources."""
+    others = dict(wanted)
+    named = {"num_cpus": others.pop("CPU", 1.0), "num_gpus": others.pop("GPU", 0)}
+    named |= {"memory": others.pop("memory")} if "memory" in others else {}
+    try:
+        return kind.options(**named, resources=others).remote()
+    except ValueError as error:
+        reason = "".join(map(str, error.args))
+        raise UsageError(f"Ray cannot reserve {role}_resources={wanted}. {reason}") from None
+
+
+def require_room(settings: ClusterSettings, needs: Mapping[str, float]) -> None:
+    """Refuse learners that the cluster is too small for, unless the user will wait for nodes."""
+    has, private = ray.cluster_resources(), _users and not _joined
+    if settings.placement_timeout > PLACEMENT_SECONDS and not private:
+        return
+    beside = {"CPU": 1.0} | settings.worker_resources
+    if private:  # which has more room for workers than there are cores
+        has["CPU"], beside["CPU"] = os.cpu_count() or 1, 0
+    for name, each in needs.items():
+        for_workers = settings.workers * beside.get(name, 0)
+        if (needed := settings.learners * each + for_workers) > has.get(name, 0):
+            workers = f" and workers={settings.workers}" if for_workers else ""
+            raise UsageError(
+                f"learners={settings.learners}{workers} "
+                f"would reserve {needed:g} of the resource {name!r}, but "
+                f"{'this machine' if private else 'the Ray cluster'} has {has.get(name, 0):g}. Ask "
+                "for fewer, or add nodes. If the cluster grows on demand, raise placement_timeout."
+            )
+
+
+def await_places(
+    pings: list[Any], wanted: int, seconds: float, role: str, needs: Mapping[str, float]
+) -> None:
+    """Wait until `wanted` of the new actors have answered."""
+    placed = ray.wait(pings, num_returns=wanted, timeout=seconds)[0] if wanted else []
+    if len(placed) < wanted:
+        has = {x: n for x, n in ray.cluster_resources().items() if not x.startswith("node:")}
+        raise UsageError(
+            f"After {seconds:g} s, the Ray cluster had room for {len(placed)} of {len(pings)} "
+            f"{role}s, each needing {needs}. In all it has {has}. Lower {role}s or "
+            f"{role}_resources, add nodes, or raise placement_timeout."
+        )

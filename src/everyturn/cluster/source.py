@@ -12,8 +12,8 @@ from typing import Any, cast
 import numpy as np
 
 from everyturn.cluster.plans import plan_for
-from everyturn.cluster.session import connected, ray
-from everyturn.cluster.settings import ClusterSettings
+from everyturn.cluster.session import await_places, connected, new_actor, ray
+from everyturn.cluster.settings import IMPORT_SECONDS, ClusterSettings
 from everyturn.cluster.worker import Worker, packed, unpacked
 from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
@@ -25,7 +25,6 @@ from everyturn.sampling.source import Source
 
 _RemoteWorker = ray.remote(Worker)
 _FOREVER = float("inf")
-_IMPORT_SECONDS = 120  # that a new worker gets at least, to load torch and make its environments
 
 
 @dataclass
@@ -33,10 +32,11 @@ class _Seat:
     """A place for one worker. `call` is the method that it is running, if any."""
 
     number: int
-    seeds: np.random.SeedSequence
+    starts: int = 0  # how many workers have had it
     handle: Any = None
     call: str | None = None
     ref: Any = None
+    rollout: Any = None  # a second result of the call, which only the learners fetch
     deadline: float = _FOREVER
     version: int = 0  # of the weights that it samples with
     steps: int = 0  # that it was asked for
@@ -59,13 +59,13 @@ class ClusterSource(Source):
         self._plan = plan_for(factory, policy_set)
         self._calls: list[MethodCall] = []  # which a replacement makes too
         self._envs, self.size = envs, envs * settings.workers
-        self._seats = [_Seat(i, seeds) for i, seeds in enumerate(seed.spawn(settings.workers))]
+        self._seats, self._entropy = [*map(_Seat, range(settings.workers))], seed.entropy
+        self._awaited = False  # whether the trainer is waiting for a round, which may hang
         self._version, self._snapshots = 0, dict[int, Any]()
         self._faults = Counter(restarts=0, lost_steps=0)
         self._running, self._abandoned = dict[int, list[str]](), list[str]()  # episodes' ids
-        cpus = settings.workers * settings.worker_resources.get("CPU", 1)
         with ExitStack() as stack:
-            stack.enter_context(connected(settings.ray_address, cpus))
+            stack.enter_context(connected(settings.ray_address, settings._cpus()))
             stack.callback(self._dismiss)
             for seat in self._seats:
                 self._hire(seat)
@@ -75,47 +75,49 @@ class ClusterSource(Source):
             self._stack = stack.pop_all()
 
     def _hire(self, seat: _Seat) -> None:
-        seat.handle = _new_worker(self._settings.worker_resources)
+        seat.handle = new_actor(_RemoteWorker, self._settings.worker_resources, "worker")
         self._ask(seat, "ping", _FOREVER)
 
     def _ask(self, seat: _Seat, call: str, seconds: float, *arguments: Any) -> None:
         seat.call, seat.deadline = call, time.monotonic() + seconds
-        seat.ref = getattr(seat.handle, call).remote(*arguments)
+        method = getattr(seat.handle, call)
+        if call == "sample" and self._settings.learners:
+            seat.ref, seat.rollout = method.options(num_returns=2).remote(*arguments)
+        else:
+            seat.ref = method.remote(*arguments)
 
     def _await_places(self, seats: list[_Seat], everyone: bool) -> None:
-        wanted, patience = len(seats) if everyone else 1, self._settings.placement_timeout
-        placed, _ = ray.wait([seat.ref for seat in seats], num_returns=wanted, timeout=patience)
-        if len(placed) < wanted:
-            has = {
-                name: n
-                for name, n in ray.cluster_resources().items()
-                if not name.startswith("node:")
-            }
-            needs = {"CPU": 1.0} | self._settings.worker_resources
-            raise UsageError(
-                f"After {patience:g} s, the Ray cluster had room for {len(placed)} of {len(seats)} "
-                f"workers, each needing {needs}. In all it has {has}. Lower workers or "
-                "worker_resources, add nodes, or raise placement_timeout."
-            )
+        pings, settings = [seat.ref for seat in seats], self._settings
+        wanted, needs = len(seats) if everyone else 1, {"CPU": 1.0} | settings.worker_resources
+        await_places(pings, wanted, settings.placement_timeout, "worker", needs)
 
-    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
-        """A round has one rollout per worker. With a lag, they come from whoever is quickest."""
+    def begin(self, ticks: int, wanted: int) -> None:
         self._version += 1
-        state, lag, found = self._publish(), self._settings.max_lag, list[tuple[int, Rollout]]()
+        self._round = ticks, wanted, self._publish()
+        self._hand_out(0)
+
+    def _hand_out(self, taken: int) -> None:
+        """Ask the idle workers for what the round lacks. It has `taken` steps so far."""
+        (ticks, wanted, state), settings, lag = self._round, self._settings, self._settings.max_lag
+        for seat in self._seats:
+            busy = sum(each.steps for each in self._seats if each.call == "sample")
+            again = seat.version == self._version
+            if not seat.call and (not again or lag) and (taken + busy < wanted or not lag):
+                seat.version, seat.steps = self._version, ticks * self._envs
+                order = ticks, state, self._snapshots, bool(settings.learners)
+                self._ask(seat, "sample", settings.worker_timeout, *order)
+
+    def finish(self) -> list[Rollout]:
+        """A round has one rollout per worker. With a lag, they come from whoever is quickest."""
+        wanted, lag, found = self._round[1], self._settings.max_lag, list[tuple[int, Rollout]]()
+        self._awaited = True
         while True:
-            taken = sum(rollout.env_steps for _, rollout in found)
-            for seat in self._seats:
-                busy = sum(each.steps for each in self._seats if each.call == "sample")
-                again = seat.version == self._version
-                if not seat.call and (not again or lag) and (taken + busy < wanted or not lag):
-                    seat.version, seat.steps = self._version, ticks * self._envs
-                    self._ask(
-                        seat, "sample", self._settings.worker_timeout, ticks, state, self._snapshots
-                    )
+            self._hand_out(taken := sum(rollout.env_steps for _, rollout in found))
             sampling = [seat for seat in self._seats if seat.call == "sample"]
             if len(found) >= len(self._seats) and taken < wanted:
                 sampling = [seat for seat in sampling if self._version - seat.version >= lag]
             if found and not sampling:
+                self._awaited = False
                 return [rollout for _, rollout in sorted(found, key=lambda pair: pair[0])]
             if all(seat.call == "ping" for seat in self._seats):
                 self._await_places(self._seats, everyone=False)
@@ -178,12 +180,16 @@ class ClusterSource(Source):
                 continue
             call, seat.call = seat.call, None
             if call == "ping":
-                seconds = max(self._settings.worker_timeout, _IMPORT_SECONDS)
-                seed = seat.seeds.spawn(1)[0]
+                seconds = max(self._settings.worker_timeout, IMPORT_SECONDS)
+                # The first has the seed of a trainer that samples by itself, and so the same steps.
+                key, seat.starts = (seat.number, seat.starts), seat.starts + 1
+                seed = np.random.SeedSequence(self._entropy, spawn_key=key * any(key))
                 facts = sys.path, self._plan, seed, seat.number, self._calls
                 self._ask(seat, "start", seconds, *facts)
             elif call == "sample":
                 seat.failures = 0
+                if self._settings.learners:
+                    result[0].reference, seat.rollout = seat.rollout, None
                 found.append((seat.number, result[0]))
                 self._running[seat.number] = list(result[0]._clocks_after)
                 for name, record in unpacked(result[1]).items():
@@ -220,22 +226,11 @@ class ClusterSource(Source):
 
     def _dismiss(self) -> None:
         hired = [seat for seat in self._seats if seat.handle is not None and ray.is_initialized()]
-        if closing := [seat.handle.close.remote() for seat in hired if not seat.call]:
+        sound = (None,) if self._awaited else (None, "sample")
+        if closing := [seat.handle.close.remote() for seat in hired if seat.call in sound]:
             ray.wait(closing, num_returns=len(closing), timeout=5)
         for seat in hired:
             ray.kill(seat.handle)
 
     def close(self) -> None:
         self._stack.close()
-
-
-def _new_worker(wanted: dict[str, float]) -> Any:
-    """A worker that reserves the `wanted` resources."""
-    others = dict(wanted)
-    named = {"num_cpus": others.pop("CPU", 1.0), "num_gpus": others.pop("GPU", 0)}
-    named |= {"memory": others.pop("memory")} if "memory" in others else {}
-    try:
-        return _RemoteWorker.options(**named, resources=others).remote()
-    except ValueError as error:
-        reason = "".join(map(str, error.args))
-        raise UsageError(f"Ray cannot reserve worker_resources={wanted}. {reason}") from None

@@ -4,8 +4,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import cloudpickle
-
 from everyturn.storage.codec import decode, encode
 
 
@@ -28,38 +26,29 @@ class Worker:
     def start(self, paths: list[str], plan: bytes, seed: Any, number: int, calls: Any) -> None:
         import torch
 
+        from everyturn.cluster.plans import built_from, imports_reported
         from everyturn.envs.ids import indexed
-        from everyturn.envs.registrations import unpack_registry
-        from everyturn.errors import UsageError
-        from everyturn.policies.training_set import TrainingSet
 
         sys.path += [path for path in paths if path not in sys.path]
         torch.set_num_threads(1)
-        try:
-            factory, registry, algorithm, settings, version, *facts = cloudpickle.loads(plan)
-            unpack_registry(registry)
-            self._policy_set = policy_set = TrainingSet(algorithm, settings)
-            policy_set.model_version = version
-            policy_set.agents, policy_set.state_width, policy_set.owners.separate = facts
-            self._collector = policy_set.collector(indexed(factory, worker_index=number + 1), seed)
-        except (ImportError, UsageError) as error:
-            missing = error if isinstance(error, ImportError) else error.__cause__
-            if not isinstance(missing, ImportError):
-                raise
-            raise UsageError(
-                f"A worker cannot import what the environment or the model needs ({missing}). "
-                "Install that on every node, or send your own code along with "
-                'ray.init(runtime_env={"working_dir": "."}).'
-            ) from None
+        factory, self._policy_set = built_from(plan, "worker")
+        with imports_reported("worker"):
+            factory = indexed(factory, worker_index=number + 1)
+            self._collector = self._policy_set.collector(factory, seed)
         for method in calls:
             self.call(method)
 
     def call(self, method: Any) -> list[Any]:
         return self._collector.call(method)
 
-    def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any]) -> Any:
-        """A rollout, and the records of any policies that the learner does not know yet."""
+    def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any], apart: bool) -> Any:
+        """A rollout, and the records of any policies that the trainer does not know yet.
+
+        With `apart`, those come with a receipt, and the rollout is a second result.
+        """
         import ray
+
+        from everyturn.cluster.receipts import Receipt
 
         policy_set, state = self._policy_set, unpacked(message)
         policy_set.adopt(state["policies"])
@@ -72,9 +61,8 @@ class Worker:
             pool.set_state(state["league"] | {"snapshots": new})
         rollout = self._collector.sample(ticks)
         unknown = policy_set.policies.keys() - state["policies"].keys()
-        return rollout, packed(
-            {name: policy_set.policies[name].record() for name in sorted(unknown)}
-        )
+        records = packed({name: policy_set.policies[name].record() for name in sorted(unknown)})
+        return ((Receipt(rollout), records), rollout) if apart else (rollout, records)
 
     def close(self) -> None:
         self._collector.close()

@@ -41,6 +41,8 @@ class Played(Data):
     """Hold steps back until their episode has ended, so that `prepare` sees how it went."""
     search: bool = False
     """Give the network `spec.game`, and the actor `decision.games`. Other games are refused."""
+    overlap: bool = False
+    """Collect each rollout during the update on the last, unless the trainer is told otherwise."""
 
 
 class Rollouts(Played):

@@ -10,6 +10,7 @@ from everyturn.experience.columns import STATE_IN
 from everyturn.experience.log import Log
 from everyturn.learning.data import Offline, Rollouts
 from everyturn.learning.learner import NEW_MASK, Learner, Round, chain_starts, single_precision
+from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.updater import Result
 from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors, rows_of
@@ -20,9 +21,14 @@ from everyturn.spaces.masks import MASK
 
 class EpochLearner(Learner):
     data: Rollouts
+    _HELD = (*Learner._HELD, "_waiting", "_ticks")
 
     def __init__(
-        self, policy: Policy, data: Rollouts | Offline, seed: np.random.SeedSequence
+        self,
+        policy: Policy,
+        data: Rollouts | Offline,
+        seed: np.random.SeedSequence,
+        peers: Peers = ALONE,
     ) -> None:
         if isinstance(data, Offline):
             if policy.state_size:
@@ -31,7 +37,7 @@ class EpochLearner(Learner):
                     "with views=."
                 )
             data = Rollouts(columns=data.columns, steps=1, minibatch_size=data.batch_size)
-        super().__init__(policy, data, seed)
+        super().__init__(policy, data, seed, peers)
         self._names = [MASK, STATE_IN, *data.columns]
         if "new_inputs" in data.columns:
             self._names += [NEW_MASK, f"new_{STATE_IN}"]
@@ -43,7 +49,13 @@ class EpochLearner(Learner):
         self._ticks += now.ticks
         if self._ticks >= self.data.steps or now.last:
             logs, self._waiting, self._ticks = self._waiting, [], 0
-            if steps := self.connect(self.read(logs), update=True):
+            steps = self.connect(self.read(logs), update=True)
+            if not self.peers.agree_on(len(steps["t"]) if steps else 0):
+                raise UsageError(
+                    f"The learner connectors of policy {self.policy.name!r} left other rows in "
+                    "each learner. With learners=, seed any generator that chooses rows."
+                )
+            if steps:
                 tensors, rows = self._tensors(steps), np.arange(len(steps["t"]))[:, None]
                 if self.policy.state_size:
                     rows = sequences(continues(steps), self.data.sequence_length)
@@ -71,33 +83,40 @@ class EpochLearner(Learner):
         most = max(1, self.data.minibatch_size // grid.shape[1])
         order, count = self.rng.permutation(len(grid)), -(-len(grid) // most)
         width = most if self.updater.graph else -(-len(grid) // count)
-        rows = np.full((width * count, grid.shape[1]), -1)
+        width, peers = self.peers.part_of(width), self.peers
+        rows = np.full((width * peers.size * count, grid.shape[1]), -1)
         rows[: len(grid)] = grid[order]
         # Dealt out like cards, so that sizes differ by one at most: [count, T * width].
-        rows = rows.reshape(width, count, -1).transpose(1, 2, 0).reshape(count, -1)
+        rows = rows.reshape(width, peers.size, count, -1)[:, peers.rank]
+        rows = rows.transpose(1, 2, 0).reshape(count, -1)
         real = rows >= 0
-        shares = (real / real.sum(1, keepdims=True)).astype(np.float32)
+        sizes = real.sum(1)
+        shares = (real / sizes[:, None].clip(1)).astype(np.float32)
         if not real.all():  # varied padding, which does little harm to batch norm or a plain mean
             rows[~real] = np.resize(rows[real][::-1], rows.size - real.sum())
-        for index, weights in zip(*as_tensors((rows, shares), self.device), strict=True):
+        tables = as_tensors((rows, shares), self.device)
+        for index, weights, size in zip(*tables, sizes.tolist(), strict=True):
             minibatch = rows_of(tensors, index)
             for name in (STATE_IN, f"new_{STATE_IN}") if STATE_IN in minibatch else ():
                 if name in minibatch:
                     minibatch[name] = minibatch[name][:width]
             minibatch["weights"] = weights
-            result = self.updater.step(minibatch, self.policy.scheduled, reporting)
-            if self.data.limits and self._over_a_limit(result):
+            result = self.updater.step(minibatch, self.policy.scheduled, reporting, size)
+            if self.data.limits and self._over_a_limit(result, size):
                 return False
         return True
 
-    def _over_a_limit(self, result: Result) -> bool:
-        found = dict(zip(result.metrics, result.tensors[0].tolist()[1:], strict=True))
-        for name in self.data.limits.keys() - found.keys():
+    def _over_a_limit(self, result: Result, rows: int) -> bool:
+        limits = found = self.data.limits
+        if rows:
+            found = dict(zip(result.metrics, result.tensors[0].tolist()[1:], strict=True))
+        for name in limits.keys() - found.keys():
             raise UsageError(
                 f"{self.name}.data has a limit on {name!r}, which the loss does not report. "
                 f"{suggest(name, found)}"
             )
-        return any(found[name] > limit for name, limit in self.data.limits.items())
+        excess = [rows * (found[name] - limit) for name, limit in limits.items()]
+        return max(self.peers.totals(excess)) > 0
 
 
 def sequences(linked: Array, length: int) -> Array:

@@ -1,5 +1,6 @@
 """What all learners share: the way from rollouts to tensors, and from those to updates."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -18,6 +19,7 @@ from everyturn.experience.batch import Batch, concat_batches, continues, read_ba
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.log import Log
 from everyturn.learning.algorithm import Algorithm, prepares
+from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.updater import Updater
 from everyturn.models.actions import CONTINUOUS
 from everyturn.models.batches import MethodError, Steps, as_tensors
@@ -46,17 +48,20 @@ class Round(NamedTuple):
 class Learner(ABC):
     """Improves one policy by its algorithm. A subclass says which rows each update sees."""
 
+    _HELD: tuple[str, ...] = ("_unfinished",)  # what it keeps between rounds, and no file stores
+
     def __init__(
         self,
         policy: Policy,
         data: Any,
         seed: np.random.SeedSequence,
+        peers: Peers = ALONE,
         updater: Updater | None = None,
     ) -> None:
         self.policy, self.data, self.device = policy, data, policy.inference.device
         self.algorithm: Algorithm = policy.algorithm
         self.name, self.rng = type(self.algorithm).__name__, np.random.default_rng(seed)
-        self.updater = updater or Updater(self.algorithm, policy.network)
+        self.peers, self.updater = peers, updater or Updater(self.algorithm, policy.network, peers)
         self.updaters = [self.updater]  # a policy that plays in several teams has one for each
         self.env_steps = 0  # the clock of the schedules
         self.prepares = prepares(self.algorithm)
@@ -126,6 +131,12 @@ class Learner(ABC):
         else:
             self._finished([], set(episodes))
 
+    def held(self) -> dict[str, Any]:
+        return {name: copy.copy(getattr(self, name)) for name in self._HELD}
+
+    def hold(self, held: Mapping[str, Any]) -> None:
+        vars(self).update({name: copy.copy(each) for name, each in held.items()})
+
     def read(self, logs: Sequence[Log], sources: bool = False) -> Batch | None:
         """The steps of `logs`, each agent's in a row. `sources` adds each one's log and row."""
         discount = self.algorithm.gamma if self.algorithm.discount_by == "env_step" else None
@@ -189,7 +200,7 @@ class Learner(ABC):
         before = as_tensors(arrays, self.device)
         batch, rows, changed = Steps(before), len(steps["t"]), {}
         batch._target, batch.scheduled = self.target(), self.policy.scheduled
-        batch._rows = torch.arange(rows, device=self.device)
+        batch._rows, batch._spread = torch.arange(rows, device=self.device), self.peers.spread
         batch._piece = max(piece, 8192 * (self.policy.encoder.weightless and not central))
         try:
             with torch.no_grad():

@@ -12,6 +12,7 @@ from everyturn.experience.log import Log
 from everyturn.experience.ticks import SharedRows
 from everyturn.learning.data import Replay
 from everyturn.learning.learner import NEW_MASK, Learner, Round, single_precision
+from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.settings import value_at
 from everyturn.learning.updater import Result, Updater
 from everyturn.models.acting import TAKEN
@@ -20,6 +21,7 @@ from everyturn.models.batches import as_tensors
 from everyturn.models.policy import Policy
 from everyturn.replay.buffer import ReplayBuffer, refitted
 from everyturn.replay.hindsight import Hindsight
+from everyturn.replay.shards import SHARDS, absorb
 from everyturn.replay.spans import fold
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
@@ -29,15 +31,18 @@ _DOUBLE = np.dtype(np.float64)
 
 class ReplayLearner(Learner):
     data: Replay
+    _HELD = (*Learner._HELD, "_fresh")
 
     def __init__(
         self,
         policy: Policy,
         data: Replay,
         seed: np.random.SeedSequence,
+        peers: Peers = ALONE,
         updater: Updater | None = None,
     ) -> None:
-        super().__init__(policy, data, seed, updater)
+        super().__init__(policy, data, seed, peers, updater)
+        peers.set_apart(self.rng)
         if policy.state_size and not data.sequence_length:
             raise UsageError(
                 f"{self.name} replays single steps, so it takes no recurrent model. Use PPO, DQN "
@@ -65,12 +70,14 @@ class ReplayLearner(Learner):
         self._prepared: list[str] = []  # the columns that `prepare` has added to the buffer
         self._fresh = False  # whether steps came since the last update
         self._refilled_at = 0  # the step until which a lost buffer warms up again
+        self.absorbed: list[Array] = []  # where the steps of another number of shards went
         self.adding = False  # stays set if an interrupt leaves the buffer half written
 
     def take(self, logs: Sequence[Log], now: Round) -> None:
         self.remember(logs)
         for _ in range(self.updates_due(logs, now)):
-            self.replay()
+            if not (len(self.buffer) and self.replay()):
+                self.updater.step({}, self.policy.scheduled, True, rows=0)
 
     def updates_due(self, logs: Sequence[Log], now: Round) -> int:
         data = self.data
@@ -78,7 +85,7 @@ class ReplayLearner(Learner):
         due = now.env_steps // data.train_every - start // data.train_every
         # Agents that wait for their turn keep learning. Those that are away leave the policy be.
         present = self._fresh or self._unfinished or any(log.size > 1 for log in logs)
-        if due > 0 and len(self.buffer) and present:
+        if due > 0 and present and self.peers.totals([len(self.buffer)])[0]:
             self._fresh = False
             return due * data.updates
         return 0
@@ -90,15 +97,14 @@ class ReplayLearner(Learner):
             logs = self._prepared_logs(logs)
         self.adding = True
         for log in logs:
-            self._fresh |= self.add(log)
+            if len(steps := log.closed()):
+                self._fresh = True
+                self.add(log, self.peers.to_store(log, steps))
         self.adding = False
 
-    def add(self, log: Log) -> bool:
-        """Returns whether it had any closed step."""
-        steps = log.closed()
+    def add(self, log: Log, steps: Array) -> None:
         if len(steps):
             self.buffer._add([(log, steps)])
-        return bool(len(steps))
 
     def preload(self, log: Log) -> None:
         """Remember steps of a dataset. The buffer would fill a column that they lack with zeros."""
@@ -159,18 +165,21 @@ class ReplayLearner(Learner):
         spans = single and fold(single, data.n_step)
         return spans if spans and len(spans["t"]) else None
 
-    def replay(self) -> None:
+    def replay(self) -> bool:
+        """Returns whether there were rows to update on."""
         if not (steps := self.sample()):
-            return
+            return False
         rows, size = len(steps["t"]), self.data.batch_size
         arrays = self.for_loss(steps, self._names)
         arrays["weights"] = steps["weights"] / np.float32(rows)
         if self.updater.graph and rows < size:
             arrays = take_rows(arrays, np.arange(size) % rows)
             arrays["weights"][rows:] = 0
-        result = self.updater.step(as_tensors(arrays, self.device), self.policy.scheduled, True)
+        tensors = as_tensors(arrays, self.device)
+        result = self.updater.step(tensors, self.policy.scheduled, True, len(self.buffer) * rows)
         if self.data.prioritized:
             self.buffer.update_priorities(steps["indexes"], self.errors(result)[:rows])
+        return True
 
     def for_loss(self, steps: Batch, names: Iterable[str]) -> Batch:
         """`arrays`, with the columns of `prepare` too, and in single precision."""
@@ -194,13 +203,16 @@ class ReplayLearner(Learner):
 
     def restore_buffer(self, state: Mapping[str, Any] | None) -> None:
         """Take on a stored buffer of any size, or warm up again where there is none."""
-        data, policy = self.data, self.policy
-        if state is not None:
+        data, policy, peers = self.data, self.policy, self.peers
+        if state is None:
+            if self.env_steps:
+                self._refilled_at = self.env_steps + max(data.learning_starts, data.batch_size)
+        elif len(shards := state.get(SHARDS, [state])) != peers.size:
+            self.absorbed = [absorb(self.buffer, x, peers.keeps) for x in shards if x is not None]
+        elif shards[peers.rank] is not None:
             self.buffer._ring = None  # frees the reserved memory
-            state = refitted(state, data.buffer_size)
+            state = refitted(shards[peers.rank], data.buffer_size)
             self.buffer._set_state(state, policy.spaces.obs, policy.sampled)
-        elif self.env_steps:
-            self._refilled_at = self.env_steps + max(data.learning_starts, data.batch_size)
 
     def metrics(self) -> dict[str, Any]:
         return super().metrics() | {"buffer_steps": len(self.buffer)}
@@ -211,4 +223,5 @@ class ReplayLearner(Learner):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
+        self.peers.set_apart(self.rng)
         self._refilled_at, self._prepared = state.get("refilled_at", 0), state.get("prepared", [])

@@ -12,6 +12,7 @@ from everyturn.experience.batch import Batch, take_rows
 from everyturn.experience.columns import STATE_IN, STATE_OUT
 from everyturn.experience.log import Log
 from everyturn.learning.data import Replay
+from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.replaying import ReplayLearner
 from everyturn.learning.updater import Updater
 from everyturn.models import batches
@@ -29,9 +30,10 @@ class SequenceLearner(ReplayLearner):
         policy: Policy,
         data: Replay,
         seed: np.random.SeedSequence,
+        peers: Peers = ALONE,
         updater: Updater | None = None,
     ) -> None:
-        super().__init__(policy, data, seed, updater)
+        super().__init__(policy, data, seed, peers, updater)
         if data.n_step > 1:
             raise UsageError(
                 f"{self.name}.data has n_step={data.n_step}, but the rows of a sequence or of a "
@@ -49,7 +51,7 @@ class SequenceLearner(ReplayLearner):
             )
         super().preload(log)
 
-    def replay(self) -> None:
+    def replay(self) -> bool:
         grid, drawn = self.sequences.draw(self.count, self.length, self.beta())
         steps, state = self.read_grid(grid)
         arrays = self.for_loss(steps, self._names) | sequence_columns(grid, drawn["weights"])
@@ -57,9 +59,10 @@ class SequenceLearner(ReplayLearner):
         if state is not None:
             later = self._state_after(tensors, slice(self.count), state)
             tensors |= {STATE_IN: state, f"new_{STATE_IN}": later}
-        result = self.updater.step(tensors, self.policy.scheduled, True)
+        result = self.updater.step(tensors, self.policy.scheduled, True, len(self.buffer))
         if self.data.prioritized:
             self.buffer.update_priorities(drawn["indexes"], mean_errors(grid, self.errors(result)))
+        return True
 
     def read_grid(self, grid: Array, **columns: Array) -> tuple[Batch, Tensor | None]:
         """The steps after the connectors, and each sequence's first state [S, size] if it has one.

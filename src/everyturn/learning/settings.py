@@ -75,7 +75,10 @@ def is_schedule(field: Any) -> bool:
 
 @dataclass(frozen=True)
 class Needs:
-    """Marks a setting that acts only while the setting `switch` is on, or with None never."""
+    """Marks a setting that acts only while the setting `switch` is on, or with None never.
+
+    "a or b" names two settings, of which one must be on.
+    """
 
     switch: str | None
 
@@ -102,7 +105,8 @@ class Settings(BaseModel):
             for switch in (each.switch for each in field.metadata if isinstance(each, Needs)):
                 if changed and switch is None:
                     raise UsageError(f"{name} has no effect on {owner}. Leave it out.")
-                if changed and switch and switch not in given and not getattr(self, switch):
+                either = switch.split(" or ") if changed and switch else []
+                if either and not any(x in given or getattr(self, x) for x in either):
                     raise UsageError(
                         f"{name} has no effect without {switch}. Set {switch} too, or leave {name} "
                         "out."

@@ -15,11 +15,13 @@ from everyturn.experience.log import Log
 from everyturn.learning.algorithm import data_of
 from everyturn.learning.data import Replay
 from everyturn.learning.learner import Round
+from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.sequences import SequenceLearner, mean_errors, sequence_columns
 from everyturn.learning.updater import Updater
 from everyturn.models.batches import as_tensors
 from everyturn.models.policy import Policy
 from everyturn.replay.joint import JointSample, JointSteps
+from everyturn.replay.shards import SHARDS, joined_index
 from everyturn.sampling.rollout import EpisodeResult, Rollout
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
@@ -42,7 +44,11 @@ class TeamLearner:
     steps: JointSteps
 
     def __init__(
-        self, members: Mapping[Hashable, Policy], state_width: int, seed: np.random.SeedSequence
+        self,
+        members: Mapping[Hashable, Policy],
+        state_width: int,
+        seed: np.random.SeedSequence,
+        peers: Peers = ALONE,
     ) -> None:
         self.members, self.policies = dict(members), list(dict.fromkeys(members.values()))
         _require_alike(self.policies)
@@ -57,7 +63,7 @@ class TeamLearner:
                 f"{central!r:.60}."
             )
         self.network = TeamNetwork([each.network for each in self.policies], central.to(device))
-        self.updater = Updater(algorithm, self.network.eval())
+        self.peers, self.updater = peers, Updater(algorithm, self.network.eval(), peers)
         self._learners: list[MemberLearner] = []
         self._cancelled = 0  # episodes whose returns added up to 0, while all do
 
@@ -105,11 +111,11 @@ class TeamLearner:
         first, algorithm = self._learners[0], self.policies[0].algorithm
         by_tick = algorithm.discount_by == "env_step"
         sample = self.steps.draw(first.count, first.length, first.beta(), algorithm.gamma, by_tick)
-        if sample:
-            result = self.updater.step(self.tensors(sample), first.policy.scheduled, True)
-            if first.data.prioritized:
-                errors = mean_errors(sample.entries, first.errors(result))
-                self.steps.update_priorities(sample.indexes, errors)
+        batch, rows = (self.tensors(sample), len(self.steps)) if sample else ({}, 0)
+        result = self.updater.step(batch, first.policy.scheduled, True, rows)
+        if sample and first.data.prioritized:
+            errors = mean_errors(sample.entries, first.errors(result))
+            self.steps.update_priorities(sample.indexes, errors)
 
     def tensors(self, sample: JointSample) -> Batch:
         """The batch of the loss. Each member's own steps follow each other in its policy's rows."""
@@ -162,6 +168,12 @@ class TeamLearner:
                     "in the environment or in prepare()."
                 )
 
+    def joined(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """The joint steps of the shards that its members' buffers have absorbed."""
+        members = [self._learners[self.policies.index(each)] for each in self.members.values()]
+        added = np.array([each.sequences.ring.added for each in members])
+        return joined_index(states, [each.absorbed for each in members], added)
+
     def _names(self) -> list[list[str]]:
         return [[str(agent), each.name] for agent, each in self.members.items()]
 
@@ -196,7 +208,7 @@ class MemberLearner(SequenceLearner):
         self.teams, self.joint_steps = teams, data.buffer_size
         self._agents = {a for team in teams for a, each in team.members.items() if each is policy}
         data = data.replace(buffer_size=data.buffer_size * len(self._agents))
-        super().__init__(policy, data, seed, teams[0].updater)
+        super().__init__(policy, data, seed, teams[0].peers, teams[0].updater)
         if policy.pipelines.on_episodes:
             raise UsageError(f"{self.name} learns from joint steps, which OnEpisodes would break.")
         self.updaters, self.led, self.due = [x.updater for x in teams], list[TeamLearner](), 0
@@ -211,12 +223,12 @@ class MemberLearner(SequenceLearner):
         self.remember(logs)
         self.due = self.updates_due(logs, now)
 
-    def add(self, log: Log) -> bool:
+    def add(self, log: Log, steps: Array) -> None:
         for agent in set(log.agent_id(log.closed())) - self._agents:
             raise undeclared(self.name, agent)
         for team in self.teams:
-            team.steps.expect(log, self.sequences.ring.added)
-        return super().add(log)
+            team.steps.expect(log, steps, self.sequences.ring.added)
+        super().add(log, steps)
 
     def preload(self, log: Log) -> None:
         raise UsageError(f"{self.name} learns from joint steps that it played. Leave out dataset=.")
@@ -246,8 +258,11 @@ class MemberLearner(SequenceLearner):
 
     def restore_joint_steps(self, state: Mapping[str, Any]) -> None:
         """Follows `restore_buffer` of all members."""
-        for team, each in zip(self.led, state["joint"], strict=True):
-            team.steps.set_state(each)
+        shards, peers = state.get(SHARDS, [state]), self.peers
+        dealt = len(shards) != peers.size
+        stored = [x["joint"] for x in (shards if dealt else [shards[peers.rank]]) if x is not None]
+        for team, *states in zip(self.led, *stored, strict=True) if stored else ():
+            team.steps.set_state(team.joined(states) if dealt else states[0])
 
 
 def undeclared(algorithm: str, agent: Hashable) -> UsageError:

@@ -13,7 +13,8 @@ from torch.autograd.graph import _engine_run_backward
 from everyturn.errors import UsageError
 from everyturn.learning.algorithm import Algorithm, Loss, PeriodicCopy, Polyak, Update
 from everyturn.learning.optimizers import Adam, AdamStepper, Stepper, TorchStepper, shares_of
-from everyturn.learning.weights import Weights, runs_of
+from everyturn.learning.peers import ALONE, Peers
+from everyturn.learning.weights import Weights, runs_of, views_like
 from everyturn.models.batches import Batch, MethodError
 from everyturn.models.encoders import Encoder, LeafEncoder
 from everyturn.models.layers import MLP
@@ -43,8 +44,8 @@ class Updater:
     Buffers, such as running statistics, are averages already, so a target takes them whole.
     """
 
-    def __init__(self, algorithm: Algorithm, network: nn.Module) -> None:
-        self.name, self._algorithm = type(algorithm).__name__, algorithm
+    def __init__(self, algorithm: Algorithm, network: nn.Module, peers: Peers = ALONE) -> None:
+        self.name, self._algorithm, self._peers = type(algorithm).__name__, algorithm, peers
         self._following, lr = algorithm.target(), algorithm.lr
         if not isinstance(self._following, Polyak | PeriodicCopy | None):
             raise UsageError(f"{self.name}.target must return Polyak, PeriodicCopy or None.")
@@ -89,9 +90,13 @@ class Updater:
             self.tensors += stepper.state
 
     def step(
-        self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool
+        self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool, rows: int = 1
     ) -> Result:
-        """One update, with the network in training mode."""
+        """One update, with the network in training mode.
+
+        Among several learners, its gradient counts in proportion to `rows`. With 0, it reads no
+        batch, and takes part in the update of the others.
+        """
         network = self.weights.network
         if self._modeless:
             vars(network)["training"] = True
@@ -100,20 +105,20 @@ class Updater:
             for part in self._frozen:
                 part.eval()
         try:
-            result = self._step(batch, scheduled, reporting)
+            result = self._step(batch, scheduled, reporting, rows)
         finally:
             vars(network)["training"] = False
             if not self._modeless:
                 network.eval()
-        if reporting:
+        if reporting and rows:
             self.recent.append(result)
         return result
 
     def last_loss(self) -> float:
-        return self.recent[-1].tensors[0].tolist()[0]
+        return self.recent[-1].tensors[0].tolist()[0] if self.recent else 0.0
 
     def _step(
-        self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool
+        self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool, rows: int
     ) -> Result:
         self.weights.rebind()
         self._share_units()
@@ -124,10 +129,17 @@ class Updater:
         scale = lr / self._peak if self._peak else 1.0
         for group in self._groups:
             numbers |= group.stepper.numbers(lr, scale)
-        if self.graph:
+        if not rows:
+            nothing = torch.zeros_like(torch.cat(self.weights.blocks))
+            result = Result([nothing], (), [False] * len(self.weights.parts))
+        elif self.graph:
             result = self.graph(batch, numbers)
         else:
             result = self.update(self.tensors, self.weights.parts, batch, numbers)
+        if self._peers.size > 1:
+            result = self._descend_together(result, rows, numbers)
+        if True not in result.reached:  # no learner had a row
+            return result
         self.updates += 1
         for group in self._groups:
             if True in (reached := result.reached[group.parts]):
@@ -157,7 +169,7 @@ class Updater:
     ) -> Result:
         """Change `tensors` in place. `parts` are the views of its blocks that the loss reads.
 
-        An optimizer stands still if the loss reaches none of its parameters.
+        Among several learners it changes nothing, and gives the gradient as its last tensor.
         """
         batch, self.facts.scheduled = Batch(batch), numbers
         try:
@@ -171,6 +183,27 @@ class Updater:
         if False in reached:
             pairs = zip(parts, gradients, strict=True)
             gradients = [torch.zeros_like(part) if each is None else each for part, each in pairs]
+        if self._peers.size > 1:
+            reports.append(_joined(gradients))
+        else:
+            self._descend(tensors, gradients, reached, numbers)
+        return Result(reports, tuple(loss.metrics), reached)
+
+    def _descend_together(self, result: Result, rows: int, numbers: Mapping[str, Any]) -> Result:
+        *reports, gradient = result.tensors
+        message = torch.cat([gradient.mul_(rows), gradient.new_tensor([rows, *result.reached])])
+        self._peers.add_up(message)
+        total, *counts = message[len(gradient) :].tolist()
+        reached = [count > 0 for count in counts]
+        if total:
+            gradients = views_like(message[: len(gradient)].div_(total), self.weights.parts)
+            self._descend(self.tensors, gradients, reached, numbers)
+        return Result(reports, result.metrics, reached)
+
+    def _descend(
+        self, tensors: list[Tensor], gradients: Any, reached: list[bool], numbers: Mapping[str, Any]
+    ) -> None:
+        """An optimizer stands still if the loss reaches none of its parameters."""
         for stepper, mine, blocks, state in self._groups:
             if True in reached[mine]:
                 gradient = _joined(gradients[mine])
@@ -179,7 +212,6 @@ class Updater:
                 stepper.step(gradient, tensors[blocks], tensors[state], numbers)
         if self._polyak and self._whole and self.facts.every(self._polyak.every):
             self._move_target(tensors, self._polyak.tau)
-        return Result(reports, tuple(loss.metrics), reached)
 
     def _move_target(self, tensors: list[Tensor], tau: float) -> None:
         for place in range(count := len(self.weights.blocks)):

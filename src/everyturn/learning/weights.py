@@ -58,6 +58,9 @@ class Weights:
             if isinstance(module, MLP):
                 module._live = 0, []
 
+    def buffers(self) -> list[Tensor]:
+        return [each for owner, key in self.buffer_slots if (each := owner[key]) is not None]
+
     def copy_units(self, source: "Weights") -> None:
         """Give each value head the units of the source's, without changing its predictions."""
         for mine, theirs in zip(self._value_heads, source._value_heads, strict=True):

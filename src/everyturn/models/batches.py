@@ -92,6 +92,7 @@ class Steps(Batch, WithTarget):
     scheduled: Mapping[str, float]
     _rows: Tensor  # 0 to N - 1
     _piece: int  # how many rows `map` takes at once
+    _spread: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]  # over the learners
 
     def __getitem__(self, name: str) -> Any:
         column = super().__getitem__(name)
@@ -101,7 +102,10 @@ class Steps(Batch, WithTarget):
         return self[name] if name in self else default  # noqa: SIM401
 
     def map(self, function: Callable[[Batch], Tensor]) -> Tensor:
-        """`function` of all rows, in pieces that need no more memory than an update."""
+        """`function` of all rows, in pieces that need no more memory than an update.
+
+        Several learners divide the pieces between them.
+        """
         return self._map(function, self._rows)
 
     def now_and_next(self, function: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
@@ -114,7 +118,10 @@ class Steps(Batch, WithTarget):
         return now, later
 
     def _map(self, function: Callable[[Batch], Tensor], rows: Tensor) -> Tensor:
-        return torch.cat([function(Batch(rows_of(self, each))) for each in rows.split(self._piece)])
+        def in_pieces(own: Tensor) -> Tensor:
+            return torch.cat([function(Batch(rows_of(self, x))) for x in own.split(self._piece)])
+
+        return self._spread(in_pieces, rows)
 
 
 def as_tensors(tree: Tree, device: torch.device) -> Tree:

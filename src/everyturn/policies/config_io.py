@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.algorithms.alphazero import AlphaZero
+from everyturn.algorithms.appo import APPO
 from everyturn.algorithms.bc import BC
 from everyturn.algorithms.dqn import DQN
 from everyturn.algorithms.ppo import PPO
@@ -25,7 +26,7 @@ from everyturn.learning.settings import Settings
 
 USER_CODE = "user_code"
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    each.__name__.lower(): each for each in (PPO, DQN, SAC, BC, AlphaZero, QMIX)
+    each.__name__.lower(): each for each in (PPO, APPO, DQN, SAC, BC, AlphaZero, QMIX)
 }
 CONNECTORS: dict[str, type[Connector]] = {
     each.__name__: each

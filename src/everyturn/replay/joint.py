@@ -90,9 +90,8 @@ class JointSteps:
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
-    def expect(self, log: Log, added: int) -> None:
-        """Note the closed steps of a log that goes into a buffer which has had `added` steps."""
-        rows = log.closed()
+    def expect(self, log: Log, rows: Array, added: int) -> None:
+        """Note the steps `rows`, which go into a buffer that has had `added` steps."""
         steps, ends = log.rows[rows], log.rows[log.next[rows]]
         truncated = ends["tick"] * (ends["status"] == rules.TRUNCATED)
         paid = steps["tick"] + log.payments["delay"][steps["payment"]] + 1

@@ -78,7 +78,11 @@ class Rollout:
     @property
     def agent_steps(self) -> int:
         """The number of agent steps that closed."""
-        return sum(len(log.closed()) for log in self.logs)
+        return sum(steps for _, steps in self._counts())
+
+    def _counts(self) -> list[tuple[str, int]]:
+        """Each actor, and how many of its steps closed."""
+        return [(part.actor, len(part.log.closed())) for part in self._parts]
 
     def batch(self, agent_ids: Collection[Agent] | Agent | None = None) -> Batch:
         """Return a batch with one row for each closed step, ordered by episode, agent and step.

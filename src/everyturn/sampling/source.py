@@ -14,6 +14,15 @@ class Source:
         """A round of `ticks` steps per environment. `wanted` steps remain until the goal."""
         raise NotImplementedError
 
+    def begin(self, ticks: int, wanted: int) -> None:
+        """Start a round, which acts with the policies as they are now, whatever they learn next."""
+        self._sampled = self.sample(ticks, wanted)
+
+    def finish(self) -> list[Rollout]:
+        """Wait for the round that was begun."""
+        rollouts, self._sampled = self._sampled, []
+        return rollouts
+
     def call(self, method: MethodCall) -> list[Any]:
         """The answer of each environment."""
         raise NotImplementedError

@@ -13,11 +13,13 @@ from threadpoolctl import ThreadpoolController
 
 from everyturn.envs.methods import attribute_of
 from everyturn.errors import UsageError
+from everyturn.experience.log import Log
 from everyturn.learning.algorithm import data_of
 from everyturn.learning.data import Replay
 from everyturn.learning.epochs import EpochLearner
 from everyturn.learning.graphs import Graphs, has_compiler
 from everyturn.learning.learner import Learner, Round
+from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.replaying import ReplayLearner
 from everyturn.learning.sequences import SequenceLearner
 from everyturn.learning.teams import MemberLearner, TeamLearner, undeclared
@@ -36,11 +38,17 @@ _SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than the
 
 
 def usable(settings: RunSettings, loading: bool) -> str:
-    """The device to learn on. A run from a machine with a GPU loads on one without."""
+    """The trainer's device. A run from a machine with a GPU loads on one without."""
     device = settings.device
     kind, _, index = device.partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
         raise UsageError(f'device is "cpu", "cuda" or "cuda:N", not {device!r}.')
+    if settings.learners:  # they have the device, which this machine may lack
+        if index:
+            raise UsageError(
+                f'Ray gives each learner its GPU, so device is "cuda", not {device!r}.'
+            )
+        return "cpu"
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         problem = f"device={device!r}, but torch finds no such GPU here."
         if not loading:
@@ -64,7 +72,9 @@ class Learners(dict[str, Learner]):
         settings: RunSettings,
         start: StartingRuns | None,
         make_env: Callable[[], Any],
+        peers: Peers = ALONE,
     ) -> None:
+        self._peers = peers
         self._goal_env = functools.cache(make_env)  # a copy that only computes rewards
         self._policy_set, self._settings, self._start = policy_set, settings, start
         if start:  # as in a resumed run, what was trained apart stays apart
@@ -96,6 +106,7 @@ class Learners(dict[str, Learner]):
                 members,
                 self._policy_set.state_width,
                 seed_for(self._settings.seed, f"team {number}"),
+                self._peers,
             )
             for number, members in enumerate(self._policy_set.joint_teams())
         ]
@@ -104,10 +115,13 @@ class Learners(dict[str, Learner]):
         data: Any = data_of(policy.algorithm)
         seed = seed_for(self._settings.seed, f"learn {policy.name}")
         if not isinstance(data, Replay):
-            return EpochLearner(policy, data, seed)
+            return EpochLearner(policy, data, seed, self._peers)
+        if (peers := self._peers).size > 1:
+            sizes = {x: peers.part_of(getattr(data, x)) for x in ("batch_size", "buffer_size")}
+            data = data.replace(**sizes)
         if not data.joint:
             learner = (SequenceLearner if data.sequence_length else ReplayLearner)(
-                policy, data, seed
+                policy, data, seed, peers
             )
             if data.hindsight:
                 methods = (attribute_of(self._goal_env(), x) for x in _GOAL_METHODS)
@@ -122,16 +136,26 @@ class Learners(dict[str, Learner]):
             self._goal_env.cache_clear()
             env.close()
 
-    def ticks(self, num_envs: int) -> int:
-        """The length of a round: the shortest that any algorithm asks for."""
-        return min(each._ticks(num_envs) for each in self._policy_set.data.values())
-
-    def learn(self, rollouts: Sequence[Rollout], now: Round) -> None:
+    def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
+        """Returns the rollouts that reached the learners."""
         self.catch_up()
         for name, learner in self.items():
             learner.learn([_share(rollout, name) for rollout in rollouts], now)
         for team in self.teams:
             team.learn(rollouts)
+        return rollouts
+
+    def faults(self) -> dict[str, int]:
+        """What went wrong since the last call, as counts to add to the metrics."""
+        return {}
+
+    def held(self) -> dict[str, Any]:
+        """The steps that wait for a later round."""
+        return {name: learner.held() for name, learner in self.items()}
+
+    def hold(self, held: Mapping[str, Any]) -> None:
+        for name, each in held.items():
+            self[name].hold(each)
 
     def abandon(self, episodes: Collection[str] | None = None) -> None:
         """These episodes will never end. By default, that holds for all that are running."""
@@ -167,14 +191,21 @@ class Learners(dict[str, Learner]):
         if self._settings.dataset and (buffered := self._buffered()):
             for part, rows in open_dataset().once():
                 if part.actor in buffered:
-                    buffered[part.actor].preload(part.log.delivering(rows))
+                    self.preload(part.actor, part.log.delivering(rows))
 
-    @contextmanager
-    def tuned(self, steps: int, env_steps: int) -> Iterator[None]:
-        """Set torch and NumPy up for `steps` of training, and leave them as they were."""
-        self._planned, settings = steps, self._settings
+    def preload(self, name: str, log: Log) -> None:
+        self._buffered()[name].preload(log)
+
+    def plan(self, steps: int) -> None:
+        """Get ready for a call of `train`."""
+        self._planned = steps
         for learner in self.values():
             self._choose_mode(learner)
+
+    @contextmanager
+    def on_this_machine(self, env_steps: int) -> Iterator[None]:
+        """Set torch and NumPy up for training, and leave them as they were."""
+        settings = self._settings
         small = all(
             sum(map(len, each.updater.weights.blocks)) < _SMALL_NETWORK
             and not any(isinstance(part, torch.nn.Conv2d) for part in each.policy.network.modules())
@@ -189,7 +220,7 @@ class Learners(dict[str, Learner]):
                 torch.enable_grad(),
             ):
                 seed = seed_for(settings.seed, f"torch {env_steps}").generate_state(1)[0]
-                torch.default_generator.manual_seed(int(seed))
+                torch.default_generator.manual_seed(int(seed) + self._peers.rank)
                 yield
         finally:
             torch.set_num_threads(before)
@@ -228,10 +259,12 @@ class Learners(dict[str, Learner]):
     def buffers(self) -> dict[str, Any]:
         return {name: each.buffer_state() for name, each in self._buffered().items()}
 
-    def set_state(self, states: Mapping[str, Any], buffers: Mapping[str, Any]) -> None:
+    def set_state(self, states: Mapping[str, Any]) -> None:
         """A policy that is new to the run has no state yet."""
         for name, state in states.items():
             self[name].set_state(state)
+
+    def restore_buffers(self, buffers: Mapping[str, Any]) -> None:
         for name, each in self._buffered().items():
             each.restore_buffer(buffers.get(name))
         for name, learner in self.items():

@@ -44,11 +44,10 @@ class Metrics:
         """A league's snapshots, which come and go, count in `agent_steps` alone."""
         self.env_steps += rollout.env_steps
         self.episodes += len(rollout._results)
-        for part in rollout._parts:
-            steps = len(part.log.closed())
+        for actor, steps in rollout._counts():
             self.agent_steps += steps
-            if part.actor in trained or part.actor in frozen:
-                self._steps[part.actor] += steps
+            if actor in trained or actor in frozen:
+                self._steps[actor] += steps
         for result in rollout._results[-4 * _WINDOW :]:
             returns = defaultdict(list)
             for agent, name in result.actors.items():

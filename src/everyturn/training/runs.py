@@ -146,9 +146,8 @@ def require_effects(policy_set: TrainingSet, settings: RunSettings) -> None:
         each._require_effects()
     if settings.best_by and not settings.out and settings.stop_at is None:
         raise UsageError("best_by has no effect without out or stop_at. Set one of them too.")
-    sampling = [
-        name for name in ("num_envs", "late_rewards", "processes") if getattr(settings, name)
-    ]
+    names = "num_envs", "late_rewards", "processes", "overlap"
+    sampling = [name for name in names if getattr(settings, name)]
     if sampling and (name := offline_name(policy_set)):
         raise UsageError(
             f"{sampling[0]} has no effect on {name}, which samples nothing. Leave it out."

@@ -17,6 +17,7 @@ from everyturn.training.env_calls import EnvCalls
 from everyturn.training.folders import RunFolder
 from everyturn.training.learners import Learners
 from everyturn.training.metrics import Metrics, read_metrics
+from everyturn.training.rounds import Rounds
 from everyturn.training.scores import yardstick
 from everyturn.training.settings import RunSettings, path_of
 
@@ -53,7 +54,9 @@ class Saver:
         learners: Learners,
         metrics: Metrics,
         calls: EnvCalls,
+        rounds: Rounds,
     ) -> None:
+        self._rounds = rounds
         self._env, self._settings, self._policy_set = env, settings, policy_set
         self._learners, self._metrics, self._calls = learners, metrics, calls
         self.folder: RunFolder | None = None
@@ -73,6 +76,7 @@ class Saver:
             self._metrics.set_state(training["metrics"])
             self.goal, self._best = training["goal"], _best_in(training, self._settings)
             self._calls.set_state(training.get("env_calls", {}))
+            self._rounds.behind = training.get("behind", {}) if self._rounds.overlap else {}
             if pool and training["league"]:
                 pool.set_state(training["league"])
         for row in read_metrics(origin.home, self._metrics.env_steps):
@@ -84,7 +88,8 @@ class Saver:
         saved = origin.saved
         with damage_reported(origin.path):
             states = {x: saved["training"]["learners"][x] for x in saved["policies"]["policies"]}
-            self._learners.set_state(states, saved.get("replay", {}))
+            self._learners.set_state(states)
+            self._learners.restore_buffers(saved.get("replay", {}))
 
     def open(self, out: Path, origin: Origin | None) -> None:
         """Make `out` the run folder."""
@@ -208,6 +213,7 @@ class Saver:
                 "best": self._best,
                 "best_by": yardstick(self._settings),
                 "env_calls": self._calls.get_state(),
+                "behind": self._rounds.behind,
             },
         }
         return sections | {"replay": learners.buffers()} if buffers else sections

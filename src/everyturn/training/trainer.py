@@ -20,7 +20,6 @@ from everyturn.evaluation import reports
 from everyturn.evaluation.survey import declared, require_members, survey
 from everyturn.experience.views import View
 from everyturn.learning.algorithm import Algorithm
-from everyturn.learning.learner import Round
 from everyturn.policies.league import League
 from everyturn.policies.loading import SavedPolicy
 from everyturn.policies.training_set import TrainingSet
@@ -33,6 +32,7 @@ from everyturn.training.env_calls import EnvCalls
 from everyturn.training.interrupts import Interrupts
 from everyturn.training.learners import Learners, usable
 from everyturn.training.metrics import Metrics
+from everyturn.training.rounds import Rounds
 from everyturn.training.saving import Origin, Saver
 from everyturn.training.scores import Score
 from everyturn.training.settings import RunSettings, path_of
@@ -119,9 +119,13 @@ class Trainer:
         stop_at: float | None = None,
         tensorboard: bool = False,
         workers: int = 0,
+        overlap: bool | None = None,
         max_lag: int = 0,
         worker_timeout: float = 300.0,
         worker_resources: Mapping[str, float] = {},
+        learners: int = 0,
+        learner_timeout: float = 600.0,
+        learner_resources: Mapping[str, float] = {},
         placement_timeout: float = 30.0,
         max_restarts: int = 3,
         ray_address: str | None = None,
@@ -171,16 +175,22 @@ class Trainer:
         self._settings = policy_set.settings = settings.model_copy(update={"num_envs": num_envs})
         start = StartingRuns(settings.start_from) if settings.start_from and not origin else None
         make_env = functools.partial(_new_env, env, settings.env_args)
-        self._learners = Learners(policy_set, self._settings, start, make_env)
-        self._metrics = Metrics()
-        self._env, self._starts, self._ticks_owed = env, 0, 0
+        kind: Callable[..., Learners] = Learners
+        if settings.learners:
+            from everyturn.training.remote_learners import RemoteLearners  # it needs Ray
+
+            kind = RemoteLearners
+        self._learners = kind(policy_set, self._settings, start, make_env)
+        self._metrics, self._rounds = Metrics(), Rounds(policy_set, self._settings)
+        self._env, self._starts = env, 0
         self._calls, self._score = EnvCalls(), Score(self._settings)
-        parts = policy_set, self._learners, self._metrics, self._calls
+        parts = policy_set, self._learners, self._metrics, self._calls, self._rounds
         self._saver = Saver(env, self._settings, *parts)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
         self._sampling = ExitStack()
-        weakref.finalize(self, _release, self._sampling, self._saver)
+        self._release = functools.partial(_release, self._sampling, self._learners, self._saver)
+        weakref.finalize(self, self._release)
         try:
             if settings.eval_every and not settings.eval_env:
                 self._factory()
@@ -206,7 +216,7 @@ class Trainer:
             if settings.out:
                 self._saver.open(settings.out, origin)
         except BaseException:
-            _release(self._sampling, self._saver)
+            self._release()
             raise
 
     def _meet_agents(self, num_envs: int | None) -> None:
@@ -330,11 +340,12 @@ class Trainer:
         if not steps:
             return row
         self._calls.warn_of_lost()
+        self._learners.plan(steps)
         with (
             self._closing_failed_source(),
             Interrupts(bool(saver.folder)) as interrupts,
             saver.training(),
-            self._learners.tuned(steps, metrics.env_steps),
+            self._learners.on_this_machine(metrics.env_steps),
         ):
             reported, every, stop = metrics.env_steps, settings.eval_every, False
             while not stop:
@@ -372,19 +383,16 @@ class Trainer:
         if not (source := self._source):
             with interrupts.allowed():
                 source = self._running_source()
-        began, ticks = time.perf_counter(), self._next_ticks(source)
+        began = time.perf_counter()
         try:
-            with interrupts.allowed():
-                rollouts = source.sample(ticks, goal - metrics.env_steps)
-            new = sum(rollout.env_steps for rollout in rollouts)
-            now = Round(metrics.env_steps + new, new, ticks, metrics.env_steps + new >= goal, goal)
+            rollouts, now = self._rounds.sample(source, metrics.env_steps, goal, interrupts)
             with self._learners.all_or_nothing() if self._saver.folder else nullcontext():
-                self._learners.learn(rollouts, now)
+                rollouts = self._learners.learn(rollouts, now)
         except BaseException:
             self._source = None  # its episodes in progress may not be whole
             raise
         finally:
-            if faults := source.faults():
+            for faults in filter(None, (source.faults(), self._learners.faults())):
                 metrics.faults.update(faults)
         if abandoned := source.abandoned():
             self._learners.abandon(abandoned)
@@ -396,19 +404,7 @@ class Trainer:
             )
             policy_set.pool.keep_up(policy_set.policies, metrics.env_steps)
         metrics.seconds += time.perf_counter() - began
-        return now.last
-
-    def _next_ticks(self, source: Source) -> int:
-        """The steps per environment of the next round."""
-        done, every = self._metrics.env_steps, self._settings.eval_every
-        usual = max(self._learners.ticks(source.size), source.least_ticks)
-        left = -((done - self._saver.goal) // source.size)
-        # A short remainder joins the last round.
-        ticks = whole = min(self._ticks_owed or (usual if 2 * left >= 3 * usual else left), left)
-        if every and every < usual * source.size:  # a rollout pauses for each evaluation
-            ticks = min(whole, max(-((done % every - every) // source.size), source.least_ticks))
-        self._ticks_owed = whole - ticks
-        return ticks
+        return metrics.env_steps >= goal
 
     def _row(self) -> dict[str, Any]:
         policy_set = self._policy_set
@@ -472,7 +468,7 @@ class Trainer:
         self._saver.save(path_of(folder))
 
     def close(self) -> None:
-        """Shut down the environments and workers, and release the run folder."""
+        """Shut down the environments, workers and learners, and release the run folder."""
         self.__exit__(None)
 
     def __enter__(self) -> Self:
@@ -484,16 +480,15 @@ class Trainer:
                 self._saver.finish()
         finally:
             self._source = None
-            self._learners.close()
-            _release(self._sampling, self._saver)
+            self._release()
 
 
 def _new_env(env: Any, args: Mapping[str, Any]) -> Any:
     return factory_of(env, args)()
 
 
-def _release(sampling: ExitStack, saver: Saver) -> None:
-    with closing(saver):
+def _release(sampling: ExitStack, learners: Learners, saver: Saver) -> None:
+    with closing(saver), closing(learners):
         sampling.close()
 
 

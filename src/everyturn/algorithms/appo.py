@@ -1,0 +1,43 @@
+"""Asynchronous PPO: the clipped loss on V-trace (Espeholt et al. 2018), with a lag of one."""
+
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from everyturn import PPO
+from everyturn import toolkit as tk
+
+
+class APPO(PPO):
+    """PPO that learns from one rollout while the next is collected, for any spaces.
+
+    V-trace corrects for the older weights that acted. See [overlap](clusters.md#overlap) and [its
+    settings](settings.md#appo).
+    """
+
+    rollout_steps: tk.Count = 64
+    """The number of steps that each environment takes between two rounds of learning."""
+    epochs: tk.Count = 6
+    """The number of passes over each rollout."""
+    gae_lambda: tk.Share = 0.95
+    """The lambda of V-trace. On steps of the present policy, V-trace equals GAE."""
+    max_ratio: tk.Positive = 1.0
+    """V-trace cuts each importance ratio off at this value where it weighs a TD error."""
+    max_trace: tk.Positive = 1.0
+    """V-trace cuts each importance ratio off at this value where it weighs later steps."""
+    recompute_advantages: Annotated[bool, tk.Needs(None)] = False
+    """APPO computes its advantages once for each rollout."""
+
+    def data(self) -> tk.Rollouts:
+        return super().data().replace(overlap=True)
+
+    def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
+        """V-trace accounts for the weights that acted, so the loss clips around the present."""
+        present = batch.map(lambda rows: net.distribution(rows).log_prob(rows))
+        found = super().prepare(net, batch | {"log_ratios": present - batch["action_logp"]})
+        return found | {"action_logp": present}
+
+    def estimate_advantages(self, batch: tk.Steps, values: Tensor, new_values: Tensor) -> Tensor:
+        steps = batch["rewards"], values, new_values, batch["discounts"], batch["continues"]
+        limits = self.gae_lambda, self.max_ratio, self.max_trace
+        return tk.vtrace(*steps, batch["log_ratios"], *limits)[0] - values

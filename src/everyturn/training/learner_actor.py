@@ -1,0 +1,130 @@
+"""One of several learners, in its Ray actor."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch.distributed import TCPStore
+
+from everyturn.cluster.plans import built_from
+from everyturn.cluster.session import ray
+from everyturn.cluster.worker import packed, unpacked
+from everyturn.experience.log import Log
+from everyturn.learning.learner import Round
+from everyturn.learning.peers import Peers
+from everyturn.training.learners import Learners
+from everyturn.training.settings import RunSettings
+
+
+@dataclasses.dataclass
+class Task:
+    """A round to learn from. It keeps its `number` when it is repeated after a failure."""
+
+    number: int
+    rollouts: list[Any]  # references into Ray's store
+    now: Round
+    planned: int  # the steps in this call of `train`
+    abandoned: Sequence[list[str] | None]  # the arguments for `Learners.abandon`
+
+
+class Report(NamedTuple):
+    failure: str | None  # why the exchange with the others broke off
+    delivered: list[int]  # the places of the rollouts that every learner could fetch
+    metrics: dict[str, dict[str, Any]]
+    states: Any  # of the policies and of their learners, from the first learner alone
+
+
+class LearnerActor:
+    def __init__(self, plan: bytes, rank: int) -> None:
+        make_env, self._policy_set = built_from(plan, "learner")
+        self._settings = settings = cast(RunSettings, self._policy_set.settings)
+        self._peers = Peers(rank, settings.learners, torch.device(settings.device))
+        self._learners = Learners(self._policy_set, settings, None, make_env, self._peers)
+        self._number = self._planned = -1
+        self._held: Any = None  # the steps that waited when the latest round began
+        self._store: Any = None
+
+    def listen(self) -> tuple[str, int]:
+        """Open the place at which the learners find each other."""
+        host = ray.util.get_node_ip_address()
+        self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        return host, self._store.port
+
+    def leave(self) -> Any:
+        """Returns the steps that waited when the latest round began, or None before the first."""
+        self._peers.leave()
+        return self._held
+
+    def join(self, address: tuple[str, int], states: Any, held: Any) -> str | None:
+        """Go back to the last whole round, and meet the others. Returns what went wrong."""
+        self.adopt(states)
+        self._learners.hold(held or {})
+        self._held = self._learners.held()
+        try:
+            store = TCPStore(*address) if self._peers.rank else self._store
+        except RuntimeError as error:
+            return str(error)
+        self._peers.join(store, self._settings.learner_timeout / 2)
+        return self._peers.failure
+
+    def adopt(self, states: Any) -> None:
+        records, learners = unpacked(states)
+        self._policy_set.adopt(records)
+        self._learners.catch_up()
+        self._learners.set_state(learners)
+
+    def learn(self, task: Task) -> Report:
+        learners, peers, now = self._learners, self._peers, task.now
+        peers.repeating, self._number = task.number == self._number, task.number
+        for episodes in task.abandoned:
+            learners.abandon(episodes)
+        self._held, delivered = learners.held(), []
+        if task.planned != self._planned:
+            learners.plan(task.planned)
+            self._planned = task.planned
+        try:
+            rollouts = list(map(_fetched, task.rollouts))
+            missing = peers.totals([each is None for each in rollouts])
+            delivered = [place for place, count in enumerate(missing) if not count]
+            with learners.on_this_machine(now.env_steps):
+                learners.learn([rollouts[place] for place in delivered], now)
+            for learner in learners.values():  # machines may round differently
+                for updater in learner.updaters:
+                    peers.copy_first(updater.weights.blocks + updater.weights.buffers())
+            learners.require_finite()
+        except Exception:
+            peers.leave()
+            if not peers.failure:  # or else the round is repeated anyway
+                raise
+        finally:
+            peers.repeating = False
+        if peers.failure:
+            return Report(peers.failure, [], {}, None)
+        states = None
+        if not peers.rank:
+            policies = {name: x.get_state() for name, x in self._policy_set.policies.items()}
+            states = packed((policies, learners.get_state()))
+        return Report(None, delivered, learners.metrics(), states)
+
+    def preload(self, name: str, log: Log) -> Any:
+        """Returns the policy's state, whose connectors have seen `log`."""
+        self._learners.preload(name, log)
+        return packed(
+            (self._policy_set.policies[name].get_state(), self._learners[name].get_state())
+        )
+
+    def buffers(self) -> Any:
+        return packed(self._learners.buffers())
+
+    def restore_buffers(self, buffers: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        self._learners.restore_buffers(buffers)
+        return self._learners.metrics()
+
+
+def _fetched(reference: Any) -> Any:
+    """None for a rollout that was lost with its node."""
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError:
+        return None

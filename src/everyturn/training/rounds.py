@@ -1,0 +1,74 @@
+"""How long each round of sampling is, and which weights it acts with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from everyturn.learning.learner import Round
+from everyturn.policies.training_set import TrainingSet
+from everyturn.sampling.rollout import Rollout
+from everyturn.sampling.source import Source
+from everyturn.training.interrupts import Interrupts
+from everyturn.training.settings import RunSettings
+
+
+class Rounds:
+    """With overlap, a round begins before the update on the last one, so it lags by one update.
+
+    No round begins past the goal of `train`. `behind` has the states of the policies before the
+    latest update, with which the next call, or a resumed run, begins.
+    """
+
+    def __init__(self, policy_set: TrainingSet, settings: RunSettings) -> None:
+        self._policy_set, self._every = policy_set, settings.eval_every
+        asked = all(getattr(each, "overlap", False) for each in policy_set.data.values())
+        self.overlap = asked if settings.overlap is None else settings.overlap
+        self.behind: dict[str, Any] = {}
+        self._begun: Source | None = None  # the source that has a round in flight
+        self._ticks = self._ticks_owed = 0
+
+    def sample(
+        self, source: Source, done: int, goal: int, interrupts: Interrupts
+    ) -> tuple[Sequence[Rollout], Round]:
+        """The next round of a run that has `done` steps."""
+        if self._begun is not source and self.behind:
+            with self._as_before(), interrupts.allowed():
+                self._begin(source, done, goal)
+        with interrupts.allowed():
+            if self._begun is not source:
+                self._begin(source, done, goal)
+            self._begun, rollouts = None, source.finish()
+            new = sum(rollout.env_steps for rollout in rollouts)
+            now = Round(done + new, new, self._ticks, done + new >= goal, goal)
+            if self.overlap and not now.last:
+                self._begin(source, now.env_steps, goal)
+        if self.overlap:
+            self.behind = {name: x.get_state() for name, x in self._policy_set.policies.items()}
+        return rollouts, now
+
+    def _begin(self, source: Source, done: int, goal: int) -> None:
+        asked = min(each._ticks(source.size) for each in self._policy_set.data.values())
+        usual, left, every = (
+            max(asked, source.least_ticks),
+            -((done - goal) // source.size),
+            self._every,
+        )
+        # A short remainder joins the last round.
+        ticks = whole = min(self._ticks_owed or (usual if 2 * left >= 3 * usual else left), left)
+        if every and every < usual * source.size:  # a rollout pauses for each evaluation
+            ticks = min(whole, max(-((done % every - every) // source.size), source.least_ticks))
+        self._ticks, self._ticks_owed = ticks, whole - ticks
+        source.begin(ticks, goal - done)
+        self._begun = source
+
+    @contextmanager
+    def _as_before(self) -> Iterator[None]:
+        policies = self._policy_set.policies
+        present = {name: policies[name].get_state() for name in self.behind}
+        try:
+            for name, state in self.behind.items():
+                policies[name].set_state(state)
+            yield
+        finally:
+            for name, state in present.items():
+                policies[name].set_state(state)
