@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata, util
 from pathlib import Path
@@ -33,6 +34,7 @@ EXPLORING = f"{TWO_STEP} --steps 10000 --set epsilon=1"
 ONCE = f"--episodes 1 --env {TWO_STEP}"
 SETS = "benchmarks.space_tasks"
 FETCH = "MiniGrid-Fetch-5x5-N2-v0 --env-arg agent_view_size=3 --steps 250000"
+FEWER = "--episodes 30"
 MANY = "--set num_envs=256 --set rollout_steps=16"
 
 
@@ -44,6 +46,8 @@ class Task(NamedTuple):
 
 TASKS = {
     "ppo-cartpole": Task("CartPole-v1 --steps 100000", {"return": 475}),
+    "appo-cartpole": Task("CartPole-v1 --algo appo --steps 100000", {"return": 475}),
+    "appo-acrobot": Task("Acrobot-v1 --algo appo --steps 100000", {"return": -100}),
     "ppo-pendulum": Task("Pendulum-v1 --steps 300000", {"return": -250}),
     "connect-four": Task("--config connect_four", {"win_rate": 0.9}, VERSUS),
     "lstm-cartpole": Task(
@@ -106,7 +110,12 @@ TASKS = {
         {"-return": 0.55},
         f"--episodes 1000 --env {SETS}:TwoHops --env-arg edges=false",
     ),
-    # It needs the extra "robotics".
+    "minatar-breakout": Task("MinAtar/Breakout-v1 --config minatar", {"return": 15}),
+    "lunar-lander": Task("LunarLander-v3 --config box2d", {"return": 240}),
+    "half-cheetah": Task("HalfCheetah-v5 --config mujoco", {"return": 5000}, FEWER),
+    "hopper": Task("Hopper-v5 --config mujoco", {"return": 2500}, FEWER),
+    "walker": Task("Walker2d-v5 --config mujoco", {"return": 3400}, FEWER),
+    "sac-half-cheetah": Task("HalfCheetah-v5 --config mujoco_sac", {"return": 5500}, FEWER),
     "fetch-reach": Task("FetchReach-v4 --config hindsight", {"info/is_success": 0.95}),
     # Comparisons, with no goal.
     "fetch-mission": Task(FETCH, {"return": None}, "--episodes 500"),
@@ -147,13 +156,16 @@ def fingerprint():
 
 
 def everyturn(line):
+    """What the command printed, and the CPU-minutes that it and its compiler took."""
     command = [sys.executable, "-m", "everyturn", *shlex.split(line)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-    )
-    if done.returncode:
-        raise RuntimeError(f"everyturn {line}\n{done.stderr}")
-    return done.stdout
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+        with subprocess.Popen(command, stdout=out, stderr=errors, env=one_thread) as process:
+            _, status, used = os.wait4(process.pid, 0)
+        out.seek(0), errors.seek(0)
+        if status:
+            raise RuntimeError(f"everyturn {line}\n{errors.read()}")
+        return out.read(), (used.ru_utime + used.ru_stime) / 60
 
 
 def report_of(out, name, seed):
@@ -162,20 +174,21 @@ def report_of(out, name, seed):
 
     task, run, result = TASKS[name], folder(name), out / f"{name}-{seed}.json"
     if not result.exists():
-        evaluate = task.evaluate
+        evaluate, minutes = task.evaluate, 0
         if name == "bc-cartpole":
             report_of(out, "ppo-cartpole", seed)
             shutil.rmtree(out / f"expert-{seed}", ignore_errors=True)  # it may be half written
             everyturn(f"record {folder('ppo-cartpole')} --episodes 50 --out {folder('expert')}")
         if task.train:
             train = task.train.format(data=folder("expert"))
-            everyturn(f"train {train} --seed {seed} --out {run} --overwrite")
+            _, minutes = everyturn(f"train {train} --seed {seed} --out {run} --overwrite")
         else:
             for side in ("four-league", "four-self-play"):
                 report_of(out, side, seed)
             run = folder("four-league")
             evaluate = f"{evaluate} --opponent {folder('four-self-play')}"
-        result.write_text(everyturn(f"eval {run} {evaluate} --seed {100 + seed} --json"))
+        report = json.loads(everyturn(f"eval {run} {evaluate} --seed {100 + seed} --json")[0])
+        result.write_text(json.dumps(report | {"cpu_minutes": minutes}))
     return json.loads(result.read_text())
 
 
@@ -192,6 +205,7 @@ def judge(out, name):
             met = median(scores) <= goal if most else median(scores) >= goal
             parts[-1] += f", goal {goal} {'met' if met else 'MISSED'}"
             all_met &= met
+    parts.append(f"{median(each['cpu_minutes'] for each in reports):.1f} CPU-minutes")
     return f"{name:26}{'; '.join(parts)}", all_met
 
 

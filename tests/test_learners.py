@@ -300,11 +300,17 @@ with et.Trainer(Coin, Mine(), ray_address=sys.argv[1], out="run", **settings) as
 
 
 @slow
+@pytest.mark.skipif(
+    [name for _, name in socket.if_nameindex()] != ["lo"],
+    reason="a node that joins may use any network, so run this where there is only loopback",
+)
 def test_two_nodes_need_no_shared_folder_and_get_the_scripts_classes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{(port := probe.getsockname()[1])}"
-    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=2"]
+    program = Path(sys.executable).with_name("ray")
+    subprocess.run([program, "get-auth-token", "--generate"], check=True, capture_output=True)
+    start = [program, "start", "--block", "--num-cpus=2"]
     start += ['--resources={"slot": 1, "seat": 1}', f"--object-store-memory={10**8}"]
     head = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
     nodes = []
@@ -313,6 +319,8 @@ def test_two_nodes_need_no_shared_folder_and_get_the_scripts_classes(tmp_path):
             (tmp_path / name).mkdir()
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             env = os.environ | {"PYTHONUNBUFFERED": "1"}
+            if name == "other":  # with the fixture's 0, `ray start` refuses to join
+                env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
             nodes.append(subprocess.Popen(start + options, cwd=tmp_path / name, env=env, **pipes))
             assert any("Ray runtime started" in line for line in nodes[-1].stdout)
         (folder := tmp_path / "driver").mkdir()
