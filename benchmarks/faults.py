@@ -1,4 +1,4 @@
-"""Kills runs and workers at random moments: python -m benchmarks.faults [runs] [workers]"""
+"""Kills at random moments: python -m benchmarks.faults [runs] [workers] [learners]"""
 
 import json
 import os
@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import everyturn as et
+from benchmarks import workloads
 from benchmarks.ray_guard import guard_ray
 
 
@@ -56,6 +57,11 @@ def runs(kills=50):
     )
 
 
+def die_within(_, seconds):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
 def workers(kills=20):
     """CartPole's state shows whether an episode really ended."""
     import ray
@@ -68,10 +74,6 @@ def workers(kills=20):
         fallen = (abs(batch["new_obs"][:, 0]) > 2.4) | (abs(batch["new_obs"][:, 2]) > 0.2094395)
         false_ends += int((batch["terminateds"] & ~fallen).sum())
         return batch
-
-    def die_within(_, seconds):
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
 
     warnings.filterwarnings("ignore", "Worker . is being replaced")
     with et.Trainer(
@@ -93,7 +95,47 @@ def workers(kills=20):
     assert (doubled, false_ends, len(seen)) == (0, 0, metrics["agent_steps"])
 
 
+class Ledger:
+    """A connector that notes each step that it is updated with. Its state goes with the weights."""
+
+    def __init__(self):
+        self.steps = []
+
+    def __call__(self, batch):
+        return batch
+
+    def update(self, batch):
+        self.steps += [f"{x} {t}" for x, t in zip(batch["eps_id"], batch["t"], strict=True)]
+
+    def get_state(self):
+        return " / ".join(self.steps)
+
+    def set_state(self, state):
+        self.steps = state.split(" / ") if state else []
+
+
+def learners(runs=20):
+    """Runs of APPO with a worker and two learners, of which one is killed in each."""
+    import ray
+
+    rng, killed = random.Random(0), Counter()
+    warnings.filterwarnings("ignore", "(Worker|Learner) . is being replaced")
+    workloads.start_ray(cpus=3)
+    for seed in range(runs):
+        settings = {"workers": 1, "learners": 2, "num_envs": 2, "learner": [ledger := Ledger()]}
+        with et.Trainer("CartPole-v1", et.APPO(), seed=seed, **settings) as trainer:
+            metrics = trainer.train(256)
+            actors = {"worker": trainer._source._seats[0].handle}
+            actors |= {f"learner {n}": x for n, x in trainer._learners._group.actors.items()}
+            killed[name := rng.choice(list(actors))] += 1
+            ray.get(actors[name].__ray_call__.remote(die_within, rng.uniform(0.02, 0.4)))
+            while not metrics["restarts"] + metrics["learner_restarts"]:
+                metrics = trainer.train(2048)
+        assert len(ledger.steps) == len(set(ledger.steps)) == metrics["agent_steps"], seed
+    print(f"{runs} runs finished, and each learned from every step once. Killed: {dict(killed)}")
+
+
 if __name__ == "__main__":
     guard_ray()
-    for name in sys.argv[1:] or ["runs", "workers"]:
-        {"runs": runs, "workers": workers}[name]()
+    for name in sys.argv[1:] or ["runs", "workers", "learners"]:
+        {"runs": runs, "workers": workers, "learners": learners}[name]()
