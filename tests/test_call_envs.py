@@ -41,7 +41,7 @@ def test_a_call_reaches_every_environment_through_its_wrappers(env, settings):
 def test_a_call_reaches_a_multi_agent_environment():
     trainer = et.Trainer(Crowd, PPO, num_envs=2)
     assert trainer.call_envs("length") == [4, 4]
-    with pytest.raises(et.UsageError, match="length is 4, no method"):
+    with pytest.raises(et.UsageError, match=r"length is an attribute \(4\).*set_wrapper_attr"):
         trainer.call_envs("length", 5)
 
 

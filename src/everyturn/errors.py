@@ -2,7 +2,8 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from types import ModuleType
 
@@ -33,6 +34,15 @@ def suggest(name: object, known: Iterable[object], listed: bool = True) -> str:
         return ""
     shown = sorted(names.values())
     return f"Valid names: {', '.join(shown[:30]) or 'none'}{', ...' if len(shown) > 30 else ''}."
+
+
+@contextmanager
+def noted(note: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -61,7 +61,9 @@ def construct(
             return call(**args)
         except TypeError as error:
             if re.search("unexpected keyword|required positional", str(error)):
-                error.add_note("To get env_args as one dict, name the first parameter config.")
+                error.add_note(
+                    "Check the names in env_args. To get them as one dict, name the first parameter config."
+                )
             raise
     parameters = inspect.signature(creator).parameters
     satisfied = first.name in args or first.default is not first.empty

@@ -69,8 +69,8 @@ class Factory:
 def factory_of(env: EnvSource, args: Mapping[str, Any] | None = None) -> Factory:
     if not (isinstance(env, str) or callable(env)):
         raise UsageError(
-            "env must be an id, or a function that returns a new environment each time, such as "
-            f"env=lambda: MyEnv(). Got {env!r:.100}."
+            "An environment is given as an id, or as a function that returns a new one each time, "
+            f"such as lambda: MyEnv(). Got {env!r:.100}."
         )
     return env if isinstance(env, Factory) and not args else Factory(env, dict(args or {}))
 

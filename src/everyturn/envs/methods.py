@@ -43,7 +43,11 @@ class MethodCall(NamedTuple):
                 if self.purpose == "ask":
                     return [callable(found)]
                 if not callable(found) and (self.args or self.kwargs):
-                    raise UsageError(f"The environment's {self.name} is {found!r:.60}, no method.")
+                    raise UsageError(
+                        f"The environment's {self.name} is an attribute ({found!r:.60}), so it takes "
+                        f'no arguments. To set it, call "set_wrapper_attr" with "{self.name}" and the '
+                        "value, or a method of your own."
+                    )
                 return [found(*self.args, **self.kwargs) if callable(found) else found]
             # An unknown name would end the subprocesses of an AsyncVectorEnv.
             has_parts = isinstance(layer, VectorEnv) and hasattr(layer, "env_fns")

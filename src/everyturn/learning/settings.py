@@ -83,6 +83,14 @@ class Needs:
     switch: str | None
 
 
+_OF_THE_TRAINER = ("seed", "device", "workers", "learners")
+# The names of Stable-Baselines3 and RLlib that do not look like ours.
+_OTHER_NAMES = {"learning_rate": "lr", "clip_range": "clip", "clip_param": "clip"}
+_OTHER_NAMES |= {"ent_coef": "entropy", "vf_coef": "value_weight", "vf_loss_coeff": "value_weight"}
+_OTHER_NAMES |= {"net_arch": "hidden", "policy_kwargs": "hidden", "fcnet_hiddens": "hidden"}
+_OTHER_NAMES |= {"clip_range_vf": "value_clip", "gradient_steps": "updates"}
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True,
@@ -91,7 +99,12 @@ class Settings(BaseModel):
         arbitrary_types_allowed=True,
     )
 
-    def __init__(self, /, **settings: Any) -> None:
+    def __init__(self, /, *unnamed: Any, **settings: Any) -> None:
+        if unnamed:
+            raise UsageError(
+                f"{type(self).__name__} takes only named settings. An environment goes to the "
+                "trainer, as in et.Trainer(env, et.PPO())."
+            )
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -117,7 +130,11 @@ class Settings(BaseModel):
         owner, name = cls.model_config.get("title") or cls.__name__, str(error["loc"][0])
         cause = error.get("ctx", {}).get("error")
         if error["type"] == "extra_forbidden":
-            return f"{owner} has no setting {name!r}. {suggest(name, list(cls.model_fields))}"
+            if name in _OF_THE_TRAINER:
+                return f"{name} is a setting of the trainer, as in et.Trainer(..., {name}=...)."
+            ours = _OTHER_NAMES.get(name, "")
+            hint = suggest(ours, [ours]) if ours in cls.model_fields else ""
+            return f"{owner} has no setting {name!r}. {hint or suggest(name, cls.model_fields)}"
         if isinstance(cause, UsageError):
             return str(cause)
         problem = cause or error["msg"].replace("Input", "it")

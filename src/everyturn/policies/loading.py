@@ -286,7 +286,9 @@ class SavedPolicy:
                 paid[:] = [checked_reward(each, i) for i, each in enumerate(rewards)]
         except (BadValueError, TypeError) as error:
             row = f" on row {error.index}" if batched and isinstance(error, BadValueError) else ""
-            hint = " A batch has a first axis for its rows." * batched
+            hint = " A batch has a first axis for its rows." * (batched and "NaN" not in str(error))
+            if batched and isinstance(obs, list) and obs and isinstance(obs[0], Mapping):
+                hint = " A batch is one dict of stacked arrays, not a list of dicts."
             raise UsageError(
                 f"Policy {self._actor.name!r} cannot act{row}: {error}.{hint}"
             ) from None

@@ -41,7 +41,8 @@ class EnvCalls:
             self._lost = {}
             warnings.warn(
                 f"Before it was saved, this run made {lost}. Its environments are new and know "
-                "nothing of that. To go on where they were, call them again before train().",
+                "nothing of that, so training goes on without it. To go on where they were, make "
+                "these calls between load() and train().",
                 stacklevel=3,
             )
 

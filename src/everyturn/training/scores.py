@@ -19,7 +19,10 @@ def _name(settings: RunSettings) -> str:
 
 def yardstick(settings: RunSettings) -> str:
     """What two scores must have in common to be compared."""
-    data = [settings.eval_env, settings.eval_env_args] if "evaluation/" in _name(settings) else []
+    data: list[Any] = [settings.env_args]
+    if "evaluation/" in _name(settings):  # without `eval_env`, its arguments join those of training
+        inherited = {} if settings.eval_env else settings.env_args
+        data = [settings.eval_env, inherited | settings.eval_env_args]
     return json_text([_name(settings), *config_io.plain(data)])
 
 
@@ -32,11 +35,14 @@ class Score:
         self._metric, self._sign = name.removeprefix("-"), -1 if name.startswith("-") else 1
         self.evaluated = self._metric.startswith("evaluation/")
         self._seen: set[str] = set()
+        self._warned = False
 
     def of(self, row: Mapping[str, Any]) -> float | None:
         found = scalars(json.loads(line_of(row)))  # as the file has them
         if self._metric not in self._seen:
             self._seen |= found.keys()
+            if self.evaluated and "evaluation" in row:
+                self.warn_if_unseen()
         value = found.get(self._metric, math.nan)
         return self._sign * value if math.isfinite(value) else None
 
@@ -44,7 +50,8 @@ class Score:
         return score is not None and self._goal is not None and score >= self._sign * self._goal
 
     def warn_if_unseen(self) -> None:
-        if self._chosen and self._metric not in self._seen:
+        if self._chosen and self._metric not in self._seen and not self._warned:
+            self._warned = True
             warnings.warn(
                 f"best_by names {self._metric!r}, which no row of metrics has had. "
                 f"{suggest(self._metric, self._seen)}",

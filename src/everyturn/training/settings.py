@@ -82,7 +82,9 @@ class RunSettings(ClusterSettings, title="Trainer"):
     save_buffer: bool = True
     """If true, checkpoints include the replay buffers."""
     report_every: Count = 2048
-    """The number of environment steps between two rows of metrics."""
+    """The least number of environment steps between two rows of metrics, and so between two calls
+    of a callback. A row comes only at the end of a rollout.
+    """
     eval_every: Count | None = None
     """The number of environment steps between two evaluations during training. A rollout that is
     longer than this pauses for each evaluation.

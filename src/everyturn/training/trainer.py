@@ -15,7 +15,7 @@ from everyturn.envs.atari import default_views
 from everyturn.envs.ids import EnvSource, factory_of, indexed
 from everyturn.envs.making import require_size
 from everyturn.envs.methods import MethodCall
-from everyturn.errors import UsageError, suggest, whole_number
+from everyturn.errors import UsageError, noted, suggest, whole_number
 from everyturn.evaluation import reports
 from everyturn.evaluation.survey import declared, require_members, survey
 from everyturn.experience.views import View
@@ -212,7 +212,10 @@ class Trainer:
             unusual = settings.eval_opponent or settings.eval_simulations
             elsewhere = (settings.eval_env or settings.eval_env_args) and policy_set.policies
             if settings.eval_every and (unusual or elsewhere):
-                self._evaluate_as_set(1)  # a mistake should show now
+                with noted(
+                    "This was in a trial evaluation, with the settings that begin with eval_."
+                ):
+                    self._evaluate_as_set(1)  # a mistake should show now
             if settings.out:
                 self._saver.open(settings.out, origin)
         except BaseException:
@@ -335,6 +338,8 @@ class Trainer:
         to the row, and it stops training by returning `True`.
         """
         metrics, settings, saver = self._metrics, self._settings, self._saver
+        if not (callback is None or callable(callback)):
+            raise UsageError(f"callback is one function (trainer, metrics), not {callback!r:.60}.")
         saver.goal = metrics.env_steps + whole_number("steps", steps)
         row = self._row()
         if not steps:
