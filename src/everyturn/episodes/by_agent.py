@@ -29,11 +29,11 @@ class ChunkByAgent(Chunk):
         return {rows.log.tick.item(rows.first) - self.env_t_started for rows in acted}
 
     def get_observations(self, indices: Any = None, agent_ids: Any = None, **options: Any) -> Any:
-        """`{agent: item or batch}`, on the environment's clock, or each agent's own.
+        """Return `{agent: item or batch}`. By default, indices count environment steps.
 
-        The options are those of a single agent's getters, `env_steps=False` for own clocks, and
-        `return_list=True` for one dict per position. The other getters work alike: a step's action,
-        outputs and whole reward sit where its observation does.
+        With `env_steps=False`, indices count each agent's own steps. `return_list=True` returns one
+        dict per position. The other options are those of `SingleAgentEpisode`. In the other
+        getters, a step's action, model outputs and total reward have the index of its observation.
         """
         return self._get("obs", indices, self._chosen(agent_ids), **options)
 
@@ -130,7 +130,9 @@ class ChunkByAgent(Chunk):
     def set_observations(
         self, *, new_data: ByAgent, at_indices: Any = None, neg_index_as_lookback: bool = False
     ) -> None:
-        """Overwrite items of closed steps, on each agent's own clock. Other setters are alike."""
+        """Overwrite observations of closed steps. As in the other setters, indices count each
+        agent's own steps.
+        """
         options = {"at_indices": at_indices, "neg_index_as_lookback": neg_index_as_lookback}
         self._set(lambda member: member.observations, new_data, options)
 

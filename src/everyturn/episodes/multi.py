@@ -18,12 +18,14 @@ _ENDED = "agent {!r} has ended, so it cannot act or observe. Give it a new id"
 
 
 class MultiAgentEpisode(ChunkByAgent):
-    """An episode of several agents, or a chunk of it.
+    """An episode of several agents, or a chunk (a consecutive part) of it.
 
-    The data are lists with one dict `{agent: value}` for each environment step, and `actions[i]` is
-    the response to `observations[i]`. A step opens when an agent acts, collects the agent's
-    rewards, and closes at the agent's next observation or at its end. A step belongs to the chunk
-    in which it closes. See [episodes](episodes.md).
+    Pass the data as lists with one dict `{agent: value}` for each environment step. `actions[i]`
+    holds the actions taken on `observations[i]`.
+
+    An agent's step opens when the agent acts. It sums the agent's rewards until it closes, at the
+    agent's next observation, termination or truncation. A step belongs to the chunk in which it
+    closes. See [episodes](episodes.md).
     """
 
     def __init__(
@@ -142,7 +144,7 @@ class MultiAgentEpisode(ChunkByAgent):
         truncateds: ByAgent | None = None,
         extra_model_outputs: ByAgent | None = None,
     ) -> None:
-        """One env step: the actions that were sent, with their outputs, and what came back."""
+        """Store one environment step: the actions, their model outputs and the step's results."""
         self._require_dicts(("terminateds", "truncateds"), terminateds, truncateds)
         self._step(observations, actions, rewards, infos, extra_model_outputs)
         if (terminateds and any(terminateds.values())) or (truncateds and any(truncateds.values())):
@@ -228,7 +230,11 @@ class MultiAgentEpisode(ChunkByAgent):
         return {a: x.is_truncated for a, x in (self.agent_episodes | {ALL: self}).items()}
 
     def get_return(self, include_hanging_rewards: bool = False) -> float:
-        """All closed steps, and the rewards that found no step. Optionally the open steps too."""
+        """Return the sum of all agents' rewards, except those of steps that are still open.
+
+        It includes rewards that belong to no step, such as one before an agent's first action.
+        `include_hanging_rewards=True` adds the rewards of the open steps.
+        """
         total = sum((each.get_return() for each in self.agent_episodes.values()), 0.0)
         total += sum(reward for *_, reward in self._uncredited)
         if include_hanging_rewards:
@@ -249,14 +255,14 @@ class MultiAgentEpisode(ChunkByAgent):
             episode.validate()
 
     def to_numpy(self) -> Self:
-        """From now on, batches are arrays with time on axis 0."""
+        """Make the getters return batches as arrays, with time on axis 0."""
         self.is_numpy = True
         for member in self.agent_episodes.values():
             member.to_numpy()
         return self
 
     def print(self) -> None:
-        """A grid of env steps and agents, with an x wherever one observes."""
+        """Print a grid of environment steps and agents, with an x where an agent observes."""
         places = range(-self._reach, len(self) + self.is_reset)
         width = max([2, *(len(str(place)) for place in places[:: max(len(places) - 1, 1)])]) + 2
         margin = max([1, *(len(str(agent)) for agent in self.agent_episodes)]) + 2
@@ -267,9 +273,9 @@ class MultiAgentEpisode(ChunkByAgent):
             print((str(agent).ljust(margin) + "".join(x.ljust(width) for x in marks)).rstrip())
 
     def cut(self, len_lookback_buffer: int = 0) -> Self:
-        """A successor of length 0 that takes over the open steps.
+        """Return an empty chunk that continues the episode and takes over the open steps.
 
-        Each agent brings up to `len_lookback_buffer` of its own closed steps, however old.
+        Its lookback has each agent's last `len_lookback_buffer` closed steps, however old they are.
         """
         if self.is_done:
             raise self._error(f"it is done, and cannot be cut (agents {list(self.agent_episodes)})")
@@ -280,7 +286,7 @@ class MultiAgentEpisode(ChunkByAgent):
         return successor
 
     def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
-        """A new chunk with the env steps i to j - 1, as the episode stood after them."""
+        """Return environment steps i to j - 1 as a new chunk, without any later rewards."""
         start, stop, stride = slice_.indices(len(self))
         if stride != 1:
             raise NotImplementedError("A multi-agent episode takes slices with a stride of 1 only.")

@@ -20,11 +20,12 @@ from everyturn.spaces.layout import PLAIN, Space, copied, tree_map
 
 
 class SingleAgentEpisode(Chunk):
-    """One agent's episode, or a chunk of it.
+    """One agent's episode, or a chunk (a consecutive part) of it.
 
     For n steps, it holds n + 1 observations and infos, and n actions and rewards. The first
-    `len_lookback_buffer` of the given steps are lookback: getters can read them, but lengths and
-    returns ignore them. With "auto", all given steps are lookback. See [episodes](episodes.md).
+    `len_lookback_buffer` steps that you pass are lookback: history that getters can read, but that
+    does not count in the length or the return. With the default "auto", all the steps that you pass
+    are lookback, so pass 0 to build an episode from lists. See [episodes](episodes.md).
     """
 
     def __init__(
@@ -197,11 +198,11 @@ class SingleAgentEpisode(Chunk):
         return reward
 
     def get_observations(self, indices: Any = None, **options: Any) -> Any:
-        """One item for an int, and a batch for a list, a slice or None (the whole chunk).
+        """Return one observation for an int, or a batch for a list, a slice or None (all).
 
-        Negative indices count from the end, or with `neg_index_as_lookback=True` back from index 0.
-        `fill=` stands in for each position outside the data, and `one_hot_discrete=True` encodes
-        by the space. The other getters work alike.
+        Negative indices count from the end, or back from index 0 with `neg_index_as_lookback=True`.
+        `fill` is returned for each position outside the data. `one_hot_discrete=True` one-hot
+        encodes discrete leaves. The other getters take the same arguments.
         """
         return self._get("obs", indices, options)
 
@@ -269,7 +270,7 @@ class SingleAgentEpisode(Chunk):
         self._require(len(lengths) == 1, "its columns differ in length")
 
     def to_numpy(self) -> Self:
-        """From now on, batches are arrays with time on axis 0."""
+        """Make the getters return batches as arrays, with time on axis 0."""
         self.is_numpy, rows = True, self._rows
         if rows.acted and not rows.spaces:
             with suppress(UsageError):  # values that packing would refuse or change stay unpacked
@@ -281,12 +282,12 @@ class SingleAgentEpisode(Chunk):
         return self
 
     def cut(self, len_lookback_buffer: int = 0) -> Self:
-        """A successor of length 0 that starts at the latest observation."""
+        """Return an empty chunk that continues the episode from the latest observation."""
         self._require(not self.is_done, "it is done, and cannot be cut")
         return self._successor(len_lookback_buffer)
 
     def slice(self, slice_: Bounds, *, len_lookback_buffer: int | None = None) -> Self:
-        """A new chunk with the steps i to j - 1, and by default as much lookback as this one."""
+        """Return steps i to j - 1 as a new chunk, by default with as much lookback as this one."""
         rows, (start, stop, stride) = self._rows, slice_.indices(len(self))
         self._require(stride > 0, "a slice cannot run backward")
         lookback = rows.first - 1 if len_lookback_buffer is None else len_lookback_buffer

@@ -29,10 +29,10 @@ from everyturn.models.networks import Spec, StochasticNetwork
 
 @dataclass(slots=True)
 class Loss:
-    """The scalar `total` to minimise. Adding two losses adds their totals and joins the rest.
+    """The result of `Algorithm.loss`: the scalar `total` to minimise, and what to log.
 
-    Each of `metrics` is a scalar, or [N] to be averaged. `priorities` [N] are the rows' errors,
-    for prioritized replay.
+    Each of `metrics` is a scalar, or [N] to be averaged. `priorities` [N] are TD errors, for
+    prioritized replay. Adding two losses sums their totals and merges their metrics.
     """
 
     total: Tensor
@@ -49,10 +49,10 @@ class Loss:
 
 
 class Update(WithTarget):
-    """What a loss may know of the update that it is part of.
+    """The context of one gradient update, which `Algorithm.loss` receives.
 
-    `target` is the target network. `scheduled` has the present values of the schedules:
-    floats, or scalar tensors when compiled. Without `reporting`, metrics are not read.
+    `target` is the target network. `scheduled` has the current value of each schedule, as a float,
+    or as a scalar tensor when compiled. If `reporting` is false, the metrics are not logged.
     """
 
     def __init__(self, target: Any) -> None:
@@ -69,7 +69,7 @@ class Update(WithTarget):
 
 @dataclass(frozen=True)
 class Polyak:
-    """A target network that moves by the share `tau` toward the network, after `every` updates."""
+    """Polyak averaging: target += tau * (network - target), once in `every` updates."""
 
     tau: float
     every: int = 1
@@ -82,7 +82,7 @@ class Polyak:
 
 @dataclass(frozen=True)
 class PeriodicCopy:
-    """A target network that is replaced by a copy of the network once in `every` updates."""
+    """A hard update: the network is copied to the target network once in `every` updates."""
 
     every: int
 
@@ -129,50 +129,52 @@ class Algorithm(Settings):
                 raise UsageError(f"{cls.__name__} cannot have a setting {name!r}. Rename it.")
 
     def data(self) -> Data:
-        """What to learn from: `Rollouts`, `Replay` or `Offline`, with any further columns."""
+        """Return what to learn from: `Rollouts`, `Replay` or `Offline`, with any extra columns."""
         return Rollouts(columns=("rewards", LOGP))
 
     def network(self, spec: Spec) -> nn.Module:
-        """One module that holds all weights. Calling it on a batch gives the actor's outputs."""
+        """Return one module with all weights. Calling it on a batch gives the actor's outputs."""
         return StochasticNetwork(spec)
 
     def central_network(self, members: int, state_width: int) -> nn.Module:
-        """With joint steps, a module for each team that only the loss reads, such as a mixer."""
+        """With joint steps, return a team's module that only the loss uses, such as a mixer."""
         return nn.Identity()
 
     def prepare(self, net: Any, batch: Steps) -> Mapping[str, Any]:
-        """Columns [N, ...] to add to new steps or to replace, and scalars to report as metrics.
+        """Return columns [N, ...] to add to the new steps or to replace, such as advantages.
 
-        It runs once for each rollout, with no gradient.
+        Any scalar in the result is logged as a metric. By default this method runs once for each
+        rollout, with no gradient.
         """
         return {}
 
     @abstractmethod
     def loss(self, net: Any, batch: Batch, update: Update) -> Loss | Tensor:
-        """A pure function of tensors, so that it also runs compiled."""
+        """Return the loss of one batch. It must be a pure function of tensors, to compile."""
 
     def optimizer(self, net: Any) -> Any:
-        """An `Adam`, a torch optimizer, or a list of them. Here `self.lr` is one number.
+        """Return an `Adam`, a torch optimizer, or a list of them.
 
-        That is the peak of its schedule, which every rate then follows in proportion.
+        In this method, `self.lr` is one number: the peak of its schedule. The learning rate of
+        every parameter group is scaled in proportion to that schedule.
         """
         return Adam()
 
     def target(self) -> Polyak | PeriodicCopy | None:
-        """How `update.target` follows the network, if there is to be a target network."""
+        """Return how the target network `update.target` is updated, or None for no target."""
         return None
 
     def actor(self, net: Any) -> Callable[[Decision], Chosen]:
-        """A function from a decision to actions, and to any other columns to store with them."""
+        """Return a function from a `Decision` to a dict of actions and other columns to store."""
         log_std = getattr(net, "log_std", None)
         return lambda decision: decision.sample(decision.outputs, log_std)
 
     def value(self, net: Any, batch: Batch) -> Tensor:
-        """[N]: the discounted return to expect from each observation, for `policy.values`."""
+        """Return the expected discounted return [N] of each observation, for `policy.values`."""
         raise UsageError(f"{type(self).__name__} learns no value of an agent's own observation.")
 
     def schedules(self, env_steps: int) -> dict[str, float]:
-        """The numbers that change during a run. By default, each setting that is a `Schedule`."""
+        """Return the dict `scheduled`. By default it has the current value of each `Schedule`."""
         return {
             name: value_at(schedule, env_steps)
             for name in _schedules_of(type(self))
@@ -180,7 +182,7 @@ class Algorithm(Settings):
         }
 
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
-        """Numbers for each row of metrics, besides `lr` and those of `loss` and `prepare`."""
+        """Return extra metrics to log, besides `lr` and those of `loss` and `prepare`."""
         return {}
 
 

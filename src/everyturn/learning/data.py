@@ -15,14 +15,14 @@ from everyturn.learning.settings import (
 
 class Data(Settings):
     columns: Annotated[tuple[str, ...], OneOrMore] = ()
-    """What the algorithm reads besides the columns that every batch has."""
+    """Extra columns that the algorithm reads, besides those that every batch has."""
 
     def with_columns(self, *names: str) -> Self:
-        """The same data, with more columns."""
+        """Return a copy that also requests these columns."""
         return self.replace(columns=tuple(dict.fromkeys(self.columns + names)))
 
     def replace(self, **settings: Any) -> Self:
-        """The same data, with other settings."""
+        """Return a copy with these settings changed."""
         return type(self)(**dict(self) | settings)
 
     def _ticks(self, num_envs: int) -> int:
@@ -30,37 +30,43 @@ class Data(Settings):
         raise NotImplementedError
 
     def _updates_in(self, env_steps: int) -> float:
-        """About how many updates so many steps lead to."""
+        """The approximate number of gradient updates in `env_steps` environment steps."""
         raise NotImplementedError
 
 
 class Played(Data):
     num_envs: Count = 1
-    """The number of environments, unless the trainer is given one."""
+    """The default number of environments. The trainer's `num_envs` overrides it."""
     whole_episodes: bool = False
-    """Hold steps back until their episode has ended, so that `prepare` sees how it went."""
+    """If true, steps are delayed until their episode ends, so `prepare` sees whole episodes."""
     search: bool = False
-    """Give the network `spec.game`, and the actor `decision.games`. Other games are refused."""
+    """If true, the network gets `spec.game` and the actor gets `decision.games`, for tree search.
+    An environment that cannot be searched raises an error.
+    """
     overlap: bool = False
-    """Collect each rollout during the update on the last, unless the trainer is told otherwise."""
+    """If true, the next rollout is collected during the update on the current one. It applies only
+    if every algorithm of the run sets it. The trainer's `overlap` overrides it.
+    """
 
 
 class Rollouts(Played):
-    """On-policy: some passes over each new rollout."""
+    """On-policy data: the algorithm trains for `epochs` passes over each new rollout."""
 
     num_envs: Count = 8
     steps: Count = 128
-    """Steps of each environment in one rollout."""
+    """The number of steps that each environment takes in one rollout."""
     epochs: Count = 1
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     minibatch_size: Count = 256
-    """The most rows in one update."""
+    """The largest number of rows in one minibatch."""
     sequence_length: Count = 16
-    """How many steps gradients reach back through a recurrent network."""
+    """Gradients flow back through a recurrent network for at most this many steps."""
     prepare_each_epoch: bool = False
-    """Call `prepare` before every pass, and not only before the first."""
+    """If true, `prepare` runs before every epoch, and not only before the first."""
     limits: dict[str, float] = {}  # noqa: RUF012
-    """For some metrics of the loss, a value above which the passes over a rollout end early."""
+    """Early stopping: with `{"kl": 0.05}`, training on a rollout stops after the first minibatch
+    whose loss metric `kl` is above 0.05.
+    """
 
     def _ticks(self, num_envs: int) -> int:
         return self.steps
@@ -70,7 +76,7 @@ class Rollouts(Played):
 
 
 class Replay(Played):
-    """Off-policy: batches from a replay buffer. `OffPolicy` explains its own settings."""
+    """Off-policy data: batches from a replay buffer. `OffPolicy` documents the shared settings."""
 
     batch_size: BatchSize = 256
     train_every: Count = 1
@@ -83,11 +89,15 @@ class Replay(Played):
     priority_beta: Schedule = 0.4
     hindsight: Share = 0.0
     sequence_length: Count | None = None
-    """Draw sequences of up to so many steps, by step and then by sequence."""
+    """If set, a batch holds sequences of up to this many steps. Its rows are ordered by step and
+    then by sequence.
+    """
     burn_in: Whole = 0
-    """Steps before each sequence over which a recurrent network renews its stored state."""
+    """The number of steps before each sequence that a recurrent network runs over, with no
+    gradient, to refresh its stored state.
+    """
     joint: bool = False
-    """A row is a joint step of a team, and the loss gets the networks of all its members."""
+    """If true, a row is a joint step of a team, and the loss gets all its members' networks."""
 
     def _ticks(self, num_envs: int) -> int:
         return max(1, self.train_every // num_envs)
@@ -100,7 +110,7 @@ class Offline(Data):
     """Shuffled rows of the trainer's `dataset`. Each row that is drawn counts as a step."""
 
     batch_size: Count = 64
-    """The most rows in one update."""
+    """The largest number of rows in one update."""
 
     def _ticks(self, num_envs: int) -> int:
         return 64 * self.batch_size

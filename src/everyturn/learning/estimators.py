@@ -1,9 +1,10 @@
 """Returns and advantages, as pure functions of tensors that also compile.
 
-All tensors have one shape, [N] or [N, ...], with time along the first axis. Step i pays
-`rewards[i]`. `values[i]` values its observation, and `new_values[i]` the one that it leads to.
-`discounts[i]` weighs what follows, and is 0 after termination. `continues[i]` is true where step
-i + 1 is the same agent's next step. Elsewhere, and in the last row, an estimate bootstraps.
+All tensors have one shape, [N] or [N, ...], with time along the first axis. For step i,
+`rewards[i]` is its reward, `values[i]` is V(s), and `new_values[i]` is V(s') of the next
+observation. `discounts[i]` is gamma, or 0 after termination. `continues[i]` is true if row i + 1 is
+the same agent's next step. Where it is false, and in the last row, an estimate bootstraps from
+`new_values`.
 """
 
 import torch
@@ -28,9 +29,10 @@ def gae(
 def td_lambda(
     rewards: Tensor, new_values: Tensor, discounts: Tensor, continues: Tensor, lam: float
 ) -> Tensor:
-    """G[i] = rewards[i] + discounts[i] * ((1 - lam) * new_values[i] + lam * G[i + 1]).
+    """Return the TD(lambda) returns G.
 
-    With `lam` 1 and `new_values` 0, these are the plain discounted returns.
+    G[i] = rewards[i] + discounts[i] * ((1 - lam) * new_values[i] + lam * G[i + 1]). With `lam` 1
+    and `new_values` 0, these are the Monte Carlo returns.
     """
     traces = lam * discounts * _linked(continues, rewards, new_values, discounts)
     return _summed(rewards + (discounts - traces) * new_values, traces).to(new_values.dtype)
@@ -39,7 +41,7 @@ def td_lambda(
 def n_step(
     rewards: Tensor, new_values: Tensor, discounts: Tensor, continues: Tensor, n: int
 ) -> Tensor:
-    """The discounted sum of up to `n` rewards, and of the value that follows the last."""
+    """Return n-step returns: the discounted sum of up to `n` rewards and a bootstrap value."""
     linked = _linked(continues, rewards, new_values, discounts)
     returns = rewards + discounts * new_values
     for _ in range(n - 1):
@@ -58,10 +60,11 @@ def vtrace(
     max_ratio: float = 1.0,
     max_trace: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The targets for `values`, and the advantages for the policy (Espeholt et al. 2018).
+    """Return V-trace's value targets and policy-gradient advantages (Espeholt et al. 2018).
 
-    `log_ratios` is the learner's log-probability of each action minus the actor's. The ratio is
-    cut off at `max_ratio` where it weighs a TD error, and at `max_trace` in the trace.
+    `log_ratios` is each action's log-probability under the current policy minus that under the
+    behaviour policy. The importance ratio is clipped at `max_ratio` (the paper's rho-bar) in the TD
+    errors and advantages, and at `max_trace` (c-bar) in the trace.
     """
     linked = _linked(continues, rewards, values, new_values, discounts, log_ratios)
     ratios = log_ratios.exp()

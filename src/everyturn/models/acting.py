@@ -82,12 +82,12 @@ def _sole_mlp(network: Any) -> MLP | None:
 
 
 class Decision:
-    """N agents that must act now. An actor works in NumPy, or in torch by way of `batch`.
+    """The input of an actor: N agents that must act now.
 
-    `mask` [N, logits] or None has the legal actions. Without `explore`, an actor gives its best
-    action. `scheduled` has the present values of the algorithm's schedules. `sample`,
-    `epsilon_greedy` and `uniform` obey the mask, and give actions with their `action_logp`.
-    `games` is None, except while training on data with `search`.
+    An actor reads `outputs` in NumPy, or `batch` in torch. `mask` is the action mask [N, logits],
+    or None. If `explore` is false, the actor must return its greedy action. `scheduled` has the
+    current value of each schedule. `sample`, `epsilon_greedy` and `uniform` obey the mask, and
+    return actions with their `action_logp`. `games` is None, except in training with `search=True`.
     """
 
     games: Games | None = None
@@ -114,7 +114,7 @@ class Decision:
 
     @property
     def outputs(self) -> Array:
-        """[N, ...]: what the network gives, as an array."""
+        """The network's outputs [N, ...], as a NumPy array."""
         if self._outputs is None:
             self._outputs, self._state = self._inference.outputs(self._seen)
         return self._outputs
@@ -125,9 +125,9 @@ class Decision:
         return self._inference.batch(self._seen)
 
     def sample(self, outputs: Array, log_std: Any = None, squash: bool = False) -> Chosen:
-        """Draw from `Distribution(actions, outputs, mask, log_std)`, or else take its mode.
+        """Sample from `Distribution(actions, outputs, mask, log_std)`.
 
-        With `squash`, Box entries go through tanh.
+        If `explore` is false, return its mode. With `squash`, Box entries go through tanh.
         """
         inference, rng = self._inference, self.rng if self.explore else None
         code, chosen, log_prob = inference.actions, {}, None
@@ -160,7 +160,10 @@ class Decision:
         return self._vouched(chosen, log_prob)
 
     def epsilon_greedy(self, values: Array, epsilon: float) -> Chosen:
-        """The legal action with the highest of `values` [N, n], or at random with that chance."""
+        """Return the legal action with the highest of `values` [N, n].
+
+        When exploring, return a random legal action instead with probability `epsilon`.
+        """
         code, mask = self._inference.actions, self.mask
         if values.shape != (self._rows, code.logits) or len(code.counts) != 1:
             raise self._misshapen("gave epsilon_greedy values", values, code.logits)
@@ -179,7 +182,7 @@ class Decision:
         )
 
     def uniform(self) -> Chosen:
-        """Any legal action with equal chance, and Box entries from -1 to 1."""
+        """Return a uniformly random legal action. Box entries are uniform from -1 to 1."""
         code, chosen = self._inference.actions, {}
         if code.masks.tables:
             raise MethodError("called uniform, which does not obey a mask that depends on a part.")

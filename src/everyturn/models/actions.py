@@ -152,7 +152,7 @@ def _parts_in(order: Sequence[Any] | bool, actions: Layout, entries: Entries) ->
 
 
 def masked(values: Tensor, mask: Tensor | None) -> Tensor:
-    """`values` [..., N, n], but far below any other where `mask` [N, n] forbids an action."""
+    """Return `values` [..., N, n], with a very negative number where `mask` [N, n] is false."""
     try:
         return values if mask is None else values.where(mask, ILLEGAL)
     except RuntimeError as error:

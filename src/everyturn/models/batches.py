@@ -42,7 +42,7 @@ class Batch(dict[str, Any]):
         return other
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of `values` [N], by the rows' `weights`."""
+        """Return the sum of `values` [N], weighted by the column `weights`."""
         try:
             return values.dot(self["weights"])
         except RuntimeError:
@@ -55,7 +55,7 @@ class Batch(dict[str, Any]):
 
     @property
     def next(self) -> Self:
-        """What follows each step: the `new_` columns, under their names without that prefix."""
+        """A batch of the next observations: the `new_` columns, without that prefix."""
         later = {name[4:]: column for name, column in self.items() if name[:4] == "new_"}
         if "places" not in later:  # the inputs of joint steps are in `policies`
             later["inputs"] = self["new_inputs"]
@@ -67,7 +67,10 @@ class Batch(dict[str, Any]):
         return {number: Batch(steps) for number, steps in self["policies"].items()}
 
     def by_member(self, values: Sequence[Tensor]) -> Tensor:
-        """[N, A, ...], from values [rows, ...] for each of `policies`. It is 0 unless `acting`."""
+        """Arrange one tensor [rows, ...] for each of `policies` by team member, as [N, A, ...].
+
+        The result is 0 for a member that does not act.
+        """
         found, acting = torch.cat(list(values))[self["places"]], self["acting"]
         return found * acting.view(*acting.shape, *[1] * (found.ndim - 2))
 
@@ -87,7 +90,10 @@ class WithTarget:
 
 
 class Steps(Batch, WithTarget):
-    """New steps, for `prepare`. `continues` says where the row below is an agent's next step."""
+    """The batch of new steps that `prepare` gets.
+
+    `continues` is true where the next row is the same agent's next step.
+    """
 
     scheduled: Mapping[str, float]
     _rows: Tensor  # 0 to N - 1
@@ -102,14 +108,17 @@ class Steps(Batch, WithTarget):
         return self[name] if name in self else default  # noqa: SIM401
 
     def map(self, function: Callable[[Batch], Tensor]) -> Tensor:
-        """`function` of all rows, in pieces that need no more memory than an update.
+        """Return `function(batch)` for all rows, in chunks that need no more memory than an update.
 
-        Several learners divide the pieces between them.
+        With several learners, each computes a share of the rows.
         """
         return self._map(function, self._rows)
 
     def now_and_next(self, function: Callable[[Batch], Tensor]) -> tuple[Tensor, Tensor]:
-        """`function` of the rows and of `next`, in about one pass. It is 0 after termination."""
+        """Return `function(self)` and `function(self.next)`, such as V(s) and V(s').
+
+        This costs about one forward pass. The second result is 0 after termination.
+        """
         now, continues = self.map(function), self["continues"]
         later = now.roll(-1, 0)
         later[~continues] = 0

@@ -20,11 +20,13 @@ HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 class Distribution:
     """A categorical distribution for each discrete entry, and a normal one for each Box entry.
 
-    `outputs` [N, logits + D] has the logits, then the means. `mask` is [N, logits], and `log_std`
-    is [D] or [N, D]. `log_probs` [N, K, most options] is far below 0 where an option is forbidden.
+    `outputs` [N, logits + D] holds the logits, followed by the means. `mask` is [N, logits], and
+    `log_std` is [D] or [N, D]. `log_probs` [N, K, most options] is very negative for masked
+    options.
 
-    With dependent actions, each entry's distribution is that given the earlier ones in `discrete`.
-    `applies` [N, K + D] or None then says which entries count. `log_probs` is 0 for the others.
+    With dependent actions, each entry is conditioned on the earlier entries in `discrete`.
+    `applies` [N, K + D], if not None, then marks the entries that are part of the action.
+    `log_probs` is 0 for the other entries.
     """
 
     log_probs: Tensor
@@ -51,7 +53,7 @@ class Distribution:
             self.mean = outputs[:, actions.logits :]
 
     def log_prob(self, batch: Batch) -> Tensor:
-        """[N], of the actions in the columns `discrete` and `continuous`."""
+        """Return the log-probability [N] of the actions in `discrete` and `continuous`."""
         parts = []
         if self._actions.logits:
             chosen = self.log_probs.gather(2, batch[DISCRETE].unsqueeze(2))
@@ -62,7 +64,7 @@ class Distribution:
         return self._total(parts)
 
     def entropy(self) -> Tensor:
-        """[N]."""
+        """Return the entropy [N], summed over the entries of the action."""
         parts = []
         if self._actions.logits:
             parts.append(-(self.log_probs.exp() * self.log_probs).sum((1, 2)))
@@ -71,7 +73,7 @@ class Distribution:
         return self._total(parts)
 
     def kl(self, other: "Distribution") -> Tensor:
-        """[N]: the exact KL(self || other), where both have the same mask."""
+        """Return the exact KL(self || other), of shape [N]. Both must have the same mask."""
         parts = []
         if self._actions.logits:
             parts.append((self.log_probs.exp() * (self.log_probs - other.log_probs)).sum((1, 2)))
@@ -93,7 +95,7 @@ class Distribution:
 
 
 def squashed_normal(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The actions tanh(mean + std * noise) [N, D], with gradients, and their log-density [N]."""
+    """Return reparameterised actions tanh(mean + std * noise) [N, D] and their log-density [N]."""
     return squashed(torch.addcmul(mean, log_std.exp(), noise), normal_log_prob(noise, log_std))
 
 

@@ -88,9 +88,9 @@ class MLP(nn.Module):
 
 
 class PopArt(MLP):
-    """A value head, [N, sizes[0]] to [N], that predicts in units of the returns' deviation.
+    """A value head, [N, sizes[0]] to [N], that predicts standardised returns (PopArt).
 
-    So no scale of rewards needs settings of its own (van Hasselt et al. 2016).
+    The same settings therefore work for any scale of rewards (van Hasselt et al. 2016).
     """
 
     def __init__(self, sizes: Sequence[int], activation: str, gain: float) -> None:
@@ -102,7 +102,7 @@ class PopArt(MLP):
         return super().forward(x, frozen).squeeze(1)
 
     def normalize(self, returns: Tensor) -> Tensor:
-        """From the rewards' units to those of the head."""
+        """Convert from reward units to the head's standardised units."""
         return (returns - self.moments[0]) / self.moments[1]
 
     def denormalize(self, values: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class PopArt(MLP):
 
     @torch.no_grad()
     def adapt(self, returns: Tensor) -> None:
-        """Move the units toward those of `returns` [N], without changing any prediction."""
+        """Update the running mean and scale from `returns` [N], and preserve the predictions."""
         (mean, deviation), seen = self.moments.tolist(), returns.numpy(force=True)
         share, gap = 0.1 if deviation else 1.0, float(seen.mean()) - mean
         variance = (1 - share) * (deviation**2 + share * gap**2) + share * float(seen.var())

@@ -23,9 +23,10 @@ from everyturn.spaces.masks import MASK
 
 
 class Spec:
-    """The spaces of one policy, and the default parts of a network for them.
+    """The spaces of one policy, with methods that build the default parts of its network.
 
-    `state_width` is the size of the column `global_state`, or 0 unless `data` asks for that.
+    `state_width` is the size of the column `global_state`. It is 0 unless `data` requests that
+    column.
     """
 
     def __init__(
@@ -50,9 +51,10 @@ class Spec:
         return self._game
 
     def encoder(self, default: nn.Module | None = None) -> Encoder:
-        """A new module from `batch["inputs"]` to features [N, encoder.width]. It obeys model=.
+        """Return a new module from `batch["inputs"]` to features [N, encoder.width].
 
-        `default` is a model to use where the user gives none.
+        It uses the user's `model=` if there is one, or else `default`, or else the built-in
+        encoder.
         """
         return self._encoder(default)
 
@@ -62,11 +64,11 @@ class Spec:
         return MLP(sizes, self._algorithm.activation, gain, copies)
 
     def value_head(self, inputs: int) -> PopArt:
-        """A head that gives one value [N], in units that follow the scale of the returns."""
+        """Return a value head with PopArt, which predicts standardised returns [N]."""
         return PopArt([inputs, *self._algorithm.hidden], self._algorithm.activation, 0.1)
 
     def require_discrete(self) -> int:
-        """Refuse any action space but one Discrete action. Returns the number of its options."""
+        """Return the number of actions. Raise an error unless the action is one Discrete."""
         if self.actions.continuous or len(self.actions.counts) != 1:
             raise UsageError(
                 f"{type(self._algorithm).__name__} needs one Discrete action, not "
@@ -75,7 +77,7 @@ class Spec:
         return self.actions.logits
 
     def require_bounded(self) -> int:
-        """Refuse any action space but bounded Boxes, in any nesting. Returns their size D."""
+        """Return the action's size D. Raise an error unless every leaf is a bounded Box."""
         needs = f"{type(self._algorithm).__name__} needs bounded Box actions"
         for leaf in self.actions.env_layout.leaves:
             if leaf.size and (leaf.counts is not None or not bounded(leaf.space).all()):
@@ -121,9 +123,10 @@ class Network(nn.Module):
         return actor(features, batch) if isinstance(actor, ActionHead) else actor(features)
 
     def features(self, batch: Batch) -> Tensor:
-        """[N, width]. With memory, it reads `state_in` and sets `state_out`, both [B, state_size].
+        """Return the features [N, width] that the heads read.
 
-        The N rows are then B sequences, ordered by step and then by sequence.
+        A recurrent network reads `state_in` and sets `state_out`, both [B, state_size]. The N rows
+        are then B sequences, ordered by step and then by sequence.
         """
         if not self.state_size:
             return self.encoder(batch["inputs"])
@@ -156,7 +159,7 @@ class StochasticNetwork(Network):
         self.log_std = nn.Parameter(torch.full((size,), log_std)) if size else None
 
     def distribution(self, batch: Batch, features: Tensor | None = None) -> Distribution:
-        """The policy at each row, under its mask. Pass `features` where a critic reads them too."""
+        """Return the masked action distribution. Pass `features` if you already computed them."""
         outputs = self.forward(batch) if features is None else self._outputs(features, batch)
         code = self.actions
         taken = batch[DISCRETE if code.logits else CONTINUOUS] if code.staged else None
