@@ -26,8 +26,10 @@ SMALL = {
     et.SAC: {"learning_starts": 16, "batch_size": 8, "hidden": 4, "train_every": 2, "lr": 0.05},
     et.BC: {"batch_size": 8, "hidden": 4, "lr": 0.05},
 }
+SMALL[et.APPO] = SMALL[et.PPO]
 SMALL[et.QMIX] = SMALL[et.DQN] | {"train_every": 4, "sequence_length": 4}
 WORKERS = ["max_lag", "worker_timeout", "worker_resources", "placement_timeout", "max_restarts"]
+LEARNERS = ["learner_timeout", "learner_resources"]
 
 
 class Turns:
@@ -167,6 +169,9 @@ TRIES = {
         "workers": Try(1, {"env_args": {"actions": (each for each in "a generator")}}),
         **dict.fromkeys(WORKERS, 7) | {"worker_resources": {"CPU": 2}},
         "ray_address": "127.0.0.1:1",
+        "overlap": True,
+        "learners": Try(1, {"learner": [lambda batch, unsent=(each for each in "ab"): batch]}),
+        **dict(zip(LEARNERS, [7, {"CPU": 2}], strict=True)),
         "out": "run",
         "overwrite": Try(True, {"out": "taken"}),
         "checkpoint_seconds": Try(1e-9, {"out": "run", "report_every": 8}),
@@ -185,13 +190,15 @@ TRIES = {
         "tensorboard": Try(True, {"out": "run"}),
     },
 }
+TRIES[et.APPO] = TRIES[et.PPO] | {"max_ratio": 0.5, "max_trace": 0.5}
 REFUSED = {
+    et.APPO: {"recompute_advantages"},
     et.DQN: {"hindsight"},
     et.SAC: {"hindsight"},
     et.QMIX: {"n_step", "hindsight"},
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
     RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS}
-    | {"eval_simulations", "ordered_obs", "pointer", "action_order"},
+    | {"eval_simulations", "ordered_obs", "pointer", "action_order", "learners", *LEARNERS},
 }
 
 
@@ -218,7 +225,7 @@ def visible(kind, settings, inputs, folder):
     seen, steps = [], []
 
     def env(actions=None, length=7):
-        game = Turns(BOX if learner in (et.PPO, et.SAC) else None, length)
+        game = Turns(BOX if learner in (et.PPO, et.APPO, et.SAC) else None, length)
         step = game.step
         game.step = lambda actions: steps.append(os.getpid()) or step(actions)
         return game
@@ -261,6 +268,7 @@ def test_equal_settings_show_the_same(kind, inputs, tmp_path):
         pytest.param(kind, name, id=f"{kind.__name__}-{name}")
         for kind in TRIES
         for name in TRIES[kind]
+        if kind is not et.APPO or name in kind.__annotations__  # the rest are PPO's
     ],
 )
 def test_a_setting_changes_something_or_is_refused(kind, name, inputs, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import ray
 import torch
 
 import everyturn as et
-from everyturn.experience.batch import read_batch
+from everyturn.experience.batch import read_batch, take_rows
 from examples.novelty_bonus import CuriousPPO
 from tests.conformance import small, state_of, trainer_for
 from tests.test_cluster import STORE, claim, ends
@@ -159,6 +159,53 @@ class TestOnOneNode:
         assert joint_steps(last) == joint_steps(first)
 
     @slow
+    def test_connectors_that_draw_rows_draw_the_same_ones_in_each_learner(self):
+        class Checking(et.PPO):
+            def prepare(self, net, batch):
+                assert torch.equal(batch.map(lambda rows: rows["t"]), batch["t"])
+                return super().prepare(net, batch)
+
+        def most(batch):
+            return take_rows(batch, torch.randperm(len(batch["t"]))[10:].sort()[0].numpy())
+
+        def unseeded(batch):
+            return take_rows(batch, np.random.default_rng().permutation(len(batch["t"])))
+
+        with et.Trainer(Toy, Checking(**QUICK), num_envs=16, learner=[most], learners=2) as trainer:
+            assert trainer.train(512)["policies"]["policy"]["updates"] == 2
+        with (
+            et.Trainer(Toy, et.PPO(**QUICK), learner=[unseeded], learners=2) as trainer,
+            pytest.raises(et.UsageError, match="left other rows in each learner"),
+        ):
+            trainer.train(128)
+
+    @slow
+    def test_an_endless_episode_fills_all_shards_and_their_loss_spares_the_checkpoint(
+        self, tmp_path
+    ):
+        env, algorithm = functools.partial(Toy, length=10**6), small(et.DQN, train_every=256)
+        settings = {"num_envs": 1, "learners": 2, "max_restarts": 0, "out": tmp_path}
+        with et.Trainer(env, algorithm, **settings) as trainer:
+            trainer.train(2048)
+            shards = trainer._learners.buffers()["policy"]["shards"]
+            assert [len(each["ring"]["rows"]) for each in shards] == [1024, 1024]
+            pid = pids_of(trainer)[1]
+            with pytest.raises(et.UsageError, match="2,048 of the 4,096 steps taken are saved"):
+                trainer.train(10**4, lambda *_: os.kill(pid, signal.SIGKILL))
+        assert len(stored_steps(et.Trainer.load(tmp_path, env=env, learners=0))) == 2048
+
+    @slow
+    def test_they_meet_again_after_one_died_while_they_met(self):
+        def die_on_joining(host):
+            host._guest._peers.join = lambda *_: os._exit(1)
+
+        with et.Trainer(Toy, et.PPO(**QUICK), learners=2, learner_timeout=8) as trainer:
+            trainer.train(128)
+            ray.get(trainer._learners._group.actors[1].__ray_call__.remote(die_on_joining))
+            trainer._learners._in_step = False
+            assert trainer.train(128)["learner_restarts"] == 1
+
+    @slow
     def test_a_dataset_fills_their_buffers(self, tmp_path):
         et.record(Toy, tmp_path, 12)
         algorithm = small(et.DQN, normalize_obs=True)
@@ -263,6 +310,7 @@ class TestOnOneNode:
             ({"learners": 2, "workers": 4}, "and workers=4 would reserve 6 .* has 5"),
             ({"learners": 64, "learner_resources": {"CPU": 0}, "device": "cuda"}, "64 .*'GPU'"),
             ({"learners": 2, "device": "cuda:1"}, "Ray gives each learner its GPU"),
+            ({"learners": 2, "device": "cuda", "learner_resources": {"GPU": 0.5}}, "share a GPU"),
             ({"learner_timeout": 5}, "no effect without learners"),
             ({"max_restarts": 5}, "no effect without workers or learners"),
         ],

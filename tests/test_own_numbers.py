@@ -2,6 +2,7 @@
 
 import json
 import threading
+import warnings
 from types import SimpleNamespace
 
 import gymnasium
@@ -188,7 +189,11 @@ def test_a_best_score_by_another_metric_is_forgotten(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "best"),
-    [({"best_by": "evaluation/return"}, 32), ({"eval_env_args": {"length": 2}}, 64)],
+    [
+        ({"best_by": "evaluation/return"}, 32),
+        ({"eval_env_args": {"length": 2}}, 64),
+        ({"env_args": {"length": 2}}, 64),
+    ],
 )
 def test_a_best_score_lasts_only_while_it_can_be_compared(change, best, tmp_path):
     with et.Trainer(timed, PPO, out=tmp_path, eval_every=32, eval_episodes=1) as trainer:
@@ -205,6 +210,30 @@ def test_a_metric_that_never_comes_is_reported(tmp_path):
         et.Trainer(timed, stop_at=1, best_by="evaluation/return")
     with pytest.raises(et.UsageError, match="best_by has no effect"):
         et.Trainer(timed, best_by="return")
+
+
+def test_a_wrong_name_in_evaluations_is_reported_at_the_first_one(tmp_path):
+    settings = {"eval_every": 8, "eval_episodes": 1, "best_by": "evaluation/retrun"}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        counts = []
+        et.Trainer(timed, PPO, out=tmp_path, **settings).train(
+            64, lambda *_: counts.append(len(caught))
+        )
+    assert counts[1] == len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: et.PPO("MlpPolicy", Toy), "An environment goes to the trainer"),
+        (lambda: et.PPO(learning_rate=0.1), "Did you mean 'lr'"),
+        (lambda: et.PPO(seed=1), "seed is a setting of the trainer"),
+        (lambda: et.Trainer(Toy).train(8, [print]), "callback is one function"),
+    ],
+)
+def test_habits_from_stable_baselines3_get_a_hint(call, message):
+    with pytest.raises(et.UsageError, match=message):
+        call()
 
 
 def test_evaluation_takes_other_environments_and_arguments():

@@ -11,8 +11,8 @@ from everyturn import toolkit as tk
 class APPO(PPO):
     """PPO that learns from one rollout while the next is collected, for any spaces.
 
-    V-trace corrects for the older weights that acted. See [overlap](clusters.md#overlap) and [its
-    settings](settings.md#appo).
+    Each rollout comes from the policy of one update earlier, and V-trace corrects for that.
+    See [overlap](clusters.md#overlap) and [its settings](settings.md#appo).
     """
 
     rollout_steps: tk.Count = 64
@@ -20,11 +20,11 @@ class APPO(PPO):
     epochs: tk.Count = 6
     """The number of passes over each rollout."""
     gae_lambda: tk.Share = 0.95
-    """The lambda of V-trace. On steps of the present policy, V-trace equals GAE."""
+    """The lambda of V-trace. On on-policy steps, V-trace equals GAE."""
     max_ratio: tk.Positive = 1.0
-    """V-trace cuts each importance ratio off at this value where it weighs a TD error."""
+    """V-trace's rho bar: the importance ratio of each TD error is clipped to at most this."""
     max_trace: tk.Positive = 1.0
-    """V-trace cuts each importance ratio off at this value where it weighs later steps."""
+    """V-trace's c bar: the importance ratios in the trace are clipped to at most this."""
     recompute_advantages: Annotated[bool, tk.Needs(None)] = False
     """APPO computes its advantages once for each rollout."""
 

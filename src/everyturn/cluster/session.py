@@ -102,7 +102,8 @@ def require_room(settings: ClusterSettings, needs: Mapping[str, float]) -> None:
                 f"learners={settings.learners}{workers} "
                 f"would reserve {needed:g} of the resource {name!r}, but "
                 f"{'this machine' if private else 'the Ray cluster'} has {has.get(name, 0):g}. Ask "
-                "for fewer, or add nodes. If the cluster grows on demand, raise placement_timeout."
+                "for fewer, add nodes, or learn in the trainer's own process with learners=0. If "
+                "the cluster grows on demand, raise placement_timeout."
             )
 
 

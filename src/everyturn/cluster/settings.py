@@ -17,8 +17,8 @@ class ClusterSettings(PolicySettings):
     workers: Annotated[Whole, Field(le=10_000)] = 0
     """The number of Ray actors that sample. With 0, the trainer samples by itself."""
     overlap: bool | None = None
-    """If true, each rollout is [collected during the update](clusters.md#overlap) on the last. By
-    default it is on if every algorithm of the run asks for it, as APPO does.
+    """If true, the next rollout is [collected during the update](clusters.md#overlap). By default
+    it is on if every algorithm of the run asks for it, as APPO does.
     """
     max_lag: Annotated[Whole, _WORKERS] = 0
     """The number of sampling rounds by which a slow worker may fall behind. With 0, each round

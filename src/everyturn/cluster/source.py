@@ -17,7 +17,6 @@ from everyturn.cluster.settings import IMPORT_SECONDS, ClusterSettings
 from everyturn.cluster.worker import Worker, packed, unpacked
 from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
-from everyturn.learning.data import Rollouts
 from everyturn.policies.spec import probe_in, spaces_in
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
@@ -54,8 +53,6 @@ class ClusterSource(Source):
         """`envs` is the number of environments in each worker."""
         settings = cast(ClusterSettings, policy_set.settings)
         self._policy_set, self._settings = policy_set, settings
-        if not any(isinstance(each, Rollouts) for each in policy_set.data.values()):
-            self.least_ticks = 32  # a round trip costs more than a few steps
         self._plan = plan_for(factory, policy_set)
         self._calls: list[MethodCall] = []  # which a replacement makes too
         self._envs, self.size = envs, envs * settings.workers

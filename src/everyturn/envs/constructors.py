@@ -62,7 +62,8 @@ def construct(
         except TypeError as error:
             if re.search("unexpected keyword|required positional", str(error)):
                 error.add_note(
-                    "Check the names in env_args. To get them as one dict, name the first parameter config."
+                    "Check the names in env_args. To get them as one dict, name the first "
+                    "parameter config."
                 )
             raise
     parameters = inspect.signature(creator).parameters

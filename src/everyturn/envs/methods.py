@@ -44,9 +44,9 @@ class MethodCall(NamedTuple):
                     return [callable(found)]
                 if not callable(found) and (self.args or self.kwargs):
                     raise UsageError(
-                        f"The environment's {self.name} is an attribute ({found!r:.60}), so it takes "
-                        f'no arguments. To set it, call "set_wrapper_attr" with "{self.name}" and the '
-                        "value, or a method of your own."
+                        f"The environment's {self.name} is an attribute ({found!r:.60}), so it "
+                        'takes no arguments. To set it, call "set_wrapper_attr" with '
+                        f'"{self.name}" and the value, or a method of your own.'
                     )
                 return [found(*self.args, **self.kwargs) if callable(found) else found]
             # An unknown name would end the subprocesses of an AsyncVectorEnv.

@@ -50,11 +50,9 @@ class EpochLearner(Learner):
         if self._ticks >= self.data.steps or now.last:
             logs, self._waiting, self._ticks = self._waiting, [], 0
             steps = self.connect(self.read(logs), update=True)
-            if not self.peers.agree_on(len(steps["t"]) if steps else 0):
-                raise UsageError(
-                    f"The learner connectors of policy {self.policy.name!r} left other rows in "
-                    "each learner. With learners=, seed any generator that chooses rows."
-                )
+            if self.policy.pipelines.on_batches:
+                self.require_agreement([steps["eps_id"], steps["t"]] if steps else [])
+            self.peers.reseed(alike=False)
             if steps:
                 tensors, rows = self._tensors(steps), np.arange(len(steps["t"]))[:, None]
                 if self.policy.state_size:

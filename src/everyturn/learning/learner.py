@@ -78,7 +78,12 @@ class Learner(ABC):
         if self.algorithm.lr_decay is True and now.goal:  # a subclass may give it another type
             middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
             self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.goal)
+        self.peers.reseed(alike=True)
         logs = [log for rollout in rollouts for log in self._logs_of(rollout)]
+        if self.policy.pipelines.on_episodes:
+            self.require_agreement(
+                x for log in logs for x in (log.t[: log.size], log.eps_id(log.closed()))
+            )
         self.policy.masked |= any(MASK in log.extras for log in logs)
         if getattr(self.data, "whole_episodes", False):
             logs = self._finished(logs, {x.eps_id for each in rollouts for x in each._results})
@@ -86,6 +91,15 @@ class Learner(ABC):
         self.take(logs, now)
         if self.updater.updates > before:
             self.require_finite(self.updater.last_loss(), f"{self.name}.loss is")
+
+    def require_agreement(self, columns: Iterable[Array]) -> None:
+        """`columns` tell apart the rows that the learner connectors left."""
+        if self.peers.size > 1 and not self.peers.agree_on(str([x.tolist() for x in columns])):
+            raise UsageError(
+                f"The learner connectors of policy {self.policy.name!r} left other rows in each "
+                "learner. With learners=, draw from the global generator of NumPy or torch, or "
+                "keep your own generator in the connector's get_state."
+            )
 
     def _set_clock(self, env_steps: int) -> None:
         self.env_steps = env_steps

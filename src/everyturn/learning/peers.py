@@ -4,6 +4,7 @@ Each sees every new step, so connectors and `prepare` find the same statistics e
 divide the rows of each update, of `Steps.map` and of a replay buffer.
 """
 
+import random
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -32,12 +33,15 @@ class Peers:
         self.rank, self.size, self._device = rank, size, device
         self.failure: str | None = None
         self.repeating = False  # whether this learner has stored the round's steps before
+        self.seeds = np.random.default_rng(0)  # which must be the same in all learners
         self._joined = False
 
     def join(self, store: Any, seconds: float) -> None:
         """An exchange fails after `seconds`."""
         self.leave()
         self.failure, self._joined = None, self.size > 1
+        # A failed attempt leaves this count raised, and a new learner would look for another name.
+        dist.distributed_c10d._world.group_count = 0
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         place = {"store": store, "rank": self.rank, "world_size": self.size}
         self._exchange(dist.init_process_group, backend, timeout=timedelta(0, seconds), **place)
@@ -68,15 +72,18 @@ class Peers:
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self._device)
         return tensor.tolist() if self._exchange(dist.all_reduce, tensor) else numbers
 
-    def agree_on(self, count: int) -> bool:
-        counts = self.totals([count * (rank == self.rank) for rank in range(self.size)])
-        return not self._joined or len(set(counts)) == 1
+    def agree_on(self, text: str) -> bool:
+        digest = zlib.crc32(text.encode())
+        digests = self.totals([digest * (rank == self.rank) for rank in range(self.size)])
+        return not self._joined or len(set(digests)) == 1
 
     def copy_first(self, tensors: Iterable[Tensor]) -> None:
         """Give `tensors` the values that they have in the first learner."""
         for tensor in tensors:
-            if self._exchange(dist.broadcast, packed := tensor.detach().contiguous(), 0):
-                tensor.detach().copy_(packed)
+            flat = tensor.detach().flatten().contiguous()
+            # As bytes, since Gloo lacks some dtypes.
+            if len(flat) and self._exchange(dist.broadcast, flat.view(torch.uint8), 0):
+                tensor.detach().copy_(flat.view_as(tensor))
 
     def spread(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`function(rows)`, of which each learner computes a part."""
@@ -92,17 +99,22 @@ class Peers:
     def part_of(self, count: int) -> int:
         return -(-count // self.size)
 
-    def keeps(self, log: Log, rows: Array) -> Array:
-        """Which of `rows` [N] belong in this learner's replay buffer. Episodes stay whole."""
-        codes, places = np.unique(log.rows["episode"][rows], return_inverse=True)
-        keepers = [zlib.crc32(str(each).encode()) % self.size for each in log.ids.values[codes]]
-        return np.equal(keepers, self.rank)[places]
+    def keeps(self, log: Log, rows: Array, stretch: int | None) -> Array:
+        """Which of `rows` [N] belong in this learner's replay buffer.
 
-    def to_store(self, log: Log, rows: Array) -> Array:
-        """Those of the new steps `rows` that this learner has yet to store."""
-        if self.repeating:
-            return rows[:0]
-        return rows[self.keeps(log, rows)] if self.size > 1 else rows
+        An episode moves on to the next learner after each `stretch` of ticks, or with None never.
+        """
+        codes, places = np.unique(log.rows["episode"][rows], return_inverse=True)
+        firsts = np.array([zlib.crc32(str(each).encode()) for each in log.ids.values[codes]])
+        moves = log.tick[rows] // stretch if stretch else 0
+        return (firsts[places] + moves) % self.size == self.rank
+
+    def reseed(self, alike: bool) -> None:
+        """Seed the global generators: `alike` in all learners for connectors, apart for updates."""
+        if self.size > 1:
+            seed = int(self.seeds.integers(2**31)) + self.rank * (not alike)
+            for generator in (random.seed, np.random.seed, torch.manual_seed):
+                generator(seed)
 
     def set_apart(self, rng: np.random.Generator) -> None:
         """Move a copy of the first learner's generator to a stream of this one's own."""

@@ -26,6 +26,7 @@ from everyturn.replay.spans import fold
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
 
+_STRETCH = 1024  # ticks of an episode that one of several learners stores in a row
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -75,6 +76,7 @@ class ReplayLearner(Learner):
 
     def take(self, logs: Sequence[Log], now: Round) -> None:
         self.remember(logs)
+        self.peers.reseed(alike=False)
         for _ in range(self.updates_due(logs, now)):
             if not (len(self.buffer) and self.replay()):
                 self.updater.step({}, self.policy.scheduled, True, rows=0)
@@ -99,8 +101,14 @@ class ReplayLearner(Learner):
         for log in logs:
             if len(steps := log.closed()):
                 self._fresh = True
-                self.add(log, self.peers.to_store(log, steps))
+                if self.peers.size > 1:
+                    steps = steps[self._keeps(log, steps)]
+                if not self.peers.repeating:
+                    self.add(log, steps)
         self.adding = False
+
+    def _keeps(self, log: Log, rows: Array) -> Array:
+        return self.peers.keeps(log, rows, None if self.data.joint else _STRETCH)
 
     def add(self, log: Log, steps: Array) -> None:
         if len(steps):
@@ -208,7 +216,7 @@ class ReplayLearner(Learner):
             if self.env_steps:
                 self._refilled_at = self.env_steps + max(data.learning_starts, data.batch_size)
         elif len(shards := state.get(SHARDS, [state])) != peers.size:
-            self.absorbed = [absorb(self.buffer, x, peers.keeps) for x in shards if x is not None]
+            self.absorbed = [absorb(self.buffer, x, self._keeps) for x in shards if x is not None]
         elif shards[peers.rank] is not None:
             self.buffer._ring = None  # frees the reserved memory
             state = refitted(shards[peers.rank], data.buffer_size)

@@ -86,6 +86,7 @@ class TeamLearner:
             if self._cancelled < _ZERO_SUM:
                 self._watch_for_rivals(result)
         before = self.updater.updates
+        self.peers.reseed(alike=False)
         for _ in range(max(each.due for each in self._learners)):
             self._replay()
         if self.updater.updates > before:

@@ -8,7 +8,6 @@ from everyturn.sampling.rollout import Rollout
 
 class Source:
     size = 1  # how many steps one tick gives
-    least_ticks = 1  # in a round, to be worth its overhead
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         """A round of `ticks` steps per environment. `wanted` steps remain until the goal."""

@@ -1,9 +1,11 @@
 """One of several learners, in its Ray actor."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch.distributed import TCPStore
 
@@ -13,6 +15,7 @@ from everyturn.cluster.worker import packed, unpacked
 from everyturn.experience.log import Log
 from everyturn.learning.learner import Round
 from everyturn.learning.peers import Peers
+from everyturn.policies.spec import seed_for
 from everyturn.training.learners import Learners
 from everyturn.training.settings import RunSettings
 
@@ -44,6 +47,7 @@ class LearnerActor:
         self._number = self._planned = -1
         self._held: Any = None  # the steps that waited when the latest round began
         self._store: Any = None
+        _configure_backends()
 
     def listen(self) -> tuple[str, int]:
         """Open the place at which the learners find each other."""
@@ -77,6 +81,7 @@ class LearnerActor:
     def learn(self, task: Task) -> Report:
         learners, peers, now = self._learners, self._peers, task.now
         peers.repeating, self._number = task.number == self._number, task.number
+        peers.seeds = np.random.default_rng(seed_for(self._settings.seed, f"peers {now.env_steps}"))
         for episodes in task.abandoned:
             learners.abandon(episodes)
         self._held, delivered = learners.held(), []
@@ -120,6 +125,17 @@ class LearnerActor:
     def restore_buffers(self, buffers: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         self._learners.restore_buffers(buffers)
         return self._learners.metrics()
+
+
+def _configure_backends() -> None:
+    import psutil  # Ray brings it
+
+    # Gloo would use the address of the host's name, which on Debian is one of the loopback's.
+    own = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # so that a failed exchange raises
 
 
 def _fetched(reference: Any) -> Any:

@@ -48,6 +48,10 @@ def usable(settings: RunSettings, loading: bool) -> str:
             raise UsageError(
                 f'Ray gives each learner its GPU, so device is "cuda", not {device!r}.'
             )
+        if kind == "cuda" and settings.learner_resources.get("GPU", 1) < 1 < settings.learners:
+            raise UsageError(
+                'Learners cannot share a GPU, so "GPU" in learner_resources must be 1.'
+            )
         return "cpu"
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         problem = f"device={device!r}, but torch finds no such GPU here."
@@ -220,7 +224,7 @@ class Learners(dict[str, Learner]):
                 torch.enable_grad(),
             ):
                 seed = seed_for(settings.seed, f"torch {env_steps}").generate_state(1)[0]
-                torch.default_generator.manual_seed(int(seed) + self._peers.rank)
+                torch.default_generator.manual_seed(int(seed))
                 yield
         finally:
             torch.set_num_threads(before)

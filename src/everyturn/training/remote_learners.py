@@ -16,6 +16,7 @@ from everyturn.cluster.plans import plan_for
 from everyturn.cluster.receipts import Receipt
 from everyturn.cluster.session import ray
 from everyturn.cluster.worker import packed, unpacked
+from everyturn.connectors.base import name_of
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
 from everyturn.learning.learner import Round
@@ -53,8 +54,9 @@ class RemoteLearners(Learners):
         self._faults = Counter(learner_restarts=0)
 
     def plan(self, steps: int) -> None:
+        """The user may have changed weights or connectors since the last call of `train`."""
         self._planned = steps
-        self._together(lambda group: None)
+        self._together(lambda group: group.ask("adopt", self._message(self, learners=False)))
 
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
         self._rounds += 1
@@ -122,10 +124,10 @@ class RemoteLearners(Learners):
         group.require_all(*complaints.values())
         return group
 
-    def _message(self, names: Collection[str]) -> Any:
+    def _message(self, names: Collection[str], learners: bool = True) -> Any:
         records = {name: self._policy_set.policies[name].record() for name in names}
-        states = self.get_state()
-        return ray.put(packed((records, {name: states[name] for name in names})))
+        states = self.get_state() if learners else {}
+        return ray.put(packed((records, {name: states[name] for name in states if name in names})))
 
     def _take_on_states(self) -> None:
         states, self._states = self._states, {}
@@ -138,6 +140,14 @@ class RemoteLearners(Learners):
         if len(self) < len(self._policy_set.policies):
             self._take_on_states()
             super().catch_up()
+            for each in (
+                x for learner in self.values() for x in learner.policy.pipelines.env_to_module
+            ):
+                if hasattr(each, "update") and not hasattr(each, "get_state"):
+                    raise UsageError(
+                        f"With learners=, the connector {name_of(each)} needs get_state and "
+                        "set_state, or what its update learns would never reach the acting policy."
+                    )
 
     def get_state(self) -> dict[str, Any]:
         self._take_on_states()
@@ -149,6 +159,12 @@ class RemoteLearners(Learners):
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         yield  # nothing here changes before a round is whole
+
+    @property
+    def whole(self) -> bool:
+        """A run that stops with shards lost keeps its last checkpoint, which has them."""
+        lost = self._group and len(self._group.actors) < self._settings.learners
+        return not (lost and self._settings.save_buffer and self._buffered())
 
     def faults(self) -> dict[str, int]:
         counts, self._faults = dict(self._faults), Counter()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from everyturn.learning.data import Rollouts
 from everyturn.learning.learner import Round
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import Rollout
@@ -23,6 +24,9 @@ class Rounds:
         self._policy_set, self._every = policy_set, settings.eval_every
         asked = all(getattr(each, "overlap", False) for each in policy_set.data.values())
         self.overlap = asked if settings.overlap is None else settings.overlap
+        on_policy = any(isinstance(each, Rollouts) for each in policy_set.data.values())
+        # A round trip to another process costs more than a few steps.
+        self._least = 32 if (settings.workers or settings.learners) and not on_policy else 1
         self.behind: dict[str, Any] = {}
         self._begun: Source | None = None  # the source that has a round in flight
         self._ticks = self._ticks_owed = 0
@@ -49,14 +53,14 @@ class Rounds:
     def _begin(self, source: Source, done: int, goal: int) -> None:
         asked = min(each._ticks(source.size) for each in self._policy_set.data.values())
         usual, left, every = (
-            max(asked, source.least_ticks),
+            max(asked, self._least),
             -((done - goal) // source.size),
             self._every,
         )
         # A short remainder joins the last round.
         ticks = whole = min(self._ticks_owed or (usual if 2 * left >= 3 * usual else left), left)
         if every and every < usual * source.size:  # a rollout pauses for each evaluation
-            ticks = min(whole, max(-((done % every - every) // source.size), source.least_ticks))
+            ticks = min(whole, max(-((done % every - every) // source.size), self._least))
         self._ticks, self._ticks_owed = ticks, whole - ticks
         source.begin(ticks, goal - done)
         self._begun = source

@@ -334,6 +334,7 @@ class Trainer:
         """Train for `steps` more environment steps, and return the latest [metrics](metrics.md).
 
         Steps are summed over environments, and rounded up to a whole step of every environment.
+        With overlap, a rollout that was in flight at an early stop is used whole.
         `callback(trainer, metrics)` receives each row of metrics before it is written. It may add
         to the row, and it stops training by returning `True`.
         """
