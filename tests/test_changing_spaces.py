@@ -182,6 +182,7 @@ def padded(name, space, values, feed):
             feed[name] = np.array(each(lambda x: rubbish if x is None else x, values), space.dtype)
 
 
+@pytest.mark.slow
 def test_the_exported_graph_acts_as_the_policy_whatever_its_padding_holds(tmp_path):
     env = showing(EVERYTHING, spaces.Box(-1, 1, (2,)))
     views = {"past": et.View(path="said", shift=[-1, 0])}

@@ -262,7 +262,9 @@ class TestOnOneNode:
         assert Counter(kept.column("obs")[:, 0].tolist()) == taken
         assert taken[1] >= 16
 
-    @pytest.mark.parametrize("fault", ["hang", "raise", "die"])
+    @pytest.mark.parametrize(
+        "fault", ["raise", "die", pytest.param("hang", marks=pytest.mark.slow)]
+    )
     def test_a_failed_worker_is_replaced_and_no_broken_episode_is_terminal(self, tmp_path, fault):
         kept, keep = keeper()
         timeout = 15 if fault == "hang" else 120  # a new worker's first round loads the kernels

@@ -73,6 +73,7 @@ def test_a_library_is_shared_only_by_functions_that_do_the_same(tmp_path, monkey
     assert len(built) == len(different) + 2
 
 
+@pytest.mark.slow
 def test_compiling_draws_no_random_numbers_and_a_warm_start_loads_no_tracer(python):
     code = """if True:
         import sys, torch
