@@ -3,10 +3,13 @@
 The parts are overlap, learners, costs and rllib. The last needs the peers' environment.
 """
 
+import itertools
 import os
 import pickle
 import sys
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from statistics import median
 
@@ -23,6 +26,27 @@ PLAIN = {"num_envs": ENVS, "compile": False, "threads": 1}
 def steps_of(trainer, steps):
     while trainer.train(steps):
         yield steps
+
+
+def side_by_side(*works):
+    with ThreadPoolExecutor(len(works)) as pool:
+        while True:
+            yield sum(pool.map(next, works))
+
+
+def alternating_rates(works, turns=3):
+    """The systems take `turns` in each round, because a machine's speed drifts within seconds."""
+    for work in works.values():
+        next(work)
+    rounds = []
+    for _ in range(ROUNDS):
+        steps, seconds = Counter(), Counter()
+        for name, work in turns * list(works.items()):
+            began = time.perf_counter()
+            steps[name] += next(work)
+            seconds[name] += time.perf_counter() - began
+        rounds.append({name: steps[name] / seconds[name] for name in works})
+    return {name: median(each[name] for each in rounds) for name in works}
 
 
 def seconds_of_a_round(algorithm, rounds=5, **settings):
@@ -65,23 +89,25 @@ def overlap():
             )
             for name, each in systems.items()
         }
-        rates = wall_rates(works, 0.1)
+        rates = alternating_rates(works)
     for name, each in rates.items():
         print(f"{name}: {each:,.0f}/s; overlap gives {rates['overlapped'] / each:.2f} x")
 
 
 def learners():
+    """Two runs that share nothing show the most that the machine's two cores give."""
     algorithm = et.PPO(hidden=(512, 512), rollout_steps=512, epochs=8, minibatch_size=4096)
     with ExitStack() as stack:
-        works = {
-            count: steps_of(
+        one, another, two = (
+            steps_of(
                 stack.enter_context(et.Trainer(ENV, algorithm, learners=count, **PLAIN)), 512 * ENVS
             )
-            for count in (0, 1, 2)
-        }
-        rates = wall_rates(works, 0.1)
-    for count, each in rates.items():
-        print(f"learners={count}: {each:,.0f}/s, {each / rates[1]:.2f} x one learner")
+            for count in (1, 1, 2)
+        )
+        works = {"one learner": one, "two learners": two, "two runs": side_by_side(one, another)}
+        rates = alternating_rates(works)
+    for name, each in rates.items():
+        print(f"{name}: {each:,.0f}/s, {each / rates['one learner']:.2f} x one learner")
 
 
 def costs():
@@ -120,7 +146,9 @@ def rllib():
     config.training(train_batch_size_per_learner=rows, circular_buffer_iterations_per_batch=2)
     config.rl_module(model_config={"fcnet_hiddens": [64, 64], "vf_share_layers": False})
     config.reporting(min_time_s_per_iteration=2)
-    (theirs,) = wall_rates({"": workloads.rllib_steps(config)}).values()
+    work = workloads.rllib_steps(config)
+    list(itertools.islice(filter(None, work), 3))  # its first iterations are slow
+    (theirs,) = wall_rates({"": work}, 8).values()
     print(f"APPO: {mine:,.0f}/s, RLlib's {theirs:,.0f}/s ({mine / theirs:.1f} x)")
 
 

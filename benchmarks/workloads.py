@@ -211,10 +211,11 @@ def rllib(workload):
 
 def rllib_steps(config):
     algorithm = config.build_algo()
-    totals = (
-        algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]
+    reported = (  # an asynchronous algorithm reports nothing until its first rollout arrives
+        algorithm.train().get("env_runners", {}).get("num_env_steps_sampled_lifetime", 0)
         for _ in itertools.count()
     )
+    totals = itertools.accumulate(reported, max)
     return (after - before for before, after in itertools.pairwise(itertools.chain([0], totals)))
 
 
