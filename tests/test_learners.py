@@ -122,8 +122,11 @@ class TestOnOneNode:
             assert moved(before["policy"], state_of(trainer)["policy"])
             trainer.save(tmp_path / "run")
             env = trainer._env
-        alone = trainer_for(kind, tmp_path)
-        assert metrics["updates"] == alone.train(120)["policies"]["policy"]["updates"]
+        if kind is et.AlphaZero:  # one process skips the updates before its first game ends
+            expected = 120 // small(kind).train_every * small(kind).updates
+        else:
+            expected = trainer_for(kind, tmp_path).train(120)["policies"]["policy"]["updates"]
+        assert metrics["updates"] == expected
         again = et.Trainer.load(tmp_path / "run", env=env, learners=0, **own(kind))
         kept = again.train(0)["policies"]["policy"]
         assert [kept.get(x) for x in ("updates", "buffer_steps")] == [
