@@ -34,7 +34,7 @@ docs: $(VENV)/.dev
 reference: $(VENV)/.dev
 	$(BIN)/python docs_reference.py
 
-learning: $(VENV)/.dev
+learning: $(VENV)/.dev $(VENV)/.box2d $(VENV)/.robotics $(VENV)/.mujoco
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.teams
 
@@ -48,7 +48,7 @@ cuda: $(VENV)/.dev
 speed: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks.speed
 
-$(VENV)/.dev $(VENV)/.openspiel: $(VENV)/.%: pyproject.toml
+$(addprefix $(VENV)/.,dev openspiel box2d robotics mujoco): $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[$*]"
@@ -57,7 +57,7 @@ $(VENV)/.dev $(VENV)/.openspiel: $(VENV)/.%: pyproject.toml
 $(PEERS)/.installed: pyproject.toml
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
-	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot]" "ray[rllib]" stable-baselines3 sbx-rl cpprb mctx pgx chess
+	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot,box2d,mujoco]" "ray[rllib]" stable-baselines3 sbx-rl cpprb mctx pgx chess
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact pin. The bounds are those for Python 3.11.
