@@ -94,6 +94,8 @@ def test_a_config_with_several_policies(cli, encoding, newline):
 def test_each_shipped_config_trains(cli, name):
     text = (SHIPPED / f"{name}.toml").read_text()
     env = [] if "\nenv = " in text else ["CartPole-v1"]
+    if name.startswith("mujoco"):
+        env = ["Pendulum-v1"]
     if name == "hindsight":
         env = ["tests.test_hindsight:pushed"]
     few = ["--set", "eval_episodes=2"] if "\neval_every = " in text else []
