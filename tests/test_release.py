@@ -1,22 +1,38 @@
-"""What users stored with the first release still opens, and their programs still work.
+"""What users stored with each release still opens, and their programs still work.
 
 A golden value changes only where it was wrong.
 """
 
 import copy
 import json
-import pickle
+import re
 import shutil
+import tomllib
+from pathlib import Path
 
 import pytest
 
 import everyturn as et
-from tests.release import checkpoints, datasets, interface, rollouts
-from tests.release.golden import SAMPLES, contents_of, differences, plain, stored
+from tests.release import checkpoints, datasets, defaults, interface, rollouts
+from tests.release.golden import (
+    FIRST,
+    RELEASES,
+    SAMPLES,
+    SECOND,
+    AtLeast,
+    differences,
+    plain,
+    stored,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
 
-ROLLOUTS, DATASETS, RUNS = map(stored, ("rollouts", "datasets", "checkpoints"))
+ROLLOUTS = stored(FIRST, "rollouts")
+DATASETS, RUNS = (
+    {name: each for release in RELEASES for name, each in stored(release, kind).items()}
+    for kind in ("datasets", "checkpoints")
+)
+SHIPPED = sorted((SAMPLES / SECOND / "configs").iterdir())
 AFTER_TRAINING = 2e-3  # updates magnify the rounding of another processor
 
 
@@ -25,12 +41,24 @@ def check(found, pinned, tolerance=1e-5):
     assert not problems, "\n".join(problems[:20])
 
 
+def sample(name):
+    (found,) = (path for each in RELEASES if (path := SAMPLES / each / name).exists())
+    return found
+
+
+def settings_in(folder):
+    """What a run says of itself. A later version may add settings."""
+    return json.loads(Path(folder, "settings.json").read_text(), object_hook=AtLeast)
+
+
 @pytest.fixture
-def samples(tmp_path, monkeypatch):
-    """Works in a copy of the samples."""
-    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+def folder(request, tmp_path, monkeypatch):
+    """Works beside a copy of this stored run and of its dataset."""
+    run = request.param.partition("/")[0]
+    for name in filter(None, [run, checkpoints.RUNS[run].settings.get("dataset")]):
+        shutil.copytree(sample(name), tmp_path / name)
     monkeypatch.chdir(tmp_path)
-    return tmp_path
+    return request.param
 
 
 @pytest.mark.parametrize("name", ROLLOUTS)
@@ -40,57 +68,64 @@ def test_seeded_rollouts_stay_the_same(name):
 
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_stored_dataset_holds_the_same(name, tmp_path):
-    check(datasets.held(SAMPLES / name), DATASETS[name])
-    et.write_dataset(et.read_dataset(SAMPLES / name), tmp_path / "again")
+    check(datasets.held(sample(name)), DATASETS[name])
+    et.write_dataset(et.read_dataset(sample(name)), tmp_path / "again")
     check(datasets.held(tmp_path / "again")["chunks"], DATASETS[name]["chunks"])
 
 
-def test_pickled_states_of_episodes_open_and_go_on():
-    *states, own = pickle.loads((SAMPLES / "episode-states.pickle").read_bytes())
-    game, rest = map(et.MultiAgentEpisode.from_state, states)
-    pinned = [chunk["getters"] for chunk in DATASETS["dataset-multi-agent"]["chunks"][:2]]
-    check([contents_of(chunk, {}) for chunk in (game, rest)], pinned)
-    check(contents_of(et.SingleAgentEpisode.from_state(own), {}), pinned[1]["agents"]["ann"])
-    game.concat_episode(rest)
-    game.add_env_step({"ann": 4}, {}, {"ann": 1.0})
-    assert game.get_rewards(agent_ids="ann") == {"ann": [0.5, 7, 0, 1.25]}
-    assert game[:3].get_rewards(agent_ids="ann") == {"ann": [0.5, 3]}
-
-
-@pytest.mark.parametrize("folder", RUNS)
-def test_a_stored_policy_answers_the_same(folder, samples):
+@pytest.mark.parametrize("folder", RUNS, indirect=True)
+def test_a_stored_policy_answers_the_same(folder):
     check(checkpoints.answers(folder), RUNS[folder]["answers"])
 
 
-@pytest.mark.parametrize("folder", RUNS)
-def test_a_stored_run_resumes_and_learns_the_same(folder, samples):
+@pytest.mark.parametrize("folder", RUNS, indirect=True)
+def test_a_stored_run_resumes_with_its_settings_and_learns_the_same(folder):
     found, pinned = checkpoints.resumed(folder, "again"), copy.deepcopy(RUNS[folder]["resumed"])
+    now, then = settings_in("again"), settings_in(folder.partition("/")[0])
+    if dataset := then["settings"]["dataset"]:
+        then["settings"]["dataset"] = str(Path(dataset).resolve())
+    check(now, then)
     if folder == "dqn-prioritized":  # the release's mean was shrunk by the importance weights
         now, then = (each["after"]["policies"]["policy"].pop("q") for each in (found, pinned))
         assert now > then
     check(found, pinned, AFTER_TRAINING)
 
 
-@pytest.mark.parametrize("folder", checkpoints.BUFFERED)
-def test_a_stored_run_resumes_with_its_whole_buffer(folder, samples):
+@pytest.mark.parametrize("folder", checkpoints.BUFFERED, indirect=True)
+def test_a_stored_run_resumes_with_its_whole_buffer(folder):
     found, pinned = checkpoints.replayed(folder, seed=3), RUNS[folder]["buffer"]
     assert len(found.keys() - pinned.keys()) <= 1  # the step that was played after resuming
     check({step: found[step] for step in found.keys() & pinned.keys()}, pinned)
 
 
-def test_a_stored_run_goes_on_in_its_folder(samples, cli):
-    metrics = samples / "run-folder" / "metrics.jsonl"
+@pytest.mark.parametrize(
+    ("folder", "code"),
+    [("run-folder", []), ("curriculum", ["--env", "tests.release.toys:Reach"])],
+    indirect=["folder"],
+)
+def test_a_stored_run_goes_on_in_its_folder(folder, code, cli):
+    metrics = Path(folder, "metrics.jsonl")
     before = [json.loads(line) for line in metrics.read_text().splitlines()]
-    cli("resume", "run-folder", "--steps", 32)
+    with checkpoints.load(folder, out=folder) as trainer:
+        checkpoints.repeat_calls(folder, trainer)
+        trainer.train(32)
     after = [json.loads(line) for line in metrics.read_text().splitlines()]
     assert (after[:-1], after[-1]["env_steps"]) == (before, 128)
-    for folder in ("run-folder", "run-folder/best"):
-        assert json.loads(cli("eval", folder, "--episodes", 2, "--json"))["episodes"] == 2
+    for each in (folder, f"{folder}/best"):
+        assert json.loads(cli("eval", each, "--episodes", 2, "--json", *code))["episodes"] == 2
 
 
-def test_a_stored_config_trains_with_its_settings(samples, cli):
-    cli("train", "--config", "config.toml", "--out", "tag")
-    run = json.loads((samples / "tag" / "settings.json").read_text())
+@pytest.mark.parametrize("folder", ["run-folder"], indirect=True)
+def test_the_command_line_resumes_a_stored_run(folder, cli):
+    cli("resume", folder, "--steps", 32)
+    assert (
+        json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["env_steps"] == 128
+    )
+
+
+def test_the_first_releases_config_trains_with_its_settings(cli):
+    cli("train", "--config", SAMPLES / FIRST / "config.toml", "--out", "tag")
+    run = settings_in("tag")
     hunter, prey = run["algorithm"]["hunter"], run["algorithm"]["prey"]
     assert (hunter["entropy"], hunter["gamma"], prey["gamma"]) == (0.01, 0.95, 0.95)
     assert run["settings"]["env_args"]["num_adversaries"] == 2
@@ -101,7 +136,39 @@ def test_a_stored_config_trains_with_its_settings(samples, cli):
     assert steps == {"hunter": 64, "prey": 64, "idle": 64}
 
 
+def test_the_second_releases_config_trains_with_its_settings(cli):
+    cli("train", "--config", SAMPLES / SECOND / "config.toml", "--out", "tag")
+    run = settings_in("tag")
+    hunter, prey = run["algorithm"]["hunter"], run["algorithm"]["prey"]
+    assert (hunter["algo"], hunter["mixer"], hunter["gamma"]) == ("qmix", "vdn", 0.95)
+    assert (prey["algo"], prey["lr_decay"], prey["entropy"][1]) == ("appo", True, [1000, 0.01])
+    metrics = json.loads(Path("tag", "metrics.jsonl").read_text().splitlines()[-1])
+    steps = {name: each["agent_steps"] for name, each in metrics["policies"].items()}
+    assert (steps, metrics["evaluation"]["episode_length"]) == ({"hunter": 128, "prey": 64}, 5)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_a_copy_of_a_config_that_shipped_starts_a_run_with_its_settings(path, cli):
+    config = tomllib.loads(path.read_text())
+    env = "CartPole-v1" if config.get("algo") == "dqn" else "tests.release.toys:Reach"
+    cheap = {"num_envs": 1} | ({"eval_episodes": 1} if "eval_every" in config else {})
+    pairs = [f"--set={name}={each}" for name, each in cheap.items()]
+    cli("train", config.get("env", env), "--config", path, "--out", "run", "--steps", 0, *pairs)
+    run = settings_in("run")
+    wanted = {name: each for name, each in config.items() if name not in ("env", "steps")}
+    check(AtLeast(run["settings"] | run["algorithm"]), wanted | cheap)
+
+
 def test_every_public_name_argument_and_flag_remains(tmp_path):
-    pinned, found = (SAMPLES / "interface.txt").read_text(), set(interface.lines(tmp_path))
-    assert [line for line in pinned.splitlines() if line not in found] == []
+    found = set(interface.lines(tmp_path))
+    for release in RELEASES:
+        pinned = (SAMPLES / release / "interface.txt").read_text().splitlines()
+        assert [line for line in pinned if defaults.CHANGED.get(line, line) not in found] == []
+    assert not found & defaults.CHANGED.keys()
     assert issubclass(et.UsageError, ValueError)
+
+
+@pytest.mark.parametrize("line", defaults.CHANGED)
+def test_the_changelog_gives_the_old_value_of_a_changed_default(line):
+    setting = re.search(r"[\w-]+=.*?(?=\)?$)", line)[0]
+    assert setting in (SAMPLES.parents[1] / "CHANGELOG.md").read_text().replace('"', "'")

@@ -1,1 +1,1 @@
-"""What the first release wrote and answered, which every later version must keep."""
+"""What each release wrote and answered, which every later version must keep."""

@@ -11,22 +11,17 @@ import torch
 from gymnasium import spaces
 
 import everyturn as et
-from tests.release.golden import AtLeast, members_of, plain
+from tests.release.golden import FIRST, SECOND, AtLeast, members_of, plain
+from tests.release.toys import Bonus, Features, Race, Reach, stay
 from tests.schedules import row_of
 
 PPO = {"hidden": (8,), "rollout_steps": 16, "epochs": 2, "lr": 0.01}
 REPLAY = {"hidden": (8,), "batch_size": 8, "learning_starts": 16, "lr": 0.01}
+SEARCH = {"width": 8, "blocks": 1, "simulations": 4, "batch_size": 8, "train_every": 32}
+SPREAD = "pettingzoo:mpe/simple_spread-v4"
+TAG = "pettingzoo:mpe/simple_tag-v4"
+TWO = {"N": 2, "max_cycles": 10}
 DRAWS = 20_000  # enough to meet every step of a small buffer
-
-
-class Features(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.LayerNorm(6))
-
-    def forward(self, batch):
-        return self.layers(batch["obs"])
-
 
 drawn = []
 
@@ -40,14 +35,17 @@ def watch(batch):
 
 @dataclass
 class Run:
-    env: str
+    env: object
     algorithm: object
     settings: dict = field(default_factory=dict)
     code: dict = field(default_factory=dict)  # the settings that loading needs again
     agents: dict = field(default_factory=lambda: {None: None})  # one for each policy's name
+    own: object = None  # what loading needs again as `algorithm=`
+    calls: tuple = ()  # the arguments of a `call_envs` before training
+    exact: bool = True  # whether further training has to repeat the release's
 
 
-RUNS = {
+_FIRST = {
     "ppo": Run("CartPole-v1", et.PPO(**PPO, normalize_obs=True, normalize_rewards=True)),
     "ppo-box-actions": Run("Pendulum-v1", et.PPO(**PPO)),
     "lstm": Run("CartPole-v1", et.PPO(**PPO, lstm=4, sequence_length=4)),
@@ -67,7 +65,7 @@ RUNS = {
         {"learner": [watch]},
     ),
     "several-policies": Run(
-        "pettingzoo:mpe/simple_tag-v4",
+        TAG,
         {"hunter": et.PPO(**PPO), "prey": et.DQN(**REPLAY, buffer_size=32), "idle": "random"},
         {
             "assign": {"adversary_0": "hunter", "adversary_1": "idle", "agent_*": "prey"},
@@ -78,11 +76,7 @@ RUNS = {
     "league": Run(
         "openspiel:kuhn_poker", et.PPO(**PPO), {"league": et.League(size=2, snapshot_every=32)}
     ),
-    "central-critic": Run(
-        "pettingzoo:mpe/simple_spread-v4",
-        et.PPO(**PPO, central_critic=True),
-        {"env_args": {"N": 2, "max_cycles": 10}},
-    ),
+    "central-critic": Run(SPREAD, et.PPO(**PPO, central_critic=True), {"env_args": TWO}),
     "own-model": Run("CartPole-v1", et.PPO(**PPO), code={"model": Features}),
     "bc": Run(
         "CartPole-v1", et.BC(hidden=(8,), batch_size=16), {"dataset": "dataset-single-agent"}
@@ -93,7 +87,56 @@ RUNS = {
         {"out": "run-folder", "report_every": 32, "eval_every": 32, "eval_episodes": 2},
     ),
 }
-FOLDERS = [*RUNS, "run-folder/best"]
+_SECOND = {
+    "ppo-decay": Run("CartPole-v1", et.PPO(**PPO, lr_decay=True, normalize_rewards=True)),
+    "mappo": Run(SPREAD, et.PPO(**PPO, central_critic=True), {"env_args": TWO, "observe_id": True}),
+    "appo": Run("Pendulum-v1", et.APPO(**PPO), {"overlap": True}),
+    "dqn": Run("CartPole-v1", et.DQN(**REPLAY, buffer_size=128), code={"learner": [watch]}),
+    "dqn-lstm": Run("CartPole-v1", et.DQN(**REPLAY, buffer_size=128, lstm=4)),
+    "sac-normalized": Run(
+        "Pendulum-v1",
+        et.SAC(**REPLAY, buffer_size=128, train_every=4, normalize_obs=True),
+        {"env_args": {"max_episode_steps": 20}},
+    ),
+    "sac-hindsight": Run(Reach, et.SAC(**REPLAY, buffer_size=128, train_every=4, hindsight=0.8)),
+    "qmix": Run(SPREAD, et.QMIX(**REPLAY, buffer_size=48), {"env_args": TWO}),
+    "vdn": Run(SPREAD, et.QMIX(**REPLAY, buffer_size=48, mixer="vdn"), {"env_args": TWO}),
+    # A search turns the least change in a value, such as another processor's, into another game.
+    "alphazero": Run("everyturn:connect_four", et.AlphaZero(**SEARCH, buffer_size=64), exact=False),
+    "alphazero-chance": Run(Race, et.AlphaZero(**SEARCH, buffer_size=64), exact=False),
+    "bc-box-actions": Run(
+        "Pendulum-v1", et.BC(hidden=(8,), batch_size=16), {"dataset": "dataset-box-actions"}
+    ),
+    "league-of-teams": Run(
+        SPREAD,
+        et.PPO(**PPO),
+        {
+            "env_args": {"N": 4, "max_cycles": 5},
+            "teams": {"red": ["agent_0", "agent_1"], "blue": ["agent_2", "agent_3"]},
+            "league": et.League(size=2, snapshot_every=32),
+        },
+    ),
+    "curriculum": Run(
+        Reach,
+        et.PPO(**PPO),
+        {"out": "curriculum", "report_every": 32, "eval_every": 32, "eval_episodes": 2},
+        calls=("set_spread", 3.0),
+    ),
+    "own-code": Run(
+        TAG,
+        {
+            "hunter": Bonus(**PPO, bonus=0.5),
+            "prey": et.DQN(**REPLAY, buffer_size=32),
+            "idle": stay,
+        },
+        _FIRST["several-policies"].settings,
+        agents={"hunter": "adversary_0", "prey": "agent_0"},
+        own={"hunter": Bonus, "idle": stay},
+    ),
+}
+RUNS = _FIRST | _SECOND
+NAMES = {FIRST: list(_FIRST), SECOND: list(_SECOND)}
+FOLDERS = {FIRST: [*_FIRST, "run-folder/best"], SECOND: [*_SECOND, "curriculum/best"]}
 BUFFERED = [name for name, run in RUNS.items() if "learner" in run.code]
 
 
@@ -101,12 +144,27 @@ def run_of(folder):
     return RUNS[folder.partition("/")[0]]
 
 
+def repeat_calls(folder, trainer):
+    """These releases stored only a description of a call."""
+    if calls := run_of(folder).calls:
+        trainer.call_envs(*calls)
+
+
 def write(name):
     run = RUNS[name]
     torch.manual_seed(0)
-    with et.Trainer(run.env, run.algorithm, num_envs=2, **run.settings, **run.code) as trainer:
+    settings = run.settings if "dataset" in run.settings else run.settings | {"num_envs": 2}
+    with et.Trainer(run.env, run.algorithm, **settings, **run.code) as trainer:
+        repeat_calls(name, trainer)
         trainer.train(96)
         trainer.save(name)
+
+
+def load(folder, **settings):
+    run = run_of(folder)
+    code = {"env": run.env} if callable(run.env) else {}
+    code |= {"algorithm": run.own} if run.own else {}
+    return et.Trainer.load(folder, **run.code, **code, **settings)
 
 
 def answers(folder, saved_in=None):
@@ -115,7 +173,8 @@ def answers(folder, saved_in=None):
     with et.Runner(run.env, seed=1, env_args=run.settings.get("env_args")) as runner:
         chunks = runner.sample(12).episodes()
     for name, only in run.agents.items():
-        policy = et.load_policy(saved_in or folder, name, model=run.code.get("model"))
+        code = {"model": run.code.get("model"), "algorithm": (run.own or {}).get(name)}
+        policy = et.load_policy(saved_in or folder, name, **code)
         found[name] = said = []
         for chunk in chunks:
             policy.reset()
@@ -140,9 +199,12 @@ def progress(metrics):
 
 def resumed(folder, scratch):
     """The metrics before and after some more training, which reads optimisers and targets."""
-    with et.Trainer.load(folder, **run_of(folder).code) as trainer:
+    with load(folder) as trainer:
+        repeat_calls(folder, trainer)
         before, after = progress(trainer.train(0)), progress(trainer.train(32))
         trainer.save(scratch)
+    if not run_of(folder).exact:
+        return {"before": before, "after": {"env_steps": after["env_steps"]}}
     return {"before": before, "after": after, "answers": answers(folder, scratch)}
 
 
@@ -150,7 +212,7 @@ def replayed(folder, seed):
     """The importance weight of each step in the buffer, one step after resuming."""
     drawn.clear()
     every_step = {"batch_size": DRAWS, "n_step": 1, "train_every": 1, "num_envs": 1}
-    with et.Trainer.load(folder, seed=seed, **every_step, **run_of(folder).code) as trainer:
+    with load(folder, seed=seed, **every_step) as trainer:
         trainer.train(1)
     batch, run = drawn[0], run_of(folder)
     seen = ["obs", *run.settings.get("views", ()), *{"action_mask"} & batch.keys()]

@@ -5,17 +5,18 @@ from gymnasium import spaces
 
 import everyturn as et
 from tests.release.golden import columns_of, contents_of, members_of
-from tests.release.rollouts import choose
+from tests.release.rollouts import choose, swing
 from tests.schedules import Schedules
 
-NAMES = ["dataset-single-agent", "dataset-multi-agent"]
+NAMES = ["dataset-box-actions", "dataset-turns", "dataset-schedules"]
 
 
 def write(folder):
-    et.record("CartPole-v1", folder / NAMES[0], 4, policy=choose, env_args={"max_episode_steps": 9})
+    et.record("Pendulum-v1", folder / NAMES[0], 4, policy=swing, env_args={"max_episode_steps": 9})
+    et.record("openspiel:kuhn_poker", folder / NAMES[1], 3, policy=choose)
     runner = et.Runner(Schedules(6, nested=True, masks="info"), num_envs=2)
     chunks = [chunk for steps in (7, 12) for chunk in runner.sample(steps).episodes()]
-    et.write_dataset([*game_in_two_chunks(), *chunks], folder / NAMES[1])
+    et.write_dataset([*game_in_two_chunks(), *chunks], folder / NAMES[2])
 
 
 def game_in_two_chunks():

@@ -10,7 +10,8 @@ import numpy as np
 
 import everyturn as et
 
-SAMPLES = Path(__file__).parents[1] / "samples" / "release-0.1.0"
+SAMPLES = Path(__file__).parents[1] / "samples"
+RELEASES = FIRST, SECOND = "release-0.1.0", "release-6df47aa"
 
 
 class AtLeast(dict):
@@ -33,8 +34,8 @@ def store(folder, name, value):
     (folder / f"{name}.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
-def stored(name):
-    return json.loads(gzip.decompress((SAMPLES / f"{name}.json.gz").read_bytes()))
+def stored(release, name):
+    return json.loads(gzip.decompress((SAMPLES / release / f"{name}.json.gz").read_bytes()))
 
 
 def differences(found, pinned, tolerance=1e-5, where=""):

@@ -6,9 +6,11 @@ import json
 import typer
 
 import everyturn as et
+from everyturn import toolkit as tk
 from everyturn.cli.main import app
 
 SETTINGS_OF_ONE_START = {"out": None, "overwrite": False, "ray_address": None}
+NOT_IN_THE_MANUAL = "get_agents_that_stepped get_duration_s get_truncateds is_numpy is_reset"
 
 
 def arguments_of(name, function):
@@ -27,7 +29,7 @@ def examples(scratch):
         trainer.save(scratch / "run")
         rollout = runner.sample(2)
     return {
-        "Trainer": (trainer, "train evaluate save load pipelines close __enter__"),
+        "Trainer": (trainer, "train evaluate call_envs save load policy pipelines close __enter__"),
         "Runner": (runner, "sample close num_envs __enter__"),
         "ReplayBuffer": (et.ReplayBuffer(), "add sample update_priorities __len__"),
         "View": (et.View(), "column path shift fill"),
@@ -36,7 +38,8 @@ def examples(scratch):
         "rollout": (rollout, "batch episodes env_steps agent_steps"),
         "policy": (
             et.load_policy(scratch / "run"),
-            "reset act probabilities export observation_space action_space",
+            "reset act act_batch values probabilities search search_batch export "
+            "observation_space action_space",
         ),
         "dataset": (
             et.write_dataset(rollout, scratch / "data"),
@@ -50,8 +53,12 @@ def lines(scratch):
         yield name
         if name != "UsageError":
             yield from arguments_of(name, getattr(et, name))
+    yield from (f"tk.{name}" for name in tk.__all__)
+    for name in ("Rollouts", "Replay", "Offline", "gae", "n_step", "td_lambda", "vtrace"):
+        yield from arguments_of(f"tk.{name}", getattr(tk, name))
     for kind, (example, listed) in examples(scratch).items():
-        for name in listed.split() if listed else (each for each in dir(example) if each[0] != "_"):
+        public = {each for each in dir(example) if each[0] != "_"} - {*NOT_IN_THE_MANUAL.split()}
+        for name in listed.split() if listed else sorted(public):
             member = getattr(example, name)
             yield f"{kind}.{name}"
             if inspect.ismethod(member) and name[0] != "_":

@@ -1,0 +1,5 @@
+"""The defaults that differ on purpose from those that a release pinned."""
+
+# By the line of `interface.txt` that gave the old default, the line that gives today's.
+# The changelog must show each of these settings with its old value.
+CHANGED: dict[str, str] = {}
