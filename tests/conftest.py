@@ -1,7 +1,9 @@
+import functools
 import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,42 @@ os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"
 
 ROOT = os.path.dirname(os.path.dirname(__file__))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [ROOT, os.environ.get("PYTHONPATH")]))
+
+SCORED = Path(ROOT, "tests", "scored.txt").read_text().split()  # the tests that train to a score
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--seeds", help="Run only the tests of tests/scored.txt, with these seeds, such as 0,1,2."
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if seeds := metafunc.config.getoption("seeds"):
+        metafunc.fixturenames.insert(0, "other_seed")
+        metafunc.parametrize("other_seed", seeds.split(","), indirect=True, ids="seed{}".format)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("seeds"):
+        items[:] = [each for each in items if f"{each.path.name}::{each.originalname}" in SCORED]
+
+
+@pytest.fixture
+def other_seed(request, monkeypatch):
+    """Moves the seed of every new trainer, and that of torch. Seed 0 is the test's own."""
+    import torch
+
+    from everyturn import Trainer
+
+    shift, init = 1000 * int(request.param), Trainer.__init__
+
+    @functools.wraps(init)
+    def shifted(self, *arguments, seed=0, **settings):
+        init(self, *arguments, seed=seed + shift, **settings)
+
+    monkeypatch.setattr(Trainer, "__init__", shifted)
+    torch.manual_seed(shift)
 
 
 @pytest.fixture
