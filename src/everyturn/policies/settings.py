@@ -27,7 +27,7 @@ def _hooks(value: Any) -> Any:
 
 
 class PolicySettings(Settings):
-    """`model` to `without_connectors` may each be a dict, by the names of policies."""
+    """`model` to `stochastic` may each be a dict, by the names of policies."""
 
     num_envs: Count | None = None
     """The number of copies of the environment, per worker. By default it is 8 with PPO and QMIX,
@@ -85,6 +85,12 @@ class PolicySettings(Settings):
     """
     without_connectors: Any = None
     """The names of the default connectors to leave out."""
+    stochastic: bool | dict[str, bool | None] | None = None
+    """Whether the trained policy [samples its actions](serving.md#greedy-or-stochastic) when it is
+    served, evaluated, exported or frozen. Training always explores. By default a policy samples in
+    games such as poker, and where several agents learn with an entropy bonus, except in turn-based
+    games that hide nothing. Otherwise it is greedy.
+    """
     processes: Whole = 0
     """The number of subprocesses that step the environments. With 0, no subprocess is used."""
     hooks: Annotated[tuple[Callable[[Any], Any], ...], BeforeValidator(_hooks)] = ()

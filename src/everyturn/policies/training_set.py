@@ -69,6 +69,7 @@ class TrainingSet(PolicySet):
         self._played: dict[Agent, str] = {}  # the policy or frozen player of each of them
         self.state_width, self._closed = 0, False
         self.game: GameSpec | None = None
+        self._must_mix: bool | None = False
         self.model_version = MODEL_VERSION  # of new policies
         self.pool = (
             SnapshotPool(settings.league, teams, self._restore_snapshot)
@@ -185,6 +186,10 @@ class TrainingSet(PolicySet):
         if self._by_spaces is not None:
             self._by_spaces[spaces.key] = name
         return policy
+
+    def settle_sampling(self, must_mix: bool | None) -> None:
+        """Decide which policies sample when served. `must_mix` is that of the environments."""
+        self._must_mix = must_mix
 
     def _restore_snapshot(self, name: str, state: Any) -> TrainedPolicy:
         live = self.policies[name]
