@@ -4,7 +4,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from everyturn.experience.columns import LOGP
 from everyturn.learning.data import Data, Offline, Replay, Rollouts
 from everyturn.learning.optimizers import Adam
 from everyturn.learning.settings import (
+    Fixed,
     Hidden,
     Positive,
     Schedule,
@@ -98,6 +99,9 @@ class Algorithm(Settings):
     """
 
     model_config = ConfigDict(validate_default=True)
+    # True declares that the loss reads only its arguments and settings, so that it may be compiled
+    # by default. A subclass does not inherit the declaration.
+    pure_loss: ClassVar[bool] = False
 
     lr: Schedule = 1e-3
     """The learning rate."""
@@ -107,13 +111,13 @@ class Algorithm(Settings):
     """
     gamma: Share = 0.99
     """The discount factor."""
-    hidden: Hidden = (64, 64)
+    hidden: Annotated[Hidden, Fixed] = (64, 64)
     """The widths of the hidden layers."""
-    activation: Literal["tanh", "relu"] = "relu"
+    activation: Annotated[Literal["tanh", "relu"], Fixed] = "relu"
     """The activation function after each hidden layer: "tanh" or "relu"."""
     max_grad_norm: Positive | None = None
     """The gradient is clipped to this L2 norm. With `None`, it is not clipped."""
-    normalize_obs: bool = False
+    normalize_obs: Annotated[bool, Fixed] = False
     """If true, the connector `NormalizeObservations` standardises the observations."""
     normalize_rewards: bool = False
     """If true, the connector `NormalizeRewards` scales the rewards."""

@@ -83,6 +83,24 @@ class Needs:
     switch: str | None
 
 
+class Fixed:
+    """Marks a setting that the stored weights depend on, as in `Annotated[int, Fixed]`.
+
+    A resumed run refuses another value. A subclass that declares the setting again keeps the mark.
+    """
+
+
+def fixed_settings(kind: type[BaseModel]) -> list[str]:
+    """The names of the settings that `kind` or one of its bases marks as `Fixed`."""
+    fields = (x for base in kind.__mro__ for x in getattr(base, "model_fields", {}).items())
+    marked = {name for name, x in fields if any(map(_is_fixed, [*x.metadata, x.annotation]))}
+    return [name for name in kind.model_fields if name in marked]
+
+
+def _is_fixed(mark: Any) -> bool:
+    return mark is Fixed or isinstance(mark, Fixed) or any(map(_is_fixed, get_args(mark)))
+
+
 _OF_THE_TRAINER = ("seed", "device", "workers", "learners")
 # The names of Stable-Baselines3 and RLlib that do not look like ours.
 _OTHER_NAMES = {"learning_rate": "lr", "clip_range": "clip", "clip_param": "clip"}

@@ -16,6 +16,7 @@ from everyturn.models.batches import Batch
 from everyturn.models.distributions import Distribution
 from everyturn.models.encoders import Encoder
 from everyturn.models.layers import MLP, PopArt, require_modest
+from everyturn.models.modules import hooked
 from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import leaf_name, tree_map
@@ -112,11 +113,26 @@ class Network(nn.Module):
             self.actor = ActionHead(self.actions, self.encoder, outputs, head)
         else:
             self.actor = spec.head(self.width, outputs, gain)
-        # Plain attributes, since looking up a submodule costs as much as a small layer.
-        self.__dict__.update(encoder=self.encoder, actor=self.actor)
 
     def forward(self, batch: Batch) -> Tensor:
         return self._outputs(self.features(batch), batch)
+
+    def outputs_from(self, features: Tensor, batch: Batch) -> Tensor:
+        """Return `self(batch)` for less work, given the result of `self.features(batch)`.
+
+        If `features` is detached, no gradient reaches the encoder.
+        """
+        if self._is_plain():
+            return self._outputs(features, batch)
+        if features.requires_grad:
+            return self(batch)
+        with self.encoder.register_forward_hook(lambda *call: tree_map(Tensor.detach, call[2])):
+            return self(batch)
+
+    def _is_plain(self) -> bool:
+        """Whether calling it only applies the head to the features."""
+        kind = type(self)
+        return kind.forward is _FORWARD and kind.__call__ is _CALL and not hooked(self)
 
     def _outputs(self, features: Tensor, batch: Batch) -> Tensor:
         actor = self.actor
@@ -150,6 +166,9 @@ class Network(nn.Module):
         return torch.cat(found), state
 
 
+_FORWARD, _CALL = Network.forward, Network.__call__
+
+
 class StochasticNetwork(Network):
     """A policy for any action space. Each Box entry has one learned `log_std`."""
 
@@ -160,7 +179,7 @@ class StochasticNetwork(Network):
 
     def distribution(self, batch: Batch, features: Tensor | None = None) -> Distribution:
         """Return the masked action distribution. Pass `features` if you already computed them."""
-        outputs = self.forward(batch) if features is None else self._outputs(features, batch)
+        outputs = self(batch) if features is None else self.outputs_from(features, batch)
         code = self.actions
         taken = batch[DISCRETE if code.logits else CONTINUOUS] if code.staged else None
         return Distribution(code, outputs, batch.get(MASK), self.log_std, taken)

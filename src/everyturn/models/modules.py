@@ -1,0 +1,54 @@
+"""What users may do to any torch module: hook it, change its parts, or give it another dtype."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from everyturn.spaces.layout import Array
+
+_Module = TypeVar("_Module", bound=nn.Module)
+GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
+_IN_NUMPY = (torch.float16, torch.float32, torch.float64)
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether calling the module may do anything but run the `forward` of its class."""
+    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(own or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
+
+
+def copy_of(network: _Module) -> _Module:
+    """`copy.deepcopy`, which alone refuses a weight that a hook computed, as `weight_norm` does."""
+    attributes = (each for module in network.modules() for each in vars(module).values())
+    computed = (each for each in attributes if isinstance(each, Tensor) and not each.is_leaf)
+    return copy.deepcopy(network, {id(each): each.detach().clone() for each in computed})
+
+
+def array_of(tensor: Tensor) -> Array:
+    """The same values. A dtype that NumPy lacks, such as bfloat16, becomes float32."""
+    if tensor.dtype not in _IN_NUMPY and tensor.is_floating_point():
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+def weights_of(module: nn.Module) -> dict[str, Array]:
+    """Copies of the parameters and buffers. A complex number becomes a last axis of two."""
+    return {
+        name: array_of(torch.view_as_real(each) if each.is_complex() else each).copy()
+        for name, each in module.state_dict().items()
+    }
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """The inverse of `weights_of`. Each tensor of the module keeps its dtype."""
+    tensors = module.state_dict()  # it carries the versions of the layers, which some of them read
+    pairs = {name for name, each in tensors.items() if each.is_complex()}
+    tensors.clear()
+    for name, values in weights.items():
+        tensor = torch.tensor(values)
+        tensors[name] = torch.view_as_complex(tensor) if name in pairs else tensor
+    module.load_state_dict(tensors)
