@@ -84,7 +84,7 @@ def workers(kills=20):
             seat = trainer._source._seats[kill % 2]
             while seat.call:  # still starting
                 trainer.train(512)
-            ray.get(seat.handle.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
+            ray.get(seat.place.actor.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
             while metrics["restarts"] <= kill:
                 metrics = trainer.train(512)
     doubled = sum(count > 1 for count in seen.values())
@@ -125,8 +125,9 @@ def learners(runs=20):
         settings = {"workers": 1, "learners": 2, "num_envs": 2, "learner": [ledger := Ledger()]}
         with et.Trainer("CartPole-v1", et.APPO(), seed=seed, **settings) as trainer:
             metrics = trainer.train(256)
-            actors = {"worker": trainer._source._seats[0].handle}
-            actors |= {f"learner {n}": x for n, x in trainer._learners._group.actors.items()}
+            places = trainer._learners._group.places
+            actors = {"worker": trainer._source._seats[0].place.actor}
+            actors |= {f"learner {n}": x.actor for n, x in places.items()}
             killed[name := rng.choice(list(actors))] += 1
             ray.get(actors[name].__ray_call__.remote(die_within, rng.uniform(0.02, 0.4)))
             while not metrics["restarts"] + metrics["learner_restarts"]:

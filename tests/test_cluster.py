@@ -106,7 +106,7 @@ class TestOnOneNode:
             with pytest.raises(et.UsageError, match="no method 'rise_level'"):
                 trainer.call_envs("rise_level")
             assert trainer.train(32)["info"] == {"elsewhere": 1, "level": 2}
-            ray.kill(trainer._source._seats[0].handle)
+            ray.kill(trainer._source._seats[0].place.actor)
             assert trainer.call_envs("raise_level", 1) == [3, 3]
             assert trainer.train(32)["restarts"] == 1
 
@@ -208,7 +208,7 @@ class TestOnOneNode:
                     for step, each in states.items()
                 }
 
-            theirs = ray.get(trainer._source._seats[0].handle.__ray_call__.remote(look))
+            theirs = ray.get(trainer._source._seats[0].place.actor.__ray_call__.remote(look))
         assert len(theirs) >= 3
         assert theirs.items() <= hashes.items()
         assert len(set(hashes.values())) == 9

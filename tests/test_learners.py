@@ -40,7 +40,7 @@ def cluster():
 
 
 def pids_of(trainer):
-    actors = trainer._learners._group.actors.values()
+    actors = [each.actor for each in trainer._learners._group.places.values()]
     return ray.get([each.__ray_call__.remote(lambda _: os.getpid()) for each in actors])
 
 
@@ -135,7 +135,7 @@ class TestOnOneNode:
         assert again.train(60)["policies"]["policy"]["updates"] > metrics["updates"]
 
     @pytest.mark.parametrize("counts", [[2], pytest.param([3, 3, 2, 1], marks=slow)])
-    def test_replay_is_sharded_and_dealt_anew_to_another_number(self, counts, tmp_path):
+    def test_replay_is_sharded_outlives_close_and_is_dealt_anew(self, counts, tmp_path):
         algorithms = {"team": small(et.QMIX, prioritized=True), "lone": small(et.DQN)}
         env = functools.partial(Crowd, "abc")
         first = et.Trainer(env, algorithms, assign={"c": "lone", "*": "team"}, num_envs=2)
@@ -145,7 +145,7 @@ class TestOnOneNode:
                 shards = trainer._learners.buffers()["lone"]["shards"]
                 sizes = [len(each["ring"]["rows"]) for each in shards]
                 assert (len(sizes), sum(sizes)) == (count, 80)
-                trainer.save(tmp_path)
+            trainer.save(tmp_path)  # the learners have gone
         last = et.Trainer.load(tmp_path, env=env, learners=0)
         for name in algorithms:
             assert stored_steps(last, name) == stored_steps(first, name)
@@ -160,6 +160,13 @@ class TestOnOneNode:
             return sorted(np.column_stack(columns).tolist())
 
         assert joint_steps(last) == joint_steps(first)
+
+    @slow
+    def test_a_closed_trainer_goes_on_with_its_replay(self):
+        with et.Trainer(Toy, small(et.DQN), num_envs=1, learners=1) as trainer:
+            trainer.train(64)
+        with trainer:
+            assert trainer.train(32)["policies"]["policy"]["buffer_steps"] == 64 + 32
 
     @slow
     def test_connectors_that_draw_rows_draw_the_same_ones_in_each_learner(self):
@@ -204,7 +211,7 @@ class TestOnOneNode:
 
         with et.Trainer(Toy, et.PPO(**QUICK), learners=2, learner_timeout=8) as trainer:
             trainer.train(128)
-            ray.get(trainer._learners._group.actors[1].__ray_call__.remote(die_on_joining))
+            ray.get(trainer._learners._group.places[1].actor.__ray_call__.remote(die_on_joining))
             trainer._learners._in_step = False
             assert trainer.train(128)["learner_restarts"] == 1
 
@@ -345,7 +352,7 @@ settings = dict(workers=2, learners=2, learner_resources={"slot": 1}, worker_res
 with et.Trainer(Coin, Mine(), ray_address=sys.argv[1], out="run", **settings) as trainer:
     assert trainer.train(12_000)["return"] > 0.9
     where = lambda _: ray.get_runtime_context().get_node_id()
-    actors = trainer._learners._group.actors.values()
+    actors = [each.actor for each in trainer._learners._group.places.values()]
     assert len(set(ray.get([each.__ray_call__.remote(where) for each in actors]))) == 2
 """
 

@@ -12,6 +12,8 @@ class BC(Algorithm):
     Each row that it draws counts as one environment step. See [its settings](settings.md#bc).
     """
 
+    pure_loss = True
+
     activation: Literal["tanh", "relu"] = "tanh"  # as in PPO, which can go on from its weights
     gamma: Annotated[tk.Share, tk.Needs(None)] = 0.99
     """BC reads no rewards, so it has nothing to discount."""

@@ -8,16 +8,13 @@ from typing import Any
 
 import cloudpickle
 
-from everyturn.cluster.session import await_places, connected, new_actor, ray, require_room
-from everyturn.cluster.settings import IMPORT_SECONDS, ClusterSettings
+from everyturn.cluster.session import Place, await_room, connected, ray, require_room
+from everyturn.cluster.settings import START_SECONDS, ClusterSettings
 from everyturn.errors import UsageError
 
 
 class Host:
-    """It imports torch only in `start`, so that `ping` shows quickly whether it found a place."""
-
-    def ping(self) -> None:
-        pass
+    """It makes its guest in `start`, so that an error there reaches the caller as it is."""
 
     def start(self, paths: list[str], make: bytes, rank: int) -> None:
         sys.path += [path for path in paths if path not in sys.path]
@@ -35,14 +32,14 @@ class GroupError(Exception):
 
 
 class Group:
-    """Each actor holds `make(rank)`. One that failed is missing from `actors` until `fill`."""
+    """Each actor holds `make(rank)`. One that failed is missing from `places` until `fill`."""
 
     def __init__(
         self, make: Callable[[int], Any], settings: ClusterSettings, needs: Mapping[str, float]
     ) -> None:
         """`needs` are the resources of one actor."""
         self._make, self._settings, self._needs = cloudpickle.dumps(make), settings, needs
-        self.actors: dict[int, Any] = {}
+        self.places: dict[int, Place] = {}
         self._causes: list[str] = []  # of the failures that `require_all` has yet to report
         with ExitStack() as stack:
             stack.enter_context(connected(settings.ray_address, settings._cpus()))
@@ -53,28 +50,28 @@ class Group:
     def fill(self) -> None:
         """Start the actors that are missing."""
         settings = self._settings
-        vacant = [rank for rank in range(settings.learners) if rank not in self.actors]
-        new = {rank: new_actor(_RemoteHost, self._needs, "learner") for rank in vacant}
-        self.actors |= new
+        vacant = [rank for rank in range(settings.learners) if rank not in self.places]
         try:
-            pings = [each.ping.remote() for each in new.values()]
-            await_places(pings, len(new), settings.placement_timeout, "learner", self._needs)
-            calls = {rank: x.start.remote(sys.path, self._make, rank) for rank, x in new.items()}
-            self._answers(calls, max(settings.learner_timeout, IMPORT_SECONDS))
+            for rank in vacant:
+                self.places[rank] = Place(_RemoteHost, self._needs, "learner")
+            new = {rank: self.places[rank] for rank in vacant}
+            await_room([*new.values()], len(new), settings.placement_timeout)
+            calls = {x: new[x].actor.start.remote(sys.path, self._make, x) for x in new}
+            self._answers(calls, max(settings.learner_timeout, START_SECONDS))
         except BaseException:
-            for rank in new.keys() & self.actors.keys():
-                ray.kill(self.actors.pop(rank))
+            for rank in self.places.keys() & vacant:
+                self.places.pop(rank).vacate()
             raise
         self.require_all()
 
     def ask(self, method: str, *arguments: Any) -> dict[int, Any]:
         """The answer of each actor that gives one, by rank."""
-        return self.ask_each(method, dict.fromkeys(self.actors, arguments))
+        return self.ask_each(method, dict.fromkeys(self.places, arguments))
 
     def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         calls = {
-            rank: self.actors[rank].call.remote(method, *arguments[rank])
-            for rank in sorted(arguments.keys() & self.actors.keys())
+            rank: self.places[rank].actor.call.remote(method, *arguments[rank])
+            for rank in sorted(arguments.keys() & self.places.keys())
         }
         return self._answers(calls, self._settings.learner_timeout)
 
@@ -103,7 +100,7 @@ class Group:
         return found
 
     def _lose(self, rank: int, cause: str) -> None:
-        ray.kill(self.actors.pop(rank))
+        self.places.pop(rank).vacate()
         self._causes.append(f"learner {rank} was lost: {cause}")
         warnings.warn(f"Learner {rank} is being replaced: {cause:.200}", stacklevel=2)
 
@@ -115,8 +112,8 @@ class Group:
             raise GroupError(causes[0])
 
     def _dismiss(self) -> None:
-        for actor in self.actors.values() if ray.is_initialized() else ():
-            ray.kill(actor)
+        for place in self.places.values() if ray.is_initialized() else ():
+            place.vacate()
 
     def close(self) -> None:
         self._stack.close()

@@ -3,10 +3,11 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from everyturn.cluster.private import start_private_ray
 from everyturn.cluster.settings import PLACEMENT_SECONDS, ClusterSettings
 from everyturn.errors import UsageError, require
 
@@ -30,8 +31,12 @@ def connected(address: str | None, cpus: float) -> Iterator[None]:
         yield
         return
     if not ray.is_initialized():
-        _joined = address or os.environ.get("RAY_ADDRESS")
-        _connect(_joined, cpus)
+        address = address or os.environ.get("RAY_ADDRESS")
+        _joined = None if address == "local" else address
+        if _joined:
+            _join(_joined)
+        else:
+            start_private_ray(cpus)
     _users += 1
     try:
         yield
@@ -59,31 +64,51 @@ def _is_connected_to(address: str) -> bool:
     return own_host in (found, ray.util.get_node_ip_address() if found.startswith("127.") else "")
 
 
-def _connect(address: str | None, cpus: float) -> None:
-    if address:
-        try:
-            ray.init(address=address, logging_level=logging.WARNING)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            raise UsageError(f"Cannot join a Ray cluster at {address!r}: {error}") from error
-        return
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Environments that mostly wait gain from more workers than cores, and trainers may share it.
-    room = max(os.cpu_count() or 1, 4 * int(cpus + 1))
-    os.environ.setdefault("RAY_enable_worker_prestart", "0")
-    os.environ.setdefault("RAY_prestart_worker_first_driver", "0")
-    ray.init(address="local", num_cpus=room, include_dashboard=False, logging_level=logging.WARNING)
-
-
-def new_actor(kind: Any, wanted: Mapping[str, float], role: str) -> Any:
-    """A worker or a learner that reserves the `wanted` resources."""
-    others = dict(wanted)
-    named = {"num_cpus": others.pop("CPU", 1.0), "num_gpus": others.pop("GPU", 0)}
-    named |= {"memory": others.pop("memory")} if "memory" in others else {}
+def _join(address: str) -> None:
     try:
-        return kind.options(**named, resources=others).remote()
-    except ValueError as error:
-        reason = "".join(map(str, error.args))
-        raise UsageError(f"Ray cannot reserve {role}_resources={wanted}. {reason}") from None
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UsageError(f"Cannot join a Ray cluster at {address!r}: {error}") from error
+
+
+class Place:
+    """The `actor` of a worker or a learner, with the resources that it `needs`.
+
+    `reserved` is ready as soon as the cluster has room, however long the actor's process then
+    takes to start.
+    """
+
+    def __init__(self, kind: Any, needs: Mapping[str, float], role: str) -> None:
+        self.needs, self.role, self._group = needs, role, None
+        others = dict(needs)
+        options = {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU", 0)}
+        options |= {"memory": others.pop("memory")} if "memory" in others else {}
+        # A Tune trial has reserved the room for its actors already.
+        inherits = ray.get_runtime_context().should_capture_child_tasks_in_placement_group
+        provided = inherits and ray.util.get_current_placement_group()
+        try:
+            kind.options(**options, resources=others)  # checks the amounts before any is reserved
+            if (bundle := {name: x for name, x in needs.items() if x}) and not provided:
+                self._group = ray.util.placement_group([bundle])
+                strategies = ray.util.scheduling_strategies
+                options["scheduling_strategy"] = strategies.PlacementGroupSchedulingStrategy(
+                    self._group
+                )
+            self.actor = kind.options(**options, resources=others).remote()
+        except ValueError as error:
+            self._release()
+            reason = "".join(map(str, error.args))
+            raise UsageError(f"Ray cannot reserve {role}_resources={needs}. {reason}") from None
+        self.reserved = self._group.ready() if self._group else ray.put(None)
+
+    def vacate(self) -> None:
+        ray.kill(self.actor)
+        self._release()
+
+    def _release(self) -> None:
+        group, self._group = self._group, None
+        if group:
+            ray.util.remove_placement_group(group)
 
 
 def require_room(settings: ClusterSettings, needs: Mapping[str, float]) -> None:
@@ -107,15 +132,19 @@ def require_room(settings: ClusterSettings, needs: Mapping[str, float]) -> None:
             )
 
 
-def await_places(
-    pings: list[Any], wanted: int, seconds: float, role: str, needs: Mapping[str, float]
-) -> None:
-    """Wait until `wanted` of the new actors have answered."""
-    placed = ray.wait(pings, num_returns=wanted, timeout=seconds)[0] if wanted else []
+def await_room(places: Sequence[Place], wanted: int, seconds: float) -> None:
+    """Wait until the cluster has room for `wanted` of the `places`."""
+    reserved = [each.reserved for each in places]
+    placed = ray.wait(reserved, num_returns=wanted, timeout=seconds)[0] if wanted else []
     if len(placed) < wanted:
-        has = {x: n for x, n in ray.cluster_resources().items() if not x.startswith("node:")}
+        role, needs = places[0].role, places[0].needs
+        has = {
+            name: amount
+            for name, amount in ray.cluster_resources().items()
+            if not name.startswith("node:") and "_group_" not in name  # Ray's own bookkeeping
+        }
         raise UsageError(
-            f"After {seconds:g} s, the Ray cluster had room for {len(placed)} of {len(pings)} "
+            f"After {seconds:g} s, the Ray cluster had room for {len(placed)} of {len(places)} "
             f"{role}s, each needing {needs}. In all it has {has}. Lower {role}s or "
             f"{role}_resources, add nodes, or raise placement_timeout."
         )

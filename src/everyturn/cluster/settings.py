@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from everyturn.learning.settings import Needs, Positive, Whole
 from everyturn.policies.settings import PolicySettings
 
-IMPORT_SECONDS = 120  # that a new actor gets at least, to load torch and make its environments
+START_SECONDS = 300  # that a new actor gets at least, to load torch and make its environments
 PLACEMENT_SECONDS = 30.0
 _WORKERS, _LEARNERS, _EITHER = Needs("workers"), Needs("learners"), Needs("workers or learners")
 _Resources = dict[str, Annotated[float, Field(ge=0)]]
@@ -41,7 +41,9 @@ class ClusterSettings(PolicySettings):
     with `device="cuda"`.
     """
     placement_timeout: Annotated[Positive, _EITHER] = PLACEMENT_SECONDS
-    """The trainer waits this many seconds for the cluster to have room for its actors."""
+    """The trainer waits this many seconds for the cluster to have room for its actors. The time
+    that they then take to start does not count.
+    """
     max_restarts: Annotated[Whole, _EITHER] = 3
     """The run stops if one worker, or the group of learners, fails more than this many times in a
     row.

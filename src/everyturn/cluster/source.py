@@ -12,8 +12,8 @@ from typing import Any, cast
 import numpy as np
 
 from everyturn.cluster.plans import plan_for
-from everyturn.cluster.session import await_places, connected, new_actor, ray
-from everyturn.cluster.settings import IMPORT_SECONDS, ClusterSettings
+from everyturn.cluster.session import Place, await_room, connected, ray
+from everyturn.cluster.settings import START_SECONDS, ClusterSettings
 from everyturn.cluster.worker import Worker, packed, unpacked
 from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
@@ -28,11 +28,11 @@ _FOREVER = float("inf")
 
 @dataclass
 class _Seat:
-    """A place for one worker. `call` is the method that it is running, if any."""
+    """One worker at a time. `call` is the method that it is running, or "wait" for room."""
 
     number: int
     starts: int = 0  # how many workers have had it
-    handle: Any = None
+    place: Any = None
     call: str | None = None
     ref: Any = None
     rollout: Any = None  # a second result of the call, which only the learners fetch
@@ -66,27 +66,26 @@ class ClusterSource(Source):
             stack.callback(self._dismiss)
             for seat in self._seats:
                 self._hire(seat)
-            self._await_places(self._seats, everyone=True)
+            self._await_room(self._seats, everyone=True)
             while starting := [seat for seat in self._seats if seat.call]:
                 self._collect(starting)
             self._stack = stack.pop_all()
 
     def _hire(self, seat: _Seat) -> None:
-        seat.handle = new_actor(_RemoteWorker, self._settings.worker_resources, "worker")
-        self._ask(seat, "ping", _FOREVER)
+        seat.place = Place(_RemoteWorker, {"CPU": 1.0} | self._settings.worker_resources, "worker")
+        seat.call, seat.ref, seat.deadline = "wait", seat.place.reserved, _FOREVER
 
     def _ask(self, seat: _Seat, call: str, seconds: float, *arguments: Any) -> None:
         seat.call, seat.deadline = call, time.monotonic() + seconds
-        method = getattr(seat.handle, call)
+        method = getattr(seat.place.actor, call)
         if call == "sample" and self._settings.learners:
             seat.ref, seat.rollout = method.options(num_returns=2).remote(*arguments)
         else:
             seat.ref = method.remote(*arguments)
 
-    def _await_places(self, seats: list[_Seat], everyone: bool) -> None:
-        pings, settings = [seat.ref for seat in seats], self._settings
-        wanted, needs = len(seats) if everyone else 1, {"CPU": 1.0} | settings.worker_resources
-        await_places(pings, wanted, settings.placement_timeout, "worker", needs)
+    def _await_room(self, seats: list[_Seat], everyone: bool) -> None:
+        places = [seat.place for seat in seats]
+        await_room(places, len(seats) if everyone else 1, self._settings.placement_timeout)
 
     def begin(self, ticks: int, wanted: int) -> None:
         self._version += 1
@@ -116,10 +115,10 @@ class ClusterSource(Source):
             if found and not sampling:
                 self._awaited = False
                 return [rollout for _, rollout in sorted(found, key=lambda pair: pair[0])]
-            if all(seat.call == "ping" for seat in self._seats):
-                self._await_places(self._seats, everyone=False)
+            if all(seat.call == "wait" for seat in self._seats):
+                self._await_room(self._seats, everyone=False)
             found += self._collect(
-                sampling + [s for s in self._seats if s.call in ("ping", "start")]
+                sampling + [s for s in self._seats if s.call in ("wait", "start")]
             )
 
     def call(self, method: MethodCall) -> list[Any]:
@@ -131,13 +130,13 @@ class ClusterSource(Source):
     def _answers(self, seat: _Seat, method: MethodCall) -> list[Any]:
         """A worker that is sampling answers after that."""
         while True:
-            while seat.call in ("ping", "start"):
-                if seat.call == "ping":
-                    self._await_places([seat], everyone=True)
+            while seat.call in ("wait", "start"):
+                if seat.call == "wait":
+                    self._await_room([seat], everyone=True)
                 self._collect([seat])
             seconds = 2 * self._settings.worker_timeout
             try:
-                return list(ray.get(seat.handle.call.remote(method), timeout=seconds))
+                return list(ray.get(seat.place.actor.call.remote(method), timeout=seconds))
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from error
             except ray.exceptions.RayError as error:
@@ -176,8 +175,8 @@ class ClusterSource(Source):
                 self._replace(seat, getattr(error, "traceback_str", None) or str(error))
                 continue
             call, seat.call = seat.call, None
-            if call == "ping":
-                seconds = max(self._settings.worker_timeout, IMPORT_SECONDS)
+            if call == "wait":
+                seconds = max(self._settings.worker_timeout, START_SECONDS)
                 # The first has the seed of a trainer that samples by itself, and so the same steps.
                 key, seat.starts = (seat.number, seat.starts), seat.starts + 1
                 seed = np.random.SeedSequence(self._entropy, spawn_key=key * any(key))
@@ -196,7 +195,7 @@ class ClusterSource(Source):
 
     def _replace(self, seat: _Seat, cause: str) -> None:
         """What it sampled in earlier rounds ends at a cut, so its episodes count as truncated."""
-        ray.kill(seat.handle)
+        seat.place.vacate()
         self._faults["lost_steps"] += seat.steps * (seat.call == "sample")
         self._abandoned += self._running.pop(seat.number, [])
         seat.failures, seat.version = seat.failures + 1, 0
@@ -222,12 +221,12 @@ class ClusterSource(Source):
         return episodes
 
     def _dismiss(self) -> None:
-        hired = [seat for seat in self._seats if seat.handle is not None and ray.is_initialized()]
+        hired = [seat for seat in self._seats if seat.place and ray.is_initialized()]
         sound = (None,) if self._awaited else (None, "sample")
-        if closing := [seat.handle.close.remote() for seat in hired if seat.call in sound]:
+        if closing := [seat.place.actor.close.remote() for seat in hired if seat.call in sound]:
             ray.wait(closing, num_returns=len(closing), timeout=5)
         for seat in hired:
-            ray.kill(seat.handle)
+            seat.place.vacate()
 
     def close(self) -> None:
         self._stack.close()

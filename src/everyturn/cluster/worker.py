@@ -4,6 +4,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from everyturn.cluster.plans import built_from, imports_reported
+from everyturn.cluster.receipts import Receipt
+from everyturn.cluster.session import ray
+from everyturn.envs.ids import indexed
 from everyturn.storage.codec import decode, encode
 
 
@@ -18,17 +24,7 @@ def unpacked(message: tuple[Any, dict[str, Any]]) -> Any:
 
 
 class Worker:
-    """It imports torch only in `start`, so that `ping` shows quickly whether it found a place."""
-
-    def ping(self) -> None:
-        pass
-
     def start(self, paths: list[str], plan: bytes, seed: Any, number: int, calls: Any) -> None:
-        import torch
-
-        from everyturn.cluster.plans import built_from, imports_reported
-        from everyturn.envs.ids import indexed
-
         sys.path += [path for path in paths if path not in sys.path]
         torch.set_num_threads(1)
         factory, self._policy_set = built_from(plan, "worker")
@@ -46,10 +42,6 @@ class Worker:
 
         With `apart`, those come with a receipt, and the rollout is a second result.
         """
-        import ray
-
-        from everyturn.cluster.receipts import Receipt
-
         policy_set, state = self._policy_set, unpacked(message)
         policy_set.adopt(state["policies"])
         if pool := policy_set.pool:

@@ -27,7 +27,7 @@ def record(
     episodes: int = 100,
     *,
     policy: Any = None,
-    explore: bool = False,
+    explore: bool | None = None,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
     late_rewards: bool = False,
@@ -36,7 +36,8 @@ def record(
 
     The dataset stores the actions that the environment received. `policy` is a loaded policy or a
     function `(agent_id, obs) -> action`. With `None`, each action is drawn uniformly from the legal
-    ones. A loaded policy acts greedily unless `explore` is true.
+    ones. A loaded policy acts [as it is served](serving.md#greedy-or-stochastic), unless `explore`
+    says whether to sample.
     """
     mapping = (
         policy.seated(explore) if hasattr(policy, "seated") else mapping_of(policy, explore=explore)

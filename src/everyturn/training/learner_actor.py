@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+import socket
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.distributed import TCPStore
+from torch.distributed import FileStore, TCPStore
 
 from everyturn.cluster.plans import built_from
 from everyturn.cluster.session import ray
@@ -18,6 +20,9 @@ from everyturn.learning.peers import Peers
 from everyturn.policies.spec import seed_for
 from everyturn.training.learners import Learners
 from everyturn.training.settings import RunSettings
+
+Address = str | tuple[str, int]  # of a store: a file, or a host and a port
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclasses.dataclass
@@ -47,30 +52,53 @@ class LearnerActor:
         self._number = self._planned = -1
         self._held: Any = None  # the steps that waited when the latest round began
         self._store: Any = None
-        _configure_backends()
+        self._gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME")  # the user's, for several nodes
+        os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # so that a failed exchange raises
+        if ray.util.get_node_ip_address() == _LOOPBACK:  # NCCL reads this only once
+            os.environ["NCCL_SOCKET_IFNAME"] = _interface_with(_LOOPBACK)
 
-    def listen(self) -> tuple[str, int]:
-        """Open the place at which the learners find each other."""
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def listen(self, one_node: bool) -> Address:
+        """Open the store in which the learners find each other. It has no authentication."""
+        if one_node:  # a private file, so that nothing listens and no name server is asked
+            folder = tempfile.mkdtemp(dir=ray.get_runtime_context().get_session_dir())
+            return os.path.join(folder, "learners")
         host = ray.util.get_node_ip_address()
-        self._store = TCPStore(host, 0, is_master=True, wait_for_workers=False)
-        return host, self._store.port
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        server = socket.create_server((host, 0), family=family)  # torch's own takes every address
+        address = host, server.getsockname()[1]
+        self._store = TCPStore(
+            *address, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        return address
 
     def leave(self) -> Any:
         """Returns the steps that waited when the latest round began, or None before the first."""
         self._peers.leave()
         return self._held
 
-    def join(self, address: tuple[str, int], states: Any, held: Any) -> str | None:
+    def join(self, address: Address, states: Any, held: Any) -> str | None:
         """Go back to the last whole round, and meet the others. Returns what went wrong."""
         self.adopt(states)
         self._learners.hold(held or {})
         self._held = self._learners.held()
         try:
-            store = TCPStore(*address) if self._peers.rank else self._store
+            store = self._connect(address)
         except RuntimeError as error:
             return str(error)
         self._peers.join(store, self._settings.learner_timeout / 2)
         return self._peers.failure
+
+    def _connect(self, address: Address) -> Any:
+        """The store. This also picks Gloo's interface, which would follow the host's name."""
+        if isinstance(address, str):
+            os.environ["GLOO_SOCKET_IFNAME"] = _interface_with(_LOOPBACK)
+            return FileStore(address)
+        own = ray.util.get_node_ip_address()
+        os.environ["GLOO_SOCKET_IFNAME"] = self._gloo_interface or _interface_with(own)
+        return TCPStore(*address) if self._peers.rank else self._store
 
     def adopt(self, states: Any) -> None:
         records, learners = unpacked(states)
@@ -127,15 +155,12 @@ class LearnerActor:
         return self._learners.metrics()
 
 
-def _configure_backends() -> None:
+def _interface_with(address: str) -> str:
+    """Its name, or "" for an address that is only forwarded here, which leaves torch to choose."""
     import psutil  # Ray brings it
 
-    # Gloo would use the address of the host's name, which on Debian is one of the loopback's.
-    own = ray.util.get_node_ip_address()
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == own for each in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # so that a failed exchange raises
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if address in (x.address for x in own)), "")
 
 
 def _fetched(reference: Any) -> Any:

@@ -1,7 +1,7 @@
 """The trainer's side of `learners=`: it hands out rounds, and keeps the last whole update."""
 
+import copy
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -52,10 +52,15 @@ class RemoteLearners(Learners):
         self._reported: dict[str, dict[str, Any]] = {}
         self._abandoned: list[list[str] | None] = []
         self._faults = Counter(learner_restarts=0)
+        self._kept: dict[str, Any] | None = None  # the replay buffers, since `keep_buffers`
 
     def plan(self, steps: int) -> None:
         """The user may have changed weights or connectors since the last call of `train`."""
         self._planned = steps
+        if self._kept:  # a closed trainer goes on, with new learners
+            self._known = set()
+            self.restore_buffers(self._kept)
+            self._kept = None
         self._together(lambda group: group.ask("adopt", self._message(self, learners=False)))
 
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
@@ -117,7 +122,8 @@ class RemoteLearners(Learners):
             self._take_on_states()
             super().restore_buffers({})  # all shards are lost, so the buffers warm up again
         group.fill()
-        address = group.ask_each("listen", {0: ()}).get(0)
+        one_node = len(set(group.ask("node").values())) == 1
+        address = group.ask_each("listen", {0: (one_node,)}).get(0)
         group.require_all()
         complaints = group.ask("join", address, self._message(self), next(iter(held), None))
         self._known = set(self)
@@ -162,8 +168,9 @@ class RemoteLearners(Learners):
 
     @property
     def whole(self) -> bool:
-        """A run that stops with shards lost keeps its last checkpoint, which has them."""
-        lost = self._group and len(self._group.actors) < self._settings.learners
+        """False while shards are lost. The last checkpoint has them, and must then be kept."""
+        alive = len(self._group.places) if self._group else 0
+        lost = self._known and not self._kept and alive < self._settings.learners
         return not (lost and self._settings.save_buffer and self._buffered())
 
     def faults(self) -> dict[str, int]:
@@ -192,15 +199,18 @@ class RemoteLearners(Learners):
 
     def buffers(self) -> dict[str, Any]:
         """The shard of a learner that is lost is left out."""
-        if not (self._buffered() and self._known):
-            return {}
-        if not self._group:
-            warnings.warn("The replay buffers went with the learners at close().", stacklevel=5)
-            return {}
+        if self._kept or not (self._group and self._buffered() and self._known):
+            return self._kept or {}
         found = {rank: unpacked(each) for rank, each in self._group.ask("buffers").items()}
         ranks = range(self._settings.learners)
         shards = {name: [found.get(x, {}).get(name) for x in ranks] for name in self._buffered()}
         return {name: {SHARDS: each} for name, each in shards.items() if any(each)}
+
+    def keep_buffers(self) -> None:
+        """Fetch the shards before `close`, so that a later save or call of `train` has them."""
+        if self._group and self._in_step and self._settings.save_buffer and ray.is_initialized():
+            buffers = self.buffers()
+            self._kept = copy.deepcopy(buffers) if self.whole else None  # out of Ray's store
 
     def restore_buffers(self, buffers: Mapping[str, Any]) -> None:
         for name in self._buffered().keys() - buffers.keys():
@@ -219,7 +229,7 @@ class RemoteLearners(Learners):
 
         def attempt(group: Group) -> Any:
             answers = [
-                group.ask_each("restore_buffers", {x: (needed_by(x),)}) for x in [*group.actors]
+                group.ask_each("restore_buffers", {x: (needed_by(x),)}) for x in [*group.places]
             ]
             self._require_all_to_fill(group)
             return [each for answer in answers for each in answer.values()]
