@@ -316,6 +316,7 @@ def test_a_small_grid_of_bytes_is_read_as_codes_unless_its_run_is_older(tmp_path
     env, grid = showing(spaces.Box(0, 255, (1, 2), np.uint8)), np.uint8([[3, 200]])
     trainer = et.Trainer(env)
     assert features(trainer, [grid])[0] == pytest.approx([*np.log([4, 201]), *np.eye(24)[3]])
+    trainer.train(1)
     trainer.policy().export(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert session.run(["action"], {"obs": grid[None]})[0] == trainer.policy().act(grid)

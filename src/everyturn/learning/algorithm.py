@@ -173,6 +173,14 @@ class Algorithm(Settings):
         log_std = getattr(net, "log_std", None)
         return lambda decision: decision.sample(decision.outputs, log_std)
 
+    def mixes(self) -> bool:
+        """Return whether the loss keeps the policy random, as an entropy bonus does.
+
+        Among several agents, such a policy by default [samples when it is
+        served](serving.md#greedy-or-stochastic).
+        """
+        return False
+
     def value(self, net: Any, batch: Batch) -> Tensor:
         """Return the expected discounted return [N] of each observation, for `policy.values`."""
         raise UsageError(f"{type(self).__name__} learns no value of an agent's own observation.")

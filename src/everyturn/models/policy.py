@@ -44,6 +44,7 @@ class Policy(Actor):
     """With `private`, its network is a copy that shares no module with another policy."""
 
     teams = Teams()  # those of its run
+    stochastic = False  # whether it samples when it is served
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class Policy(Actor):
         self.algorithm, self.actions = algorithm, ActionCode(spaces, action_order)
         self.sampled, self.pipelines = self.actions.layout, pipelines
         self.explore = True
-        self.masked = False  # whether it has learned from steps with masks
+        self.masked: bool | None = False  # whether its steps have had masks; None before the first
         self.scheduled: dict[str, float] = algorithm.schedules(0)  # changed in place, for variants
         columns: Any = {"obs": spaces.obs.space, **Views(views, spaces.obs, self.sampled).spaces()}
         self.columns, example = pipelines.setup(columns, spaces, views, probe, model is None)
