@@ -63,8 +63,8 @@ class LearnerActor:
     def listen(self, one_node: bool) -> Address:
         """Open the store in which the learners find each other. It has no authentication."""
         if one_node:  # a private file, so that nothing listens and no name server is asked
-            folder = tempfile.mkdtemp(dir=ray.get_runtime_context().get_session_dir())
-            return os.path.join(folder, "learners")
+            folder = ray.get_runtime_context().get_temp_dir()
+            return os.path.join(tempfile.mkdtemp(prefix="learners-", dir=folder), "store")
         host = ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         server = socket.create_server((host, 0), family=family)  # torch's own takes every address
