@@ -88,6 +88,9 @@ def test_a_stored_run_resumes_with_its_settings_and_learns_the_same(folder):
     if folder == "dqn-prioritized":  # the release's mean was shrunk by the importance weights
         now, then = (each["after"]["policies"]["policy"].pop("q") for each in (found, pinned))
         assert now > then
+    for after in (found["after"], pinned["after"]):  # these means now cover fewer episodes
+        for metrics in (after, *after.get("policies", {}).values()):
+            metrics.pop("return", None), metrics.pop("episode_length", None)
     check(found, pinned, AFTER_TRAINING)
 
 

@@ -14,7 +14,7 @@ NAMES = ["dataset-box-actions", "dataset-turns", "dataset-schedules"]
 def write(folder):
     et.record("Pendulum-v1", folder / NAMES[0], 4, policy=swing, env_args={"max_episode_steps": 9})
     et.record("openspiel:kuhn_poker", folder / NAMES[1], 3, policy=choose)
-    runner = et.Runner(Schedules(6, nested=True, masks="info"), num_envs=2)
+    runner = et.Runner(Schedules(6, nested=True, masks="info"), num_envs=2, late_rewards=False)
     chunks = [chunk for steps in (7, 12) for chunk in runner.sample(steps).episodes()]
     et.write_dataset([*game_in_two_chunks(), *chunks], folder / NAMES[2])
 

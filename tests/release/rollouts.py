@@ -86,7 +86,7 @@ def gathered(name):
     """Three rollouts in a row, so that episodes and steps run across cuts."""
     case, _, policy = name.partition("/")
     env, function, options = cases()[case]
-    numbers = {}
+    numbers, options = {}, {"late_rewards": False} | options  # the release's default
     with et.Runner(env, function if policy == "function" else None, seed=5, **options) as runner:
         rollouts = [runner.sample(steps) for steps in (9, 1, 14)]
     return [
