@@ -3,10 +3,11 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 LOWEST ?= .venv-lowest
 PYTHON ?= python3
+WIDEST ?= avx512
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test slow lowest lint docs reference learning games speed cuda
+.PHONY: demo test slow lowest lint docs seeds reference quick learning games speed cuda
 
 demo: $(VENV)/.openspiel
 	$(BIN)/everyturn train --config connect_four_search
@@ -18,6 +19,11 @@ test: lint docs
 
 slow: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+
+# On a CPU without AVX-512, give a lower level: make seeds WIDEST=avx2
+seeds: $(VENV)/.dev
+	ATEN_CPU_CAPABILITY=avx2 $(BIN)/pytest -n 2 --seeds 0,1,2,3,4,5
+	ATEN_CPU_CAPABILITY=$(WIDEST) $(BIN)/pytest -n 2 --seeds 0,6,7,8,9,10
 
 lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -n 3 --dist loadgroup
@@ -34,7 +40,11 @@ docs: $(VENV)/.dev
 reference: $(VENV)/.dev
 	$(BIN)/python docs_reference.py
 
+quick: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.quick
+
 learning: $(VENV)/.dev $(VENV)/.box2d $(VENV)/.robotics $(VENV)/.mujoco
+	$(BIN)/python -m benchmarks.baselines
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.teams
 

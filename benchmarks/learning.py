@@ -1,6 +1,7 @@
 """Learning scores over three seeds: python -m benchmarks.learning [TASK...]
 
-Each run is one `everyturn train` command. Its score is that of the final policy, in new episodes.
+Each run is one `everyturn train` command. Its score is that of the final policy, in new episodes,
+which are the same for every seed.
 Runs stay under --out, in a folder named after the code that made them, so a finished one is
 repeated only when that code has changed. The exit status is 1 if a median misses its goal.
 """
@@ -24,6 +25,7 @@ from everyturn.training.metrics import scalars
 
 SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).parent]
 SOURCES.append(Path(__file__).parents[1] / "examples")
+EPISODES_SEED = 100
 BLIND = "benchmarks.environments:blind_cartpole"
 VERSUS = "--episodes 1000 --opponent random"
 FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
@@ -35,6 +37,7 @@ ONCE = f"--episodes 1 --env {TWO_STEP}"
 SETS = "benchmarks.space_tasks"
 FETCH = "MiniGrid-Fetch-5x5-N2-v0 --env-arg agent_view_size=3 --steps 250000"
 FEWER = "--episodes 30"
+MORE = "--episodes 1000"  # where the start of an episode decides much of its return
 MANY = "--set num_envs=256 --set rollout_steps=16"
 
 
@@ -48,7 +51,7 @@ TASKS = {
     "ppo-cartpole": Task("CartPole-v1 --steps 100000", {"return": 475}),
     "appo-cartpole": Task("CartPole-v1 --algo appo --steps 100000", {"return": 475}),
     "appo-acrobot": Task("Acrobot-v1 --algo appo --steps 100000", {"return": -100}),
-    "ppo-pendulum": Task("Pendulum-v1 --steps 300000", {"return": -250}),
+    "ppo-pendulum": Task("Pendulum-v1 --steps 300000", {"return": -250}, MORE),
     "connect-four": Task("--config connect_four", {"win_rate": 0.9}, VERSUS),
     "lstm-cartpole": Task(
         f"{BLIND} --steps 200000 --config lstm", {"return": 450}, f"--env {BLIND}"
@@ -62,17 +65,19 @@ TASKS = {
     ),
     "dqn-cartpole": Task("CartPole-v1 --config dqn_control", {"return": 475}),
     "dqn-acrobot": Task("Acrobot-v1 --config dqn_control", {"return": -100}),
-    "sac-pendulum": Task("Pendulum-v1 --algo sac --steps 20000", {"return": -180}),
+    "sac-pendulum": Task("Pendulum-v1 --algo sac --steps 20000", {"return": -180}, MORE),
     "tic-tac-toe": Task("--config tic_tac_toe", {"win_rate": 0.9, "-loss_rate": 0.01}, VERSUS),
-    "spread": Task("--config simple_spread", {"return": -20}),
-    "bc-cartpole": Task("--algo bc --set dataset={data} --steps 100000", {"return": 450}),
+    "spread": Task("--config simple_spread", {"return": -20}, MORE),
+    "bc-cartpole": Task(
+        "CartPole-v1 --algo bc --set dataset={data} --steps 100000", {"return": 450}
+    ),
     "envpool-cartpole": Task(
         "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}
     ),
     "pgx-tic-tac-toe": Task(f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8}, VERSUS),
     "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY}", {"return": 2}),
     "td3-pendulum": Task(
-        f"Pendulum-v1 --algo {TD3} --steps 20000", {"return": -180}, f"--set algorithm={TD3}"
+        f"Pendulum-v1 --algo {TD3} --steps 20000", {"return": -180}, f"{MORE} --set algorithm={TD3}"
     ),
     "bonus-deep-sea": Task(
         f"{SEA} --algo {BONUS} --steps 50000 --set entropy=0.01",
@@ -120,11 +125,13 @@ TASKS = {
     # Comparisons, with no goal.
     "fetch-mission": Task(FETCH, {"return": None}, "--episodes 500"),
     "fetch-no-mission": Task(f"{FETCH} --set drop_obs=mission", {"return": None}, "--episodes 500"),
-    "mappo-speaker": Task("--config speaker_listener", {"return": None}),
-    "ppo-speaker": Task("--config speaker_listener --set central_critic=false", {"return": None}),
-    "qmix-speaker": Task("--config speaker_listener_qmix", {"return": None}),
+    "mappo-speaker": Task("--config speaker_listener", {"return": None}, MORE),
+    "ppo-speaker": Task(
+        "--config speaker_listener --set central_critic=false", {"return": None}, MORE
+    ),
+    "qmix-speaker": Task("--config speaker_listener_qmix", {"return": None}, MORE),
     "dqn-speaker": Task(
-        "--config speaker_listener_qmix --algo dqn --set n_step=1", {"return": None}
+        "--config speaker_listener_qmix --algo dqn --set n_step=1", {"return": None}, MORE
     ),
     "ppo-deep-sea": Task(
         f"{SEA} --steps 50000 --set entropy=0.01", {"return": None}, f"--env {SEA}"
@@ -136,12 +143,16 @@ TASKS = {
         {"win_rate": None, "loss_rate": None},
         VERSUS,
     ),
-    "spread-central": Task("--config simple_spread --set central_critic=true", {"return": None}),
+    "spread-central": Task(
+        "--config simple_spread --set central_critic=true", {"return": None}, MORE
+    ),
     "four-self-play": Task(FOUR, {"win_rate": None}, "--episodes 200 --opponent mcts:25"),
     "four-league": Task(
         f"{FOUR} --set league=true", {"win_rate": None}, "--episodes 200 --opponent mcts:25"
     ),
-    "league-against-self-play": Task("", {"win_rate": None, "loss_rate": None}, "--episodes 1000"),
+    "league-against-self-play": Task(
+        "", {"win_rate": None, "loss_rate": None}, "--episodes 1000 --explore"
+    ),
 }
 
 
@@ -187,7 +198,7 @@ def report_of(out, name, seed):
                 report_of(out, side, seed)
             run = folder("four-league")
             evaluate = f"{evaluate} --opponent {folder('four-self-play')}"
-        report = json.loads(everyturn(f"eval {run} {evaluate} --seed {100 + seed} --json")[0])
+        report = json.loads(everyturn(f"eval {run} {evaluate} --seed {EPISODES_SEED} --json")[0])
         result.write_text(json.dumps(report | {"cpu_minutes": minutes}))
     return json.loads(result.read_text())
 
@@ -209,17 +220,29 @@ def judge(out, name):
     return f"{name:26}{'; '.join(parts)}", all_met
 
 
+def parse(parser, doc, tasks, arguments):
+    """The options of a command that takes the names of tasks, and by default runs them all."""
+    parser.description = doc.splitlines()[0]
+    parser.add_argument("tasks", nargs="*", metavar="TASK", default=[*tasks], help=", ".join(tasks))
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.tasks if name not in tasks]:
+        parser.error(f"there is no task {unknown[0]!r}; choose from {', '.join(tasks)}")
+    return options
+
+
+def folder_in(out):
+    """Makes the folder for the runs of the present code."""
+    (folder := out / fingerprint()).mkdir(parents=True, exist_ok=True)
+    print(f"The runs are in {folder}.", flush=True)
+    return folder
+
+
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser = argparse.ArgumentParser()
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=2, help="tasks at once")
-    options = parser.parse_args(arguments)
-    if unknown := [name for name in options.tasks if name not in TASKS]:
-        parser.error(f"there is no task {unknown[0]!r}; choose from {', '.join(TASKS)}")
-    names, out, missed = options.tasks or list(TASKS), options.out / fingerprint(), []
-    out.mkdir(parents=True, exist_ok=True)
-    print(f"The runs are in {out}.", flush=True)
+    options = parse(parser, __doc__, TASKS, arguments)
+    names, out, missed = options.tasks, folder_in(options.out), []
     dependent = [name for name in names if name in ("bc-cartpole", "league-against-self-play")]
     with ThreadPoolExecutor(options.jobs) as pool:
         for group in ([name for name in names if name not in dependent], dependent):

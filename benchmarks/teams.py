@@ -7,9 +7,10 @@ its wins lies above that of its losses.
 import sys
 from statistics import median
 
-from examples.two_against_two import reports
+from benchmarks.baselines import played
+from examples.two_against_two import TEAMS, Paint, reports, scripted
 
-STEPS = 200_000
+STEPS, GAMES = 200_000, 500
 
 
 def main():
@@ -21,6 +22,11 @@ def main():
         print(f"{opponent:32}{'; '.join(parts)}")
         if median(x["win_rate_interval"][0] - x["loss_rate_interval"][1] for x in found) <= 0:
             missed.append(opponent)
+    for name, player in {"random play": "random", "the script": scripted}.items():
+        report = played(Paint, player, GAMES, scripted, teams=TEAMS)
+        print(
+            f"Against the script, {name} wins {report['win_rate']} and loses {report['loss_rate']}."
+        )
     if missed:
         sys.exit(f"The last team does not beat {', or '.join(missed)}.")
 

@@ -14,6 +14,7 @@ from statistics import median
 import torch
 
 import everyturn as et
+from benchmarks.learning import EPISODES_SEED
 from everyturn.cli.config import read_config, trainer_arguments
 
 EVERY, EPISODES, STEPS = 25_000, 10, 1_000_000
@@ -65,7 +66,7 @@ def ours(env, seed, race):
     with et.Trainer(env, algorithm, **settings | {"seed": seed, "threads": 1}) as trainer:
 
         def evaluate():
-            return trainer.evaluate(EPISODES, seed=race.steps + seed)["return"]
+            return trainer.evaluate(EPISODES, seed=EPISODES_SEED)["return"]
 
         trainer.train(steps, lambda _, metrics: race.over(metrics["env_steps"], evaluate))
 
@@ -77,7 +78,7 @@ def theirs(env, seed, race):
     from stable_baselines3.common.vec_env import VecNormalize
 
     _, _, copies, normalized, settings = TASKS[env]
-    envs, test = make_vec_env(env, copies, seed), make_vec_env(env, 1, seed + 100)
+    envs, test = make_vec_env(env, copies, seed), make_vec_env(env, 1)
     if normalized:
         envs = VecNormalize(envs, gamma=settings["gamma"])
         test = VecNormalize(test, training=False, norm_reward=False)
@@ -85,6 +86,7 @@ def theirs(env, seed, race):
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu", **settings)
 
     def evaluate():
+        test.seed(EPISODES_SEED)
         return evaluate_policy(model, test, EPISODES)[0]
 
     model.learn(STEPS, lambda *_: not race.over(model.num_timesteps, evaluate))
