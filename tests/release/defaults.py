@@ -2,4 +2,6 @@
 
 # By the line of `interface.txt` that gave the old default, the line that gives today's.
 # The changelog must show each of these settings with its old value.
-CHANGED: dict[str, str] = {}
+CHANGED = {
+    "record(explore=False)": "record(explore=None)",
+}
