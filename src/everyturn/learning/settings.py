@@ -1,6 +1,7 @@
 """Frozen, validated settings, and the types of their fields."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, TypeAlias, get_args
@@ -128,11 +129,16 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise UsageError(" ".join(dict.fromkeys(map(self._explain, error.errors())))) from None
 
-    def _require_effects(self) -> None:
-        """Refuse a setting that would be ignored. Whoever turned its switch off knows that."""
-        owner, given = self.model_config.get("title") or type(self).__name__, self.model_fields_set
+    def _require_effects(self, given: Collection[str] | None = None) -> None:
+        """Refuse a setting that would be ignored. Whoever turned its switch off knows that.
+
+        `given` names the settings to check, by default all that were passed.
+        """
+        owner = self.model_config.get("title") or type(self).__name__
+        given = self.model_fields_set if given is None else given
         for name, field in type(self).model_fields.items():
-            changed = getattr(self, name) != field.get_default(call_default_factory=True)
+            default = field.get_default(call_default_factory=True)
+            changed = name in given and getattr(self, name) != default
             for switch in (each.switch for each in field.metadata if isinstance(each, Needs)):
                 if changed and switch is None:
                     raise UsageError(f"{name} has no effect on {owner}. Leave it out.")
