@@ -44,6 +44,8 @@ def test_compiled_policies_share_a_trunk_and_step_a_torch_optimizer_as_eager_one
 )
 def test_a_loss_that_is_not_pure_is_named_and_runs_eagerly(leave):
     class Peeking(et.PPO):
+        pure_loss = True
+
         def loss(self, net, batch, update):
             return super().loss(net, batch, update).total * float(leave(batch["returns"].std()))
 
@@ -93,6 +95,8 @@ def uncompiled(monkeypatch):
 @pytest.mark.parametrize("first", [float, np.array, torch.tensor, lambda x: [x]])
 def test_a_plain_attribute_that_changes_is_never_frozen(first, uncompiled):
     class Doubling(et.PPO):
+        pure_loss = True
+
         def network(self, spec):
             net = super().network(spec)
             net.beta = first(1.0)

@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 
 import everyturn as et
+from everyturn.models.networks import sole_mlp
 from everyturn.spaces.layout import Layout
 from tests.random_spaces import random_space
 from tests.schedules import plain
@@ -171,7 +172,7 @@ def test_acting_in_numpy_equals_the_torch_network():
     trainer.train(256)
     inference = trainer._policy_set.policies["policy"].inference
     obs = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-    assert inference._mlp
+    assert sole_mlp(inference.network)
     expected = inference.network(inference.batch({"obs": obs})).detach().numpy()
     assert inference.outputs({"obs": obs})[0] == pytest.approx(expected, abs=1e-6)
 

@@ -23,7 +23,7 @@ from everyturn.learning.settings import (
     is_schedule,
     value_at,
 )
-from everyturn.models.acting import Chosen, Decision
+from everyturn.models.acting import Chosen, Decision, sample_policy
 from everyturn.models.batches import Batch, Steps, WithTarget
 from everyturn.models.networks import Spec, StochasticNetwork
 
@@ -170,8 +170,7 @@ class Algorithm(Settings):
 
     def actor(self, net: Any) -> Callable[[Decision], Chosen]:
         """Return a function from a `Decision` to a dict of actions and other columns to store."""
-        log_std = getattr(net, "log_std", None)
-        return lambda decision: decision.sample(decision.outputs, log_std)
+        return functools.partial(sample_policy, net)
 
     def mixes(self) -> bool:
         """Return whether the loss keeps the policy random, as an entropy bonus does.

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from everyturn.learning import products
+from everyturn.models.modules import array_of
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
@@ -88,7 +89,7 @@ class _Transcript(TorchDispatchMode):
         if id(value) in self._seen:
             return "tensor", self._seen[id(value)][0]
         with torch._C.DisableTorchFunction():  # only the function may not read values
-            return value.shape, value.dtype, _digest(value.numpy(force=True).tobytes())
+            return value.shape, value.dtype, _digest(array_of(value).tobytes())
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments: Any = args, kwargs
@@ -112,6 +113,7 @@ def _build(function: Function, inputs: list[Tensor], path: Path) -> Path:
     traced.recompile()
     options: dict[str, Any] = {"aot_inductor.output_path": str(path)}
     options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
+    options["emulate_precision_casts"] = True  # or it skips the rounding that `round_into` measures
     # Inductor pastes the kernel where it expects the operator's declaration.
     shims = {products.small_bmm: [products.KERNEL.read_text()]}
     options["aot_inductor.custom_ops_to_c_shims"] = shims

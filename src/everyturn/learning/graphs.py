@@ -33,16 +33,23 @@ def has_compiler() -> bool:
 class Graphs:
     """Stands in for `Updater.update`, with a graph for each shape of batch and answer of `every`.
 
-    Unless it is `required`, an update that cannot be made a graph runs eagerly.
+    Unless it is `required`, an update runs eagerly if it is not known to be pure, or if it cannot
+    be made a graph.
     """
 
     def __init__(self, updater: Updater, required: bool) -> None:
         self._updater, self._required = updater, required
         self._graphs: dict[Any, Graph] = {}
         self._attributes, self._rooms = Attributes([]), dict[int, int]()
+        self._structure = updater.structure
 
     def __call__(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
         updater, facts = self._updater, self._updater.facts
+        if not (self._required or updater.pure):
+            updater.graph = None
+            return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+        if self._structure is not updater.structure:
+            self._structure, self._graphs, self._attributes = updater.structure, {}, Attributes([])
         if changed := self._attributes.changed():
             self._give_up(
                 TypeError(
@@ -119,6 +126,22 @@ def _with_others(updater: Updater, tensors: list[Tensor]) -> Iterator[None]:
             owner[key] = tensor
 
 
+def _bring_back(slots: list[tuple[Any, str]], homes: list[Tensor]) -> None:
+    """Move each tensor that was replaced since into its home, whose address a CUDA graph reads."""
+    for (owner, key), home in zip(slots, homes, strict=True):
+        if (now := owner[key]).data_ptr() != home.data_ptr():
+            if (now.shape, now.dtype) != (home.shape, home.dtype):
+                raise UsageError(
+                    f"In a CUDA graph, {key!r} must keep the shape {list(home.shape)} and the "
+                    f"dtype {home.dtype}. Use compile=False."
+                )
+            home.copy_(now.detach())
+            if isinstance(now, torch.nn.Parameter):
+                now.data = home
+            else:  # it may be another's tensor too, which the graph must not write to
+                owner[key] = home.detach()
+
+
 class _KeptInTorch(TorchFunctionMode):
     """Values that leave torch while tracing would be frozen into the graph."""
 
@@ -177,8 +200,11 @@ def _capture(updater: Updater, structure: Any, names: list[str], leaves: list[Te
             torch.cuda.synchronize()
             torch._foreach_copy_(changed, before)
 
+    slots, homes = updater.other_slots(), changed[len(updater.tensors) :]
+
     def replay(leaves: list[Tensor]) -> Result:
         with torch.cuda.device(device):
+            _bring_back(slots, homes)
             for place, leaf in zip(places, leaves, strict=True):
                 place.copy_(leaf, non_blocking=True)
             graph.replay()

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from everyturn.learning.weights import views_like
+from everyturn.learning.weights import is_coarse, round_into, views_like, working_dtype
 from everyturn.models.batches import MethodError
+from everyturn.models.modules import array_of
 from everyturn.spaces.layout import tree_map
 
 
@@ -73,7 +74,8 @@ class AdamStepper(Stepper):
         self._adam, self._steps = adam, 0
         self._rate, self._eps, self._decay = (f"{x} {place}" for x in ("rate", "eps", "decay"))
         size = sum(part.numel() for part in parts)
-        self.state = [parts[0].new_zeros(size), parts[0].new_zeros(size)]
+        vectors = 2 + any(map(is_coarse, parts))  # the two moments, and any remainders
+        self.state = [parts[0].new_zeros(size, dtype=working_dtype(parts)) for _ in range(vectors)]
 
     def numbers(self, lr: float, scale: float) -> dict[str, float]:
         adam, steps = self._adam, self._steps + 1
@@ -91,16 +93,20 @@ class AdamStepper(Stepper):
         state: list[Tensor],
         numbers: Mapping[str, Any],
     ) -> None:
-        (mean, square), (first, second) = state, self._adam.betas
+        (mean, square, *rest), (first, second) = state, self._adam.betas
         gradient += 1e-15  # or the moments of dead units decay to subnormal floats, which are slow
         mean.lerp_(gradient, 1 - first)
         square.lerp_(gradient.square_(), 1 - second)
         change = (mean / square.sqrt().add_(numbers[self._eps])).mul_(numbers[self._rate])
         changes = views_like(change, blocks) if len(blocks) > 1 else [change]
-        for block, piece in zip(blocks, changes, strict=True):
+        remainders = views_like(rest[0], blocks) if rest else []
+        for place, block in enumerate(blocks):
+            exact = block + remainders[place] if rest else block
             if self._adam.weight_decay:
-                block *= numbers[self._decay]
-            block -= piece
+                exact *= numbers[self._decay]
+            exact -= changes[place]
+            if rest:
+                round_into(block, remainders[place], exact)
 
     def finish(self, reached: Sequence[bool], scale: float) -> None:
         self._steps += 1
@@ -111,7 +117,7 @@ class AdamStepper(Stepper):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._steps = state["steps"]
-        for tensor, values in zip(self.state, np.array(state["moments"]), strict=True):
+        for tensor, values in zip(self.state, np.array(state["moments"]), strict=False):
             tensor.copy_(torch.from_numpy(values))
 
 
@@ -125,7 +131,8 @@ class TorchStepper(Stepper):
         if closure and closure.default is closure.empty:
             raise MethodError(f"gave {type(optimizer).__name__}, whose step needs a closure.")
         self._peaks = [group.get("lr") for group in optimizer.param_groups]
-        self.state = [parts[0].new_zeros(sum(part.numel() for part in parts))]
+        size = sum(part.numel() for part in parts)
+        self.state = [parts[0].new_zeros(size, dtype=working_dtype(parts))]
         self._gradients = views_like(self.state[0], parts)
 
     def step(
@@ -142,14 +149,15 @@ class TorchStepper(Stepper):
             if peak is not None:
                 group["lr"] = peak * scale
         for part, gradient, used in zip(self._parts, self._gradients, reached, strict=True):
-            part.grad = gradient if used else None
+            part.grad = gradient.to(part.dtype) if used else None
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def get_state(self) -> dict[str, Any]:
         """Without the optimizer's own settings, which the algorithm gives anew on each start."""
         state = copy.deepcopy(self._optimizer.state_dict()["state"])
-        state = tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, state)
+        # Loading gives each tensor the dtype of its parameter again.
+        state = tree_map(lambda x: torch.tensor(array_of(x)) if isinstance(x, Tensor) else x, state)
         return {"kind": self.kind, "state": state}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -183,6 +191,11 @@ def shares_of(optimizers: Any, network: nn.Module) -> list[tuple[Any, dict[str, 
     shares: list[dict[str, nn.Parameter]] = [{} for _ in listed]
     for part, name in names.items():
         if part.requires_grad:
+            if part.is_complex():
+                raise MethodError(
+                    f"cannot train the complex parameter {name!r}. Store it as real pairs, and "
+                    "read those with torch.view_as_complex."
+                )
             if (owner := owners.get(part, rest)) is None:
                 raise MethodError(
                     f"gave the parameter {name!r} to no optimizer. Add Adam(), which takes the "

@@ -1,8 +1,7 @@
 """One update: loss, gradient, clipping, optimizers and target, as a pure function of tensors."""
 
-import copy
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +13,18 @@ from everyturn.errors import UsageError
 from everyturn.learning.algorithm import Algorithm, Loss, PeriodicCopy, Polyak, Update
 from everyturn.learning.optimizers import Adam, AdamStepper, Stepper, TorchStepper, shares_of
 from everyturn.learning.peers import ALONE, Peers
-from everyturn.learning.weights import Weights, runs_of, views_like
+from everyturn.learning.weights import (
+    Weights,
+    is_coarse,
+    round_into,
+    runs_of,
+    views_like,
+    working_dtype,
+)
 from everyturn.models.batches import Batch, MethodError
-from everyturn.models.encoders import Encoder, LeafEncoder
-from everyturn.models.layers import MLP
+from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
+from everyturn.models.layers import MLP, PopArt
+from everyturn.models.modules import Structure, copy_of, hooked, load_weights, weights_of
 from everyturn.storage.format1 import optimizer_state
 
 
@@ -57,23 +64,47 @@ class Updater:
             raise error.within(self.name, "optimizer") from None
         self.facts = Update(self.target and self.target.network)
         self._polyak = self._following if isinstance(self._following, Polyak) else None
+        self._remainders: dict[int, int] = {}  # of each coarse target block, its place in `tensors`
+        for place, block in enumerate(self.weights.blocks if self._polyak else ()):
+            if is_coarse(block):
+                self._remainders[place] = len(self.tensors)
+                self.tensors.append(torch.zeros_like(block, dtype=torch.float32))
         # The target moves last, so it is part of a graph only if every optimizer is.
         self._whole = all(isinstance(each.stepper, AdamStepper) for each in self._groups)
-        self.updates = 0
+        self.updates, self._dtype = 0, working_dtype(self.weights.parts)
         self.prioritized = False  # if so, the rows' weights add up to less than 1
         self.graph: Callable[[dict[str, Any], dict[str, float]], Result] | None = None
         self.recent: deque[Result] = deque(maxlen=16)  # of the updates that reported
-        _, *parts = network.modules()
+        # A declaration covers what the algorithm built, but not a user's model or global hooks.
+        self.pure = vars(type(algorithm)).get("pure_loss", False) and not any(
+            isinstance(each, CustomEncoder) or hooked(each) for each in network.modules()
+        )
+        self._survey()
+
+    def _survey(self) -> None:
+        network = self.weights.network
+        _, *parts = modules = list(network.modules())
         # Switching between training and evaluation is slow, and our own layers ignore it.
-        self._modeless = all(isinstance(x, MLP | LeafEncoder | nn.ModuleList) for x in parts)
-        self._frozen = _frozen_parts(network)
+        self._modeless = {*map(type, parts)} <= _MODELESS and not any(map(hooked, modules))
+        self._frozen, self.structure = _frozen_parts(network), Structure(network)
+
+    def _follow_changes(self) -> None:
+        """Learn with the layers and hooks that the network has now, since those are what acts."""
+        self.weights.take_over()
+        if old := self.target:
+            self.target = new = _target_of(self.weights.network, self.weights.runs)
+            shapes = {name: each.shape for name, each in new.network.state_dict().items()}
+            kept = {k: x for k, x in old.network.state_dict().items() if shapes.get(k) == x.shape}
+            new.network.load_state_dict(new.network.state_dict() | kept, strict=False)
+            self.tensors[len(new.blocks) : 2 * len(new.blocks)] = new.blocks
+            self.facts._target = new.network
+        self.pure = False
+        self._survey()
 
     def _lay_out(self, network: nn.Module, shares: list[tuple[Any, dict[str, Any]]]) -> None:
         runs = [runs_of(share) for _, share in shares]
         every_run = [run for each in runs for run in each]
-        self.target = None
-        if self._following:
-            self.target = Weights(copy.deepcopy(network).requires_grad_(False), every_run)
+        self.target = _target_of(network, every_run) if self._following else None
         self.weights = Weights(network, every_run)
         self.tensors = self.weights.blocks + (self.target.blocks if self.target else [])
         self._groups, parts, blocks = list[_Group](), slice(0), slice(0)
@@ -97,6 +128,8 @@ class Updater:
         Among several learners, its gradient counts in proportion to `rows`. With 0, it reads no
         batch, and takes part in the update of the others.
         """
+        if self.structure.changed():
+            self._follow_changes()
         network = self.weights.network
         if self._modeless:
             vars(network)["training"] = True
@@ -130,7 +163,7 @@ class Updater:
         for group in self._groups:
             numbers |= group.stepper.numbers(lr, scale)
         if not rows:
-            nothing = torch.zeros_like(torch.cat(self.weights.blocks))
+            nothing = torch.zeros_like(torch.cat(self.weights.blocks), dtype=self._dtype)
             result = Result([nothing], (), [False] * len(self.weights.parts))
         elif self.graph:
             result = self.graph(batch, numbers)
@@ -184,7 +217,7 @@ class Updater:
             pairs = zip(parts, gradients, strict=True)
             gradients = [torch.zeros_like(part) if each is None else each for part, each in pairs]
         if self._peers.size > 1:
-            reports.append(_joined(gradients))
+            reports.append(_joined(gradients, self._dtype))
         else:
             self._descend(tensors, gradients, reached, numbers)
         return Result(reports, tuple(loss.metrics), reached)
@@ -206,7 +239,7 @@ class Updater:
         """An optimizer stands still if the loss reaches none of its parameters."""
         for stepper, mine, blocks, state in self._groups:
             if True in reached[mine]:
-                gradient = _joined(gradients[mine])
+                gradient = _joined(gradients[mine], tensors[state.start].dtype)
                 if most := self._algorithm.max_grad_norm:
                     gradient *= gradient.dot(gradient).rsqrt_().mul_(most).clamp_max_(1)
                 stepper.step(gradient, tensors[blocks], tensors[state], numbers)
@@ -215,7 +248,12 @@ class Updater:
 
     def _move_target(self, tensors: list[Tensor], tau: float) -> None:
         for place in range(count := len(self.weights.blocks)):
-            tensors[count + place].lerp_(tensors[place], tau)
+            slow, fast = tensors[count + place], tensors[place]
+            if place in self._remainders:
+                remainder = tensors[self._remainders[place]]
+                round_into(slow, remainder, (slow + remainder).lerp_(fast.float(), tau))
+            else:
+                slow.lerp_(fast, tau)
 
     def _copy_to_target(self) -> None:
         if self.target:
@@ -230,15 +268,17 @@ class Updater:
 
     def total_weight(self) -> float:
         """The sum of all weights, which shows whether each is finite."""
-        return sum(block.sum().item() for block in self.weights.blocks)
+        return sum(block.sum(dtype=self._dtype).item() for block in self.weights.blocks)
 
     def get_state(self) -> dict[str, Any]:
         """All but the weights, which belong to the policy."""
         optimizers = [group.stepper.get_state() for group in self._groups]
         state = {"updates": self.updates, "optimizers": optimizers}
         if self.target:
-            weights = self.target.network.state_dict()
-            state["target"] = {name: each.cpu().numpy().copy() for name, each in weights.items()}
+            state["target"] = weights_of(self.target.network)
+        if self._remainders:
+            kept = [self.tensors[place] for place in self._remainders.values()]
+            state["target_remainders"] = [each.cpu().numpy().copy() for each in kept]
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -253,11 +293,18 @@ class Updater:
         for group, each in zip(self._groups, stored, strict=True):
             group.stepper.set_state(each)
         if self.target and "target" in state:
-            weights = {name: torch.tensor(each) for name, each in state["target"].items()}
-            self.target.network.load_state_dict(weights)
+            load_weights(self.target.network, state["target"])
+        remainders = state.get("target_remainders", ())  # only a coarse target has them
+        for place, values in zip(self._remainders.values(), remainders, strict=False):
+            self.tensors[place].copy_(torch.tensor(values))
 
 
+_MODELESS = {MLP, PopArt, LeafEncoder, nn.ModuleList}
 _UNREACHED = "reaches no parameter. Compute it from `net`, outside of torch.no_grad()."
+
+
+def _target_of(network: nn.Module, runs: Sequence[Sequence[str]]) -> Weights:
+    return Weights(copy_of(network).requires_grad_(False), runs)
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:
@@ -308,11 +355,12 @@ def _reports(loss: Loss, batch: Batch, prioritized: bool) -> list[Tensor]:
     return [torch.stack(found), loss.priorities.detach()]
 
 
-def _joined(gradients: Any) -> Tensor:
+def _joined(gradients: Any, dtype: torch.dtype) -> Tensor:
     """A new vector."""
     if len(gradients) == 1:
-        return gradients[0].flatten().clone()
-    return torch._utils._flatten_dense_tensors(gradients)
+        return gradients[0].flatten().to(dtype, copy=True)
+    joined = torch._utils._flatten_dense_tensors(gradients)
+    return joined if joined.dtype is dtype else joined.to(dtype)
 
 
 def _described(states: list[Mapping[str, Any]]) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from everyturn.errors import UsageError
-from everyturn.models.layers import MLP, PopArt
+from everyturn.models.layers import PopArt
 
 _HOMES = WeakIdKeyDictionary()  # the vector that each parameter is a view of, and where it starts
 
@@ -21,14 +21,19 @@ class Weights:
     """
 
     def __init__(self, network: nn.Module, runs: Sequence[Sequence[str]]) -> None:
-        self.network, self.names = network, [name for run in runs for name in run]
-        self._runs = [[network.get_parameter(name) for name in run] for run in runs]
-        self.parts = [part for run in self._runs for part in run]
+        self.network, self.runs = network, runs
+        self.names = [name for run in runs for name in run]
+        self._survey()
         self.blocks = [_block(run) for run in self._runs]
         self._addresses = [*map(Tensor.data_ptr, self.parts)]
         if any(block.is_cuda for block in self.blocks):
             # cuDNN advises flatten_parameters(), which would take the weights out of their block.
             warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+
+    def _survey(self) -> None:
+        network = self.network
+        self._runs = [[network.get_parameter(name) for name in run] for run in self.runs]
+        self.parts = [part for run in self._runs for part in run]
         self._value_heads = [each for each in network.modules() if isinstance(each, PopArt)]
         # Each tensor by its owner and key, since a layer may replace it.
         modules, placed = list(network.modules()), set(self.parts)
@@ -39,6 +44,21 @@ class Weights:
             for key, part in each._parameters.items()
             if part not in placed
         ]
+
+    def take_over(self) -> None:
+        """After a change to the network, give each new parameter the place of its namesake."""
+        trainable = {name for name, x in self.network.named_parameters() if x.requires_grad}
+        if differing := sorted(trainable ^ set(self.names)):
+            raise UsageError(
+                f"The parameters {differing!s:.200} were added, removed, frozen or unfrozen after "
+                "the optimizer was built. Make that change in the model or in the algorithm's "
+                "network(). To keep the trained weights, begin a new run with start_from=."
+            )
+        homes = [_HOMES[part] for part in self.parts]
+        self._survey()
+        self.rebind()
+        for part, home in zip(self.parts, homes, strict=True):
+            _HOMES[part] = home
 
     def split(self, blocks: Sequence[Tensor]) -> list[Tensor]:
         """Views of vectors like `blocks`, in the shapes of `parts`."""
@@ -51,12 +71,12 @@ class Weights:
             return
         views, values = self.split(self.blocks), [part.detach().clone() for part in self.parts]
         for name, part, view, value in zip(self.names, self.parts, views, values, strict=True):
-            if value.shape != view.shape:
-                raise UsageError(f"The parameter {name!r} must keep the shape {list(view.shape)}.")
+            if (value.shape, value.dtype) != (view.shape, view.dtype):
+                raise UsageError(
+                    f"The parameter {name!r} must keep the shape {list(view.shape)} and the dtype "
+                    f"{view.dtype}."
+                )
             part.data = view.copy_(value)
-        for module in self.network.modules():
-            if isinstance(module, MLP):
-                module._live = 0, []
 
     def buffers(self) -> list[Tensor]:
         return [each for owner, key in self.buffer_slots if (each := owner[key]) is not None]
@@ -81,16 +101,32 @@ def views_like(vector: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 
+def working_dtype(parts: Sequence[Tensor]) -> torch.dtype:
+    """The dtype for the gradients and moments of `parts`, which is at least float32."""
+    return torch.float64 if any(x.dtype is torch.float64 for x in parts) else torch.float32
+
+
+def is_coarse(tensor: Tensor) -> bool:
+    """Whether its dtype, such as bfloat16, would round away a typical step of training."""
+    return tensor.element_size() < 4
+
+
+def round_into(block: Tensor, remainder: Tensor, exact: Tensor) -> None:
+    """Keep what a coarse `block` cannot hold of `exact`, so that small steps still add up."""
+    block.copy_(exact)
+    remainder.copy_(exact - block)
+
+
 def runs_of(parts: dict[str, Any]) -> list[list[str]]:
     """The names of `parts` in order, cut wherever the next cannot share a block with the last."""
     runs: list[list[str]] = []
     expected: Any = object()
     for name, part in parts.items():
         home = _home(part)
-        if (home and (id(home[0]), home[1])) != expected:
+        if (part.dtype, home and (id(home[0]), home[1])) != expected:
             runs.append([])
         runs[-1].append(name)
-        expected = home and (id(home[0]), home[1] + part.numel())
+        expected = part.dtype, home and (id(home[0]), home[1] + part.numel())
     return runs
 
 

@@ -13,10 +13,16 @@ from everyturn.experience.views import RESERVED
 from everyturn.models.action_head import draw_in_stages
 from everyturn.models.actions import CONTINUOUS, DISCRETE, ILLEGAL, ActionCode
 from everyturn.models.batches import CPU, Batch, MethodError, as_tensors
-from everyturn.models.distributions import draw_discrete, draw_normal, log_sum_exp, squashed
+from everyturn.models.distributions import (
+    Distribution,
+    draw_discrete,
+    draw_normal,
+    log_sum_exp,
+    squashed,
+)
 from everyturn.models.encoders import Encoder
-from everyturn.models.layers import MLP
-from everyturn.models.networks import Network
+from everyturn.models.modules import array_of
+from everyturn.models.networks import StochasticNetwork, sole_mlp
 from everyturn.search.games import Games
 from everyturn.spaces.layout import Array, Tree
 from everyturn.spaces.masks import MASK
@@ -41,20 +47,19 @@ class Inference:
         self.actor: Callable[[Decision], Chosen] = algorithm.actor(network)
         if not callable(self.actor):
             raise UsageError(f"{self.name}.actor must return a function, not {self.actor!r:.60}.")
-        self._mlp = None if self.tracing else _sole_mlp(network)
 
     def place(self, device: torch.device) -> None:
         device = torch.empty(0, device=device).device  # with its index
         for part in self.network.modules():  # moving a shared LSTM again would repack its weights
             if any(x.device != device for x in [*part.parameters(False), *part.buffers(False)]):
                 part._apply(lambda x: x.to(device), recurse=False)
-        self.device, self._mlp = device, self._mlp if device == CPU else None
+        self.device = device
 
     def tensors(self, arrays: Tree) -> Tree:
         return as_tensors(arrays, self.device)
 
     def array(self, values: Any) -> Any:
-        return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+        return array_of(values) if isinstance(values, Tensor) else np.asarray(values)
 
     def batch(self, seen: Mapping[str, Any]) -> Batch:
         arrays = {name: seen[name] for name in (MASK, STATE_IN) if name in seen}
@@ -62,23 +67,14 @@ class Inference:
 
     def outputs(self, seen: Any) -> tuple[Array, Array | None]:
         """What the network gives for one step of N agents, and their next state."""
-        if self._mlp is not None:
-            return self._mlp.in_numpy(self.encoder.inputs(seen)["flat"]), None
+        head = None if self.tracing else sole_mlp(self.network)
+        if head and (found := head.in_numpy(self.encoder.inputs(seen)["flat"])) is not None:
+            return found, None
         with torch.no_grad():
             outputs = self.network(batch := self.batch(seen))
         if not isinstance(outputs, Tensor):
             raise MethodError(f"read outputs, but the network gave {outputs!r:.60}, not a tensor.")
         return self.array(outputs), self.array(batch[STATE_OUT]) if self.recurrent else None
-
-
-def _sole_mlp(network: Any) -> MLP | None:
-    """The head, if that is all that the network computes when it acts."""
-    plain = (
-        all(getattr(type(network), x, None) is vars(Network)[x] for x in ("forward", "features"))
-        and getattr(network.encoder, "weightless", False)
-        and not network.state_size
-    )
-    return network.actor if plain and type(network.actor) is MLP else None
 
 
 class Decision:
@@ -266,3 +262,23 @@ class Decision:
             return (best == np.arange(code.logits)) * 1.0
         logits = self._logits[:, 0].astype(float)
         return np.exp(logits - log_sum_exp(logits)[:, None])
+
+
+def sample_policy(net: Any, decision: Decision) -> Chosen:
+    """The default actor. It draws from the same distribution as a loss gets from the network."""
+    code = decision._inference.actions
+    if isinstance(net, StochasticNetwork) and not code.staged and _has_own_distribution(net):
+        with torch.no_grad():
+            policy = net.distribution(decision.batch)
+        if isinstance(policy, Distribution):
+            if type(policy).log_prob is not Distribution.log_prob:
+                raise MethodError(f"cannot draw from a {type(policy).__name__}. Override it.")
+            parts = [policy.log_probs[:, i, :count] for i, count in enumerate(code.counts)]
+            outputs = torch.cat([*parts, policy.mean] if code.continuous else parts, dim=1)
+            return decision.sample(decision._inference.array(outputs), policy.log_std)
+    log_std = getattr(net, "log_std", None) if code.continuous else None
+    return decision.sample(decision.outputs, log_std)
+
+
+def _has_own_distribution(net: StochasticNetwork) -> bool:
+    return getattr(net.distribution, "__func__", None) is not StochasticNetwork.distribution

@@ -131,7 +131,7 @@ class LeafEncoder(Encoder):
         if self.weightless:
             return inputs["flat"]
         features = [part(inputs[str(i)]) for i, part in enumerate(self.parts)]
-        return torch.cat([*features, inputs["flat"]] if self._flat else features, dim=1)
+        return torch.cat([*features, inputs["flat"]] if self._flat else features, dim=1).float()
 
     def items(self, inputs: Batch, path: Path) -> tuple[Tree, Tensor]:
         """The group of the set or of the graph's nodes at `path`, and their features [M, ITEM]."""
@@ -193,7 +193,9 @@ class CustomEncoder(Encoder):
         return {name: batch[prefix + name] for name in self._columns}
 
     def forward(self, inputs: Batch) -> Any:
-        return self.model(inputs)
+        """The features and any state are float32, whatever the model computes in."""
+        result = self.model(inputs)
+        return tuple(each.float() for each in result) if self.state_size else result.float()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

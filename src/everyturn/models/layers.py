@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from everyturn.errors import UsageError
+from everyturn.models.modules import array_of, dtype_of
 from everyturn.models.tanh import tanh_
 from everyturn.spaces.layout import Array
 
@@ -48,15 +49,22 @@ class MLP(nn.Module):
             weight = torch.stack(weights) if copies else weights[0]
             self.register_parameter(f"weight{i}", nn.Parameter(weight))
             self.register_parameter(f"bias{i}", nn.Parameter(bias))
-        self._live: tuple[int, list[tuple[Array, Array]]] = 0, []
+        self._names = list(self._parameters)
+        self._live: tuple[list[int], list[tuple[Array, Array]]] = [], []
 
     def tensors(self) -> list[Any]:
-        """Weight, bias, weight, bias, ..."""
-        return list(self._parameters.values())
+        """Weight, bias, weight, bias, ... A parametrization makes one a computed attribute."""
+        own = self._parameters
+        return [own[name] if name in own else getattr(self, name) for name in self._names]
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """With `frozen`, gradients reach `x` but not the weights."""
         tensors = [each.detach() for each in self.tensors()] if frozen else self.tensors()
+        if x.dtype is not tensors[0].dtype:
+            return self._through(x.to(tensors[0].dtype), tensors).float()
+        return self._through(x, tensors)
+
+    def _through(self, x: Tensor, tensors: list[Tensor]) -> Tensor:
         affine: Any = torch.baddbmm if self.copies else torch.addmm
         x = x.expand(self.copies, -1, -1) if self.copies else x
         for i in range(0, len(tensors) - 2, 2):
@@ -64,16 +72,16 @@ class MLP(nn.Module):
             x = tanh_(x) if self.tanh else x.relu_()
         return affine(tensors[-1], x, tensors[-2])
 
-    def in_numpy(self, x: Array) -> Array:
-        """`forward` on views of the live weights. For a few rows it is several times quicker."""
-        address = self._parameters["weight0"].data_ptr()  # type: ignore[union-attr]
-        if self._live[0] != address:
-            arrays = [each.detach().numpy() for each in self.tensors()]
-            # Broadcasting a row costs less than broadcasting a vector.
-            self._live = (
-                address,
-                [(arrays[i], arrays[i + 1][None]) for i in range(0, len(arrays), 2)],
-            )
+    def in_numpy(self, x: Array) -> Array | None:
+        """`forward` on views of the live weights. For a few rows it is several times quicker.
+
+        It gives None for any but a single network of float32 weights on the CPU.
+        """
+        addresses = [*map(Tensor.data_ptr, self._parameters.values())]  # type: ignore[arg-type]
+        if self._live[0] != addresses:
+            self._live = addresses, self._views()
+        if not self._live[1]:
+            return None
         *hidden, (last_weight, last_bias) = self._live[1]
         for weight, bias in hidden:
             x = x.dot(weight)
@@ -83,8 +91,16 @@ class MLP(nn.Module):
         x += last_bias
         return x
 
+    def _views(self) -> list[tuple[Array, Array]]:
+        tensors = self.tensors()
+        if self.copies or not all(x.is_cpu and x.dtype is torch.float32 for x in tensors):
+            return []
+        arrays = [each.detach().numpy() for each in tensors]
+        # Broadcasting a row costs less than broadcasting a vector.
+        return [(arrays[i], arrays[i + 1][None]) for i in range(0, len(arrays), 2)]
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_live": (0, [])}
+        return self.__dict__ | {"_live": ([], [])}
 
 
 class PopArt(MLP):
@@ -111,7 +127,7 @@ class PopArt(MLP):
     @torch.no_grad()
     def adapt(self, returns: Tensor) -> None:
         """Update the running mean and scale from `returns` [N], and preserve the predictions."""
-        (mean, deviation), seen = self.moments.tolist(), returns.numpy(force=True)
+        (mean, deviation), seen = self.moments.tolist(), array_of(returns)
         share, gap = 0.1 if deviation else 1.0, float(seen.mean()) - mean
         variance = (1 - share) * (deviation**2 + share * gap**2) + share * float(seen.var())
         self._rescale(mean + share * gap, max(variance**0.5, 1e-4))
@@ -119,8 +135,10 @@ class PopArt(MLP):
     @torch.no_grad()
     def _rescale(self, new_mean: float, new_deviation: float) -> None:
         mean, deviation = self.moments.tolist()
-        if deviation and (mean, deviation) != (new_mean, new_deviation):
-            weight, bias = self.tensors()[-2:]
+        # A last layer that a parametrization computes cannot be rescaled, and has to learn anew.
+        weight, bias = map(self._parameters.get, self._names[-2:])
+        moved = deviation and (mean, deviation) != (new_mean, new_deviation)
+        if moved and weight is not None and bias is not None:
             weight.mul_(deviation / new_deviation)
             bias.mul_(deviation).add_(mean - new_mean).div_(new_deviation)
         self.moments.copy_(torch.tensor([new_mean, new_deviation]))
@@ -153,7 +171,8 @@ class CNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.movedim((self.axis + 1, self.axis + 2), (-2, -1))
-        return self.layers(images.reshape(-1, self.channels, *self.sides).float() * self.scale)
+        images = images.reshape(-1, self.channels, *self.sides).float() * self.scale
+        return self.layers(images.to(dtype_of(self)))
 
 
 class Embeddings(nn.Module):

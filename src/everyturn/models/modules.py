@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,9 @@ from everyturn.spaces.layout import Array
 
 _Module = TypeVar("_Module", bound=nn.Module)
 GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
+_TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+_OWN_FORWARD = methodcaller("get", "forward")
+_HOW_IT_LEARNS = attrgetter("requires_grad", "_backward_hooks")
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
@@ -26,6 +31,11 @@ def copy_of(network: _Module) -> _Module:
     attributes = (each for module in network.modules() for each in vars(module).values())
     computed = (each for each in attributes if isinstance(each, Tensor) and not each.is_leaf)
     return copy.deepcopy(network, {id(each): each.detach().clone() for each in computed})
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """That of its first parameter, which is what its input needs."""
+    return next(module.parameters()).dtype
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -52,3 +62,25 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
         tensor = torch.tensor(values)
         tensors[name] = torch.view_as_complex(tensor) if name in pairs else tensor
     module.load_state_dict(tensors)
+
+
+class Structure:
+    """The parts, parameters and hooks of a network, as they are now."""
+
+    def __init__(self, network: nn.Module) -> None:
+        modules = list(network.modules())
+        tables = [*GLOBAL_HOOKS, *(vars(each)[name] for each in modules for name in _TABLES)]
+        self._tables, self._attributes = [x.values() for x in tables], [*map(vars, modules)]
+        self._parameters = list(network.parameters())
+        self._held = [*chain(*self._tables)]  # so that no other object gets one of their ids
+        self._marks = self._now()
+
+    def changed(self) -> bool:
+        return self._now() != self._marks
+
+    def _now(self) -> list[Any]:
+        return [
+            *map(id, chain(*self._tables)),
+            *map(_OWN_FORWARD, self._attributes),
+            *map(_HOW_IT_LEARNS, self._parameters),
+        ]

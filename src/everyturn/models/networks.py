@@ -14,9 +14,9 @@ from everyturn.models.action_head import ActionHead
 from everyturn.models.actions import CONTINUOUS, DISCRETE, ActionCode
 from everyturn.models.batches import Batch
 from everyturn.models.distributions import Distribution
-from everyturn.models.encoders import Encoder
+from everyturn.models.encoders import Encoder, LeafEncoder
 from everyturn.models.layers import MLP, PopArt, require_modest
-from everyturn.models.modules import hooked
+from everyturn.models.modules import dtype_of, hooked
 from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import leaf_name, tree_map
@@ -152,10 +152,12 @@ class Network(nn.Module):
     def _unroll(self, inputs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
         count = state.shape[0]
         if self.lstm is not None:
-            features = self.encoder(inputs)
-            first = tuple(part.contiguous() for part in state[None].chunk(2, dim=2))
-            outputs, last = self.lstm(features.reshape(-1, count, self.encoder.width), first)
-            return torch.cat([features, outputs.flatten(0, 1)], dim=1), torch.cat(last, dim=2)[0]
+            features, dtype = self.encoder(inputs), dtype_of(self.lstm)
+            first = tuple(part.contiguous() for part in state.to(dtype)[None].chunk(2, dim=2))
+            steps = features.to(dtype).reshape(-1, count, self.encoder.width)
+            outputs, last = self.lstm(steps, first)
+            features = torch.cat([features, outputs.flatten(0, 1).float()], dim=1)
+            return features, torch.cat(last, dim=2)[0].float()
         length = len(optree.tree_leaves(inputs)[0]) // count
         steps = tree_map(lambda leaf: leaf.reshape(length, count, *leaf.shape[1:]), inputs)
         found = []
@@ -166,7 +168,18 @@ class Network(nn.Module):
         return torch.cat(found), state
 
 
-_FORWARD, _CALL = Network.forward, Network.__call__
+_FORWARD, _CALL, _FEATURES = Network.forward, Network.__call__, Network.features
+
+
+def sole_mlp(network: Any) -> MLP | None:
+    """The head, if that is all that calling the network computes at this moment."""
+    if not (isinstance(network, Network) and network._is_plain()) or network.state_size:
+        return None
+    encoder, head = network._modules.get("encoder"), network._modules.get("actor")
+    if type(encoder) is not LeafEncoder or type(head) is not MLP or hooked(encoder) or hooked(head):
+        return None
+    plain = type(network).features is _FEATURES and "features" not in vars(network)
+    return head if plain and encoder.weightless else None
 
 
 class StochasticNetwork(Network):

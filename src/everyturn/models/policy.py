@@ -25,6 +25,7 @@ from everyturn.models.acting import Decision, Inference
 from everyturn.models.action_head import ActionHead
 from everyturn.models.actions import ActionCode
 from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
+from everyturn.models.modules import copy_of, load_weights, weights_of
 from everyturn.models.networks import Spec, StochasticNetwork
 from everyturn.models.searching import network_search
 from everyturn.models.sets import ItemEncoder, TextEncoder
@@ -113,7 +114,7 @@ class Policy(Actor):
                 "scales those by the bounds of their Box.",
                 stacklevel=2,
             )
-        self.network = (copy.deepcopy(network) if private else network).eval()
+        self.network = (copy_of(network) if private else network).eval()
         self.inference = Inference(algorithm, self.network, self.encoder, self.actions)
         self.views, self.state_size = dict(views), int(getattr(network, "state_size", 0))
         if self.state_size:
@@ -252,9 +253,8 @@ class Policy(Actor):
 
     def get_state(self) -> dict[str, Any]:
         """Copies, as arrays and plain values."""
-        weights = self.network.state_dict()
         return {
-            "weights": {name: each.cpu().numpy().copy() for name, each in weights.items()},
+            "weights": weights_of(self.network),
             "connectors": copy.deepcopy(self.pipelines.get_state()),
             "scheduled": dict(self.scheduled),
             "masked": self.masked,
@@ -262,8 +262,7 @@ class Policy(Actor):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         try:
-            weights = {name: torch.tensor(each) for name, each in state["weights"].items()}
-            self.network.load_state_dict(weights)
+            load_weights(self.network, state["weights"])
         except RuntimeError as error:
             raise UsageError(
                 f"The stored weights do not fit the model of policy {self.name!r}. {error}"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from everyturn.models.layers import MLP
+from everyturn.models.modules import dtype_of
 from everyturn.models.ragged import Ragged, laid_out, of_owner, pooled
 from everyturn.spaces import changing
 from everyturn.spaces.layout import Array, Layout, Tree
@@ -107,19 +108,20 @@ class GraphEncoder(ItemEncoder):
 
     def items(self, groups: tuple[Tree, ...]) -> Tensor:
         nodes, edges = groups
-        state = self.layers(self._features(0, nodes))
+        dtype = dtype_of(self.of_edges)
+        state = self.layers(self._features(0, nodes)).to(dtype)
         real = (edges["owners"] < edges["counts"].shape[0])[:, None]
         links = edges["items"]["links"] + of_owner(edges, nodes["firsts"])[:, None]
         size, half = state.shape[0], ITEM // 2
         # Each edge twice: half of a message's width goes along it, and half against it.
         senders = (links * real * 2 + torch.arange(2, device=links.device)).flatten()
         receivers = (links.flip(1).where(real, size) * 2).flatten() + senders % 2
-        by_edge = self.of_edges(self._features(1, edges)).reshape(-1, half)
+        by_edge = self.of_edges(self._features(1, edges).to(dtype)).reshape(-1, half)
         for message, update in zip(self.messages, self.updates, strict=True):
             sent = (message(state).reshape(-1, half).index_select(0, senders) + by_edge).relu()
             heard = pooled(sent, receivers.clamp(max=2 * size), 2 * size).reshape(-1, ITEM)
             state = self.norm(state + update(torch.cat([state, heard], dim=1)).relu())
-        return state.relu()
+        return state.relu().float()
 
 
 class CaseEncoder(ItemEncoder):
