@@ -1,18 +1,64 @@
 """Loops over rows, compiled by Numba when they are first called."""
 
+import contextlib
+import hashlib
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core import caching, serialize
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function`, and keep the result on disk if a folder for that can be written.
+    """Compile `function`, and keep the result on disk if that is possible.
 
     The cache notices changes to the function's own file alone, so kernels that call each other
     stand in one file.
     """
-    try:
-        return numba.njit(cache=True)(function)
-    except RuntimeError:
-        return numba.njit(function)
+    compiled = numba.njit(function)
+    with contextlib.suppress(Exception):  # as where no folder can be written
+        compiled._cache = _OptionalCache(function)
+    return compiled
+
+
+class _OptionalCache(caching.FunctionCache):
+    """Where Numba's own cache raises an error, this one misses."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file: Any = _CheckedFiles(self._cache_file)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()  # a damaged index would prevent the next save
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(sig, data)
+
+
+class _CheckedFiles:
+    """Stores machine code with a checksum, since damaged code would crash or compute wrongly.
+
+    The sum covers the key and the source's version too: after a failed write, the index points
+    at a file that was written for others.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._files, self.flush, self._source = files, files.flush, files._source_stamp
+
+    def _checksum(self, key: Any, content: bytes) -> bytes:
+        return hashlib.sha256(repr((self._source, key)).encode() + content).digest()
+
+    def save(self, key: Any, data: Any) -> None:
+        content = serialize.dumps(data)
+        self._files.save(key, (self._checksum(key, content), content))
+
+    def load(self, key: Any) -> Any:
+        checksum, content = self._files.load(key) or (None, b"")
+        return pickle.loads(content) if checksum == self._checksum(key, content) else None
