@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -62,7 +62,7 @@ class Factory:
         if self.copies:
             indices = indices._replace(vector_index=indices.vector_index % self.copies)
         if isinstance(self.env, str):
-            return _make(self.env.strip(), self.args, indices)
+            return _make(self.env, self.args, indices)
         return construct(self.env, self.args, indices)
 
 
@@ -81,10 +81,28 @@ def indexed(factory: Callable[[], Any], **indices: int) -> Factory:
     return dataclasses.replace(factory, indices=factory.indices._replace(**indices))
 
 
+class _Id(NamedTuple):
+    """An id is a `name`, which at most one of the other fields says where to find."""
+
+    name: str  # it has no colon, at which Gymnasium would import, unless it is a library's
+    library: str = ""  # one of `_LIBRARIES`
+    package: str = ""  # one of `_REGISTRARS`
+    module: str = ""  # any other
+
+
+def _parse(env_id: str) -> _Id:
+    prefix, colon, name = env_id.strip().partition(":")
+    if colon and prefix in _LIBRARIES:
+        return _Id(name, library=prefix)
+    prefix, _, name = env_id.strip().rpartition(":")
+    if (package := _registrar(name)) and prefix in ("", package):
+        return _Id(name, package=package)
+    return _Id(name, module=prefix)
+
+
 def names_user_code(env_id: str) -> bool:
     """Whether making `env_id` imports a module of the user's choosing."""
-    module, colon, name = env_id.partition(":")
-    return bool(colon) and module not in _LIBRARIES and module != _registrar(name)
+    return bool(_parse(env_id).module)
 
 
 def _registrar(name: str) -> str | None:
@@ -92,11 +110,10 @@ def _registrar(name: str) -> str | None:
 
 
 def _make(env_id: str, args: dict[str, Any], indices: Indices) -> Any:
-    library, colon, name = env_id.partition(":")
-    if colon and library in _LIBRARIES:
-        found: EnvSource = _LIBRARIES[library](name)
-    else:
-        found = _from_module(*env_id.rpartition(":")[::2])
+    name, library, package, module = _parse(env_id)
+    if package and not _ids_called(name):  # or else it may be the user's own
+        _register(package)
+    found = _LIBRARIES[library](name) if library else _from_module(module, name)
     try:
         if isinstance(found, str):
             return _gymnasium(found, args, indices)
@@ -146,10 +163,6 @@ def _register(package: str) -> None:
 
 def _from_module(module: str, name: str) -> EnvSource:
     """A function or class of the module, or else the name of a registered Gymnasium id."""
-    if (package := _registrar(name)) and module in ("", package):
-        if not _ids_called(name):  # or else it may be the user's own
-            _register(package)
-        module = ""
     own: list[str] = []
     if module:
         try:
