@@ -112,7 +112,8 @@ def correlated_return(kind, seed):
     np.random.seed(seed)
     with et.Trainer(kind, action_order=True, seed=seed) as trainer:
         trainer.train(100_000)
-        return trainer.evaluate(5000)["return"]
+        np.random.seed(100)  # every seed is scored on the same episodes
+        return trainer.evaluate(5000, seed=100)["return"]
 
 
 def main(names):
