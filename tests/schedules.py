@@ -11,6 +11,7 @@ Nothing here imports everyturn: the ledger is the oracle that the library is com
 """
 
 import copy
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -42,13 +43,23 @@ class Schedule:
     Every observation is unique: it begins with the environment's `number` and a serial number.
     `masks` is None, "info" or "obs". `transcripts` holds the ticks of each episode so far.
     With `mixed_flags`, agents also leave by their own flags on a tick that terminates "__all__".
+    Nobody is paid more than `grace` ticks after its end.
     """
 
     def __init__(
-        self, seed=0, number=0, nested=False, masks=None, longest=25, crowd=5, mixed_flags=False
+        self,
+        seed=0,
+        number=0,
+        nested=False,
+        masks=None,
+        longest=25,
+        crowd=5,
+        mixed_flags=False,
+        grace=math.inf,
     ):
         self.seed, self.number, self.nested, self.masks = seed, number, nested, masks
         self.longest, self.crowd, self.mixed_flags = longest, crowd, mixed_flags
+        self.grace = grace
         self.rng = np.random.default_rng([seed, number])
         self.transcripts = []
         self.serial = 0
@@ -73,7 +84,7 @@ class Schedule:
         self.transcripts.append([])
         self.ticks_left = self.rng.integers(1, self.longest + 1)
         self.eagerness = self.rng.choice([0.2, 0.5, 1.0])
-        self.names, self.arrays = [], {}
+        self.names, self.arrays, self.left_at = [], {}, {}
         self.live = [self._newcomer() for _ in range(self.rng.integers(1, 4))]
         obs, _, _, _, infos = self._answer({}, self.live, {}, {}, {})
         return obs, infos
@@ -85,6 +96,8 @@ class Schedule:
         chance = self._chance
         payees = [*self.names, self._name(len(self.names))]  # the last has not appeared yet
         rewards = {agent: int(self.rng.integers(-8, 9)) / 4 for agent in payees if chance(0.35)}
+        now = len(self.transcripts[-1])
+        rewards = {a: x for a, x in rewards.items() if now - self.left_at.get(a, now) <= self.grace}
         terminateds, truncateds = {"__all__": False}, {}
         self.ticks_left -= 1
         over = not self.ticks_left
@@ -103,6 +116,7 @@ class Schedule:
         for agent in leaving:
             flags = [(True, False), (False, True), (True, True)][self.rng.integers(3)]
             terminateds[agent], truncateds[agent] = flags
+            self.left_at[agent] = now
 
         self.live = [agent for agent in self.live if agent not in leaving]
         due = [agent for agent in self.live if chance(self.eagerness)]
@@ -215,6 +229,7 @@ class Step:
 
 def steps_of(ticks, late_rewards=False, episode=None):
     """Every step, closed or not, of one episode's transcript."""
+    patience = math.inf if late_rewards is True else int(late_rewards)
     steps, seen, latest, ended = [], {}, {}, set()
     for now, tick in enumerate(ticks):
         for agent, action in tick.actions.items():
@@ -241,10 +256,10 @@ def steps_of(ticks, late_rewards=False, episode=None):
                 _, step.new_obs, step.new_mask = seen[agent]
                 step.duration = now - step.tick
                 step.terminated, step.truncated = terminated, truncated and not terminated
-                step.closed = not (ends and late_rewards)
-        if ended == seen.keys():
-            for step in latest.values():
-                step.closed = True
+                step.closed = not ends
+        for agent in ended & latest.keys():
+            step = latest[agent]
+            step.closed = ended == seen.keys() or now - step.tick - step.duration >= patience
     return steps
 
 

@@ -25,11 +25,11 @@ class Seated(Schedules):
         return game
 
 
-@pytest.mark.filterwarnings("ignore:.*late_rewards")
-@pytest.mark.parametrize("late_rewards", [False, True])
+@pytest.mark.parametrize("late_rewards", [False, True, 2])
 @pytest.mark.parametrize("seed", range(8))
 def test_random_schedules_give_the_same_steps_as_arrays_and_as_dicts(seed, late_rewards):
-    games, twins = (Seated(seed, mixed_flags=True, **KINDS[seed % 4]) for _ in range(2))
+    kind = KINDS[seed % 4] | {"grace": 2 if late_rewards == 2 else 99}
+    games, twins = (Seated(seed, mixed_flags=True, **kind) for _ in range(2))
     options = {"num_envs": seed % 3 + 1, "seed": seed, "late_rewards": late_rewards}
     arrays, dicts = et.Runner(lambda: ScheduleArrays(games), **options), et.Runner(twins, **options)
     delivered = set()
@@ -78,9 +78,8 @@ def test_an_agent_that_ends_without_observing_keeps_its_last_info():
         tick.terminated, tick.observes = np.array([[False, True]]), np.array([[True, False]])
         tick.infos = {"score": np.array([[5, 7]])}
 
-    with pytest.warns(UserWarning, match="late_rewards"):
-        runner = et.Runner(lambda: Echo(leave), lambda agent, obs: obs["bit"])
-        episodes = runner.sample(30).episodes()
+    runner = et.Runner(lambda: Echo(leave), lambda agent, obs: obs["bit"])
+    episodes = runner.sample(30).episodes()
     assert episodes[0].agent_episodes["b"].get_infos(-1) == {"score": 7}
 
 

@@ -1,7 +1,6 @@
 """Atari, MinAtar and the other families of ids, images, and Gymnasium's normalising wrappers."""
 
 import sys
-import warnings
 
 import gymnasium
 import numpy as np
@@ -108,28 +107,53 @@ def normalized():
     return wrappers.TimeLimit(wrappers.NormalizeObservation(Toy()), 9)
 
 
-def frozen():
-    env = wrappers.NormalizeObservation(Toy())
+def frozen(env=None):
+    env = wrappers.NormalizeObservation(env or Toy())
     env.update_running_mean = False
     return env
 
 
+def carts():
+    return gymnasium.make_vec("CartPole-v1")
+
+
+class OwnScaling(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(Toy())
+        self.return_rms = wrappers.utils.RunningMeanStd()
+
+
+def only_the_second(config):
+    return normalized() if config.vector_index else Toy()
+
+
 @pytest.mark.parametrize(
-    ("make", "settings", "count"),
+    ("make", "settings", "remedy"),
     [
-        (normalized, {}, 1),
-        (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), {"processes": 1}, 1),
-        (lambda: gymnasium.vector.SyncVectorEnv([normalized]), {}, 1),
-        (lambda: gymnasium.vector.AsyncVectorEnv([normalized]), {}, 1),
-        (lambda: wrappers.vector.NormalizeObservation(gymnasium.make_vec("CartPole-v1")), {}, 1),
-        (lambda: gymnasium.vector.AsyncVectorEnv([Toy]), {}, 0),
-        (frozen, {}, 0),
+        (normalized, {}, "obs"),
+        (only_the_second, {"num_envs": 2}, "obs"),
+        (lambda: wrappers.NormalizeReward(Toy()), {"processes": 1}, "rewards"),
+        (lambda: frozen(wrappers.NormalizeReward(Toy())), {}, "rewards"),
+        (OwnScaling, {}, "rewards"),
+        (lambda: gymnasium.vector.SyncVectorEnv([Toy, normalized]), {}, "obs"),
+        (lambda: gymnasium.vector.AsyncVectorEnv([Toy, lambda: frozen(OwnScaling())]), {}, "rew"),
+        (lambda: wrappers.vector.NormalizeObservation(carts()), {}, "obs"),
+        (lambda: wrappers.vector.NormalizeReward(carts()), {}, "rewards"),
+        (
+            lambda: wrappers.vector.VectorizeTransformObservation(
+                carts(), wrappers.NormalizeObservation
+            ),
+            {},
+            "obs",
+        ),
     ],
 )
-def test_a_normalising_wrapper_warns_once(make, settings, count):
-    with warnings.catch_warnings(record=True, action="always") as caught:  # noqa: SIM117
-        with et.Trainer(make, et.PPO(**QUICK), **settings) as trainer:
-            trainer.train(16)
-            trainer.evaluate(2)
-    files = [each.filename for each in caught if "normalize_obs" in str(each.message)]
-    assert files == [__file__] * count
+def test_a_wrapper_with_running_statistics_is_refused(make, settings, remedy):
+    with pytest.raises(et.UsageError, match=f"running statistics.* normalize_{remedy}"):
+        et.Trainer(make, et.PPO(**QUICK), **settings)
+
+
+@pytest.mark.parametrize("make", [frozen, lambda: gymnasium.vector.AsyncVectorEnv([frozen])])
+def test_a_wrapper_with_frozen_statistics_may_stay(make):
+    with et.Runner(make) as runner:
+        assert runner.sample(3).agent_steps == 3

@@ -10,7 +10,6 @@ from tests.schedules import Schedules, check_views, key_of, keys_of, plain, row_
 from tests.toys import QUICK, Toy, counting, keeper, loaded
 
 
-@pytest.mark.filterwarnings("ignore:.*late_rewards")
 @pytest.mark.parametrize("seed", range(6))
 def test_a_view_is_the_same_everywhere_wherever_the_cuts_fall(seed, tmp_path):
     envs, views = Schedules(seed, nested=True), view_arguments(nested=True)

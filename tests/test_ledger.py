@@ -1,6 +1,5 @@
 """The runner delivers every decision exactly once, wherever the cuts fall."""
 
-import warnings
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -15,12 +14,11 @@ from tests.schedules import Schedules, check_row, check_views, keys_of, view_arg
 KINDS = [{}, {"nested": True}, {"masks": "info"}, {"nested": True, "masks": "obs"}]
 
 
-@pytest.mark.filterwarnings("ignore:.*late_rewards")
-@pytest.mark.parametrize("late_rewards", [False, True])
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("late_rewards", [False, True, 3])
+@pytest.mark.parametrize("seed", range(16))
 def test_rollouts_hold_the_steps_of_the_ledger(seed, late_rewards):
     rng, kind = np.random.default_rng(seed), KINDS[seed % 4]
-    envs = Schedules(seed, mixed_flags=True, **kind)
+    envs = Schedules(seed, mixed_flags=True, grace=3 if late_rewards == 3 else 99, **kind)
     views = {name: et.View(**each) for name, each in view_arguments(**kind).items()}
     views = views if seed % 3 else None
     num_envs = int(rng.integers(1, 5))
@@ -47,10 +45,9 @@ def test_rollouts_hold_the_steps_of_the_ledger(seed, late_rewards):
 
 def test_the_schedules_reach_every_kind_of_step():
     envs, kinds = Schedules(0, mixed_flags=True), Counter()
-    with pytest.warns(UserWarning, match="late_rewards=True"):
-        et.Runner(envs).sample(900)
+    et.Runner(envs).sample(900)
     late = envs.ledger(late_rewards=True)
-    for key, step in envs.ledger().items():
+    for key, step in envs.ledger(late_rewards=False).items():
         repeated = np.array_equal(step.obs, step.new_obs)
         kinds["terminated", repeated] += step.terminated
         kinds["truncated", repeated] += step.truncated
@@ -125,34 +122,6 @@ def test_agents_may_end_right_after_they_arrive(length):
     steps, _ = play(env, length)
     assert steps == {"A": [(0, False)] * 5 + [(0, True)], "B": [(0, True)]}
     assert Counter(env.asked) == {"A": 6, "B": 1}
-
-
-TEAM_REWARD = [
-    ("AB", {}, ""),
-    ("AB", {}, "B"),
-    ("A", {}, ""),
-    ("A", {}, ""),
-    ("A", {"A": 10, "B": 10}, "A"),
-]
-
-
-@pytest.mark.parametrize("length", [3, 5])
-def test_a_reward_after_an_agents_end_reaches_no_step_and_warns_once(length):
-    with pytest.warns(UserWarning, match="'B'.*late_rewards=True") as caught:
-        steps, rollouts = play(Script("AB", TEAM_REWARD), length)
-    assert len(caught) == 1
-    assert steps["B"] == [(0, False), (0, True)]
-    assert steps["A"][-1] == (10, True)
-    assert sum(chunk.get_return() for each in rollouts for chunk in each.episodes()) == 20
-
-
-@pytest.mark.parametrize("length", [3, 5])
-def test_late_rewards_reach_the_last_step_of_an_agent_that_ended(length):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        steps, _ = play(Script("AB", TEAM_REWARD), length, late_rewards=True)
-    assert steps["B"] == [(0, False), (10, True)]
-    assert steps["A"][-1] == (10, True)
 
 
 class Scorer(BaseWrapper):

@@ -46,7 +46,6 @@ def acting(on_step):
     return Env
 
 
-@pytest.mark.filterwarnings("ignore:.*late_rewards")
 @pytest.mark.parametrize(
     "env",
     ["CartPole-v1", "openspiel:leduc_poker", lambda: Schedule(nested=True, masks="info")],

@@ -1,5 +1,10 @@
 """One environment object is in one place at a time."""
 
+import functools
+import types
+
+import gymnasium
+import numpy as np
 import pettingzoo
 import pyspiel
 import pytest
@@ -8,6 +13,8 @@ from gymnasium.wrappers import TimeLimit
 from pettingzoo.utils import BaseWrapper
 
 import everyturn as et
+from tests.array_toys import Herd
+from tests.release.golden import columns_of
 from tests.toys import QUICK, Toy, counting
 
 
@@ -89,3 +96,79 @@ def test_one_openspiel_game_serves_any_number_of_runners():
     one, other = (runner.sample(9).batch()["rewards"].tolist() for runner in runners)
     assert one == other
     assert any(one)
+
+
+class Pile(et.Game):
+    """Players add 1 or 2 in turn, up to 9."""
+
+    num_actions = 2
+
+    def reset(self, rng):
+        self.total = self.mover = 0
+
+    def legal_actions(self):
+        return [0, 1] if self.total < 9 else []
+
+    def play(self, action, rng):
+        self.total, self.mover = self.total + action + 1, 1 - self.mover
+
+    def observation(self):
+        return [self.total]
+
+
+class Around(Pile):
+    def __init__(self, game):
+        self.inner = game
+
+
+class Hiding(Toy):
+    def __init__(self, **fields):
+        super().__init__()
+        vars(self).update(fields)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        (Pile, lambda game: game),
+        (Pile, Around),
+        (Pile, lambda game: Hiding(game=game)),
+        (Toy, lambda env: Hiding(_sim=env)),
+        (Toy, lambda env: Hiding(advance=env.step)),
+        (Herd, lambda env: Hiding(arrays=env)),
+    ],
+)
+def test_one_object_is_refused_whatever_its_kind_and_whatever_holds_it(kind, wrap):
+    shared = kind()
+    with pytest.raises(et.UsageError, match=f"share one {kind.__name__}"):
+        et.Runner(lambda: wrap(shared), num_envs=3)
+
+
+def test_search_and_subprocesses_are_refused_one_game_for_several_copies():
+    game = Pile()
+    with pytest.raises(et.UsageError, match="share one Pile"):
+        et.Trainer(lambda: game, et.AlphaZero(), num_envs=3)
+    with pytest.raises(et.UsageError, match="share one Toy"):
+        et.Runner(functools.partial(TimeLimit, Toy(), 9), num_envs=2, processes=1)
+
+
+@pytest.mark.parametrize(
+    "make", [Pile, Herd, lambda: gymnasium.make("lbforaging:Foraging-5x5-2p-1f-v3").unwrapped]
+)
+def test_a_refused_second_user_does_not_touch_the_object(make):
+    env = make()
+    first, alone = et.Runner(lambda: env), et.Runner(make)
+    for _ in range(2):
+        found = [
+            columns_of(each.sample(3).batch(each._collector.agents[0]), {})
+            for each in (first, alone)
+        ]
+        np.testing.assert_equal(*found)
+        with pytest.raises(et.UsageError, match="in use by another"):
+            et.Runner(lambda: env).sample(1)
+
+
+def test_copies_may_share_what_is_no_environment():
+    schedule = types.SimpleNamespace(reset=print, step=print)
+    runner = et.Runner(lambda: Hiding(schedule=schedule, kind=Toy), num_envs=2)
+    assert runner.sample(1).agent_steps == 2

@@ -11,8 +11,6 @@ from everyturn.sampling.runner import mapping_of
 from tests.schedules import Schedule, Schedules, keys_of
 from tests.test_ledger import Script
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
-
 
 class Stated(Schedule):
     def state(self):
@@ -60,7 +58,7 @@ def test_the_table_has_one_entry_per_tick_which_says_how_many_observed():
     assert table.observers[1 : table.size].sum(1).tolist() == [len(tick.obs) for tick in ticks]
 
 
-@pytest.mark.parametrize(("late_rewards", "slots"), [(False, 2), (True, 31)])
+@pytest.mark.parametrize(("late_rewards", "slots"), [(False, 2), (3, 5), (True, 31)])
 def test_a_slot_is_reused_once_nothing_can_reach_its_agent(late_rewards, slots):
     relay = [([agent + 1], {agent: float(agent)}, [agent]) for agent in range(30)]
     collector = collector_of(lambda: Script([0], relay), 1, late_rewards=late_rewards)

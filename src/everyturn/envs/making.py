@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import NormalizeObservation, vector
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from everyturn.envs.adapters.arrays import ArrayEnvs
 from everyturn.envs.adapters.base import Adapter, AdapterGroup
@@ -19,9 +18,11 @@ from everyturn.envs.adapters.rllib import RLlibAdapter, behind_make
 from everyturn.envs.array_env import ArrayEnv
 from everyturn.envs.game import Game
 from everyturn.envs.ids import indexed
+from everyturn.envs.mixing import must_mix
+from everyturn.envs.normalizing import refuse_running_statistics
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
-from everyturn.envs.sharing import layers
+from everyturn.envs.sharing import Lease, require_unused
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError
@@ -33,6 +34,7 @@ def adapt(env: Any, keep_infos: bool = True) -> Adapter:
 
 def _protocol(env: Any) -> type[Adapter]:
     if isinstance(env, Game):
+        require_unused(env)  # its adapter resets it, to see the shape of an observation
         return GameAdapter
     if hasattr(env, "new_initial_state"):
         return OpenSpielAdapter
@@ -51,24 +53,25 @@ def _protocol(env: Any) -> type[Adapter]:
 
 
 def make_envs(
-    factory: Callable[[], Any], count: int, keep_infos: bool, late_rewards: bool, processes: int
+    factory: Callable[[], Any],
+    count: int,
+    keep_infos: bool,
+    patience: int,
+    processes: int,
+    lease: Lease,
 ) -> Envs:
-    """`count` environments. A vector environment is made once, and brings its own number."""
-    first = factory()
-    normalizes = _normalizes(first)
-    envs = _envs_like(first, factory, count, keep_infos, late_rewards, processes)
-    envs.normalizes = normalizes
+    """`count` environments, added to `lease`. A vector environment brings its own number."""
+    first = _checked(factory(), Lease() if processes else lease)  # those have copies of it
+    envs = _envs_like(first, factory, count, keep_infos, patience, processes, lease)
+    envs.must_mix = must_mix(first, envs)
     return envs
 
 
-def _normalizes(env: Any) -> bool:
-    """Whether a wrapper scales the observations by statistics that it keeps updating."""
-    for layer in layers(env):
-        if isinstance(layer, NormalizeObservation | vector.NormalizeObservation):
-            return layer.update_running_mean
-        if isinstance(layer, AsyncVectorEnv) and any(layer.call("has_wrapper_attr", "obs_rms")):
-            return any(layer.get_attr("update_running_mean"))
-    return False
+def _checked(env: Any, lease: Lease) -> Any:
+    """Every environment of every kind passes through here, in whichever process."""
+    lease.add(env)
+    refuse_running_statistics(env)
+    return env
 
 
 def _envs_like(
@@ -76,8 +79,9 @@ def _envs_like(
     factory: Callable[[], Any],
     count: int,
     keep_infos: bool,
-    late_rewards: bool,
+    patience: int,
     processes: int,
+    lease: Lease,
 ) -> Envs:
     if isinstance(first, ArrayEnv):
         if processes:
@@ -97,16 +101,17 @@ def _envs_like(
         adapters = [adapt(first, keep_infos)]
         if not processes:
             others = (indexed(factory, vector_index=number)() for number in range(1, count))
-            adapters += [adapt(env, keep_infos) for env in others]
+            adapters += [adapt(_checked(env, lease), keep_infos) for env in others]
     if processes:
-        adapters[0].close()
-        make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos)
+        if not Lease([first]).contested():  # or else it is someone else's to close
+            adapters[0].close()
+        make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos, Lease())
         group: AdapterGroup = ProcessGroup(make, count, processes)
     else:
         group = AdapterGroup(adapters)
     if group.single_agent:
         return GymEnvs(group, keep_infos)
-    return SlottedEnvs(group, keep_infos, late_rewards)
+    return SlottedEnvs(group, keep_infos, patience)
 
 
 def require_size(size: int | None, num_envs: int | None) -> None:
@@ -118,9 +123,13 @@ def require_size(size: int | None, num_envs: int | None) -> None:
 
 
 def _adapt_elsewhere(
-    factory: Callable[[], Any], registry: dict[str, bytes], keep_infos: bool, number: int
+    factory: Callable[[], Any],
+    registry: dict[str, bytes],
+    keep_infos: bool,
+    lease: Lease,
+    number: int,
 ) -> Adapter:
     """Runs in a subprocess, which has not seen the parent's `gymnasium.register`."""
     unpack_registry(registry)
     registry.clear()  # once is enough for all the environments of this process
-    return adapt(indexed(factory, vector_index=number)(), keep_infos)
+    return adapt(_checked(indexed(factory, vector_index=number)(), lease), keep_infos)

@@ -1,26 +1,29 @@
 """One environment object plays one episode at a time, so it cannot be in two places at once."""
 
 import gc
+import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gymnasium.vector import VectorEnv
 
+from everyturn.envs.game import Game
 from everyturn.errors import UsageError
 
 _REMEDY = (
     "The env function must return a new environment each time, with nothing shared inside its "
     "wrappers: env=lambda: MyWrapper(MyEnv())."
 )
+_SPACES = ("observation_space", "observation_spaces", "get_observation_space", "possible_agents")
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """`env` and every environment inside it. An OpenSpiel game holds no episode, and has none."""
+    """`env` and the environments inside it, by the usual names. An OpenSpiel game has none."""
     waiting, seen = [env], set()
     while waiting:
         layer = waiting.pop()
-        if id(layer) not in seen and hasattr(layer, "reset") and hasattr(layer, "step"):
+        if id(layer) not in seen and _holds_an_episode(layer):
             seen.add(id(layer))
             yield layer
             fields = getattr(layer, "__dict__", {})
@@ -29,23 +32,47 @@ def layers(env: Any) -> Iterator[Any]:
                 waiting += fields["envs"]
 
 
-def require_distinct(envs: Iterable[Any]) -> None:
-    """Refuse `envs` if two of them, or two parts of a vector environment, share an object."""
-    seen: dict[int, Any] = {}
-    for env in envs:
-        if isinstance(env, VectorEnv):
-            require_distinct(getattr(env.unwrapped, "envs", ()))
-        for layer in layers(env):
-            if id(layer) in seen:
-                raise UsageError(f"Two environments share one {type(layer).__name__}. {_REMEDY}")
-            seen[id(layer)] = layer
+def parts(env: Any) -> list[Any]:
+    """The `layers` of `env`, and of every environment that one of them holds under any name."""
+    found: dict[int, Any] = {}
+    waiting = [env]
+    while waiting:
+        for layer in layers(waiting.pop()):
+            if id(layer) not in found:
+                found[id(layer)] = layer
+                fields = getattr(layer, "__dict__", {}).values()
+                owners = (each.__self__ if inspect.ismethod(each) else each for each in fields)
+                waiting += filter(_is_environment, owners)
+    return list(found.values())
+
+
+def _holds_an_episode(value: Any) -> bool:
+    return hasattr(value, "reset") and (hasattr(value, "step") or isinstance(value, Game))
+
+
+def _is_environment(value: Any) -> bool:
+    """A schedule or a bot may have reset() and step() too, and be shared on purpose."""
+    if isinstance(value, type) or not _holds_an_episode(value):
+        return False
+    return isinstance(value, Game) or any(hasattr(value, name) for name in _SPACES)
 
 
 class Lease:
-    """The sole right to step `envs`, from `take` until it is released or garbage collected."""
+    """The sole right to step some environments, from `take` until it is released or dropped."""
 
-    def __init__(self, envs: Iterable[Any]) -> None:
-        self._objects = {id(layer): layer for env in envs for layer in layers(env)}
+    def __init__(self, envs: Iterable[Any] = ()) -> None:
+        self._objects: dict[int, Any] = {}
+        for env in envs:
+            self.add(env)
+
+    def add(self, env: Any) -> None:
+        """Refuse `env` if it shares a part with an earlier one, or its own copies share one."""
+        for part in parts(env):
+            if id(part) in self._objects:
+                raise UsageError(f"Two environments share one {type(part).__name__}. {_REMEDY}")
+            if isinstance(part, VectorEnv):
+                Lease(vars(part).get("envs", ()))
+            self._objects[id(part)] = part
 
     def contested(self) -> bool:
         """Whether another lease holds one of the objects."""
@@ -70,6 +97,11 @@ class Lease:
         for key in self._objects:
             if _HOLDERS.get(key) is self:
                 del _HOLDERS[key]
+
+
+def require_unused(env: Any) -> None:
+    """For code that resets or steps `env` before a collector has taken its lease."""
+    Lease([env]).take()  # it is dropped at once
 
 
 _HOLDERS: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()

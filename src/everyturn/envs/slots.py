@@ -1,7 +1,7 @@
 """Ticks from environments that answer with dicts: each agent gets a slot when it first observes."""
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,15 +36,22 @@ class _Seating:
     spaces: dict[Agent, AgentSpaces] = field(default_factory=dict)  # of those that have not ended
     ended: set[Agent] = field(default_factory=set)
     free: list[int] = field(default_factory=list)  # places that agents have left
+    leaving: deque[tuple[int, Agent]] = field(default_factory=deque)  # with its last tick of pay
+    now: int = -1
+
+    def free_places(self) -> None:
+        """Those of the agents that can no longer be paid."""
+        while self.leaving and self.leaving[0][0] <= self.now:
+            self.free.append(self.places.pop(self.leaving.popleft()[1]))
 
 
 class SlottedEnvs(Envs):
-    """A slot is reused once its agent ends, or with `late_rewards` once the episode does."""
+    """A slot is reused `patience` ticks after its agent ends, as that can be paid until then."""
 
-    def __init__(self, group: AdapterGroup, keep_infos: bool, late_rewards: bool) -> None:
+    def __init__(self, group: AdapterGroup, keep_infos: bool, patience: int) -> None:
         self.group, self.size, self.objects = group, group.size, group.objects
         self.agents, self.single_agent = group.agents, False
-        self._keep_infos, self._late_rewards = keep_infos, late_rewards
+        self._keep_infos, self._patience = keep_infos, patience
         self._seatings = [_Seating() for _ in range(self.size)]
         self._agent_at: dict[int, Agent] = {}
         self._slots = 1
@@ -86,6 +93,7 @@ class SlottedEnvs(Envs):
         for env, answer in zip(envs.tolist(), answers, strict=True):
             seating, ended, infos = self._seatings[env], answer.ended, answer.infos
             places, spaces_of, over = seating.places, seating.spaces, answer.over
+            seating.now += 1
             for agent, reward in answer.rewards.items():
                 if type(reward) not in (float, int) or not -3e38 < reward < 3e38:
                     try:
@@ -109,7 +117,7 @@ class SlottedEnvs(Envs):
                     spaces = self._seat(env, agent)
                     joined.append((places[agent], agent, spaces))
                 seen[spaces].append((places[agent], obs, infos.get(agent, _NO_INFO), must_act))
-            if not (ended or over):
+            if not (ended or over or seating.leaving):
                 continue
             (all_terminated if answer.terminated else all_truncated)[env] = over
             for agent in infos.keys() - answer.obs.keys() if self._keep_infos else ():
@@ -119,8 +127,8 @@ class SlottedEnvs(Envs):
                 if spaces_of.pop(agent, None):
                     ends.append((places[agent], terminated))
                     seating.ended.add(agent)
-                    if not self._late_rewards:
-                        seating.free.append(places.pop(agent))
+                    seating.leaving.append((seating.now + self._patience, agent))
+            seating.free_places()
 
         shape = self.size, self._slots
         rewards, flags = np.zeros(shape), np.zeros((2, *shape), bool)

@@ -106,7 +106,8 @@ class Envs(ABC):
     objects: list[Any]  # the user's environments that live in this process
     lockstep = False  # whether they can only step all at once
     one_seed = False  # whether they take seeds only when all are reset
-    normalizes = False  # whether they scale observations by running statistics of their own
+    normalizes = False
+    must_mix: bool | None = None  # whether good play must be random; None if the game does not say
 
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...
@@ -166,6 +167,8 @@ def checked_observations(
     if spaces.masks.in_obs or any(infos):
         seen.masks = spaces.legal(seen.obs, infos, must_act)
         seen.infos = objects(infos) if keep_infos and any(infos) else None
+    if spaces.masks.unread:
+        spaces.masks.require_read(seen.masks, must_act)
     return seen
 
 

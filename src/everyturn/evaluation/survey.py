@@ -32,10 +32,13 @@ class Survey(NamedTuple):
     state_width: int
     size: int  # above 1 for a vector environment
     game: GameSpec | None
-    normalizes: bool
+    must_mix: bool | None
+    normalizes: bool = False
 
 
-def _random_play(factory: Callable[[], Any], met: dict[Agent, Any], **options: Any) -> Collector:
+def _random_play(
+    factory: Callable[[], Any], met: dict[Agent, Any], state: bool = False
+) -> Collector:
     """One environment, whose agents are noted in `met` as they appear."""
     random = mapping_of(None)
 
@@ -43,7 +46,8 @@ def _random_play(factory: Callable[[], Any], met: dict[Agent, Any], **options: A
         met[agent] = spaces
         return random(agent, spaces)
 
-    return Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(0), **options)
+    seed = np.random.SeedSequence(0)
+    return Collector(factory, lambda *_: mapping, 1, seed, late_rewards=False, state=state)
 
 
 @generators_restored()
@@ -58,8 +62,8 @@ def survey(factory: Callable[[], Any], state: bool = False, search: bool = False
                 collector.advance(1)
         width = collector.ticks.state.shape[1] if collector.ticks else 0
         agents = declared(collector) or met
-        normalizes = collector.envs.normalizes
-        return Survey(agents, bool(collector.agents), width, collector.size, game, normalizes)
+        must_mix = collector.envs.must_mix
+        return Survey(agents, bool(collector.agents), width, collector.size, game, must_mix)
 
 
 @generators_restored()
@@ -68,7 +72,7 @@ def require_members(teams: Teams, known: Sequence[Agent], factory: Callable[[], 
     if not teams.unseen(known):
         return
     met: dict[Agent, Any] = {}
-    with closing(_random_play(factory, met, late_rewards=True)) as collector:
+    with closing(_random_play(factory, met)) as collector:
         met |= dict.fromkeys(collector.agents)
         for _ in range(_STEPS_TO_APPEAR // 10):
             teams.among(met)  # a misspelt id leaves an agent out, and that shows sooner

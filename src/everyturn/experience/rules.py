@@ -21,6 +21,8 @@ HISTORY = 3  # a closed step that an earlier rollout or chunk delivered
 TERMINATED = 4  # an agent's final observation, with no future
 TRUNCATED = 5  # an agent's final observation, to bootstrap from
 
+LATE_REWARDS = 1000  # by default, for how many ticks after its end an agent can still be paid
+
 _WHO = [
     ("order", "i8"),  # batches are sorted by this key of the episode,
     ("rank", "i4"),  # and then by the order in which its agents appeared
@@ -59,6 +61,7 @@ SLOT = np.dtype(
         ("writer", "i4"),  # which log has its rows, from 1; 0 for an empty slot
         ("ending", "i4"),  # TERMINATED or TRUNCATED on the tick of its end, and otherwise 0
         ("live", "i4"),
+        ("closes", "i8"),  # once it has ended: the last tick whose reward reaches its last step
     ]
 )
 EPISODE = np.dtype(
@@ -182,15 +185,17 @@ def resolve_ends(
     truncated: Array,
     all_terminated: Array,
     all_truncated: Array,
+    patience: int,
     touched: Array,
     over: Array,
 ) -> tuple[int, int]:
     """Move the clocks of `envs` on, and decide which agents and episodes end at this tick.
 
     The tick's arrays are [E, A], and the flags for all [E]. Slot a of environment e is
-    `slots[a * E + e]`. An episode also ends once all its agents have. It marks in `touched` the
-    writers that have a reward or an end to write, and lists in `over` the environments whose
-    episodes end. Returns the numbers of such slots and of such environments.
+    `slots[a * E + e]`. An episode also ends once all its agents have. An agent can be paid for
+    `patience` ticks after its end. It marks in `touched` the writers that have a reward or an end
+    to write, and lists in `over` the environments whose episodes end. Returns the numbers of such
+    slots and of such environments.
     """
     events = ended = 0
     for env in envs:
@@ -206,7 +211,9 @@ def resolve_ends(
             slot.live &= not slot.ending
             episode.terminated |= slot.ending == TERMINATED
             anyone, alive = True, alive or slot.live != 0
-            if slot.ending or rewards[env, a]:
+            if slot.ending:
+                slot.closes = episode.now + patience
+            if slot.ending or rewards[env, a] or (not slot.live and slot.closes == episode.now):
                 touched[slot.writer] = True
                 events += 1
         episode.over = all_terminated[env] or all_truncated[env] or (anyone and not alive)
@@ -229,12 +236,11 @@ def write_tick(
     envs: Array,
     rewards: Array,
     observers: Array,
-    late_rewards: bool,
     unpaid: Array,
 ) -> tuple[int, int, int, int]:
     """Write a resolved tick to one log: rewards, then a row for each of `observers`, then ends.
 
-    With `late_rewards`, a finished agent's last step stays open until its episode ends. It lists
+    A finished agent's last step stays open until its slot `closes` or its episode ends. It lists
     in `unpaid` the slots whose reward found no step. Returns the new size of the log, how many
     observers must act, the length of that list, and how many more episodes can go on.
     """
@@ -263,7 +269,9 @@ def write_tick(
             if slot.ending:
                 last = end(rows, slot.head, size, slot.ending, episodes[env].now)
                 size += last == size
-                slot.head = rows[last].prev if late_rewards else 0
-            if slot.head:
-                rows[slot.head].status = CLOSED if episodes[env].over else OPEN
+                slot.head = rows[last].prev
+            if slot.head and (episodes[env].over or episodes[env].now == slot.closes):
+                rows[slot.head].status, slot.head = CLOSED, 0
+            elif slot.head:
+                rows[slot.head].status = OPEN
     return size, dues, misses, ready

@@ -5,7 +5,6 @@ Python meets a single episode only to name it and to ask who plays each of its a
 """
 
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -35,6 +34,7 @@ from everyturn.spaces.layout import Array
 MOST_ENVS = 100_000
 MOST_IDLE_TICKS = 100_000
 _NOBODY = np.zeros(0, np.int64)
+_FOR_EVER = 2**62  # ticks
 
 
 class Collector:
@@ -42,6 +42,9 @@ class Collector:
 
     With `state`, it keeps the global state of each tick. `episode_seed` gives every reset a seed,
     from the episode's number; otherwise only each environment's first reset has one.
+
+    `late_rewards` is the number of ticks after an agent's end whose rewards reach its last step,
+    and a later reward is an error. True sets no limit. False credits such rewards to no step.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Collector:
         seed: np.random.SeedSequence,
         *,
         views: Mapping[str, View] | None = None,
-        late_rewards: bool = False,
+        late_rewards: bool | int = rules.LATE_REWARDS,
         keep_infos: bool = True,
         state: bool = False,
         processes: int = 0,
@@ -63,10 +66,11 @@ class Collector:
         if num_envs > MOST_ENVS:
             raise UsageError(f"num_envs can be {MOST_ENVS:,} at most, not {num_envs:,}.")
         processes = whole_number("processes", processes)
-        self.envs = make_envs(factory, num_envs, keep_infos, late_rewards, processes)
+        self._patience, self._drops_late = _patience(late_rewards), late_rewards is False
+        self._lease = Lease()
+        self.envs = make_envs(factory, num_envs, keep_infos, self._patience, processes, self._lease)
         self.size, self.agents, self.spaces = self.envs.size, self.envs.agents, self.envs.spaces
-        self._lease = Lease(self.envs.objects)
-        self._matchmaker, self._views, self._late_rewards = matchmaker, views, late_rewards
+        self._matchmaker, self._views = matchmaker, views
         self._state, self._hooks = GlobalState(self.envs) if state else None, hooks
 
         for_envs, for_actors, for_ids = seed.spawn(3)
@@ -94,7 +98,7 @@ class Collector:
         self.results = Results()  # since the last cut
         self._uncredited: list[UncreditedReward] = []
         self._env_steps, self._clocks_at_cut = 0, dict[str, int]()
-        self._running = self._warned = False
+        self._running = False
         self.before_restart: Callable[[], None] | None = None  # a last look at ended episodes
         self._owed = 0  # negative where dummy steps have put a vector environment out of step
 
@@ -112,6 +116,7 @@ class Collector:
 
     def call(self, method: MethodCall) -> list[Any]:
         if not self._running:  # or else the start would undo the call
+            self._lease.take()
             self.envs.start(self._seed_of)
         return self.envs.call(method)
 
@@ -190,7 +195,14 @@ class Collector:
 
         flags = tick.terminated, tick.truncated, tick.all_terminated, tick.all_truncated
         events, over = rules.resolve_ends(
-            self._slots, self._clocks, tick.envs, tick.rewards, *flags, self._touched, self._ended
+            self._slots,
+            self._clocks,
+            tick.envs,
+            tick.rewards,
+            *flags,
+            self._patience,
+            self._touched,
+            self._ended,
         )
         ready, ended, last = 0, _NOBODY, []
         for place, info in tick.last_infos:
@@ -236,7 +248,6 @@ class Collector:
             tick.envs,
             tick.rewards,
             places,
-            self._late_rewards,
             self._unpaid,
         )
         if seen is not None:
@@ -253,7 +264,8 @@ class Collector:
         for place in self._unpaid[:unpaid].tolist() if unpaid else ():
             slot, env = divmod(place, self.size)
             agent, now = self._ids.values[self._slots["agent"][place]], self._now.item(env)
-            self._note_uncredited(env, agent, tick.rewards.item(env, slot), now, True)
+            late = now > self._slots["closes"][place]  # or else it ended without ever acting
+            self._note_uncredited(env, agent, tick.rewards.item(env, slot), now, late)
         return ready
 
     def _keep_state(self, tick: Tick, state: Array) -> None:
@@ -309,16 +321,15 @@ class Collector:
             self.before_restart()
 
     def _note_uncredited(self, env: int, agent: Agent, reward: float, now: int, late: bool) -> None:
+        if late and not self._drops_late:
+            raise UsageError(
+                f"Agent {agent!r} was paid {reward} at step {now:,} of its episode, more than "
+                f"late_rewards={self._patience} steps after its end, when its last step had "
+                "closed. Raise late_rewards, or set it to True to wait until the episode ends. "
+                "With False, no step learns from a reward after its agent's end."
+            )
         eps_id = self._ids.values[self._codes[env]]
         self._uncredited.append(UncreditedReward(eps_id, agent, now, reward))
-        if late and not (self._warned or self._late_rewards):
-            self._warned = True
-            warnings.warn(
-                f"Agent {agent!r} was paid {reward} after its end. That counts in its "
-                "return, but no step learns from it. With late_rewards=True, an agent's last "
-                "step stays open until the episode ends.",
-                stacklevel=2,
-            )
 
     def cut(self) -> Rollout:
         """Hand over the logs, and go on with successors that hold the open steps and history."""
@@ -351,3 +362,10 @@ class Collector:
         self._lease.release()
         if not self._lease.contested():  # or else they are someone else's to close
             self.envs.close()
+
+
+def _patience(late_rewards: bool | int) -> int:
+    """For how many ticks after its end an agent's last step stays open."""
+    if isinstance(late_rewards, bool):
+        return _FOR_EVER if late_rewards else 0
+    return min(whole_number("late_rewards, if not True or False,", late_rewards), _FOR_EVER)

@@ -1,5 +1,6 @@
 """What a trainer asks of the origin of its steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 from everyturn.envs.methods import MethodCall
@@ -26,8 +27,8 @@ class Source:
         """The answer of each environment."""
         raise NotImplementedError
 
-    def remember(self, method: MethodCall) -> None:
-        """Keep a call for the environments that this source replaces by itself."""
+    def remember(self, read: Callable[[], MethodCall]) -> None:
+        """Keep the call that `read` gives, for environments that this source replaces itself."""
 
     def faults(self) -> dict[str, int]:
         """What went wrong since the last call, as counts to add to the metrics."""

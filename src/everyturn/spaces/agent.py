@@ -51,7 +51,7 @@ class AgentSpaces:
     ) -> Array | None:
         """The checked masks [N, width] of stacked observations; None where there are none."""
         try:
-            masks = self.masks.read(obs, infos)
+            masks = self.masks.read(obs, infos, must_act)
             if masks is not None:
                 self.masks.check(masks, must_act)
         except BadValueError as error:

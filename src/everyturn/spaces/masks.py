@@ -10,6 +10,11 @@ from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, T
 from everyturn.spaces.tables import Entries, resolve, tables_in
 
 MASK = "action_mask"
+_NOT_DISCRETE = (
+    "cannot be applied, since only Discrete, MultiDiscrete and MultiBinary actions take a mask. "
+    "Describe an integer Box as one of those. If it is only for the model to read, give it "
+    "another name"
+)
 
 
 class Masks:
@@ -32,6 +37,19 @@ class Masks:
         self.tables = tables_in(obs, self.in_obs, self.entries)
         self.width = self.options + sum(table.size for table in self.tables)
         self._tabled = {self._leaves[table.part].path for table in self.tables}
+        self._all_discrete = bool(leaves) and len(leaves) == len(actions.leaves)
+        sources = {table.source for table in self.tables}
+        self.unread = [  # the leaves of the observation that are called masks, and mask nothing
+            leaf.path
+            for i, leaf in enumerate(obs.leaves)
+            if MASK in leaf.path and i not in sources
+            if (not self._applies(leaf.path[1:]) if leaf.path[0] == MASK else not self.in_obs)
+        ]
+
+    def _applies(self, path: Path) -> bool:
+        """Whether the part of a mask at `path` is for some discrete part of the action."""
+        plain = self._widths.keys() - self._tabled
+        return any(each[: len(path)] == path[: len(each)] for each in plain)
 
     def _unsorted_dicts(self, space: Space | None, path: Path) -> Iterator[Path]:
         """Where the choices of a Dict were declared in another order than a flat mask has them."""
@@ -43,35 +61,66 @@ class Masks:
         for key, part in parts.items():
             yield from self._unsorted_dicts(part, (*path, key))
 
-    def read(self, obs: Sequence[Array], infos: Sequence[Mapping[str, Any]]) -> Array | None:
+    def read(
+        self, obs: Sequence[Array], infos: Sequence[Mapping[str, Any]], must_act: Any = True
+    ) -> Array | None:
         """Masks [N, width] from N stacked observations or else their infos; None if there are none.
 
-        Where only some infos have a mask, the others allow every action.
+        Where only some infos have a mask, the others allow every action. For the rows that
+        `must_act`, an info's mask that would not be obeyed is an error.
         """
-        if self.in_obs:
-            leaves = [obs[i] for i in self.in_obs]
-            given, rows = self._given.join(leaves), len(leaves[0])
-            masks = self._flat(given, rows, self._actions, (), self.options)
-            cells = [obs[table.source].reshape(rows, table.size) != 0 for table in self.tables]
-            return np.hstack([masks, *cells]) if cells else masks
-        if not (self.width and any(infos)):
-            return None
+        masks = self._observed(obs) if self.in_obs else None
+        if not any(infos):
+            return masks
         given = [i for i, info in enumerate(infos) if info and info.get(MASK) is not None]
-        if not given:
-            return None
-        masks = np.ones((len(infos), self.width), bool)
+        if given and self.width and not self.in_obs:
+            masks = np.ones((len(infos), self.width), bool)
         for i in given:
             try:
-                masks[i] = self._flat(infos[i][MASK], 1, self._actions, (), self.width)
+                if masks is not None and not self.in_obs:
+                    masks[i] = self._flat(infos[i][MASK], 1, self._actions, (), self.width)
+                if (self.in_obs or not self._all_discrete) and np.resize(must_act, len(infos))[i]:
+                    self._require_obeyed(infos[i][MASK], None if masks is None else masks[[i]])
             except BadValueError as error:
                 raise BadValueError(i, error.path, error.problem) from None
         return masks
 
-    def read_batch(self, obs: Sequence[Array], given: Tree, rows: int) -> Array | None:
+    def read_batch(
+        self, obs: Sequence[Array], given: Tree, rows: int, must_act: Any = True
+    ) -> Array | None:
         """Like `read`, where the infos' masks are `given` as one batch, or are None."""
-        if self.in_obs or given is None or not self.width:
-            return self.read(obs, ())
-        return self._flat(given, rows, self._actions, (), self.width)
+        masks = self._observed(obs) if self.in_obs else None
+        if given is None:
+            return masks
+        self._require_obeyed(given, masks, must_act)
+        return masks if self.in_obs else self._flat(given, rows, self._actions, (), self.width)
+
+    def _observed(self, obs: Sequence[Array]) -> Array:
+        leaves = [obs[i] for i in self.in_obs]
+        given, rows = self._given.join(leaves), len(leaves[0])
+        masks = self._flat(given, rows, self._actions, (), self.options)
+        cells = [obs[table.source].reshape(rows, table.size) != 0 for table in self.tables]
+        return np.hstack([masks, *cells]) if cells else masks
+
+    def _require_obeyed(self, given: Tree, masks: Array | None, must_act: Any = True) -> None:
+        """`given` is the infos' mask of the rows whose `masks` [N, width] are applied."""
+        for path in () if self._all_discrete else _paths(given, ()):
+            if not self._applies(path):
+                raise BadValueError(0, path, _NOT_DISCRETE)
+        if self.in_obs and masks is not None:
+            other = self._flat(given, len(masks), self._actions, (), self.options)
+            for row in np.flatnonzero((masks[:, : self.options] & ~other).any(axis=1) & must_act):
+                problem = "in the info forbids an action that the one in the observation allows. "
+                raise BadValueError(int(row), (), problem + "Make them agree, or give only one")
+
+    def require_read(self, masks: Array | None, must_act: Any) -> None:
+        """Raise if the observation holds a mask that the applied `masks` leave out."""
+        for path in self.unread:
+            if path[0] == MASK:
+                raise BadValueError(0, path, _NOT_DISCRETE).within("obs")
+            if masks is None and np.any(must_act):
+                problem = f"is not applied. Move it to obs[{MASK!r}], or give it another name"
+                raise BadValueError(0, path, problem).within("obs")
 
     def check(self, masks: Array, must_act: Array | bool = True) -> None:
         """Raise if a row that must act has no legal value for some choice."""
@@ -131,6 +180,15 @@ def _is_nested(mask: Tree) -> bool:
     if isinstance(mask, tuple | list):
         return not all(np.isscalar(part) for part in mask)
     return isinstance(mask, Mapping)
+
+
+def _paths(mask: Tree, path: Path) -> Iterator[Path]:
+    """Where a nested mask has its vectors."""
+    if _is_nested(mask):
+        for key, part in mask.items() if isinstance(mask, Mapping) else enumerate(mask):
+            yield from _paths(part, (*path, key))
+    elif mask is not None:
+        yield path
 
 
 def _booleans(mask: Tree, rows: int, width: int, path: Path, bits: bool) -> Array:

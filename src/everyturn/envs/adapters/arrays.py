@@ -201,9 +201,12 @@ class ArrayEnvs(Envs):
                 columns[i] = objects([snapshot(each) for each in columns[i]])
             check_changing(spaces.changing, columns)
             root, infos = MASK, self._infos(given, group, envs, members)
-            masks = spaces.masks.read_batch(columns, infos.get(MASK), len(envs))
+            must_act = ~ending[envs, slots]
+            masks = spaces.masks.read_batch(columns, infos.get(MASK), len(envs), must_act)
             if masks is not None:
-                spaces.masks.check(masks, ~ending[envs, slots])
+                spaces.masks.check(masks, must_act)
+            root = "obs"
+            spaces.masks.require_read(masks, must_act)
         except BadValueError as error:
             env, slot = envs.item(error.index), slots.item(error.index)
             raise ContractError(env, self.agents[slot], error.about(root), slot) from None

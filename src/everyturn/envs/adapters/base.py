@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
+import optree
 
 from everyturn.envs.infos import numbers_in
-from everyturn.envs.methods import MethodCall
-from everyturn.envs.sharing import require_distinct
+from everyturn.envs.methods import MethodCall, attribute_of
 from everyturn.envs.tick import Agent, Info
 from everyturn.errors import EnvError
 from everyturn.spaces.layout import Array, Space, Tree, copied, snapshot
@@ -101,6 +101,8 @@ class Adapter(ABC):
         if not infos:
             return {}
         keep = self.keep_infos
+        if COMMON in infos and isinstance(infos[COMMON], Mapping) and MASK in infos[COMMON]:
+            raise EnvError(f"The info {COMMON!r} has an {MASK}. Put it in each agent's own info.")
         if keep and COMMON in infos:
             common = {COMMON: copied(infos[COMMON])}
             return {agent: copy_info(infos.get(agent), keep) | common for agent in agents}
@@ -152,6 +154,31 @@ def copy_info(info: Info | None, keep: bool) -> dict[str, Any]:
     return {MASK: snapshot(info[MASK])} if MASK in info else {}
 
 
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """The `action_masks` of a Gymnasium environment, or of its outermost wrapper that has one."""
+    try:
+        method = env.get_wrapper_attr("action_masks")
+    except AttributeError:
+        method = attribute_of(env, "action_masks")
+    return method if callable(method) else None
+
+
+def with_mask(info: Info, mask: Tree) -> dict[str, Any]:
+    """`info` with the `mask` that `action_masks()` gave, which must allow no more than its own."""
+    if info.get(MASK) is not None:
+        used, other = (
+            np.concatenate([np.ravel(part) for part in optree.tree_leaves(each)]) != 0
+            for each in (mask, info[MASK])
+        )
+        # An empty mask is that of a final observation.
+        if other.any() and (len(used) != len(other) or (used & ~other).any()):
+            raise EnvError(
+                f"The environment's action_masks() allows an action that info[{MASK!r}] forbids. "
+                "Only one mask is applied, so make them agree, or give only one."
+            )
+    return {**info, MASK: snapshot(mask)}
+
+
 def unpack(result: Any, call: str, names: Sequence[str]) -> Any:
     """`result`, checked to be the tuple that `call` must return."""
     if not isinstance(result, tuple | list) or len(result) != len(names):
@@ -172,7 +199,6 @@ class AdapterGroup:
         self.adapters = list(adapters)
         self.size, first = len(adapters), adapters[0]
         self.agents, self.single_agent = first.agents, first.single_agent
-        require_distinct(self.objects)
 
     @property
     def objects(self) -> list[Any]:

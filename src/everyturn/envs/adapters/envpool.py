@@ -1,5 +1,6 @@
 """A task of EnvPool as an array environment."""
 
+import math
 import warnings
 from typing import Any
 
@@ -19,9 +20,12 @@ class EnvPool(ArrayEnv):
 
     A pool of games only answers whole batches. So it has a spare for each game, and spares fill up
     the batch when only some games are reset.
+
+    Where a mask stands beside a vector of integers, the actions become a space that takes a mask.
     """
 
     _pool: Any = None
+    _grid: tuple[int, ...] = ()  # the ranges of a vector whose values are numbered as one action
 
     def __init__(self, name: str, /, **args: Any) -> None:
         envpool = require("envpool", "envpool")
@@ -32,6 +36,9 @@ class EnvPool(ArrayEnv):
         with warnings.catch_warnings(action="ignore"):  # that bounds are rounded to float32
             self.observation_space = spec.gymnasium_observation_space
             self.action_space = spec.gymnasium_action_space
+        self._native: Any = self.action_space
+        if isinstance(self._native, spaces.Box) and isinstance(self.observation_space, spaces.Dict):
+            self._make_discrete(self.observation_space.get(MASK))
         self._players = spec.config.max_num_players
         if self._players > 1:
             if f"info:{_MOVER}" not in spec.state_array_spec:
@@ -43,15 +50,32 @@ class EnvPool(ArrayEnv):
                 {"observation": self.observation_space, MASK: legal}
             )
 
+    def _make_discrete(self, mask: Any) -> None:
+        """The mask has an entry for each combination of values, or a row for each value."""
+        box = self._native
+        if mask is None or box.dtype.kind not in "iu" or box.low.any():
+            return
+        counts = tuple(box.high.astype(int) + 1)
+        if mask.shape == counts:
+            self._grid, self.action_space = counts, spaces.Discrete(math.prod(counts))
+        elif mask.shape == (len(counts), *set(counts)):
+            self.action_space = spaces.MultiDiscrete(counts, box.dtype)
+
     def start(self, num_envs: int, seed: int) -> None:
         self.close()
         self._all, spares = np.arange(num_envs), num_envs * (self._players > 1)
         self._movers = np.zeros(num_envs, np.int64)
+        self._sent: Tree = None
         self._pool = self._make(num_envs=num_envs + spares, batch_size=num_envs, seed=seed)
         with warnings.catch_warnings(action="ignore"):
             self._pool.observation_space  # noqa: B018 (it is built once, with the same warning)
 
     def reset(self, envs: Array) -> ArrayTick:
+        if self._players == 1 and self._sent is not None:
+            # A step after the end starts the next episode. With `episodic_life`, that goes on with
+            # the next life, while reset() would start the whole game again.
+            obs, *_, info = self._pool.step(tree_map(lambda leaf: leaf[envs], self._sent), envs)
+            return self._tick(info, obs)
         if self._players > 1:
             envs = np.where(np.isin(self._all, envs), self._all, self._all + len(self._all))
         obs, info = self._pool.reset(envs)
@@ -59,6 +83,9 @@ class EnvPool(ArrayEnv):
 
     def step(self, actions: Tree) -> ArrayTick:
         sent = tree_map(lambda leaf: leaf[self._all, self._movers], actions)
+        if self._grid:
+            sent = np.stack(np.unravel_index(sent, self._grid), axis=1).astype(self._native.dtype)
+        self._sent = sent
         *answer, info = self._pool.step(sent, self._all)
         return self._tick(info, *answer)
 

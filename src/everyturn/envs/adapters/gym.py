@@ -1,6 +1,6 @@
 """A Gymnasium environment: the case of one agent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,19 @@ from everyturn.envs.adapters.base import (
     Info,
     checked_flag,
     copy_info,
+    mask_method,
     unpack,
+    with_mask,
 )
 from everyturn.envs.methods import MethodCall
 from everyturn.envs.single_agent import SingleAgentEnvs
 from everyturn.envs.tick import Actions, SeedOf, Tick
+from everyturn.envs.time_limits import out_of_time
 from everyturn.errors import EnvError
 from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, Space, Tree, snapshot
-from everyturn.spaces.masks import MASK
 
 
 class GymAdapter(Adapter):
@@ -32,7 +34,7 @@ class GymAdapter(Adapter):
 
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         super().__init__(env, keep_infos)
-        self._action_masks = _mask_method(env)
+        self._action_masks = mask_method(env)
 
     @property
     def agents(self) -> list[Agent]:
@@ -58,23 +60,15 @@ class GymAdapter(Adapter):
         if truncated is not False:
             truncated = checked_flag(truncated, "truncated", SINGLE_AGENT, self.now)
         if terminated or truncated:
+            if terminated and out_of_time(self.env):
+                terminated, truncated = False, True
             self.note_endings({SINGLE_AGENT: info}, [SINGLE_AGENT])
         info = self._info(info) if info or self._action_masks else {}
         return obs, reward, terminated, truncated, info
 
     def _info(self, info: Info) -> Info:
         copied = copy_info(info, self.keep_infos)
-        if self._action_masks:
-            copied[MASK] = snapshot(self._action_masks())
-        return copied
-
-
-def _mask_method(env: Any) -> Callable[[], Any] | None:
-    try:
-        method = env.get_wrapper_attr("action_masks")
-    except AttributeError:
-        method = getattr(env, "action_masks", None)
-    return method if callable(method) else None
+        return with_mask(copied, self._action_masks()) if self._action_masks else copied
 
 
 class GymEnvs(SingleAgentEnvs):

@@ -15,8 +15,12 @@ from everyturn.envs.adapters.base import (
     Answer,
     checked_flag,
     copy_info,
+    mask_method,
     unpack,
+    with_mask,
 )
+from everyturn.envs.sharing import require_unused
+from everyturn.envs.time_limits import out_of_time
 from everyturn.errors import EnvError
 from everyturn.spaces.layout import Space, Tree, snapshot
 from everyturn.spaces.masks import MASK
@@ -32,9 +36,12 @@ def pays_each_agent(env: Any) -> bool:
         return False
     if set(map(len, both)) != {getattr(getattr(env, "unwrapped", env), "n_agents", None)}:
         return False
+    require_unused(env)
     with suppress(Exception):  # a broken environment gets its error where the step is known
         choices, (_, info) = copy.deepcopy(env.action_space), env.reset(seed=0)
         choices.seed(0)
+        if method := mask_method(env):
+            info = {MASK: method()}
         masks = tuple(np.int8(each) for each in info[MASK]) if MASK in info else None
         reward = env.step(choices.sample(masks))[1]
         return isinstance(reward, list | tuple) or np.size(reward) > 1
@@ -47,6 +54,7 @@ class GymTuplesAdapter(Adapter):
     def __init__(self, env: Any, keep_infos: bool = True) -> None:
         super().__init__(env, keep_infos)
         self._places = {f"agent_{place}": place for place in range(len(env.action_space))}
+        self._action_masks = mask_method(env)
 
     @property
     def agents(self) -> list[Agent]:
@@ -67,6 +75,7 @@ class GymTuplesAdapter(Adapter):
         self.now += 1
         terminated = checked_flag(terminated, "terminated", "agent_0", self.now)
         over = checked_flag(truncated, "truncated", "agent_0", self.now) or terminated
+        terminated = terminated and not out_of_time(self.env)
         seen, paid = self._by_agent(obs, "observations"), self._by_agent(rewards, "rewards")
         if over:
             self.note_endings(dict.fromkeys(self._places, info), self._places)
@@ -83,7 +92,10 @@ class GymTuplesAdapter(Adapter):
 
     def _infos(self, info: Any) -> dict[Agent, Any]:
         """Each agent gets the whole info, but only its own mask."""
-        if not (info := copy_info(info, self.keep_infos)):
+        info = copy_info(info, self.keep_infos)
+        if self._action_masks:
+            info = with_mask(info, self._action_masks())
+        if not info:
             return {}
         masks = self._by_agent(info[MASK], "action masks") if MASK in info else {}
         return {agent: info | {MASK: masks[agent]} if masks else info for agent in self._places}

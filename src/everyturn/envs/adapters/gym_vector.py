@@ -1,15 +1,16 @@
 """Ticks from a Gymnasium vector environment, in any autoreset mode."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from everyturn.envs.adapters.base import RESET, STEP, copy_info, unpack
+from everyturn.envs.adapters.base import RESET, STEP, copy_info, unpack, with_mask
 from everyturn.envs.methods import MethodCall
-from everyturn.envs.sharing import require_distinct
+from everyturn.envs.sharing import layers
 from everyturn.envs.single_agent import SingleAgentEnvs
 from everyturn.envs.tick import Actions, Info, SeedOf, Tick
 from everyturn.errors import EnvError, UsageError
@@ -30,7 +31,6 @@ class VectorEnvs(SingleAgentEnvs):
         spaces = AgentSpaces(env.single_observation_space, env.single_action_space)
         super().__init__(env.num_envs, spaces, keep_infos)
         self.env, self.objects = env, [env]
-        require_distinct(self.objects)
         # Before Gymnasium 1.4, vector environments of one class overwrite each other's metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if mode is None:
@@ -49,7 +49,7 @@ class VectorEnvs(SingleAgentEnvs):
             inner = env.unwrapped.envs  # Gymnasium resets them without copying the ending first
             inner[:] = map(_Copying, inner)
         self._flags: Any = ()  # the end flags of the latest step
-        self._asks_masks = _has_mask_method(env)
+        self._action_masks = _masks_method(env)
         self._actions = self._spaces.actions.zeros(self.size)
 
     def reset(self, seed_of: SeedOf) -> Tick:
@@ -125,7 +125,7 @@ class VectorEnvs(SingleAgentEnvs):
 
     def _keep(self, obs: Tree, infos: Info) -> None:
         self._obs, self._infos = obs, infos
-        self._masks = self.env.unwrapped.call("action_masks") if self._asks_masks else None
+        self._masks = self._action_masks() if self._action_masks else None
 
     def _seen(self, envs: Array) -> tuple[Tree, list[Info]]:
         """A copy of the latest observations and infos of `envs`."""
@@ -135,7 +135,7 @@ class VectorEnvs(SingleAgentEnvs):
         infos = self._split(self._infos, envs)
         if self._masks is not None:
             pairs = zip(infos or [{}] * len(envs), envs, strict=True)
-            infos = [{**info, MASK: snapshot(self._masks[env])} for info, env in pairs]
+            infos = [with_mask(info, self._masks[env]) for info, env in pairs]
         return layout.join(obs), infos
 
     def _split(self, infos: Any, envs: Array) -> list[Info]:
@@ -193,6 +193,13 @@ def _has_rows(values: Any, size: int) -> bool:
     return isinstance(shape := getattr(values, "shape", ()), tuple) and shape[:1] == (size,)
 
 
-def _has_mask_method(env: Any) -> bool:
+def _masks_method(env: Any) -> Callable[[], Any] | None:
+    """What gives a mask for each environment: its own `action_masks`, or those of its parts."""
+    for layer in (each for each in layers(env) if isinstance(each, VectorEnv)):
+        if callable(method := getattr(layer, "action_masks", None)):
+            return method
     inner = env.unwrapped
-    return hasattr(inner, "env_fns") and all(inner.call("has_wrapper_attr", "action_masks"))
+    has = inner.call("has_wrapper_attr", "action_masks") if hasattr(inner, "env_fns") else ()
+    if any(has) and not all(has):
+        raise UsageError("Only some parts of the vector environment have action_masks().")
+    return functools.partial(inner.call, "action_masks") if any(has) else None

@@ -1,0 +1,86 @@
+"""Episodes end and start where their library's do, and a time limit is a truncation."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+import everyturn as et
+from everyturn.envs.adapters.envpool import EnvPool
+
+FORAGING, WAREHOUSE = "lbforaging:Foraging-5x5-2p-1f-v3", "rware:rware-tiny-2ag-v2"
+
+
+def made(name, **args):
+    return gymnasium.make(name, disable_env_checker=True, **args)
+
+
+def one_reward(env):
+    return gymnasium.wrappers.TransformReward(env, sum)
+
+
+def test_foraging_terminates_only_when_its_food_is_gone():
+    batch = et.Runner(FORAGING).sample(600).batch("agent_0")
+    food_left = batch["new_obs"][:, 2] > 0  # the level of the only food
+    np.testing.assert_array_equal(batch["terminateds"], ~food_left)
+    np.testing.assert_array_equal(batch["truncateds"], food_left & (batch["t"] == 49))
+    assert batch["terminateds"].any()
+    assert batch["truncateds"].any()
+
+
+def test_food_that_goes_at_the_last_step_is_a_termination():
+    def make():
+        env = made(FORAGING)
+        env.unwrapped._max_episode_steps = 1
+        return env
+
+    batch = et.Runner(make).sample(300).batch("agent_0")
+    np.testing.assert_array_equal(batch["terminateds"], batch["new_obs"][:, 2] == 0)
+    assert batch["terminateds"].any()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: made(WAREHOUSE, max_steps=4),
+        lambda: made(WAREHOUSE, max_inactivity_steps=4),
+        lambda: made(WAREHOUSE, max_episode_steps=4),
+        lambda: one_reward(made(WAREHOUSE, max_steps=4)),
+    ],
+)
+def test_each_limit_of_the_warehouse_is_a_truncation(make):
+    batch = et.Runner(make).sample(8).batch()
+    np.testing.assert_array_equal(batch["truncateds"], batch["t"] == 3)
+    assert not batch["terminateds"].any()
+
+
+@pytest.mark.parametrize(
+    ("task", "args"),
+    [
+        ("Breakout-v5", {"episodic_life": True}),
+        ("Breakout-v5", {"episodic_life": True, "max_episode_steps": 40}),
+        ("Breakout-v5", {"max_episode_steps": 30, "noop_max": 5, "use_fire_reset": False}),
+        ("CartPole-v1", {"max_episode_steps": 9}),
+        ("Jumanji/Maze-v0", {}),
+    ],
+)
+def test_envpools_episodes_equal_those_of_a_pool_that_is_stepped_by_hand(task, args):
+    import envpool
+
+    class Seeded(EnvPool):
+        def start(self, num_envs, seed):
+            super().start(num_envs, 7)
+
+    with et.Runner(lambda: Seeded(task, **args), num_envs=2) as runner:
+        batch = runner.sample(110).batch()
+    assert np.count_nonzero(batch["t"] == 0) > 2
+    pool = envpool.make_gymnasium(task, num_envs=2, seed=7, **args)
+    pool.reset()
+    for row, action in enumerate(batch["actions"]):
+        call = np.array([action]), np.array([row // 110])
+        obs, *answer, _ = pool.step(*call)
+        stored = [batch[name][row] for name in ("rewards", "terminateds", "truncateds")]
+        assert [each.item() for each in answer] == stored
+        if not isinstance(obs, dict):
+            np.testing.assert_array_equal(batch["new_obs"][row], obs[0])
+        if any(stored[1:]):
+            pool.step(*call)  # it ignores this action, and starts the next episode

@@ -1,0 +1,88 @@
+"""A reward after an agent's end reaches its last step, or else it is an error."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import everyturn as et
+from everyturn.sampling.actors import PerSpaces, RandomActor
+from everyturn.sampling.collector import Collector
+from tests.test_ledger import Script, play
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+# B ends at the second tick, and is paid three ticks later.
+TEAM_REWARD = [
+    ("AB", {}, ""),
+    ("AB", {}, "B"),
+    ("A", {}, ""),
+    ("A", {}, ""),
+    ("A", {"A": 10, "B": 10}, ""),
+    ("A", {}, "A"),
+]
+
+
+@pytest.mark.parametrize("length", [1, 4, 6])
+@pytest.mark.parametrize("options", [{}, {"late_rewards": True}, {"late_rewards": 3}])
+def test_a_reward_after_an_agents_end_reaches_its_last_step(length, options):
+    steps, _ = play(Script("AB", TEAM_REWARD), length, **options)
+    assert steps["B"] == [(0, False), (10, True)]
+
+
+def test_dropped_rewards_still_count_in_the_return():
+    steps, rollouts = play(Script("AB", TEAM_REWARD), 3, late_rewards=False)
+    assert steps["B"] == [(0, False), (0, True)]
+    assert sum(chunk.get_return() for each in rollouts for chunk in each.episodes()) == 20
+
+
+class Endless(et.ArrayEnv):
+    """b ends at the first tick, and is paid 1 at the tick `paid_at`."""
+
+    possible_agents = ("a", "b")
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, paid_at=0):
+        self.paid_at = paid_at
+
+    def start(self, num_envs, seed):
+        self.now = 0
+
+    def reset(self, envs):
+        return et.ArrayTick([[0, 0]])
+
+    def step(self, actions):
+        self.now += 1
+        return et.ArrayTick([[0, 0]], [[0, self.now == self.paid_at]], [[False, self.now == 1]])
+
+
+def test_in_an_endless_episode_a_last_step_arrives_1000_steps_after_the_end():
+    runner = et.Runner(lambda: Endless(paid_at=1001))
+    assert set(runner.sample(1000).batch()["agent_id"]) == {"a"}
+    assert runner.sample(1).batch("b")["rewards"].tolist() == [1]
+
+
+@pytest.mark.parametrize("make", [lambda: Script("AB", TEAM_REWARD), lambda: Endless(paid_at=4)])
+def test_a_reward_after_the_bound_is_an_error(make):
+    with pytest.raises(et.UsageError, match=r"'[Bb]' was paid 1.*late_rewards=2 steps after"):
+        et.Runner(make, late_rewards=2).sample(6)
+
+
+def test_a_last_step_arrives_on_time_when_its_policy_has_nobody_else():
+    own = {agent: PerSpaces(lambda s, name=agent: RandomActor(name, s)) for agent in "ab"}
+
+    def mapping(agent, spaces):
+        return own[agent](agent, spaces)
+
+    collector = Collector(Endless, lambda *_: mapping, 1, np.random.SeedSequence(0), late_rewards=2)
+    assert [dict(collector.sample(1)._counts())["b"] for _ in range(4)] == [0, 0, 1, 0]
+
+
+def test_last_steps_do_not_wait_once_every_agent_has_ended():
+    script = Script("AB", [("AB", {}, "B"), ("A", {}, "A"), ("A", {}, "")])
+    assert et.Runner(lambda: script).sample(2).batch()["terminateds"].sum() == 2
+
+
+@pytest.mark.parametrize("bad", [-1, 2.5, "yes", None])
+def test_another_value_is_refused(bad):
+    with pytest.raises(et.UsageError, match="late_rewards, if not True or False, must be"):
+        et.Runner(Endless, late_rewards=bad)
