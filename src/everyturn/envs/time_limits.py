@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from everyturn.errors import require
+
 # By the environment's class: whether one that says "terminated" has only run out of time.
 _OUT_OF_TIME: dict[str, Callable[[Any], bool]] = {
     "lbforaging.ForagingEnv": lambda env: (
@@ -13,6 +15,14 @@ _OUT_OF_TIME: dict[str, Callable[[Any], bool]] = {
         or 0 < (env.max_inactivity_steps or 0) <= env._cur_inactive_steps
     ),
 }
+_GRID_WORLDS = {
+    "capture_the_flag",
+    "coop_box_pushing",
+    "laser_tag",
+    "markov_soccer",
+    "pathfinding",
+    "snake",
+}
 
 
 def out_of_time(env: Any) -> bool:
@@ -22,3 +32,20 @@ def out_of_time(env: Any) -> bool:
         if test := _OUT_OF_TIME.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}"):
             return bool(test(inner))
     return False
+
+
+def at_horizon(position: Any) -> bool:
+    """Whether a terminal state of one of OpenSpiel's grid worlds would go on with more time.
+
+    In its other games, a limit on the moves is one of the rules, or the players see the history.
+    """
+    game = position.get_game()
+    kind, parameters = game.get_type(), game.get_parameters()
+    if (
+        kind.short_name not in _GRID_WORLDS
+        or not 0 < parameters["horizon"] <= position.move_number()
+    ):
+        return False
+    parameters["horizon"] += 10  # some games count the moves of chance too
+    longer = require("pyspiel", "openspiel").load_game(kind.short_name, parameters)
+    return not longer.deserialize_state(position.serialize()).is_terminal()
