@@ -1,5 +1,7 @@
 """Small games for the tests of search."""
 
+import copy
+
 import numpy as np
 
 import everyturn as et
@@ -36,7 +38,7 @@ class Tangle(et.Game):
 class Gamble(et.Game):
     """One move: take `sure`, or roll a die that pays 6 for a six."""
 
-    num_players, num_actions = 1, 2
+    num_players, num_actions, hidden_information = 1, 2, False
 
     def __init__(self, sure=0.5):
         self.sure = sure
@@ -53,6 +55,36 @@ class Gamble(et.Game):
 
     def observation(self):
         return [1]
+
+
+class Roads(et.Game):
+    """The first move picks a road, which is (moves, chance). It ends in 1 by that chance, or -1."""
+
+    num_players, hidden_information = 1, False
+
+    def __init__(self, *roads):
+        self.roads, self.num_actions = roads, len(roads)
+
+    def reset(self, rng):
+        self.road, self.walked = None, 0
+
+    def legal_actions(self):
+        if self.road is None:
+            return range(self.num_actions)
+        return [0] if self.walked < self.roads[self.road][0] else []
+
+    def play(self, action, rng):
+        self.road, self.walked = action if self.road is None else self.road, self.walked + 1
+        moves, chance = self.roads[self.road]
+        if self.walked < moves:
+            return None
+        return [1 if chance == 1 or (chance and rng.random() < chance) else -1]
+
+    def observation(self):
+        return [self.road == road for road in range(self.num_actions)] + [self.walked / 10]
+
+    def copy(self):
+        return copy.copy(self)
 
 
 class Nim(et.Game):

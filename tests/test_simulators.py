@@ -3,7 +3,7 @@
 import copy
 import random
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -12,9 +12,9 @@ import everyturn as et
 from everyturn.envs.ids import factory_of
 from everyturn.sampling.actors import PerSpaces, RandomActor
 from everyturn.sampling.collector import Collector
-from everyturn.search.making import simulator_of
+from everyturn.search.making import positions_of, simulator_of
 from examples.three_in_a_row import ThreeInARow
-from tests.game_toys import Gamble, Nim, Tangle
+from tests.game_toys import Gamble, Nim, Tangle, started
 
 SYMMETRIC = {
     "everyturn:connect_four": 2,
@@ -170,6 +170,86 @@ class TossedPennies(Pennies):
         return rng.integers(2)
 
 
+class Told(Gamble):
+    """The first player sees a coin, and the second must guess it."""
+
+    num_players = 2
+
+    def reset(self, rng):
+        self.over, self.mover, self.coin = False, 0, rng.integers(2)
+
+    def play(self, action, rng):
+        self.over, self.mover = self.mover == 1, 1
+        return [0, self.over and action == self.coin]
+
+    def observation(self):
+        return [self.coin if self.mover == 0 else -1]
+
+
+class Hand(Gamble):
+    """Five cards of 52 are shown, so no two deals look alike. The sixth lies face down."""
+
+    hidden_information = None
+
+    def reset(self, rng):
+        self.over, self.cards = False, self.deal(rng)
+
+    def deal(self, rng):
+        return rng.permutation(52)[:6]
+
+    def play(self, action, rng):
+        self.over = True
+        return [action == self.cards[5] % 2]
+
+    def observation(self):
+        return self.cards[:5]
+
+
+class SpawnedHand(Hand):
+    def deal(self, rng):
+        return super().deal(rng.spawn(1)[0])
+
+
+class GlobalHand(Hand):
+    def deal(self, rng):
+        return random.sample(range(52), 6)
+
+
+class DeclaredHand(Hand):
+    hidden_information = True
+
+
+class LateDie(Nim):
+    def play(self, action, rng):
+        self.die = rng.integers(6) if self.stones < 4 else None
+        return super().play(action, rng)
+
+
+class Stalling(Nim):
+    """Action 0 passes, so random play ends, but a player who is losing need not let it."""
+
+    def play(self, action, rng):
+        return super().play(action or -1, rng)
+
+    def legal_actions(self):
+        return range(3 if self.stones > 0 else 0)
+
+
+class Counted(Stalling):
+    """A draw after 12 moves. The count is not shown, but every player knows it."""
+
+    def reset(self, rng):
+        super().reset(rng)
+        self.moves = 0
+
+    def play(self, action, rng):
+        self.moves += 1
+        return super().play(action, rng)
+
+    def legal_actions(self):
+        return super().legal_actions() if self.moves < 12 else []
+
+
 class OpenPennies(TossedPennies):
     def observation(self):
         return [self.coin == 0, self.coin == 1]
@@ -193,7 +273,7 @@ class Unfair(Gamble):
         yield obs, moves[::-1]
 
 
-@pytest.mark.parametrize(("env", "count"), [(OpenPennies, 2), (ThreeInARow, 4)])
+@pytest.mark.parametrize(("env", "count"), [(OpenPennies, 2), (ThreeInARow, 4), (Counted, 1)])
 def test_open_chance_and_true_symmetries_pass_the_trial_games(env, count):
     with collector_of(env) as collector:
         assert len(simulator_of(collector.envs).spec.obs_orders) == count
@@ -218,6 +298,13 @@ def test_open_chance_and_true_symmetries_pass_the_trial_games(env, count):
         (Unpaired, "must yield pairs"),
         (Pennies, "looked alike went on differently"),
         (TossedPennies, "looked alike went on differently"),
+        (Told, "looked alike went on differently"),
+        (Hand, "draws at random.*set hidden_information = False"),
+        (SpawnedHand, "draws at random"),
+        (GlobalHand, "draws at random"),
+        (LateDie, "draws at random"),
+        (DeclaredHand, r"has hidden information. Use et.PPO\(magnet"),
+        (Stalling, "did not end within max_moves=1,000"),
         (HalfTurned, "Symmetry 4 of HalfTurned.* does not hold"),
         (Unfair, "Symmetry 1 of Unfair.* does not hold"),
     ],
@@ -227,10 +314,46 @@ def test_a_game_that_search_cannot_play_fairly_is_refused(env, message):
         simulator_of(collector.envs)
 
 
+@pytest.mark.parametrize("kind", [Told, Hand, LateDie, DeclaredHand])
+def test_a_position_of_such_a_game_is_refused_too(kind):
+    with pytest.raises(et.UsageError, match=f"Search cannot play {kind.__name__}"):
+        positions_of([started(kind())])
+
+
+def test_a_draw_that_no_trial_game_met_is_refused_in_real_play():
+    with collector_of(Nim, size=1) as collector:
+        simulator, game = simulator_of(collector.envs), collector.envs.objects[0]
+        collector.advance(0)
+        game.play = lambda action, rng: [0 * rng.random(), 0]
+        collector.advance(1)
+        with pytest.raises(et.UsageError, match="draws at random"):
+            simulator.live(np.array([0]))
+
+
+@pytest.mark.parametrize(("limit", "refused"), [(11, True), (12, False)])
+def test_a_stated_length_is_held_to_in_real_play(limit, refused):
+    class Waiting(Counted):
+        max_moves = limit
+
+        def legal_actions(self):
+            return super().legal_actions()[:1]
+
+    trainer = et.Trainer(Waiting, et.AlphaZero(simulations=2, width=4), num_envs=1)
+    with pytest.raises(et.UsageError, match="max_moves=11") if refused else nullcontext():
+        trainer.train(30)
+
+
+@pytest.mark.parametrize("kind", [DeclaredHand, Hand, Stalling])
+def test_other_algorithms_train_on_games_that_search_refuses(kind):
+    assert et.Trainer(kind, num_envs=2).train(16)["policies"]["policy"]["updates"]
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
         ({"num_actions": 0}, "num_actions is 0"),
+        ({"max_moves": 0}, "max_moves is 0"),
+        ({"hidden_information": "no"}, "hidden_information is 'no'"),
         ({"legal_actions": lambda self: []}, "empty after reset"),
         ({"legal_actions": lambda self: [-1]}, r"legal_actions\(\) gave \[-1\]"),
         ({"legal_actions": lambda self: [True, False]}, "not actions below num_actions"),

@@ -13,15 +13,24 @@ from everyturn.spaces.layout import Array
 class Game(ABC):
     """The base class of [your own turn-based game](games.md#your-own-game), which search can copy.
 
-    An instance is one position of a game in which nothing is hidden. Draw each chance event from
-    `rng` at the moment when it is revealed. A copy of a deck that was shuffled in advance would
-    show the search the future.
+    An instance is one position. For search, the game must hide nothing, and must draw each chance
+    event from `rng` at the moment when it is revealed. A copy of a deck that was shuffled in
+    advance would show the search the future.
     """
 
     num_players: int = 2
     num_actions: int
     zero_sum: bool = False
     """Set it if the rewards of each move add up to 0. Two players then learn faster."""
+    hidden_information: bool | None = None
+    """Whether the position holds anything that `observation()` does not show the mover, such as
+    another player's cards. Search refuses such a game, and one that draws at random unless this is
+    `False`.
+    """
+    max_moves: int | None = None
+    """With search, a game that is not over after this many moves is an error. By default the limit
+    is 1,000, and a game whose players can stall is refused before training.
+    """
     mover: int = 0
     """The seat of the player to move, from 0. A player may move several times in a row."""
 

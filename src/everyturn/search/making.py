@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from everyturn.envs.adapters.game import GameAdapter
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter
@@ -12,8 +13,11 @@ from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError
 from everyturn.search.connect_four import ConnectFourSimulator
-from everyturn.search.objects import GameSimulator, OpenSpielSimulator, copy_of
+from everyturn.search.objects import GameSimulator, OpenSpielSimulator
 from everyturn.search.simulator import Positions, Simulator, refusal
+from everyturn.search.trials import Trials, copy_of
+
+_TRIED: WeakSet[type] = WeakSet()  # the kinds of position that have passed whole trial games
 
 
 def simulator_of(envs: Envs) -> Simulator:
@@ -30,8 +34,10 @@ def simulator_of(envs: Envs) -> Simulator:
         return OpenSpielSimulator(adapters)  # type: ignore[arg-type]
     if isinstance(adapters[0], GameAdapter):
         simulator = GameSimulator(adapters)  # type: ignore[arg-type]
-        simulator.require_fair_copies()
-        simulator.require_true_symmetries()
+        trials = Trials(adapters[0].env, adapters[0].shape)
+        trials.require_fair_copies()
+        trials.require_true_symmetries(simulator.spec)
+        trials.require_an_end()
         return simulator
     leaves = [leaf for agent in envs.agents[:1] for leaf in envs.spaces(agent).actions.leaves]
     if any(leaf.counts is None for leaf in leaves):
@@ -51,8 +57,10 @@ def positions_of(given: Sequence[Any]) -> Positions:
     first = given[0]
     simulator: Simulator
     if isinstance(first, Game):
-        simulator = GameSimulator([GameAdapter(copy_of(first))])
-        simulator.require_fair_copies(starts=2, moves=2)
+        simulator = GameSimulator([adapter := GameAdapter(copy_of(first))])
+        brief = {"starts": 1, "moves": 2} if type(first) in _TRIED else {}
+        Trials(adapter.env, adapter.shape).require_fair_copies(**brief)
+        _TRIED.add(type(first))
     elif hasattr(first, "get_game"):
         simulator = OpenSpielSimulator([OpenSpielAdapter(first.get_game())])
     elif hasattr(first, "env_id"):

@@ -19,8 +19,13 @@ class GameAdapter(Adapter):
         for name in ("num_players", "num_actions"):
             if not _within(count := getattr(env, name, None), 1, np.inf):
                 raise _broken(env, f"{name} is {count!r}, not a whole number above 0")
+        if not (env.max_moves is None or _within(env.max_moves, 1, np.inf)):
+            raise _broken(env, f"max_moves is {env.max_moves!r}, not a whole number above 0")
+        if not isinstance(env.hidden_information, bool | np.bool_ | None):
+            raise _broken(env, f"hidden_information is {env.hidden_information!r}, not a bool")
         self._players = [f"player_{seat}" for seat in range(env.num_players)]
         self._rng = np.random.default_rng()
+        self.moves, self._undrawn = 0, progress_of(self._rng)  # of the game that is being played
         env.reset(np.random.default_rng(0))
         self.shape = _observation(env).shape
 
@@ -36,6 +41,7 @@ class GameAdapter(Adapter):
     def reset(self, seed: int | None) -> Answer:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
+        self.moves, self._undrawn = 0, progress_of(self._rng)
         self.env.reset(self._rng)
         if (answer := self._answer([])).over:
             raise _broken(self.env, "legal_actions() is empty after reset()")
@@ -43,7 +49,12 @@ class GameAdapter(Adapter):
 
     def step(self, actions: dict[Agent, Tree]) -> Answer:
         (action,) = actions.values()
+        self.moves += 1
         return self._answer(checked_play(self.env, int(action), self._rng))
+
+    def has_drawn(self) -> bool:
+        """Whether chance has had a part in the game that is being played."""
+        return progress_of(self._rng) != self._undrawn
 
     def _answer(self, rewards: list[float]) -> Answer:
         seat, seen = checked_turn(self.env, self.shape)
@@ -82,6 +93,12 @@ def checked_play(game: Game, action: int, rng: np.random.Generator) -> list[floa
     if game.zero_sum and abs(rewards.sum()) > 1e-6 * abs(rewards).max():
         raise _broken(game, f"zero_sum is set, but the rewards {given!r:.60} do not add up to 0")
     return rewards.tolist()
+
+
+def progress_of(rng: np.random.Generator) -> Any:
+    """A value that changes whenever `rng` draws, or spawns another generator."""
+    bits: Any = rng.bit_generator
+    return bits.state, bits.seed_seq.n_children_spawned
 
 
 def _observation(game: Game) -> Array:
