@@ -1,7 +1,8 @@
 """Simulations a second beside mctx, on one core: python -m benchmarks.search
 
 Both search the same positions of pgx's Connect Four with the same weights of AlphaZero's default
-network, and without noise. So they should also choose the same moves.
+network, without noise and without tie values, which mctx lacks. So they should also choose the
+same moves.
 """
 
 # ruff: noqa: E402
@@ -87,7 +88,7 @@ def main():
     parser.add_argument("--simulations", type=int, nargs="+", default=[16, 64, 256])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    algorithm, states = et.AlphaZero(), openings(options.games)
+    algorithm, states = et.AlphaZero(tie_gamma=1), openings(options.games)
     policy = et.Trainer("pgx:connect_four", algorithm).policy()._actor
     head = policy.network.average[-1]
     head.weight0[:, 8] = -head.weight0[:, 7]  # mctx has one value, which the other player loses

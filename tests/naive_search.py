@@ -11,27 +11,36 @@ def softmax(logits):
 
 
 class Node:
-    def __init__(self, game, network):
+    def __init__(self, game, network, gammas):
+        """Values are [2, players]: those that count, and those that break ties."""
         self.game, self.children, self.legal = game, {}, list(game.legal_actions())
+        self.gammas = gammas
         self.visits = np.zeros(game.num_actions)
-        self.totals = np.zeros((game.num_actions, game.num_players))
-        self.values = np.zeros(game.num_players)
+        self.totals = np.zeros((game.num_actions, 2, game.num_players))
+        self.values = np.zeros((2, game.num_players))
         if self.legal:
             logits, values = network({"observation": np.float32([game.observation()])})
             self.logits = np.full(game.num_actions, -np.inf)
             self.logits[self.legal] = logits[0, self.legal]
-            self.values = np.roll(values[0], game.mover).astype(float)
+            self.values[:] = np.roll(values[0].reshape(-1, game.num_players), game.mover, axis=1)
+
+    def completed(self, kind):
+        seat, tried, prior = self.game.mover, self.visits > 0, softmax(self.logits)
+        q = self.totals[:, kind, seat] / np.maximum(self.visits, 1)
+        known = np.average(q[tried], weights=prior[tried]) if tried.any() else 0
+        mixed = (self.values[kind, seat] + self.visits.sum() * known) / (1 + self.visits.sum())
+        return np.where(tried, q, mixed)
 
     def improved_logits(self):
-        seat, tried, prior = self.game.mover, self.visits > 0, softmax(self.logits)
-        q = self.totals[:, seat] / np.maximum(self.visits, 1)
-        known = np.average(q[tried], weights=prior[tried]) if tried.any() else 0
-        mixed = (self.values[seat] + self.visits.sum() * known) / (1 + self.visits.sum())
-        completed = np.where(tried, q, mixed)
+        completed, ties = self.completed(0), self.completed(1)
+        if self.gammas[1] < self.gammas[0]:
+            best = completed[self.legal].max()
+            equal = [move for move in self.legal if completed[move] >= best - 0.01 * abs(best)]
+            completed[equal] = best + ties[equal] - ties[equal].min()
         scaled = (completed - completed.min()) / max(np.ptp(completed), 1e-8)
         return self.logits + (50 + self.visits.max()) * 0.1 * scaled
 
-    def simulate(self, network, gamma, action=None):
+    def simulate(self, network, action=None):
         """Each player's return from here."""
         if not self.legal:
             return self.values
@@ -40,25 +49,25 @@ class Node:
             action = max(self.legal, key=lag.__getitem__)
         if action in self.children:
             child, rewards = self.children[action]
-            ahead = child.simulate(network, gamma)
+            ahead = child.simulate(network)
         else:
             game = self.game.copy()
             rewards = np.array(game.play(action, None) or np.zeros(game.num_players))
-            self.children[action] = Node(game, network), rewards
+            self.children[action] = Node(game, network, self.gammas), rewards
             ahead = self.children[action][0].values
         self.visits[action] += 1
-        self.totals[action] += rewards + gamma * ahead
-        return rewards + gamma * ahead
+        self.totals[action] += rewards + self.gammas * ahead
+        return rewards + self.gammas * ahead
 
 
-def search(game, network, simulations, noise, gamma):
-    """The move, the improved policy and the values. It halves an explicit list of candidates."""
-    root, left = Node(game, network), simulations
+def search(game, network, simulations, noise, gamma, tie_gamma):
+    """The move, the improved policy and both values. It halves an explicit list of candidates."""
+    root, left = Node(game, network, np.array([[gamma], [gamma * tie_gamma]])), simulations
 
     def best_first(moves):
         return sorted(moves, key=(-noise - root.improved_logits()).__getitem__)
 
-    candidates = best_first(root.legal)[:16]
+    candidates = best_first(root.legal)[: max(16, simulations // 4)]
     phases = max(1, math.ceil(math.log2(len(candidates))))
     width = len(candidates)
     # In the first round, any move that is still untried may be the next one.
@@ -69,10 +78,10 @@ def search(game, network, simulations, noise, gamma):
             while left and len(visited) < width:
                 visited.append(best_first(waiting)[0])
                 waiting.remove(visited[-1])
-                root.simulate(network, gamma, visited[-1])
+                root.simulate(network, visited[-1])
                 left -= 1
             candidates = visited or candidates
         width = min(width, max(2, width // 2))
     weights, tried = softmax(root.improved_logits()), root.visits > 0
-    values = np.average(root.totals[tried] / root.visits[tried, None], 0, weights[tried])
-    return best_first(candidates)[0], weights, np.roll(values, -game.mover)
+    values = np.average(root.totals[tried] / root.visits[tried, None, None], 0, weights[tried])
+    return best_first(candidates)[0], weights, *np.roll(values, -game.mover, axis=1)

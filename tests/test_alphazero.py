@@ -3,6 +3,7 @@
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -97,11 +98,13 @@ def test_the_loss_mirrors_the_board_with_its_mask_and_target():
     board = torch.randint(2, (1, 6, 7, 2), generator=rng)
     mask, goal = torch.arange(7)[None] > 1, torch.tensor([[0, 0, 0.5, 0.25, 0.25, 0, 0]])
 
+    update = SimpleNamespace(every=lambda _: False)
+
     def losses(*rows):
         boards, masks, goals = map(torch.cat, zip(*rows, strict=True))
         batch = tk.Batch(inputs={"obs": {"observation": boards}}, action_mask=masks)
         batch |= {"search_policy": goals, "returns": torch.ones(2, 2), "weights": torch.ones(2)}
-        return algorithm.loss(net, batch, None).metrics["policy_loss"].tolist()
+        return algorithm.loss(net, batch, update).metrics["policy_loss"].tolist()
 
     plain, mirrored = (board, mask, goal), (board.flip(2), mask.flip(1), goal.flip(1))
     first, second = losses(plain, plain)
@@ -210,6 +213,7 @@ CHANGES = {
     "lr": 0.1,
     "lr_decay": True,
     "gamma": 0.5,
+    "tie_gamma": 0.5,
     "hidden": 4,
     "max_grad_norm": 1e-9,
     "simulations": 2,

@@ -1,5 +1,7 @@
 """The batched trees against a naive one, and against games whose answers are known."""
 
+import copy
+
 import jax
 import numpy as np
 import pgx
@@ -11,13 +13,16 @@ from everyturn.search import gumbel, trees
 from everyturn.search.gumbel import Search, gumbel_search
 from everyturn.search.making import positions_of
 from tests import naive_search
-from tests.game_toys import Gamble, Nim, Tangle, started
+from tests.game_toys import Gamble, Nim, Roads, Tangle, started
 
 
-def hashed_network(players, actions):
+def hashed_network(players, actions, ties):
+    """With `ties`, its values are so close that many moves count as equal."""
+
     def network(obs):
-        keys = obs["observation"][:, 0].astype(int)
-        draws = [np.random.default_rng([key, 1]).normal(size=actions + players) for key in keys]
+        keys, size = obs["observation"][:, 0].astype(int), actions + players * (1 + ties)
+        draws = np.array([np.random.default_rng([key, 1]).normal(size=size) for key in keys])
+        draws[:, actions : actions + players] += 100 * ties
         return np.split(np.float32(draws), [actions], axis=1)
 
     return network
@@ -26,41 +31,44 @@ def hashed_network(players, actions):
 def search(games, simulations, seed=0, **options):
     """With a network that knows nothing."""
     positions = positions_of(games)
-    players = positions.simulator.spec.num_players
+    width = positions.simulator.spec.num_players * (1 + ("tie_gamma" in options))
 
     def blank(obs):
-        return np.zeros(obs["action_mask"].shape), np.zeros((len(obs["action_mask"]), players))
+        return np.zeros(obs["action_mask"].shape), np.zeros((len(obs["action_mask"]), width))
 
     return gumbel_search(positions, blank, simulations, np.random.default_rng(seed), **options)
 
 
 @pytest.mark.parametrize("explore", [False, True])
 @pytest.mark.parametrize(
-    ("players", "actions", "simulations", "gamma"),
-    [(2, 7, 32, 1), (1, 3, 20, 0.9), (3, 5, 50, 0.95), (2, 30, 40, 1), (4, 9, 3, 1), (2, 2, 1, 1)],
+    ("players", "actions", "simulations", "gamma", "tie_gamma"),
+    [
+        *[(2, 7, 32, 1, 1), (1, 3, 20, 0.9, 1), (3, 5, 50, 0.95, 1), (2, 30, 40, 1, 1)],
+        *[(4, 9, 3, 1, 1), (2, 2, 1, 1, 1), (2, 30, 80, 1, 0.9), (3, 5, 30, 0.999, 0.98)],
+    ],
 )
-def test_a_batch_agrees_with_naive_trees(players, actions, simulations, gamma, explore):
+def test_a_batch_agrees_with_naive_trees(players, actions, simulations, gamma, tie_gamma, explore):
     games = [started(Tangle(players, actions, key)) for key in range(10)]
-    network, rng = hashed_network(players, actions), np.random.default_rng(5)
+    network, rng = hashed_network(players, actions, tie_gamma < 1), np.random.default_rng(5)
+    gammas = {"gamma": gamma, "tie_gamma": tie_gamma}
 
     result = gumbel_search(
-        positions_of(games), network, simulations, rng, explore=explore, gamma=gamma
+        positions_of(games), network, simulations, rng, explore=explore, **gammas
     )
 
     rng = np.random.default_rng(5)
     for game, *found in zip(games, *result, strict=True):
         noise = np.zeros(actions)
         noise[game.legal] = explore * rng.gumbel(size=len(game.legal))
-        action, weights, values = naive_search.search(game, network, simulations, noise, gamma)
-        assert found[0] == action
-        np.testing.assert_allclose(found[1], weights, atol=1e-5)
-        np.testing.assert_allclose(found[2], values, atol=1e-5)
+        expected = naive_search.search(game, network, simulations, noise, **gammas)
+        for ours, naive in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, naive, rtol=1e-5, atol=1e-5)
 
 
 def test_sequential_halving_of_32_simulations_over_7_moves():
     # Three phases: 32 // (3 * 7) = 1 round of 7, 32 // (3 * 3) = 3 rounds of 3, and then pairs.
     expected = [0] * 7 + [1, 1, 1, 2, 2, 2, 3, 3, 3] + np.repeat(range(4, 12), 2).tolist()
-    assert trees.halving_schedule(7, 32) == expected
+    assert trees.halving_schedule(7, 32).tolist() == expected
 
     calls = []
 
@@ -68,7 +76,7 @@ def test_sequential_halving_of_32_simulations_over_7_moves():
         calls.append(len(obs["observation"]))
         return np.zeros((calls[-1], 7)), np.zeros((calls[-1], 2))
 
-    tree = Search(positions_of([[], [3], [0, 1]]), network, 32, 1.0)
+    tree = Search(positions_of([[], [3], [0, 1]]), network, 32)
     tree.run(np.random.default_rng(0), explore=True)
 
     for visits in tree.edges["visits"][:21].reshape(3, 7):
@@ -143,9 +151,110 @@ def test_chance_is_averaged_and_not_foreseen(sure, best):
     assert result.values.mean() == pytest.approx(max(sure, 1), abs=0.25)  # the die pays 1
 
 
+@pytest.mark.parametrize(("moves", "simulations"), [(40, 160), (40, 2000), (300, 1200)])
+def test_four_simulations_for_each_move_find_the_only_one_that_wins(moves, simulations):
+    winners = [0, 17, moves - 1]
+    games = [started(Roads(*[(1, x == one) for x in range(moves)])) for one in winners]
+    assert search(games, simulations).action.tolist() == winners
+
+
+def test_a_mate_in_one_is_found_among_all_the_moves_of_chess():
+    board = "r1bqkb1r/pppp1ppp/2n2n2/4p2Q/2B1P3/8/PPPP1PPP/RNB1K1NR w KQkq - 4 4"
+    position = pyspiel.load_game("chess").new_initial_state(board)
+    assert len(position.legal_actions()) == 43
+    assert position.action_to_string(int(search([position], 200).action[0])) == "Qxf7#"
+
+
+class Coin(Gamble):
+    """Take `sure`, or toss for 1 or -1, which is paid `delay` moves later. It counts its tosses."""
+
+    tosses = 0
+
+    def __init__(self, sure, delay, heads=0.5):
+        self.sure, self.delay, self.heads = sure, delay, heads
+
+    def reset(self, rng):
+        self.prize, self.left = 0, None
+
+    def legal_actions(self):
+        return [0, 1] if self.left is None else [0] * (self.left >= 0)
+
+    def play(self, action, rng):
+        if self.left is None:
+            Coin.tosses += action
+            self.prize = (1 if rng.random() < self.heads else -1) if action else self.sure
+            self.left = self.delay * action
+        self.left -= 1
+        return [self.prize * (self.left < 0)]
+
+    def observation(self):
+        return [self.prize, -1 if self.left is None else self.left]
+
+    def copy(self):
+        return copy.copy(self)
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_chance_is_drawn_at_nearly_every_visit(delay):
+    positions, Coin.tosses = positions_of([started(Coin(0.4, delay))] * 10), 0
+
+    def blank(obs):
+        return np.zeros(obs["action_mask"].shape), np.zeros((len(obs["action_mask"]), 1))
+
+    result = gumbel_search(positions, blank, 400, np.random.default_rng(0))
+
+    # Each of the two moves gets 200 visits. Two outcomes are too many only for the third visit.
+    assert 10 * 199 <= Coin.tosses <= 10 * 200
+    assert not result.action.any()  # 0.4 is over five standard errors of 200 tosses
+
+
+def test_outcomes_count_as_often_as_they_are_drawn():
+    values = search([started(Coin(-1, delay=1, heads=0.9))] * 10, 400).values
+    assert values.mean() == pytest.approx(0.9 - 0.1, abs=0.07)  # five standard errors
+
+
+class Drifting(Roads):
+    """Every move draws a number that is shown, so no outcome comes twice."""
+
+    def play(self, action, rng):
+        self.noise = rng.random()
+        return super().play(action, rng)
+
+    def observation(self):
+        return [*super().observation(), getattr(self, "noise", 0)]
+
+
+def test_the_tree_grows_deep_where_outcomes_never_repeat():
+    result = search([started(Drifting((3, 0), (3, 1)))], 400)
+    assert result.action == [1]
+    assert result.values > 0.3
+
+
+@pytest.mark.parametrize(
+    ("values", "tie_values", "best"),
+    [
+        ([1, 1, -1], [0.5, 0.9, 1], 1),  # the quicker of two wins
+        ([1, 0.995, -1], [0.5, 0.9, 1], 1),  # which are equal to within 1%
+        ([1, 0.98, -1], [0.01, 0.98, 1], 0),  # but no worse result, however much quicker
+        ([-1, -1, -1], [-0.9, -0.5, -0.7], 1),  # the slowest loss
+        ([1000, 995, 980], [500, 900, 980], 1),  # in any units
+    ],
+)
+def test_tie_values_decide_only_between_equal_moves(values, tie_values, best):
+    def network(obs):
+        roads = obs["observation"][:, :3]
+        return np.zeros(roads.shape), roads @ np.transpose([values, tie_values])
+
+    positions = positions_of([started(Roads(*[(9, 1)] * 3))])
+    result = gumbel_search(positions, network, 3, np.random.default_rng(0), tie_gamma=0.98)
+    assert result.action == [best]
+
+
 def test_the_discount_counts_moves():
     game = started(Nim(5))  # take 1, the other takes some, take the rest: paid on the third move
     assert search([game], 1000, gamma=0.5).values[0] == pytest.approx([0.25, -0.25], abs=0.02)
+    found = search([started(Roads((3, 1)))], 1000, gamma=0.5, tie_gamma=0.5)
+    assert [*found.values[0], *found.tie_values[0]] == pytest.approx([1 / 4, 1 / 16], rel=0.01)
 
 
 def test_many_positions_are_searched_in_parts(monkeypatch):

@@ -18,17 +18,19 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly from 0 to 1
 class GameNetwork(nn.Module):
     """Gives [N, actions + players]: logits, and each player's value from the mover on.
 
-    The weights in `learning` are trained, and their moving average plays.
+    With `tie_gamma` below 1, each player's tie value follows. The weights in `learning` are
+    trained, and their moving average plays.
     """
 
     obs_orders: Tensor
     action_orders: Tensor
     scale: Tensor
 
-    def __init__(self, spec: tk.Spec, trunk: nn.Module) -> None:
+    def __init__(self, spec: tk.Spec, trunk: nn.Module, tie_gamma: float) -> None:
         super().__init__()
         game, encoder = spec.game, spec.encoder(default=trunk)
-        self.sizes = [spec.require_discrete(), game.num_players]
+        self.tie_gamma, self.players = tie_gamma, game.num_players
+        self.sizes = [spec.require_discrete(), game.num_players * (2 if tie_gamma < 1 else 1)]
         self.duel = game.zero_sum and game.num_players == 2
         self.learning = nn.Sequential(encoder, spec.head(encoder.width, sum(self.sizes)))
         self.average = copy.deepcopy(self.learning).requires_grad_(False)
@@ -40,6 +42,7 @@ class GameNetwork(nn.Module):
         logits, values = self.average(batch["inputs"]).split(self.sizes, dim=1)
         return torch.cat([logits, self.scale * values.tanh()], dim=1)
 
+    @torch.no_grad()
     def follow(self, share: float) -> None:
         for slow, fast in zip(self.average.parameters(), self.learning.parameters(), strict=True):
             slow.lerp_(fast, share)
@@ -53,9 +56,15 @@ class AlphaZero(Algorithm):
     See [its settings](settings.md#alphazero).
     """
 
+    pure_loss = True
+
     lr: tk.Schedule = 3e-3
     gamma: tk.Share = 0.98
-    """The discount factor for each move of any player. Below 1, the policy prefers quick wins."""
+    """The discount factor for each move of any player. At 1, it plays for the game's own result."""
+    tie_gamma: Annotated[tk.Share, tk.Fixed] = 1.0
+    """A further discount for each move, which only decides between moves whose values are within 1%
+    of the best. So the policy takes the quicker of equal wins. At 1, it has no such preference.
+    """
     hidden: tk.Hidden = ()
     """The widths of further hidden layers, after the residual network or your `model`."""
     activation: Annotated[Literal["tanh", "relu"], tk.Needs("hidden")] = "relu"
@@ -71,11 +80,11 @@ class AlphaZero(Algorithm):
     """The number of search simulations for each move of self-play."""
     random_moves: tk.Whole = 24
     """Each game of self-play opens with up to this many random moves."""
-    width: Annotated[tk.Count, Field(le=65_536)] = 128
+    width: Annotated[tk.Count, Field(le=65_536), tk.Fixed] = 128
     """The width of the residual network."""
-    blocks: Annotated[tk.Whole, Field(le=1000)] = 2
+    blocks: Annotated[tk.Whole, Field(le=1000), tk.Fixed] = 2
     """The number of residual blocks. Each has two layers."""
-    channels: Annotated[tk.Whole, Field(le=65_536)] = 0
+    channels: Annotated[tk.Whole, Field(le=65_536), tk.Fixed] = 0
     """Above 0, the residual blocks are 3x3 convolutions over the board, with this many channels."""
     td_lambda: tk.Share = 0.8
     """The lambda of the TD(lambda) value targets. At 1 the target is the game's result, and at 0 it
@@ -86,8 +95,8 @@ class AlphaZero(Algorithm):
     weight_decay: tk.Share = 0.01
     """The weight decay of AdamW."""
     tau: Annotated[tk.Share, Field(gt=0)] = 0.2
-    """The network that plays is a Polyak average of the network that learns. Each round moves it
-    this fraction of the way.
+    """The network that plays is a Polyak average of the network that learns. It moves this
+    fraction of the way once in every `updates` updates.
     """
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 512
     """The number of positions in each update."""
@@ -113,7 +122,7 @@ class AlphaZero(Algorithm):
 
     def network(self, spec: tk.Spec) -> GameNetwork:
         trunk = tk.ResidualNetwork(spec.game, self.width, self.blocks, self.channels)
-        net, defaults = GameNetwork(spec, trunk), type(self).model_fields
+        net, defaults = GameNetwork(spec, trunk, self.tie_gamma), type(self).model_fields
         for name in ("width", "blocks", "channels") if trunk not in net.modules() else ():
             if getattr(self, name) != defaults[name].default:
                 raise UsageError(f"{name} has no effect with model=. Leave it out.")
@@ -133,28 +142,40 @@ class AlphaZero(Algorithm):
             return {
                 "discrete": np.where(opening, decision.uniform()["discrete"][:, 0], found.action),
                 "search_policy": found.weights,
-                "search_values": found.values,
+                "search_values": np.hstack([found.values, found.tie_values])[:, : net.sizes[1]],
                 "opening": opening,
             }
 
         return act
 
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
-        """`returns` [N, players]. The mover's is a TD(lambda) return over the search's values."""
+        """`returns` has a target for each value that the network gives."""
         rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
-        returns = batch["search_values"].clone()
-        values = returns[:, 0]
+        values, tie_values = batch["search_values"].tensor_split([net.players], dim=1)
+        returns = [self._returns(net, batch, values, rewards, discounts)]
+        if self.tie_gamma < 1:  # a step's reward counts as paid in its last move, as a win is
+            waits = self.tie_gamma ** (batch["durations"].to(rewards) - 1)
+            further = rewards * waits, discounts * waits * self.tie_gamma
+            returns.append(self._returns(net, batch, tie_values, *further))
+        results = tk.td_lambda(rewards, torch.zeros_like(rewards), discounts, continues, 1.0)
+        net.scale.clamp_(min=results.abs().max())
+        return {"returns": torch.cat(returns, dim=1)}
+
+    def _returns(
+        self, net: Any, batch: tk.Steps, searched: Tensor, rewards: Tensor, discounts: Tensor
+    ) -> Tensor:
+        """[N, players]. The mover's is a TD(lambda) return over the `searched` values."""
+        returns, values, continues = searched.clone(), searched[:, 0], batch["continues"]
         new_values = values.roll(-1).where(continues, values)
         later = tk.td_lambda(rewards, new_values, discounts, continues, self.td_lambda)
         returns[:, 0] = values.where(batch["opening"], values.lerp(later, self.td_lambda))
         if net.duel:
             returns[:, 1] = -returns[:, 0]
-        results = tk.td_lambda(rewards, torch.zeros_like(values), discounts, continues, 1.0)
-        net.scale.clamp_(min=results.abs().max())
-        net.follow(self.tau)
-        return {"returns": returns}
+        return returns
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
+        if update.every(self.updates):  # counted in updates, since a round may have any number
+            net.follow(self.tau)
         # The rows take the game's symmetries in turn.
         seen = batch["inputs"]["obs"]["observation"]
         which = torch.arange(len(seen), device=seen.device) % len(net.obs_orders)

@@ -36,8 +36,10 @@ def network_search(
         outputs = inference.outputs({"obs": obs, MASK: obs[MASK].view(bool)})[0]
         return outputs[:, :actions], outputs[:, actions:]
 
-    gamma = inference.algorithm.gamma
-    return gumbel_search(positions, evaluate, simulations, rng, explore=explore, gamma=gamma)
+    gamma, tie_gamma = inference.algorithm.gamma, getattr(inference.network, "tie_gamma", 1.0)
+    return gumbel_search(
+        positions, evaluate, simulations, rng, explore=explore, gamma=gamma, tie_gamma=tie_gamma
+    )
 
 
 def _described(game: GameSpec) -> str:

@@ -17,4 +17,5 @@ class Games:
     """Gumbel search with so many simulations, for which the network gives [N, actions + players].
 
     Those are logits, and then each player's value, from the mover on in the order of seats.
+    A network whose `tie_gamma` is below 1 gives each player's tie value after those.
     """

@@ -7,7 +7,7 @@ import numpy as np
 
 from everyturn.errors import UsageError, whole_number
 from everyturn.search import trees
-from everyturn.search.simulator import Positions
+from everyturn.search.simulator import Positions, Turns
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
 
@@ -24,6 +24,8 @@ class SearchResult(NamedTuple):
     """[N, actions]: the improved policy, which is 0 for illegal moves."""
     values: Array
     """[N, players]: the return of each player under it, from the mover on in the order of seats."""
+    tie_values: Array
+    """[N, players]: the same returns with the further discount `tie_gamma`."""
 
 
 def checked_simulations(simulations: object) -> int:
@@ -40,11 +42,15 @@ def gumbel_search(
     *,
     explore: bool = False,
     gamma: float = 1.0,
+    tie_gamma: float = 1.0,
 ) -> SearchResult:
     """Search N `positions`. With `explore`, the moves are drawn with Gumbel noise.
 
     `evaluate(obs)` takes M observations, and returns logits [M, actions] and values [M, players]
     that begin with the mover's. Each move discounts what follows it by `gamma`.
+
+    With `tie_gamma` below 1, the values are [M, 2 * players]. Their second half is discounted by
+    `gamma * tie_gamma`, and decides between moves that are equally good by the first.
     """
     simulations = checked_simulations(simulations)
     simulator, rows = positions
@@ -52,39 +58,79 @@ def gumbel_search(
     results = []
     for start in range(0, max(len(rows), 1), size):
         part = Positions(simulator, rows[start : start + size])
-        results.append(Search(part, evaluate, simulations, gamma).run(rng, explore))
+        results.append(Search(part, evaluate, simulations, gamma, tie_gamma).run(rng, explore))
     return SearchResult(*map(np.concatenate, zip(*results, strict=True)))
 
 
 class Search:
     def __init__(
-        self, positions: Positions, evaluate: Evaluate, simulations: int, gamma: float
+        self,
+        positions: Positions,
+        evaluate: Evaluate,
+        simulations: int,
+        gamma: float = 1.0,
+        tie_gamma: float = 1.0,
     ) -> None:
         self._simulator, roots = positions
-        self._evaluate, self._simulations, self._gamma = evaluate, simulations, float(gamma)
+        self._evaluate, self._simulations = evaluate, simulations
+        self._gammas = float(gamma), float(gamma * tie_gamma)
         spec, most = self._simulator.spec, len(roots) * (simulations + 1)
         self._roots, self._players = len(roots), spec.num_players
         self._actions = spec.action_orders.shape[1]
+        self._value_width = spec.num_players * (2 if tie_gamma < 1 else 1)
         self.nodes, self.edges = np.empty(most, trees.NODE), np.empty(8 * most, trees.EDGE)
         self._positions = np.empty((most, *roots.shape[1:]), roots.dtype)
-        self._rewards, self._totals = (
-            np.empty((most, spec.num_players)),
-            np.zeros((0, spec.num_players)),
-        )
+        self._rewards = np.empty((most, spec.num_players))
+        self._totals = np.zeros((0, 2, spec.num_players))
+        self._outcomes: dict[tuple[Any, ...], int] = {}  # the node, by its edge and what it shows
         self._node_count = self._edge_count = 0
-        self._add(roots, 0.0, np.zeros(len(roots), bool), np.full(len(roots), -1))
+        parents, by_chance = np.full(len(roots), -1), np.zeros(len(roots), bool)
+        self._add(roots, 0.0, by_chance, parents, self._simulator.turns(roots))
         if not self.nodes["count"][: len(roots)].all():
             raise UsageError("The game is over, so there is no move to search for.")
-        self._totals = np.zeros((self._edge_count, spec.num_players))  # for the roots' edges
+        self._totals = np.zeros((self._edge_count, 2, spec.num_players))  # for the roots' edges
 
-    def _tree(self) -> tuple[Array, Array, Array, Array, float]:
-        return self.nodes, self.edges, self._rewards, self._totals, self._gamma
+    def _tree(self) -> tuple[Array, Array, trees.Gammas, Array, Array]:
+        return self.nodes, self.edges, self._gammas, self._rewards, self._totals
 
-    def _add(self, positions: Array, rewards: Any, by_chance: Array, parents: Array) -> None:
+    def _play(self, chosen: Array, rng: np.random.Generator) -> Array | int:
+        """Play the moves of the edges `chosen`. Returns `_repeats`, or -1 if all are new."""
+        before = self._positions.take(self.edges["node"][chosen], axis=0)
+        after, rewards, by_chance = self._simulator.play(before, self.edges["action"][chosen], rng)
+        turns = self._simulator.turns(after)
+        if not by_chance.any():
+            self._add(after, rewards, by_chance, chosen, turns)
+            return -1
+        repeats = self._repeats(chosen, by_chance, turns)
+        new, again = repeats < 0, repeats[repeats >= 0]
+        self._rewards[again] = rewards[~new]  # each visit counts the rewards of its own draw
+        self.nodes["draws"][again] += 1
+        self._add(after[new], rewards[new], by_chance[new], chosen[new], turns.only(new))
+        return repeats
+
+    def _repeats(self, chosen: Array, by_chance: Array, turns: Turns) -> Array:
+        """[N]: the node that an earlier draw of the same outcome made, or -1.
+
+        The game hides nothing, so outcomes that look alike are alike.
+        """
+        seen, upcoming = zip(turns.observations, turns.masks, strict=True), self._node_count
+        repeats = np.full(len(chosen), -1)
+        for i, (edge, mover) in enumerate(zip(chosen.tolist(), turns.movers.tolist(), strict=True)):
+            view = next(seen) if mover >= 0 else ()
+            key = edge, mover, *(each.tobytes() for each in view)
+            if by_chance[i] and (node := self._outcomes.setdefault(key, upcoming)) != upcoming:
+                repeats[i] = node
+            else:
+                upcoming += 1
+        return repeats
+
+    def _add(
+        self, positions: Array, rewards: Any, by_chance: Array, parents: Array, turns: Turns
+    ) -> None:
         start, self._node_count = self._node_count, self._node_count + len(positions)
         new = slice(start, self._node_count)
         self._positions[new], self._rewards[new] = positions, rewards
-        movers, observations, masks = self._simulator.turns(positions)
+        movers, observations, masks = turns
         needed = self._edge_count + np.count_nonzero(masks)
         if needed > len(self.edges):
             old, self.edges = self.edges, np.empty(2 * needed, trees.EDGE)
@@ -93,7 +139,7 @@ class Search:
         self._edge_count = trees.expand(*self._tree(), start, self._edge_count, *leaves)
 
     def _judged(self, observations: Array, masks: Array) -> tuple[Array, Array]:
-        shapes = masks.shape, (len(masks), self._players)
+        shapes = masks.shape, (len(masks), self._value_width)
         if not len(masks):
             return np.zeros(shapes[0], np.float32), np.zeros(shapes[1], np.float32)
         answer = self._evaluate({"observation": observations, MASK: masks.view(np.int8)})
@@ -108,13 +154,23 @@ class Search:
         return logits, values
 
     def run(self, rng: np.random.Generator, explore: bool) -> SearchResult:
+        simulations = self._simulations
         noise = rng.gumbel(size=len(self._totals)) if explore else np.zeros(len(self._totals))
-        for schedule in trees.halving_schedules(self._simulations):
-            chosen = trees.select(*self._tree(), schedule, noise, self._roots, self._actions)
-            if len(chosen):
-                before = self._positions.take(self.edges["node"][chosen], axis=0)
-                self._add(*self._simulator.play(before, self.edges["action"][chosen], rng), chosen)
-        actions, values = np.zeros(self._roots, np.int64), np.zeros((self._roots, self._players))
+        considered = self.nodes["count"][: self._roots].clip(max=trees.most_considered(simulations))
+        counts, rows = np.unique(considered, return_inverse=True)
+        schedules = np.array([trees.halving_schedule(x, simulations) for x in counts.tolist()])
+        schedules, paused = schedules.reshape(-1, simulations)[rows], np.full(self._roots, -1)
+        while True:
+            roots, chosen = trees.select(*self._tree(), schedules, noise, paused, self._actions)
+            if not len(chosen):
+                return self._result(noise)
+            paused[roots] = self._play(chosen, rng)
+
+    def _result(self, noise: Array) -> SearchResult:
+        actions, values = np.zeros(self._roots, np.int64), np.zeros((self._roots, 2, self._players))
         weights = np.zeros((self._roots, self._actions), np.float32)
-        trees.conclude(self.nodes, self.edges, self._totals, noise, actions, weights, values)
-        return SearchResult(actions, weights, values.astype(np.float32))
+        trees.conclude(
+            self.nodes, self.edges, self._gammas, self._totals, noise, actions, weights, values
+        )
+        own, ties = np.ascontiguousarray(values.swapaxes(0, 1), np.float32)
+        return SearchResult(actions, weights, own, ties)

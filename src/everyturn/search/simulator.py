@@ -36,6 +36,11 @@ class Turns(NamedTuple):
     observations: Array  # [M, ...]
     masks: Array  # [M, actions]
 
+    def only(self, kept: Array) -> "Turns":
+        """Those of the positions where `kept` [N] is true."""
+        shown = kept[self.movers >= 0]
+        return Turns(self.movers[kept], self.observations[shown], self.masks[shown])
+
 
 class Simulator(ABC):
     spec: GameSpec

@@ -2,49 +2,65 @@
 
 All trees share one array of nodes and one of edges, and node b is the root of tree b. A node has
 an edge for each legal move. An edge has one child, or several where chance decides what follows.
+
+Values come in two sets, [2, P], each with its own entry of `gammas`. The first set is what the
+players play for. The second is discounted more, and only breaks ties in the first.
 """
 
 import functools
 import math
+from typing import TypeAlias
 
 import numpy as np
 
 from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array
 
-MOST_CONSIDERED = 16  # moves at a root
 C_VISIT, C_SCALE = 50.0, 0.1
+TIE = 0.01  # values within this share of the best count as equal, as estimates are never exact
+
+Gammas: TypeAlias = tuple[float, float]
 
 NODE = np.dtype(
     [
         ("value", np.float64),  # the network's, for the mover
+        ("tie_value", np.float64),
         ("first", np.int32),  # of its edges
         ("count", np.int32),  # 0 where the game is over
         ("mover", np.int32),
         ("visits", np.int32),
         ("edge", np.int32),  # that leads here, or -1
         ("sibling", np.int32),  # another outcome of that edge, or -1
-    ]
+        ("draws", np.int32),  # how often that edge's move has led here
+    ],
+    align=True,
 )
 EDGE = np.dtype(
     [
         ("total", np.float64),  # of the mover's returns, over the visits
+        ("tie_total", np.float64),
         ("logit", np.float32),
         ("prior", np.float32),
         ("node", np.int32),
         ("action", np.int32),
         ("visits", np.int32),
         ("child", np.int32),  # the newest outcome, or -1
-        ("outcomes", np.int32),  # 0 unless chance decides
+        ("outcomes", np.int32),  # the distinct ones, or 0 unless chance decides
     ],
     align=True,
 )
 
 
-def halving_schedule(considered: int, simulations: int) -> list[int]:
+def most_considered(simulations: int) -> int:
+    """How many moves a root tries. Halving them down to one takes about twice as many visits."""
+    return max(16, simulations // 4)
+
+
+@functools.lru_cache(maxsize=256)
+def halving_schedule(considered: int, simulations: int) -> Array:
     """Sequential halving: for each simulation, the visits that its move must have had so far."""
     if considered <= 1:
-        return list(range(simulations))
+        return np.arange(simulations, dtype=np.int32)
     phases, level = math.ceil(math.log2(considered)), 0
     schedule: list[int] = []
     while len(schedule) < simulations:
@@ -52,33 +68,53 @@ def halving_schedule(considered: int, simulations: int) -> list[int]:
             schedule += [level] * considered
             level += 1
         considered = max(2, considered // 2)
-    return schedule[:simulations]
-
-
-@functools.lru_cache(maxsize=8)
-def halving_schedules(simulations: int) -> Array:
-    """[simulations, MOST_CONSIDERED + 1]: a column for each number of moves considered."""
-    columns = [halving_schedule(count, simulations) for count in range(MOST_CONSIDERED + 1)]
-    return np.array(columns, np.int32).T.copy()
+    return np.array(schedule[:simulations], np.int32)
 
 
 @kernel
-def improved_logits(nodes: Array, edges: Array, node: int, scores: Array) -> None:
+def _break_ties(edges: Array, first: int, count: int, mixed: float, scores: Array) -> None:
+    """Spread the `scores` that equal the best by their tie values, keeping them above the rest.
+
+    `mixed` is the tie value of a move that has no visits.
+    """
+    best, least = -np.inf, np.inf
+    for i in range(count):
+        best = max(best, scores[i])
+    cut = best - TIE * abs(best)
+    for i in range(count):
+        if scores[i] >= cut:
+            edge = edges[first + i]
+            least = min(least, edge["tie_total"] / edge["visits"] if edge["visits"] else mixed)
+    for i in range(count):
+        if scores[i] >= cut:
+            edge = edges[first + i]
+            tie_value = edge["tie_total"] / edge["visits"] if edge["visits"] else mixed
+            scores[i] = best + (tie_value - least)
+
+
+@kernel
+def improved_logits(nodes: Array, edges: Array, gammas: Gammas, node: int, scores: Array) -> None:
     """Write logit + sigma(completed Q) for each edge of `node` to `scores` [actions]."""
     first, count = nodes[node]["first"], nodes[node]["count"]
-    visits, most, known, known_value = 0, 0, 0.0, 0.0
+    visits, most, known, known_value, known_tie = 0, 0, 0.0, 0.0, 0.0
     for i in range(count):
         edge = edges[first + i]
         if edge["visits"]:
             scores[i] = edge["total"] / edge["visits"]
             visits, most = visits + edge["visits"], max(most, edge["visits"])
             known, known_value = known + edge["prior"], known_value + edge["prior"] * scores[i]
-    mixed = (nodes[node]["value"] + (visits * known_value / known if visits else 0)) / (1 + visits)
-    # Illegal moves count as unvisited, and so have the mixed value.
-    low, high = (mixed, mixed) if count < len(scores) else (np.inf, -np.inf)
+            known_tie += edge["prior"] * edge["tie_total"] / edge["visits"]
+    weight = visits / known if visits else 0.0
+    mixed = (nodes[node]["value"] + weight * known_value) / (1 + visits)
     for i in range(count):
         if not edges[first + i]["visits"]:
             scores[i] = mixed
+    if visits and gammas[1] < gammas[0]:
+        mixed_tie = (nodes[node]["tie_value"] + weight * known_tie) / (1 + visits)
+        _break_ties(edges, first, count, mixed_tie, scores)
+    # Illegal moves count as unvisited, and so have the mixed value.
+    low, high = (mixed, mixed) if count < len(scores) else (np.inf, -np.inf)
+    for i in range(count):
         low, high = min(low, scores[i]), max(high, scores[i])
     scale = (C_VISIT + most) * C_SCALE / max(high - low, 1e-8)
     for i in range(count):
@@ -99,10 +135,10 @@ def _softmax(scores: Array, count: int) -> None:
 
 @kernel
 def _root_choice(
-    nodes: Array, edges: Array, root: int, visits: int, noise: Array, scores: Array
+    nodes: Array, edges: Array, gammas: Gammas, root: int, visits: int, noise: Array, scores: Array
 ) -> int:
     """The best edge among those with so many `visits`."""
-    improved_logits(nodes, edges, root, scores)
+    improved_logits(nodes, edges, gammas, root, scores)
     first, best, top = nodes[root]["first"], -1, -np.inf
     for i in range(nodes[root]["count"]):
         if edges[first + i]["visits"] == visits and scores[i] + noise[first + i] > top:
@@ -111,10 +147,10 @@ def _root_choice(
 
 
 @kernel
-def _interior_choice(nodes: Array, edges: Array, node: int, scores: Array) -> int:
+def _interior_choice(nodes: Array, edges: Array, gammas: Gammas, node: int, scores: Array) -> int:
     """The edge whose share of the visits lags furthest behind the improved policy."""
     first, count = nodes[node]["first"], nodes[node]["count"]
-    improved_logits(nodes, edges, node, scores)
+    improved_logits(nodes, edges, gammas, node, scores)
     _softmax(scores, count)
     best, top = first, -np.inf
     for i in range(count):
@@ -128,35 +164,48 @@ def _interior_choice(nodes: Array, edges: Array, node: int, scores: Array) -> in
 def _outcome(nodes: Array, edges: Array, edge: int) -> int:
     """The child to go on with, or -1 to play the move anew.
 
-    Chance is drawn about n^(2/3) times in n visits, so that the tree grows both wide and deep.
+    Chance is drawn anew at each visit, unless n visits have found over n^(2/3) distinct outcomes.
+    That lets the tree grow deep where outcomes never repeat. Each is then visited as often as it
+    was drawn, in proportion.
     """
     outcomes, child = float(edges[edge]["outcomes"]), edges[edge]["child"]
-    if outcomes and outcomes**3 <= float(edges[edge]["visits"]) ** 2:
+    if not outcomes:
+        return child
+    if outcomes**3 <= float(edges[edge]["visits"]) ** 2:
         return -1
-    least = child
+    chosen, least = child, np.inf
     while child >= 0:
-        if nodes[child]["visits"] < nodes[least]["visits"]:
-            least = child
+        share = nodes[child]["visits"] / nodes[child]["draws"]
+        if share < least:
+            chosen, least = child, share
         child = nodes[child]["sibling"]
-    return least
+    return chosen
 
 
 @kernel
 def _back_up(
-    nodes: Array, edges: Array, rewards: Array, totals: Array, node: int, ahead: Array, gamma: float
+    nodes: Array,
+    edges: Array,
+    gammas: Gammas,
+    rewards: Array,
+    totals: Array,
+    node: int,
+    ahead: Array,
 ) -> None:
-    """Carry the values `ahead` [P] of `node` to its root, whose edges keep all in `totals`."""
+    """Carry the values `ahead` [2, P] of `node` to its root, whose edges keep all in `totals`."""
     edge = nodes[node]["edge"]
     nodes[node]["visits"] += 1
     while edge >= 0:
-        for player in range(len(ahead)):
-            ahead[player] = rewards[node, player] + gamma * ahead[player]
-            if edge < len(totals):
-                totals[edge, player] += ahead[player]
+        for kind in range(2):
+            for player in range(ahead.shape[1]):
+                ahead[kind, player] = rewards[node, player] + gammas[kind] * ahead[kind, player]
+                if edge < len(totals):
+                    totals[edge, kind, player] += ahead[kind, player]
         node = edges[edge]["node"]
         nodes[node]["visits"] += 1
         edges[edge]["visits"] += 1
-        edges[edge]["total"] += ahead[nodes[node]["mover"]]
+        edges[edge]["total"] += ahead[0, nodes[node]["mover"]]
+        edges[edge]["tie_total"] += ahead[1, nodes[node]["mover"]]
         edge = nodes[node]["edge"]
 
 
@@ -164,43 +213,50 @@ def _back_up(
 def select(
     nodes: Array,
     edges: Array,
+    gammas: Gammas,
     rewards: Array,
     totals: Array,
-    gamma: float,
-    schedule: Array,
+    schedules: Array,
     noise: Array,
-    roots: int,
+    paused: Array,
     actions: int,
-) -> Array:
-    """Descend each tree once. Returns the edges whose moves must be played.
+) -> tuple[Array, Array]:
+    """Descend each tree to a move that must be played. Returns those trees, and the moves' edges.
 
-    A descent that meets a known end of the game is backed up at once.
+    A descent goes on from the node `paused` [B], or from the root where that is -1. One that meets
+    a known end of the game is backed up at once, and the next begins. A tree is left out once it
+    has had all the simulations of `schedules` [B, simulations].
     """
-    chosen, count = np.empty(roots, np.int64), 0
-    scores, ahead = np.empty(actions), np.empty(rewards.shape[1])
-    for root in range(roots):
-        visits = schedule[min(nodes[root]["count"], MOST_CONSIDERED)]
-        edge = _root_choice(nodes, edges, root, visits, noise, scores)
-        node = _outcome(nodes, edges, edge)
-        while node >= 0 and nodes[node]["count"]:
-            edge = _interior_choice(nodes, edges, node, scores)
+    roots, chosen, count = np.empty(len(paused), np.int64), np.empty(len(paused), np.int64), 0
+    scores, ahead = np.empty(actions), np.empty((2, rewards.shape[1]))
+    for root in range(len(paused)):
+        node, paused[root] = paused[root], -1
+        while nodes[root]["visits"] <= schedules.shape[1]:  # its own evaluation was one visit
+            if node < 0:
+                visits = schedules[root, nodes[root]["visits"] - 1]
+                edge = _root_choice(nodes, edges, gammas, root, visits, noise, scores)
+            elif nodes[node]["count"]:
+                edge = _interior_choice(nodes, edges, gammas, node, scores)
+            else:
+                ahead[:] = 0
+                _back_up(nodes, edges, gammas, rewards, totals, node, ahead)
+                node = -1
+                continue
             node = _outcome(nodes, edges, edge)
-        if node >= 0:
-            ahead[:] = 0
-            _back_up(nodes, edges, rewards, totals, node, ahead, gamma)
-        else:
-            chosen[count] = edge
-            count += 1
-    return chosen[:count]
+            if node < 0:
+                roots[count], chosen[count] = root, edge
+                count += 1
+                break
+    return roots[:count], chosen[:count]
 
 
 @kernel
 def expand(
     nodes: Array,
     edges: Array,
+    gammas: Gammas,
     rewards: Array,
     totals: Array,
-    gamma: float,
     start: int,
     size: int,
     parents: Array,
@@ -213,14 +269,19 @@ def expand(
     """Add N nodes from `start` on, below the edges `parents`, and back their values up.
 
     `movers` [N] is -1 where the game is over. The M others have `masks` and `logits` [M, actions],
-    and `values` [M, P] that begin with the mover's. Takes and returns the number of edges.
+    and `values` [M, P] that begin with the mover's, or [M, 2 P] if tie values follow them. Takes
+    and returns the number of edges.
     """
     players, row = rewards.shape[1], 0
-    scores, ahead = np.empty(masks.shape[1]), np.empty(players)
+    scores, ahead, ties = (
+        np.empty(masks.shape[1]),
+        np.empty((2, players)),
+        values.shape[1] - players,
+    )
     for i, parent in enumerate(parents):
         node = nodes[start + i]
         node["first"], node["count"], node["mover"], node["visits"] = size, 0, movers[i], 0
-        node["edge"], node["sibling"] = parent, -1
+        node["edge"], node["sibling"], node["draws"] = parent, -1, 1
         if parent >= 0:
             node["sibling"], edges[parent]["child"] = edges[parent]["child"], start + i
             edges[parent]["outcomes"] += by_chance[i] or node["sibling"] >= 0
@@ -230,7 +291,7 @@ def expand(
                 if masks[row, action]:
                     edge = edges[size]
                     edge["node"], edge["action"], edge["child"] = start + i, action, -1
-                    edge["total"], edge["visits"], edge["outcomes"] = 0, 0, 0
+                    edge["total"], edge["tie_total"], edge["visits"], edge["outcomes"] = 0, 0, 0, 0
                     scores[node["count"]] = edge["logit"] = logits[row, action]
                     node["count"] += 1
                     size += 1
@@ -238,10 +299,11 @@ def expand(
             for k in range(node["count"]):
                 edges[node["first"] + k]["prior"] = max(scores[k], 1e-37)
             for k in range(players):
-                ahead[(movers[i] + k) % players] = values[row, k]
-            node["value"] = values[row, 0]
+                seat = (movers[i] + k) % players
+                ahead[0, seat], ahead[1, seat] = values[row, k], values[row, ties + k]
+            node["value"], node["tie_value"] = values[row, 0], values[row, ties]
             row += 1
-        _back_up(nodes, edges, rewards, totals, start + i, ahead, gamma)
+        _back_up(nodes, edges, gammas, rewards, totals, start + i, ahead)
     return size
 
 
@@ -249,19 +311,21 @@ def expand(
 def conclude(
     nodes: Array,
     edges: Array,
+    gammas: Gammas,
     totals: Array,
     noise: Array,
     actions: Array,
     weights: Array,
     values: Array,
 ) -> None:
-    """Write each root's move [B], improved policy [B, actions] and values [B, P] under it."""
-    scores, players = np.empty(weights.shape[1]), values.shape[1]
+    """Write each root's move [B], improved policy [B, actions] and values [B, 2, P] under it."""
+    scores, players = np.empty(weights.shape[1]), values.shape[2]
     for root in range(len(actions)):
         first, count, most = nodes[root]["first"], nodes[root]["count"], 0
         for i in range(count):
             most = max(most, edges[first + i]["visits"])
-        actions[root] = edges[_root_choice(nodes, edges, root, most, noise, scores)]["action"]
+        best = _root_choice(nodes, edges, gammas, root, most, noise, scores)
+        actions[root] = edges[best]["action"]
         _softmax(scores, count)
         known = 0.0
         for i in range(count):
@@ -271,6 +335,8 @@ def conclude(
                 share = (scores[i] + 1e-30) / edges[first + i]["visits"]
                 for k in range(players):
                     player = (nodes[root]["mover"] + k) % players
-                    values[root, k] += share * totals[first + i, player]
-        for k in range(players):
-            values[root, k] /= known
+                    for kind in range(2):
+                        values[root, kind, k] += share * totals[first + i, kind, player]
+        for kind in range(2):
+            for k in range(players):
+                values[root, kind, k] /= known
