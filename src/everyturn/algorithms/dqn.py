@@ -53,6 +53,11 @@ class DQN(tk.OffPolicy):
     """If true, the network has a dueling head, which learns the state value and the advantages of
     the actions separately.
     """
+    cut_traces: bool = True
+    """If true, a target looks no further than the next action that is not greedy, as in Watkins's
+    Q(lambda), so the values are those of the greedy policy. If false, targets also sum the rewards
+    of exploratory actions and of older policies.
+    """
     target_every: tk.Count = 100
     """The number of updates between two copies of the online network to the target network."""
     lstm: Annotated[tk.Whole, Field(le=65_536)] = 0
@@ -77,7 +82,7 @@ class DQN(tk.OffPolicy):
 
     def data(self) -> tk.Replay:
         if not (length := self._length()):
-            return super().data()
+            return super().data().replace(cut_traces=self.cut_traces)
         return super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
 
     def network(self, spec: tk.Spec) -> QNetwork:
@@ -103,9 +108,14 @@ class DQN(tk.OffPolicy):
             later = batch.next
             new_values = update.target.q(later)
             ranks = tk.masked(net.q(later) if self.double else new_values, later.get("action_mask"))
-            best = new_values.gather(1, ranks.argmax(1, keepdim=True)).squeeze(1)
+            greedy = ranks.argmax(1, keepdim=True)
+            best = new_values.gather(1, greedy).squeeze(1)
             if "continues" in batch and (length := self._length()):
-                columns = batch["rewards"], best, batch["discounts"], batch["continues"]
+                continues = batch["continues"]
+                if self.cut_traces:
+                    next_actions = batch["discrete"].roll(-(len(best) // length), 0)
+                    continues = continues & (next_actions == greedy).squeeze(1)
+                columns = batch["rewards"], best, batch["discounts"], continues
                 rewards, best, discounts, continues = (each.view(length, -1) for each in columns)
                 targets = tk.n_step(rewards, best, discounts, continues, min(self.n_step, length))
                 targets = targets.flatten()

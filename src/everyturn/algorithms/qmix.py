@@ -67,10 +67,6 @@ class QMIX(DQN):
     """
     td_lambda: tk.Share = 0.6
     """The lambda of the TD(lambda) targets within a sequence. At 0, they are one-step targets."""
-    cut_traces: bool = True
-    """If true, a target looks no further than the next action that is not greedy, as in Watkins's
-    Q(lambda).
-    """
 
     def data(self) -> tk.Replay:
         data = super().data().replace(joint=True, num_envs=8, n_step=1)

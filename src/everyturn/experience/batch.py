@@ -35,17 +35,20 @@ def read_batch(
     rows: Array,
     views: Views,
     tick_discount: float | None = None,
-    n_step: int = 1,
+    n_step: int | Array = 1,
     gamma: float | None = None,
 ) -> Batch:
     """The closed steps `rows`. Each column of `observed` comes with a `new_` twin.
 
     With `tick_discount`, what was paid on a step's k-th tick is weighed by `tick_discount ** k`.
     With `gamma`, a row spans up to `n_step` steps, and has the `discounts` of what follows them.
+    `n_step` is one number, or one for each row.
     """
     by_tick = tick_discount is not None
     discount = float(tick_discount or 0) if by_tick else float(gamma or 0)
-    integers, floats, flags = spans(log.rows, log.payments, rows, n_step, discount, by_tick)
+    most = np.empty(len(rows), np.int64)
+    most[:] = n_step
+    integers, floats, flags = spans(log.rows, log.payments, rows, most, discount, by_tick)
     batch = observed(log, rows, views)
     for name, column in observed(log, integers[0], views).items():
         batch["new_" + name] = column

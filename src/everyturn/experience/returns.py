@@ -9,9 +9,9 @@ from everyturn.spaces.layout import Array
 
 @kernel
 def spans(
-    rows: Array, payments: Array, firsts: Array, n_step: int, gamma: float, by_tick: bool
+    rows: Array, payments: Array, firsts: Array, most: Array, gamma: float, by_tick: bool
 ) -> tuple[Array, Array, Array]:
-    """Add up runs of up to `n_step` closed steps, which begin at `firsts` [N].
+    """Add up runs of up to `most` [N] closed steps, which begin at `firsts` [N].
 
     Returns integers [5, N]: the row that a run leads to, its duration, and its first step's number,
     episode and agent. Then floats [2, N]: its discounted reward, and the discount of what follows.
@@ -22,9 +22,11 @@ def spans(
     floats, later = np.empty((2, count), np.float32), np.zeros(count)
     lengths, following = np.zeros(count, np.int64), integers[0]
     following[:] = firsts
-    for done in range(n_step):  # outermost, so that the processor fetches many rows at once
+    for done in range(len(rows)):  # outermost, so that the processor fetches many rows at once
         going_on = False
         for i in range(count):
+            if done >= most[i]:
+                continue
             step = rows[following[i]]
             if done and step.status != CLOSED:
                 continue

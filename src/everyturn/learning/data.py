@@ -88,6 +88,10 @@ class Replay(Played):
     priority_alpha: Share = 0.6
     priority_beta: Schedule = 0.4
     hindsight: Share = 0.0
+    cut_traces: bool = False
+    """If true, an n-step row ends before the first later step whose action is not the one that the
+    actor would now choose without exploring. It needs discrete actions.
+    """
     sequence_length: Count | None = None
     """If set, a batch holds sequences of up to this many steps. Its rows are ordered by step and
     then by sequence.

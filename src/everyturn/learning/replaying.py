@@ -15,7 +15,7 @@ from everyturn.learning.learner import NEW_MASK, Learner, Round, single_precisio
 from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.settings import value_at
 from everyturn.learning.updater import Result, Updater
-from everyturn.models.acting import TAKEN
+from everyturn.models.acting import TAKEN, Decision
 from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors
 from everyturn.models.policy import Policy
@@ -51,6 +51,11 @@ class ReplayLearner(Learner):
             )
         if data.burn_in and not data.sequence_length:
             raise UsageError(f"In {self.name}.data, burn_in has no effect without sequence_length.")
+        if data.cut_traces and policy.actions.continuous:
+            raise UsageError(
+                f"{self.name}.data has cut_traces, which needs discrete actions. A Box action is "
+                "almost never the greedy one."
+            )
         if data.hindsight and (
             data.n_step > 1 or data.sequence_length or data.joint or policy.views
         ):
@@ -167,11 +172,21 @@ class ReplayLearner(Learner):
             steps = self.hindsight.relabel(*place, steps, data.hindsight, self.rng)
             steps["discounts"] = np.float32(self._derived(steps, "discounts", {}))
             return self.connect(steps)
+        follows = self._greedy if data.cut_traces and data.n_step > 1 else None
         if data.n_step == 1 or not self.policy.pipelines.on_batches:
-            return self.connect(self.buffer.sample(*wanted))
-        single = self.connect(self.buffer._sample_steps(*wanted))
+            return self.connect(self.buffer._sample_spans(*wanted, follows))
+        single = self.connect(self.buffer._sample_steps(*wanted, follows))
         spans = single and fold(single, data.n_step)
         return spans if spans and len(spans["t"]) else None
+
+    def _greedy(self, log: Log, rows: Array) -> Array:
+        """[N]: whether the policy would now take the action of each step, without exploring."""
+        policy, same = self.policy, np.ones(len(rows), bool)
+        seen = policy.see(log, rows)
+        decision = Decision(policy.inference, seen, len(rows), self.rng, False, policy.scheduled)
+        for chosen, taken in zip(decision._made()[0], log.actions, strict=True):
+            same &= (chosen == taken[rows]).reshape(len(rows), -1).all(axis=1)
+        return same
 
     def replay(self) -> bool:
         """Returns whether there were rows to update on."""

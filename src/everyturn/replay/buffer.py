@@ -13,7 +13,7 @@ from everyturn.experience.columns import INFOS
 from everyturn.experience.log import Log
 from everyturn.experience.views import View, Views, history_of, spaces_of_extras
 from everyturn.replay.ring import Ring, check_memory, check_room
-from everyturn.replay.spans import steps_of_spans
+from everyturn.replay.spans import Follows, span_grid
 from everyturn.replay.sum_tree import SumTree
 from everyturn.spaces.codec import signature
 from everyturn.spaces.layout import Array, Layout
@@ -84,14 +84,24 @@ class ReplayBuffer:
             raise UsageError(
                 f"Unknown discount_by={discount_by!r}. {suggest(discount_by, _CLOCKS)}"
             )
-        log, views, rows, drawn = self._draw(n, beta)
-        by_tick = gamma if discount_by == "env_step" else None
-        return read_batch(log, rows, views, by_tick, n_step, gamma) | drawn
+        return self._sample_spans(n, n_step, gamma, beta, discount_by)
 
-    def _sample_steps(self, n: int, n_step: int, gamma: float, beta: float, clock: str) -> Batch:
+    def _sample_spans(
+        self, n: int, n_step: int, gamma: float, beta: float, clock: str, follows: Follows | None = None
+    ) -> Batch:
+        """`sample`, whose rows also end before a step that `follows` refuses."""
+        log, views, rows, drawn = self._draw(n, beta)
+        most = (span_grid(log, rows, n_step, follows) > 0).sum(axis=1) if follows else n_step
+        by_tick = gamma if clock == "env_step" else None
+        return read_batch(log, rows, views, by_tick, most, gamma) | drawn
+
+    def _sample_steps(
+        self, n: int, n_step: int, gamma: float, beta: float, clock: str, follows: Follows | None
+    ) -> Batch:
         """The steps of `n` spans, one per row, with the `places` that `spans.fold` reads."""
         log, views, rows, drawn = self._draw(n, beta)
-        rows, places = steps_of_spans(log, rows, n_step)
+        grid = span_grid(log, rows, n_step, follows)
+        rows, places = grid[grid > 0], np.flatnonzero(grid)
         steps = read_batch(log, rows, views, gamma if clock == "env_step" else None, 1, gamma)
         return steps | take_rows(drawn, places // (n_step + 1)) | {"places": places}
 

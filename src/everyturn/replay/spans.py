@@ -1,4 +1,7 @@
-"""n-step rows in two stages, so that learner connectors can see the single steps in between."""
+"""Where n-step rows end, and how to add them up after learner connectors saw their single steps."""
+
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -8,18 +11,26 @@ from everyturn.experience.log import Log
 from everyturn.experience.returns import discounted_sums
 from everyturn.spaces.layout import Array
 
+Follows: TypeAlias = Callable[[Log, Array], Array]  # which of some steps a span may go on into
 
-def steps_of_spans(log: Log, rows: Array, n_step: int) -> tuple[Array, Array]:
-    """The steps [M] that `read_batch` would add up, and their places [M] for `fold`.
 
-    Step j of span i has the place `i * (n_step + 1) + j`, so two spans are never adjacent.
+def span_grid(log: Log, rows: Array, n_step: int, follows: Follows | None) -> Array:
+    """[N, n_step + 1]: the closed steps of the spans that begin at `rows` [N], and then 0s.
+
+    A step's place in the flat grid is what `fold` reads. The last column keeps spans apart.
     """
-    grid = np.zeros((len(rows), n_step + 1), np.int64)
+    grid, spans = np.zeros((len(rows), n_step + 1), np.int64), np.arange(len(rows))
     grid[:, 0] = rows
     for j in range(1, n_step):
-        following = log.next[grid[:, j - 1]]
-        grid[:, j] = following * ((log.status[following] == rules.CLOSED) & (grid[:, j - 1] > 0))
-    return grid[grid > 0], np.flatnonzero(grid)
+        rows = log.next[rows]
+        going_on = log.status[rows] == rules.CLOSED
+        if not going_on.any():
+            break
+        if follows:
+            going_on[going_on] = follows(log, rows[going_on])
+        rows, spans = rows[going_on], spans[going_on]
+        grid[spans, j] = rows
+    return grid
 
 
 def fold(steps: Batch, n_step: int) -> Batch:
