@@ -8,6 +8,8 @@ from everyturn import toolkit as tk
 
 
 class DiscreteSAC(tk.OffPolicy):
+    pure_loss = True  # so that a long run compiles
+
     batch_size: tk.Count = 64
     train_every: tk.Count = 4
     tau: tk.Share = 0.01

@@ -16,8 +16,8 @@ class TD3Network(tk.Network):
         super().__init__(spec, outputs=size)
         self.critics = spec.head(self.width + size, 1, copies=2)
 
-    def pi(self, features):
-        return self.actor(features).tanh()
+    def pi(self, features, batch):
+        return self.outputs_from(features, batch).tanh()
 
     def q(self, features, actions, frozen=False):
         """[2, N]. With `frozen`, gradients pass through the critics and leave them as they are."""
@@ -25,6 +25,8 @@ class TD3Network(tk.Network):
 
 
 class TD3(tk.OffPolicy):
+    pure_loss = True  # so that a long run compiles
+
     tau: tk.Share = 0.005
     policy_delay: tk.Count = 2
     exploration: tk.Schedule = 0.1  # the deviation of the noise on actions
@@ -49,7 +51,8 @@ class TD3(tk.OffPolicy):
             target, limit = update.target, self.smoothing_limit
             features = target.features(batch.next)
             noise = (self.smoothing * batch["noise"]).clamp(-limit, limit)
-            values = target.q(features, (target.pi(features) + noise).clamp(-1, 1)).amin(0)
+            actions = (target.pi(features, batch.next) + noise).clamp(-1, 1)
+            values = target.q(features, actions).amin(0)
             targets = batch["rewards"] + batch["discounts"] * values
 
         features = net.features(batch)
@@ -59,7 +62,7 @@ class TD3(tk.OffPolicy):
 
         if update.every(self.policy_delay):
             features = features.detach()
-            actor_loss = -batch.mean(net.q(features, net.pi(features), frozen=True)[0])
+            actor_loss = -batch.mean(net.q(features, net.pi(features, batch), frozen=True)[0])
             loss += tk.Loss(actor_loss, {"actor_loss": actor_loss})
         return loss
 

@@ -15,6 +15,8 @@ class APPO(PPO):
     See [overlap](clusters.md#overlap) and [its settings](settings.md#appo).
     """
 
+    pure_loss = True
+
     rollout_steps: tk.Count = 64
     """The number of steps that each environment takes between two rounds of learning."""
     epochs: tk.Count = 6

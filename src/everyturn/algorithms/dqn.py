@@ -20,7 +20,7 @@ class QNetwork(tk.Network):
 
     def q(self, batch: tk.Batch) -> Tensor:
         """[N, n]."""
-        outputs = self.forward(batch)
+        outputs = self(batch)
         if not self.dueling:
             return outputs
         advantages, value = outputs.split([self.actions.logits, 1], dim=1)
@@ -37,6 +37,8 @@ class DQN(tk.OffPolicy):
     See [its settings](settings.md#dqn).
     """
 
+    pure_loss = True
+
     max_grad_norm: tk.Positive | None = 10.0
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 128
     train_every: tk.Count = 4
@@ -49,7 +51,7 @@ class DQN(tk.OffPolicy):
     """If true, targets use double Q-learning: the online network picks the next action, and the
     target network values it.
     """
-    dueling: bool = True
+    dueling: Annotated[bool, tk.Fixed] = True
     """If true, the network has a dueling head, which learns the state value and the advantages of
     the actions separately.
     """
@@ -60,7 +62,7 @@ class DQN(tk.OffPolicy):
     """
     target_every: tk.Count = 100
     """The number of updates between two copies of the online network to the target network."""
-    lstm: Annotated[tk.Whole, Field(le=65_536)] = 0
+    lstm: Annotated[tk.Whole, Field(le=65_536), tk.Fixed] = 0
     """The hidden size of an LSTM. With 0, there is no LSTM."""
     sequence_length: Annotated[tk.Count, Field(le=65_536)] | None = None
     """Replay draws sequences of up to this many steps. By default it is 8 with `lstm`, and

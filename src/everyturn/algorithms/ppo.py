@@ -32,6 +32,8 @@ class PPO(Algorithm):
     See [its settings](settings.md#ppo).
     """
 
+    pure_loss = True
+
     activation: Literal["tanh", "relu"] = "tanh"
     max_grad_norm: tk.Positive | None = 0.5
     rollout_steps: tk.Count = 128
@@ -62,15 +64,15 @@ class PPO(Algorithm):
     """
     value_weight: tk.Positive = 0.5
     """The coefficient of the value loss."""
-    log_std: float = -0.5
+    log_std: Annotated[float, tk.Fixed] = -0.5
     """The initial log standard deviation of `Box` actions, on a scale where their bounds are -1 and
     1.
     """
-    lstm: Annotated[tk.Whole, Field(le=65_536)] = 0
+    lstm: Annotated[tk.Whole, Field(le=65_536), tk.Fixed] = 0
     """The hidden size of an LSTM. With 0, there is no LSTM."""
     sequence_length: Annotated[tk.Count, Field(le=65_536)] = 16
     """Gradients flow back through a recurrent model for at most this many steps."""
-    central_critic: bool = False
+    central_critic: Annotated[bool, tk.Fixed] = False
     """If true, the critic also reads `env.state()`. If the environment has no state, it reads every
     agent's latest observation.
     """
@@ -106,6 +108,9 @@ class PPO(Algorithm):
             message = f"{type(self).__name__}'s log_std has no effect without Box actions."
             warnings.warn(message, stacklevel=2)
         return net
+
+    def mixes(self) -> bool:
+        return bool(self.entropy or self.magnet)
 
     def optimizer(self, net: Any) -> Any:
         return tk.Adam(eps=1e-5)

@@ -47,6 +47,8 @@ class QMIX(DQN):
     See [its settings](settings.md#qmix).
     """
 
+    pure_loss = True
+
     lr: tk.Schedule = 1e-3
     hidden: tk.Hidden = (64, 64)
     """The widths of the hidden layers of each member's network."""
@@ -61,7 +63,7 @@ class QMIX(DQN):
     """Replay draws sequences of up to this many joint steps, whether or not the model is
     recurrent.
     """
-    mixer: Literal["qmix", "vdn"] = "qmix"
+    mixer: Annotated[Literal["qmix", "vdn"], tk.Fixed] = "qmix"
     """The mixer combines the members' Q-values into the team's. "qmix" uses a monotonic network,
     and "vdn" uses their sum.
     """

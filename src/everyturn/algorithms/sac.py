@@ -1,7 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -25,9 +25,15 @@ class SACNetwork(tk.Network):
         """[2, N]."""
         return self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2)
 
-    def draw(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The actions [N, D] for standard normal `noise`, and their log-density [N]."""
-        mean, log_std = self.actor(features).chunk(2, dim=1)
+    def draw(
+        self, features: Tensor, noise: Tensor, batch: tk.Batch | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The actions [N, D] for standard normal `noise`, and their log-density [N].
+
+        With the features' `batch`, they come from calling the whole network, as in acting.
+        """
+        outputs = self.actor(features) if batch is None else self.outputs_from(features, batch)
+        mean, log_std = outputs.chunk(2, dim=1)
         return tk.squashed_normal(mean, log_std.clamp(_LEAST_LOG_STD, _MOST_LOG_STD), noise)
 
 
@@ -37,12 +43,14 @@ class SAC(tk.OffPolicy):
     See [its settings](settings.md#sac).
     """
 
+    pure_loss = True
+
     learning_starts: tk.Whole = 500
     tau: tk.Share = 0.005
     """The Polyak coefficient: each update moves the target critics this fraction of the way toward
     the critics.
     """
-    temperature: tk.Positive = 1.0
+    temperature: Annotated[tk.Positive, tk.Fixed] = 1.0
     """The initial entropy coefficient, which is then learned."""
     target_entropy: float | None = None
     """The temperature is tuned to bring the policy's entropy to this value. By default it is -1 for
@@ -62,7 +70,7 @@ class SAC(tk.OffPolicy):
         """The sum of three losses, each of which reaches only its own weights."""
         with torch.no_grad():
             temperature, later, target = net.log_temperature.exp(), batch.next, update.target
-            actions, log_prob = net.draw(net.features(later), later["noise"])
+            actions, log_prob = net.draw(net.features(later), later["noise"], later)
             values = target.q(target.features(later), actions).amin(0)
             targets = batch["rewards"] + batch["discounts"] * (values - temperature * log_prob)
 
@@ -71,7 +79,7 @@ class SAC(tk.OffPolicy):
         critic_loss = 0.5 * batch.mean(errors.square().sum(0))
 
         features = features.detach()  # the critics alone train the encoder
-        actions, log_prob = net.draw(features, batch["noise"])
+        actions, log_prob = net.draw(features, batch["noise"], batch)
         values = net.q(features, actions, frozen=True).amin(0)
         actor_loss = batch.mean(temperature * log_prob - values)
 
@@ -97,4 +105,4 @@ class SAC(tk.OffPolicy):
     def value(self, net: Any, batch: tk.Batch) -> Tensor:
         """That of the greedy action. It includes the entropy bonus of the steps that follow."""
         features = net.features(batch)
-        return net.q(features, net.actor(features).chunk(2, dim=1)[0].tanh()).amin(0)
+        return net.q(features, net.outputs_from(features, batch).chunk(2, dim=1)[0].tanh()).amin(0)
