@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 
 import everyturn as et
 from tests.toys import LINE, Toy, keeper
@@ -48,7 +49,7 @@ class Counter(Toy):
         self.episode, self.end = 1000 * config.vector_index, "truncated"
 
     def compute_reward(self, achieved, desired, info):
-        return 10 + (desired - achieved)[:, 0]
+        return np.where(desired < 0, 1, 10 + desired - achieved)[:, 0]
 
     def compute_terminated(self, achieved, desired, info):
         return achieved[0] == desired[0]
@@ -126,3 +127,68 @@ def without_method():
 def test_what_hindsight_cannot_relabel_is_refused(env, algorithm, settings, message):
     with pytest.raises(et.UsageError, match=message):
         et.Trainer(env, et.DQN(hindsight=0.8, **algorithm), **settings)
+
+
+class Ledge(Toy):
+    """Every step reaches the goal, pays 1 and ends the episode, as its two methods say."""
+
+    def __init__(self, **changes):
+        goals = spaces.Dict(achieved_goal=LINE, desired_goal=LINE)
+        super().__init__(goals, None, 1, lambda t: {"achieved_goal": [t], "desired_goal": [1]})
+        self.compute_reward = lambda achieved, desired, info: 1.0 * (achieved == desired)[:, 0]
+        self.compute_terminated = lambda achieved, desired, info: achieved == desired
+        vars(self).update(changes)
+
+
+class Bonus(et.DQN):
+    def prepare(self, net, batch):
+        return {"rewards": batch["rewards"] + 1}
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "message"),
+    [
+        (lambda: Ledge(compute_terminated=None), et.DQN, "whether reaching a goal ends an episode"),
+        (lambda: Ledge(compute_terminated=lambda *_: False), et.DQN, "false at the goal"),
+        (lambda: Ledge(end="truncated"), et.DQN, "but that step did not terminate"),
+        (lambda: TransformReward(Ledge(), lambda x: 10 * x), et.DQN, "gives 1 .* reward is 10"),
+        (Ledge, Bonus, "gives 1 .* reward is 2"),
+    ],
+)
+def test_relabelling_must_agree_with_the_steps_on_their_true_goal(env, algorithm, message):
+    trainer = et.Trainer(env, algorithm(hindsight=0.8))
+    with pytest.raises(et.UsageError, match=message):
+        trainer.train(12)
+
+
+def test_the_steps_of_a_dataset_must_agree_with_relabelling_too(tmp_path):
+    et.record(lambda: Ledge(pay=lambda *_: 5.0), tmp_path, 1)
+    with pytest.raises(et.UsageError, match=r"gives 1 .* reward is 5"):
+        et.Trainer(Ledge, et.DQN(hindsight=0.8), dataset=tmp_path)
+
+
+def beyond_its_digits():
+    """It is just within 0.1 of its goal, but float32's 0.1 is not."""
+    return Ledge(
+        observe=lambda t: {"achieved_goal": [0.1 - 1e-12], "desired_goal": [0]},
+        compute_reward=lambda achieved, desired, info: 1.0 * (achieved.astype(float) < 0.1)[:, 0],
+        compute_terminated=lambda achieved, desired, info: float(achieved[0]) < 0.1,
+    )
+
+
+def moving_on():
+    """It sets a new goal as soon as it has paid for the last one."""
+    observe = lambda t: {"achieved_goal": [t], "desired_goal": [t + 1]}  # noqa: E731
+    return Ledge(observe=observe, end="truncated", compute_terminated=None)
+
+
+def staying():
+    """It goes on at its goal, until a fall ends the episode there."""
+    observe = lambda t: {"achieved_goal": [1], "desired_goal": [1]}  # noqa: E731
+    return Ledge(observe=observe, length=2, compute_terminated=lambda *_: False)
+
+
+@pytest.mark.parametrize("env", [Ledge, beyond_its_digits, moving_on, staying])
+def test_an_environment_that_agrees_with_its_methods_is_not_refused(env):
+    trainer = et.Trainer(env, et.DQN(hindsight=0.8), learner=et.ClipRewards(0.5))
+    assert trainer.train(40)["policies"]["policy"]["buffer_steps"] == 40

@@ -14,7 +14,8 @@ class OnEpisodes:
     """Applies `fn` to the list of new episode chunks before they become a batch.
 
     `fn` returns another list. It may merge or drop steps, and may return episodes of length 0. An
-    extra model output named "durations" says how many environment steps each step took.
+    extra model output named "durations" says how long each step took, in environment steps. It may
+    be any real number from 0 up.
     """
 
     def __init__(self, fn: Callable[[list[Any]], Iterable[Any]]) -> None:

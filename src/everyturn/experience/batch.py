@@ -9,14 +9,16 @@ import optree
 from everyturn.errors import UsageError
 from everyturn.experience.columns import GLOBAL_STATE, OBSERVED
 from everyturn.experience.log import Log
-from everyturn.experience.returns import spans
+from everyturn.experience.returns import TIME_ADDED, spans
 from everyturn.experience.ticks import SharedRows
 from everyturn.experience.views import Views
 from everyturn.spaces.codec import signature
-from everyturn.spaces.layout import Array, tree_map
+from everyturn.spaces.layout import Array, Tree, copied, objects, tree_map
 from everyturn.spaces.masks import MASK
 
 Batch: TypeAlias = dict[str, Any]
+_NO_TIME = np.zeros(0)
+_IDS = ("eps_id", "agent_id")
 
 
 def observed(log: Log, rows: Array, views: Views) -> Batch:
@@ -48,17 +50,20 @@ def read_batch(
     discount = float(tick_discount or 0) if by_tick else float(gamma or 0)
     most = np.empty(len(rows), np.int64)
     most[:] = n_step
-    integers, floats, flags = spans(log.rows, log.payments, rows, most, discount, by_tick)
+    added = log.extras.get(TIME_ADDED, _NO_TIME)
+    integers, floats, flags, durations = spans(
+        log.rows, log.payments, added, rows, most, discount, by_tick
+    )
     batch = observed(log, rows, views)
     for name, column in observed(log, integers[0], views).items():
         batch["new_" + name] = column
     batch["actions"], batch["rewards"] = log.read("actions", rows), floats[0]
     batch["terminateds"], batch["truncateds"] = flags[0], flags[1]
-    batch["durations"], batch["t"] = integers[1], integers[2]
+    batch["durations"], batch["t"] = durations if len(added) else integers[1], integers[2]
     ids = log.ids.values.take(integers[3:])
     batch["eps_id"], batch["agent_id"] = ids[0], ids[1]
     for name, column in log.extras.items():
-        if name not in OBSERVED:
+        if name not in OBSERVED and name != TIME_ADDED:
             batch[name] = column.take(rows, axis=0)
     if gamma is not None:
         batch["discounts"] = floats[1]
@@ -104,9 +109,10 @@ def gather(sources: Sequence[tuple[Log, Views]], agent_ids: Any = None) -> Batch
         )
     if len(chosen) == 1:
         log, rows, views = chosen[0]
-        return read_batch(log, log.in_order(rows), views)
+        return unshared(read_batch(log, log.in_order(rows), views))
     keys = np.hstack([log.sort_keys(rows) for log, rows, _ in chosen])
-    return take_rows(concat_batches([read_batch(*each) for each in chosen]), np.lexsort(keys))
+    joined = concat_batches([read_batch(*each) for each in chosen])
+    return unshared(take_rows(joined, np.lexsort(keys)))
 
 
 def count_rows(batch: Batch, source: str = "The batch") -> int:
@@ -128,6 +134,20 @@ def count_rows(batch: Batch, source: str = "The batch") -> int:
 
 def take_rows(batch: Batch, rows: Array | slice) -> Batch:
     return {name: tree_map(lambda leaf: leaf[rows], column) for name, column in batch.items()}
+
+
+def unshared(columns: Tree) -> Tree:
+    """`columns` with copies of their sets, graphs and other objects, for code that may change them.
+
+    Reading a log copies its numbers, but shares those objects.
+    """
+    if isinstance(columns, dict):
+        return {name: x if name in _IDS else unshared(x) for name, x in columns.items()}
+    if type(columns) is tuple:
+        return tuple(map(unshared, columns))
+    if type(columns) is np.ndarray and columns.dtype.hasobject:
+        return objects([copied(each) for each in columns.flat]).reshape(columns.shape)
+    return columns
 
 
 def concat_batches(batches: Sequence[Batch]) -> Batch:

@@ -2,24 +2,61 @@
 
 import numpy as np
 
+from everyturn.errors import UsageError
+from everyturn.experience.log import Log
 from everyturn.experience.rules import CLOSED, TERMINATED, TRUNCATED
 from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array
 
+# An extra column: by how much a step's stated duration exceeds its ticks. A blank entry is thus
+# right for a step that states none.
+TIME_ADDED = "time_added"
+
+
+def state_durations(log: Log) -> Log:
+    """`log`, or a copy that has `TIME_ADDED` in place of the extra model output "durations"."""
+    if "durations" not in log.extras:
+        return log
+    log, steps = log.sharing(), np.flatnonzero(log.next)
+    given = log.extras.pop("durations")[steps]
+    require_durations(given, "The extra model output 'durations'")
+    log.write_extra(TIME_ADDED, steps, given.astype(np.float64) - log.read("durations", steps))
+    return log
+
+
+def require_durations(given: Array, source: str) -> None:
+    if (
+        given.ndim != 1
+        or given.dtype.kind not in "iuf"
+        or not np.isfinite(given).all()
+        or (given < 0).any()
+    ):
+        raise UsageError(
+            f"{source} must hold one finite number from 0 up for each step, not "
+            f"{given.tolist()!s:.80}."
+        )
+
 
 @kernel
 def spans(
-    rows: Array, payments: Array, firsts: Array, most: Array, gamma: float, by_tick: bool
-) -> tuple[Array, Array, Array]:
+    rows: Array,
+    payments: Array,
+    time_added: Array,
+    firsts: Array,
+    most: Array,
+    gamma: float,
+    by_tick: bool,
+) -> tuple[Array, Array, Array, Array]:
     """Add up runs of up to `most` [N] closed steps, which begin at `firsts` [N].
 
-    Returns integers [5, N]: the row that a run leads to, its duration, and its first step's number,
+    Returns integers [5, N]: the row that a run leads to, its ticks, and its first step's number,
     episode and agent. Then floats [2, N]: its discounted reward, and the discount of what follows.
-    Then flags [2, N]: terminated and truncated. `by_tick` discounts per tick, not per step.
+    Then flags [2, N]: terminated and truncated. Then its duration [N], which includes the log's
+    column `time_added` unless that is empty. `by_tick` discounts by duration, not per step.
     """
     count = len(firsts)
     integers, flags = np.empty((5, count), np.int64), np.empty((2, count), np.bool_)
-    floats, later = np.empty((2, count), np.float32), np.zeros(count)
+    floats, later, durations = np.empty((2, count), np.float32), np.zeros(count), np.zeros(count)
     lengths, following = np.zeros(count, np.int64), integers[0]
     following[:] = firsts
     for done in range(len(rows)):  # outermost, so that the processor fetches many rows at once
@@ -34,12 +71,14 @@ def spans(
             while by_tick and entry:
                 reward += payments[entry].amount * (gamma ** payments[entry].delay - 1)
                 entry = payments[entry].earlier
-            if done:
-                later[i] += reward * gamma ** (
-                    step.tick - rows[firsts[i]].tick if by_tick else done
-                )
-            else:
+            if not done:
                 floats[0, i] = reward
+            elif by_tick:
+                later[i] += reward * gamma ** (durations[i] + step.tick - rows[firsts[i]].tick)
+            else:
+                later[i] += reward * gamma**done
+            if len(time_added):
+                durations[i] += time_added[following[i]]
             following[i], lengths[i], going_on = step.next, done + 1, True
         if not going_on:
             break
@@ -49,8 +88,11 @@ def spans(
         integers[3, i], integers[4, i] = first.episode, first.agent
         flags[0, i], flags[1, i] = last.status == TERMINATED, last.status == TRUNCATED
         floats[0, i] += later[i]
-        floats[1, i] = 0 if flags[0, i] else gamma ** (integers[1, i] if by_tick else lengths[i])
-    return integers, floats, flags
+        durations[i] += integers[1, i]
+        floats[1, i] = (
+            0 if flags[0, i] else gamma ** durations[i] if by_tick else gamma ** lengths[i]
+        )
+    return integers, floats, flags, durations
 
 
 def discounted_sums(values: Array, factors: Array) -> Array:

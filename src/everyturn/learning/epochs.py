@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from everyturn.errors import UsageError, suggest
-from everyturn.experience.batch import Batch, continues
+from everyturn.experience.batch import Batch, continues, take_rows
 from everyturn.experience.columns import STATE_IN
 from everyturn.experience.log import Log
 from everyturn.learning.data import Offline, Rollouts
@@ -67,6 +67,8 @@ class EpochLearner(Learner):
         if not self.prepares:
             tensors = as_tensors(self.arrays(steps, self._names), self.device)
         else:
+            if self.data.prepare_each_epoch:  # each call gets a copy, which it may write to
+                steps = take_rows(steps, np.arange(len(steps["t"])))
             batch, changed = self.prepare(steps, self.data.minibatch_size)
             wanted = {"inputs", DISCRETE, CONTINUOUS, *self._names, *changed}
             tensors = {name: column for name, column in batch.items() if name in wanted}

@@ -15,9 +15,17 @@ from torch import Tensor
 from everyturn.connectors.on_episodes import rewritten
 from everyturn.episodes.records import records_in, to_logs
 from everyturn.errors import UsageError, suggest
-from everyturn.experience.batch import Batch, concat_batches, continues, read_batch, take_rows
+from everyturn.experience.batch import (
+    Batch,
+    concat_batches,
+    continues,
+    read_batch,
+    take_rows,
+    unshared,
+)
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.log import Log
+from everyturn.experience.returns import require_durations
 from everyturn.learning.algorithm import Algorithm, prepares
 from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.updater import Updater
@@ -32,6 +40,7 @@ NEW_MASK = f"new_{MASK}"
 _OPTIONAL = (MASK, NEW_MASK, STATE_IN, f"new_{STATE_IN}")
 _FOR_PREPARE = ("new_inputs", "rewards", "discounts", "terminateds", "truncateds", "continues")
 _FOR_PREPARE += ("durations", "t", "eps_id", "agent_id", *_OPTIONAL)  # type: ignore[assignment]
+_DISCOUNTS_GIVEN = "discounts_before_connectors"  # a column, since connectors may move rows
 _OWN_METRICS = {"agent_steps", "return", "updates", "buffer_steps"}
 
 
@@ -84,7 +93,8 @@ class Learner(ABC):
             self.require_agreement(
                 x for log in logs for x in (log.t[: log.size], log.eps_id(log.closed()))
             )
-        self.policy.masked |= any(MASK in log.extras for log in logs)
+        if logs:
+            self.policy.masked = self.policy.masked or any(MASK in log.extras for log in logs)
         if getattr(self.data, "whole_episodes", False):
             logs = self._finished(logs, {x.eps_id for each in rollouts for x in each._results})
         before = self.updater.updates
@@ -163,24 +173,41 @@ class Learner(ABC):
         return _joined(concat_batches(batches)) if batches[1:] else batches[0] if batches else None
 
     def connect(self, steps: Batch | None, update: bool = False) -> Batch | None:
-        """The steps after the connectors. None for no rows."""
+        """The steps after the connectors, or None for no rows.
+
+        A row's discount follows what learner connectors made of its duration and its end flag,
+        unless they changed the discount itself.
+        """
         pipelines = self.policy.pipelines
         if not (steps and (pipelines.env_to_module or pipelines.learner)):
             return steps
+        if pipelines.on_batches:
+            if "discounts" not in steps:
+                steps["discounts"] = self.discounts(steps)
+            steps[_DISCOUNTS_GIVEN] = steps["discounts"].copy()
         needed = [name for name in steps if not name.endswith("obs")]
         steps = pipelines.for_learner(steps, update)
         for name in needed:
             if name not in steps and name.removeprefix("new_") not in self.policy.views:
                 raise UsageError(f"A learner connector removed the column {name!r}. Keep it.")
+        if pipelines.on_batches:
+            require_durations(np.asarray(steps["durations"]), "After the connectors, 'durations'")
+            given, left = steps.pop(_DISCOUNTS_GIVEN), steps["discounts"]
+            steps["discounts"] = np.where(left == given, self.discounts(steps), left)
         return steps if len(steps["t"]) else None
+
+    def discounts(self, steps: Batch) -> Array:
+        """[N]: the factor for what follows each single step, from its end flag and its duration."""
+        powers = steps["durations"] if self.algorithm.discount_by == "env_step" else 1
+        return np.logical_not(steps["terminateds"]) * self.algorithm.gamma**powers
 
     def arrays(self, steps: Batch, names: Iterable[str]) -> Batch:
         """The model's `inputs`, the actions as `discrete` and `continuous`, and `names`."""
-        arrays = self.policy.actions.matrices(steps["actions"])
+        arrays, asked = self.policy.actions.matrices(steps["actions"]), self.data.columns
         arrays["inputs"] = self.policy.encoder.inputs(steps)  # type: ignore[assignment]
         for name in names:
             if name in steps:
-                arrays[name] = steps[name]
+                arrays[name] = unshared(steps[name]) if name in asked else steps[name]
             elif name not in _OPTIONAL and name not in arrays:
                 arrays[name] = self._derived(steps, name, arrays)
         if NEW_MASK in arrays:  # a final observation may allow nothing
@@ -195,8 +222,7 @@ class Learner(ABC):
         if name == "continues":
             return continues(steps)
         if name == "discounts":
-            powers = steps["durations"] if self.algorithm.discount_by == "env_step" else 1
-            return ~steps["terminateds"] * self.algorithm.gamma**powers
+            return self.discounts(steps)
         raise UsageError(
             f"{self.name}.data asks for the column {name!r}, which neither the steps nor the actor "
             f"give. {suggest(name, [*steps, 'new_inputs', 'discounts'])}"
@@ -207,11 +233,15 @@ class Learner(ABC):
         return self.updater.facts._target
 
     def prepare(self, steps: Batch, piece: int) -> tuple[Steps, dict[str, Any]]:
-        """All columns after the algorithm's `prepare`, and those that it added or replaced."""
+        """All columns after the algorithm's `prepare`, and those that it added or changed.
+
+        It may write to the arrays of `steps`.
+        """
         asked = self.data.columns
         central = [f"new_{GLOBAL_STATE}"] if GLOBAL_STATE in asked else []
         arrays = self.arrays(steps, dict.fromkeys((*asked, *_FOR_PREPARE, *central)))
         before = as_tensors(arrays, self.device)
+        copies = {k: x.clone() for k, x in before.items() if isinstance(x, Tensor) and x.ndim == 1}
         batch, rows, changed = Steps(before), len(steps["t"]), {}
         batch._target, batch.scheduled = self.target(), self.policy.scheduled
         batch._rows, batch._spread = torch.arange(rows, device=self.device), self.peers.spread
@@ -222,7 +252,9 @@ class Learner(ABC):
             if not isinstance(result, Mapping):
                 raise MethodError(f"must return a dict of columns, not {result!r:.60}.")
             for name, column in {**batch, **result}.items():
-                if column is before.get(name):
+                if column is before.get(name) and (
+                    name not in copies or column.equal(copies[name])
+                ):
                     continue
                 if name != "inputs" and name != "new_inputs":
                     column = torch.as_tensor(column, device=self.device).detach()
@@ -279,9 +311,7 @@ class Learner(ABC):
 
 
 def single_precision(column: Any) -> Any:
-    return (
-        column.float() if isinstance(column, Tensor) and column.dtype == torch.float64 else column
-    )
+    return column.float() if isinstance(column, Tensor) and column.is_floating_point() else column
 
 
 def chain_starts(linked: Array) -> Array:

@@ -102,6 +102,8 @@ class ReplayLearner(Learner):
             self.connect(self.read(logs), update=True)
         if self.prepares:
             logs = self._prepared_logs(logs)
+        if self.hindsight and (new := self.read(logs)):
+            self.hindsight.check(new)
         self.adding = True
         for log in logs:
             if len(steps := log.closed()):
@@ -170,7 +172,7 @@ class ReplayLearner(Learner):
             steps = self.buffer.sample(*wanted)
             place = self.buffer._place_of(steps["indexes"])
             steps = self.hindsight.relabel(*place, steps, data.hindsight, self.rng)
-            steps["discounts"] = np.float32(self._derived(steps, "discounts", {}))
+            steps["discounts"] = np.float32(self.discounts(steps))
             return self.connect(steps)
         follows = self._greedy if data.cut_traces and data.n_step > 1 else None
         if data.n_step == 1 or not self.policy.pipelines.on_batches:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from everyturn.errors import UsageError, suggest, whole_number
-from everyturn.experience.batch import Batch, read_batch, steps_of, take_rows
+from everyturn.experience.batch import Batch, read_batch, steps_of, take_rows, unshared
 from everyturn.experience.columns import INFOS
 from everyturn.experience.log import Log
 from everyturn.experience.views import View, Views, history_of, spaces_of_extras
@@ -84,10 +84,16 @@ class ReplayBuffer:
             raise UsageError(
                 f"Unknown discount_by={discount_by!r}. {suggest(discount_by, _CLOCKS)}"
             )
-        return self._sample_spans(n, n_step, gamma, beta, discount_by)
+        return unshared(self._sample_spans(n, n_step, gamma, beta, discount_by))
 
     def _sample_spans(
-        self, n: int, n_step: int, gamma: float, beta: float, clock: str, follows: Follows | None = None
+        self,
+        n: int,
+        n_step: int,
+        gamma: float,
+        beta: float,
+        clock: str,
+        follows: Follows | None = None,
     ) -> Batch:
         """`sample`, whose rows also end before a step that `follows` refuses."""
         log, views, rows, drawn = self._draw(n, beta)

@@ -47,5 +47,5 @@ def fold(steps: Batch, n_step: int) -> Batch:
         ("durations", steps["durations"], 1),
     ):
         sums = discounted_sums(values, factors * linked)[firsts]
-        spans[name] = sums.astype(np.int64 if name == "durations" else np.float32)
+        spans[name] = sums.astype(values.dtype if name == "durations" else np.float32)
     return spans
