@@ -15,8 +15,8 @@ from tests.conformance import small
 from tests.schedules import Schedule
 from tests.test_every_setting import Turns
 from tests.test_history import Cue
-from tests.test_replay_sequences import Tally
-from tests.toys import Crowd, Toy, fix_outputs, network_of, target_of
+from tests.test_replay_sequences import Recorder, Tally
+from tests.toys import LINE, Crowd, Toy, counting, fix_outputs, network_of, target_of
 
 FOUR = functools.partial(Crowd, "abcd")
 
@@ -232,10 +232,109 @@ def test_connectors_may_change_the_teams_discount():
     assert seen == {0, 0.25}
 
 
-def test_rivals_in_one_team_get_a_warning():
-    trainer = et.Trainer("openspiel:tic_tac_toe", et.QMIX())
-    with pytest.warns(UserWarning, match="cancelled out. If these agents are rivals"):
-        trainer.train(320)
+class Script:
+    """At each tick, the agents of `turns` observe the tick, and the next step pays `pay`.
+
+    After the last one, all observe and are truncated. `leaves` truncates agents earlier, by tick.
+    """
+
+    possible_agents = ("a", "b")
+    observation_spaces = dict.fromkeys("ab", LINE)
+    action_spaces = dict.fromkeys("ab", spaces.Discrete(2))
+
+    def __init__(self, turns, pay=(), leaves=()):
+        self.turns, self.pay, self.leaves = turns, dict(pay), dict(leaves)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return dict.fromkeys(self.turns[0], counting(0)), {}
+
+    def step(self, actions):
+        self.t += 1
+        over, leaving = self.t == len(self.turns), self.leaves.get(self.t, "")
+        staying = {*"ab"} - {*self.leaves.values()}
+        obs = dict.fromkeys(
+            [*(staying if over else self.turns[self.t]), *leaving], counting(self.t)
+        )
+        truncated = dict.fromkeys(leaving, True) | {"__all__": over}
+        return obs, self.pay.get(self.t - 1, {}), {"__all__": False}, truncated, {}
+
+
+def joint_batch(env, steps, columns=(), **settings):
+    """A batch of single joint steps, which is large enough to hold each one."""
+    batches = []
+    replay = tk.Replay(joint=True, learning_starts=steps, columns=("obs", *columns))
+    algorithm = Recorder(replay=replay, watch=lambda net, batch: batches.append(batch), gamma=0.5)
+    et.Trainer(env, algorithm, **settings).train(steps)
+    return batches[0]
+
+
+@pytest.mark.parametrize(
+    ("turns", "leaves", "expected"),
+    [
+        (["ab", "ab"], {}, {0: "ab", 1: "ab"}),
+        (["a", "b", "a", "b"], {}, {0: "b", 1: "a", 2: "b"}),  # nothing says who is next at the end
+        (["ab", "a", "ab"], {}, {0: "a", 1: "ab"}),
+        (["ab", "a"], {1: "b"}, {0: "ab", 1: "a"}),  # b would have gone on
+        (["a", "b", "a", "a"], {3: "b"}, {0: "b", 1: "a", 3: "a"}),
+    ],
+)
+def test_a_truncated_team_bootstraps_from_who_would_act_next_or_not_at_all(turns, leaves, expected):
+    batch = joint_batch(lambda: Script(turns, leaves=leaves), len(turns))
+    now, later = (x.by_member([batch.policies[0]["obs"][:, 0]]) for x in (batch, batch.next))
+    found = {
+        (int(ticks.max()), "".join(np.array(["a", "b"])[acting.numpy()]))
+        for ticks, acting in zip(now, batch.next["acting"], strict=True)
+    }
+    assert found == set(expected.items()) and (batch["discounts"] == 0.5).all()
+    assert (later == (now.amax(1, keepdim=True) + 1) * batch.next["acting"]).all()
+
+
+@pytest.mark.parametrize(
+    ("turns", "pay", "message"),
+    [
+        (["ab"] * 2, {0: {"a": 3, "b": -1}, 1: {"b": 5}}, "step 'a' got 3 and 'b' got -1"),
+        (["a", "b", "b", "b"], {1: {"a": 3, "b": -1}, 2: {"b": 5}}, "'a' got 3 and 'b' got -1"),
+        (["a", "b"], {0: {"a": 3}, 1: {"b": -1}}, "over one episode 'a' got 3 and 'b' got -1"),
+    ],
+)
+@pytest.mark.parametrize("assign", [None, str])
+def test_agents_that_are_paid_against_each_other_need_teams(turns, pay, message, assign):
+    def train(**settings):
+        algorithm = small(et.QMIX, mixer="vdn", train_every=1)
+        et.Trainer(lambda: Script(turns, pay), algorithm, assign=assign, **settings).train(32)
+
+    with pytest.raises(et.UsageError, match=f'{message}.*teams="all"'):
+        train()
+    train(teams="all")
+    train(teams=[["a"], ["b"]])
+
+
+def test_a_team_that_gains_and_loses_together_needs_no_declaration():
+    pay = {0: {"a": 2, "b": 0}, 1: {"a": -1, "b": -1}, 2: {"a": 0.1, "b": 5}}
+    batch = joint_batch(lambda: Script(["ab", "a", "ab", "ab"], pay), 4)
+    assert sorted(set(batch["rewards"].tolist())) == pytest.approx([-2, 2, 5.1])
+
+
+def test_a_run_that_stopped_at_rivals_resumes_as_one_team(tmp_path):
+    env = functools.partial(Script, ["ab"], {0: {"a": 3, "b": -1}})
+    trainer = et.Trainer(env, small(et.QMIX))
+    with pytest.raises(et.UsageError, match="rivals"):
+        trainer.train(32)
+    trainer.save(tmp_path)
+    et.Trainer.load(tmp_path, env=env, teams="all").save(tmp_path)
+    assert et.Trainer.load(tmp_path, env=env).train(32)["policies"]["policy"]["updates"]
+
+
+@pytest.mark.parametrize(
+    ("learner", "own", "team"), [([], [1, 4], 5), (et.ClipRewards(3), [1, 3], 3)]
+)
+def test_a_member_has_its_own_reward_if_that_column_is_asked_for(learner, own, team):
+    env = functools.partial(Script, ["ab"], {0: {"a": 1, "b": 4}})
+    batch = joint_batch(env, 1, ["rewards", "discounts"], learner=learner)
+    assert batch.by_member([batch.policies[0]["rewards"]]).unique(dim=0).tolist() == [own]
+    assert batch.by_member([batch.policies[0]["discounts"]]).unique().tolist() == [0.5]
+    assert batch["rewards"].unique().tolist() == [team]
 
 
 class Stranger(Crowd):

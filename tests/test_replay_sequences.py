@@ -1,6 +1,8 @@
 """Replayed sequences and joint steps equal a naive ledger, over random schedules and cuts."""
 
 from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +20,6 @@ from tests.schedules import (
     Schedules,
     check_row,
     check_views,
-    joint_steps_of,
     key_of,
     keys_of,
     steps_of,
@@ -28,6 +29,52 @@ from tests.test_ticks import Stated
 from tests.toys import Toy, counting
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
+
+
+@dataclass(eq=False)
+class JointStep:
+    """From a tick at which any member of a team acts to the next such tick."""
+
+    tick: int
+    acting: dict  # the steps that begin, by agent
+    reward: float
+    discount: float
+    following: dict  # the steps that begin next, by agent
+    cut: dict  # the steps that are truncated meanwhile, by agent
+    usable: bool  # whether all that it depends on has closed, and it is known who would act next
+    successor: "JointStep | None" = None
+
+    @property
+    def later(self):
+        """The observations to bootstrap from, by agent."""
+        return {a: x.obs for a, x in self.following.items()} | {
+            a: x.new_obs for a, x in self.cut.items()
+        }
+
+
+def joint_steps_of(steps, over, gamma, by_tick):
+    """From the `steps` that a team took in one episode, which may be `over`."""
+    ticks, found, turns = sorted({step.tick for step in steps}), [], False
+    paid = [(step.tick + k + 1, reward) for step in steps for k, reward in step.payments]
+    for tick, until in zip(ticks, [*ticks[1:], None], strict=False):
+        acting = {step.agent: step for step in steps if step.tick == tick}
+        following = {step.agent: step for step in steps if step.tick == until}
+        whole = over or (bool(following) and all(x.closed for x in steps if x.tick <= until))
+        ends = {x: x.tick + x.duration for x in steps if x.truncated}
+        if following:
+            turns = turns or any(tick + x.duration > until for x in acting.values())
+        else:
+            until = max([*ends.values(), *(when for when, x in paid if x), 0])
+        cut = {x.agent: x for x, end in ends.items() if tick < end <= until}
+        at_once = len({ends[x] for x in cut.values()} | {x.tick for x in following.values()}) == 1
+        known = not cut or len(cut | following) == 1 or (at_once and not turns)
+        weight = gamma if by_tick else 1
+        reward = sum(x * weight ** (when - tick - 1) for when, x in paid if tick < when <= until)
+        discount = gamma ** (until - tick if by_tick else 1) if cut or following else 0
+        found.append(JointStep(tick, acting, reward, discount, following, cut, whole and known))
+    for step, successor in pairwise(found):
+        step.successor = None if step.cut else successor
+    return found
 
 
 class Declared(Stated):
@@ -53,7 +100,7 @@ class DeclaredSchedules(Schedules):
                     ticks is not env.transcripts[-1],
                 )
                 for step in joint_steps_of(steps, over, gamma, by_tick):
-                    if step.whole:
+                    if step.usable:
                         found[keys_by_agent({a: x.obs for a, x in step.acting.items()})] = step
         return found
 
@@ -293,13 +340,13 @@ def test_a_loss_gets_each_teams_joint_steps_with_its_members_states(seed):
                     check_member(batch, row, agent, own.history, own.obs, own.mask)
                 if step.successor:
                     assert batch.next["global_state"][row, 2] == step.successor.tick
-                    for agent, own in step.successor.acting.items():
-                        check_member(batch.next, row, agent, own.history, own.obs, own.mask)
+                for agent, own in step.following.items():
+                    check_member(batch.next, row, agent, own.history, own.obs, own.mask)
                 for agent, own in step.cut.items():
                     counts["cut"] += 1
                     earlier = [*own.history, own]
                     check_member(batch.next, row, agent, earlier, own.new_obs, own.new_mask)
-                    if agent == min(step.cut):
+                    if agent == min(step.later):
                         later = own.duration * (key_of(own.obs) != key_of(own.new_obs))
                         assert batch.next["global_state"][row, 2] == own.tick + later
 

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 from everyturn.errors import UsageError, suggest
 
 Team: TypeAlias = Hashable  # a team's name
+ALL = "all"  # the setting that makes one team of all agents, and that team's name
 _EXAMPLE = '[["north", "south"], ["east", "west"]]'
 
 
 class Teams:
-    """`given` is the setting `teams`: lists of ids, a dict of them by name, or a function.
+    """`given` is the setting `teams`: lists of ids, a dict of them by name, a function, or "all".
 
     Lists are named 0, 1 and so on, and a function gives the name of an agent's team. With None,
     each agent is a team of one, which has the agent's id as its name.
@@ -21,7 +22,8 @@ class Teams:
     def __init__(self, given: Any = None) -> None:
         self.given = given is not None
         self.function: Callable[[Any], Any] | None = given if callable(given) else None
-        self.listed = _lists(given) if self.given and not self.function else {}
+        self.everyone = isinstance(given, str) and given == ALL
+        self.listed = _lists(given) if self.given and not (self.function or self.everyone) else {}
         self._teams: dict[Hashable, Team] = {}
         for team, members in self.listed.items():
             for agent in members:
@@ -35,6 +37,8 @@ class Teams:
         """The name of the agent's team. A listed id may be the agent's text."""
         if not self.given:
             return agent
+        if self.everyone:
+            return ALL
         if self.function:
             return _name(self.function(agent), f"For agent {agent!r}, teams= gives")
         team = self._teams.get(agent, self._teams.get(str(agent)))
@@ -75,8 +79,8 @@ def _lists(given: Any) -> dict[Team, list[Hashable]]:
     named = dict(enumerate(given)) if isinstance(given, list | tuple) else given
     if not (isinstance(named, Mapping) and named):
         raise UsageError(
-            f"teams= takes a list of ids for each team, as in {_EXAMPLE}, or a function from an id "
-            f"to its team's name, not {given!r:.80}."
+            f"teams= takes a list of ids for each team, as in {_EXAMPLE}, a function from an id to "
+            f'the name of its team, or "all" for one team, not {given!r:.80}.'
         )
     found = {}
     for team, members in named.items():

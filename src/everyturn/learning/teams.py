@@ -1,6 +1,5 @@
 """Learning from joint steps. Each policy keeps its own steps, and each team makes the updates."""
 
-import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +15,20 @@ from everyturn.learning.algorithm import data_of
 from everyturn.learning.data import Replay
 from everyturn.learning.learner import Round
 from everyturn.learning.peers import ALONE, Peers
+from everyturn.learning.rivals import require_no_rivals
 from everyturn.learning.sequences import SequenceLearner, mean_errors, sequence_columns
 from everyturn.learning.updater import Updater
 from everyturn.models.batches import as_tensors
+from everyturn.models.modules import load_weights, weights_of
 from everyturn.models.policy import Policy
 from everyturn.replay.joint import JointSample, JointSteps
 from everyturn.replay.shards import SHARDS, joined_index
-from everyturn.sampling.rollout import EpisodeResult, Rollout
+from everyturn.sampling.rollout import Rollout
 from everyturn.spaces.layout import Array
 from everyturn.spaces.masks import MASK
 
-_ZERO_SUM = 20  # episodes whose returns cancel out before a warning
-_GIVEN = ("rewards", "discounts")  # the team's, which connectors see in the rows of its members
+_GIVEN = ("rewards", "discounts")  # the team's, which connectors may change in its members' rows
+_SHOWN = (*_GIVEN, "durations", "terminateds")  # the team's in those rows: a discount follows them
 
 
 class TeamNetwork(nn.Module):
@@ -65,7 +66,6 @@ class TeamLearner:
         self.network = TeamNetwork([each.network for each in self.policies], central.to(device))
         self.peers, self.updater = peers, Updater(algorithm, self.network.eval(), peers)
         self._learners: list[MemberLearner] = []
-        self._cancelled = 0  # episodes whose returns added up to 0, while all do
 
     def seat(self, learners: Mapping[str, "MemberLearner"]) -> None:
         """Meet the learners of its policies. The first one's state includes the team's."""
@@ -82,9 +82,8 @@ class TeamLearner:
         logs = [part.log for each in rollouts for part in each._parts if part.actor in names]
         results = {result.eps_id: result for each in rollouts for result in each._results}
         self.steps.settle(logs, results)
-        for result in results.values():
-            if self._cancelled < _ZERO_SUM:
-                self._watch_for_rivals(result)
+        if not self.policies[0].teams.given:
+            require_no_rivals(self.updater.name, self.members, logs, results.values())
         before = self.updater.updates
         self.peers.reseed(alike=False)
         for _ in range(max(each.due for each in self._learners)):
@@ -93,20 +92,6 @@ class TeamLearner:
             self._learners[0].require_finite(
                 self.updater.last_loss(), f"{self.updater.name}.loss is"
             )
-
-    def _watch_for_rivals(self, result: EpisodeResult) -> None:
-        returns = [result.returns.get(agent, 0.0) for agent in self.members]
-        if abs(sum(returns)) > 1e-6 * sum(map(abs, returns)):
-            self._cancelled = _ZERO_SUM
-        elif any(returns):
-            self._cancelled += 1
-            if self._cancelled == _ZERO_SUM:
-                warnings.warn(
-                    f"{self.updater.name} learns from the sum of the rewards of "
-                    f"{list(self.members)!s:.200}, and in {_ZERO_SUM} episodes they cancelled out. "
-                    "If these agents are rivals, name the sides with teams=.",
-                    stacklevel=2,
-                )
 
     def _replay(self) -> None:
         first, algorithm = self._learners[0], self.policies[0].algorithm
@@ -122,8 +107,9 @@ class TeamLearner:
         """The batch of the loss. Each member's own steps follow each other in its policy's rows."""
         acting = sample.rows > 0  # [T + 1, S, A]
         own_steps, places = (acting.cumsum(axis=0) - 1).clip(0), np.zeros_like(sample.rows)
-        given = np.zeros((len(_GIVEN), *acting.shape), np.float32)
-        given[:, :-1] = np.stack([sample.rewards, sample.discounts])[..., None]
+        shown = np.zeros((len(_SHOWN), *acting.shape[:2]), np.float32)
+        shown[:, :-1] = sample.rewards, sample.discounts, sample.durations, sample.terminateds
+        given = np.repeat(shown[: len(_GIVEN), :, :, None], acting.shape[2], axis=3)
         # What belongs to the team is read from the first member that acts, after its connectors.
         speaks = acting.argmax(axis=2)[:, :, None] == np.arange(acting.shape[2])
         shared: dict[str, Array] = {}
@@ -134,9 +120,9 @@ class TeamLearner:
             mine = self.steps.places[learner.sequences]
             acts, width = acting[:, :, mine], acting.shape[1] * len(mine)
             own = own_steps[:, :, mine] * width + np.arange(width).reshape(-1, len(mine))
-            rows, paid = np.zeros(own.size, np.int64), np.zeros((len(_GIVEN), own.size), np.float32)
+            rows, paid = np.zeros(own.size, np.int64), np.zeros((len(_SHOWN), own.size), np.float32)
             rows[own[acts]] = sample.rows[:, :, mine][acts]
-            paid[:, own[acts]] = given[..., mine][:, acts]
+            paid[:, own[acts]] = shown[:, *acts.nonzero()[:2]]
             steps, parts[number] = learner.read_members(rows.reshape(-1, width), paid)
             if learner.policy.pipelines.on_batches:
                 given[..., mine] = [steps[name][own] for name in _GIVEN]
@@ -179,16 +165,14 @@ class TeamLearner:
         return [[str(agent), each.name] for agent, each in self.members.items()]
 
     def get_state(self) -> dict[str, Any]:
-        weights = self.network.central.state_dict()
-        central = {name: each.cpu().numpy().copy() for name, each in weights.items()}
+        central = weights_of(self.network.central)
         return {"members": self._names(), "central": central, **self.updater.get_state()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if state["members"] != self._names():
             raise _other_teams()
         try:
-            weights = {name: torch.tensor(each) for name, each in state["central"].items()}
-            self.network.central.load_state_dict(weights)
+            load_weights(self.network.central, state["central"])
         except RuntimeError as error:
             raise UsageError(
                 f"The stored weights do not fit {self.updater.name}.central_network. {error}"
@@ -214,7 +198,7 @@ class MemberLearner(SequenceLearner):
             raise UsageError(f"{self.name} learns from joint steps, which OnEpisodes would break.")
         self.updaters, self.led, self.due = [x.updater for x in teams], list[TeamLearner](), 0
         self.of_team = [*_GIVEN, *[GLOBAL_STATE] * (GLOBAL_STATE in data.columns)]
-        self._own = [MASK, *(name for name in data.columns if name not in self.of_team)]
+        self._own = [MASK, *(name for name in data.columns if name != GLOBAL_STATE)]
 
     def target(self) -> Any:
         place, target = self.teams[0].policies.index(self.policy), super().target()
@@ -239,10 +223,16 @@ class MemberLearner(SequenceLearner):
         for team in self.led:
             team.steps.abandon(episodes)
 
-    def read_members(self, grid: Array, given: Array) -> tuple[Batch, Batch]:
-        """The steps of a grid after the connectors, and as tensors."""
-        steps, state = self.read_grid(grid, **dict(zip(_GIVEN, given, strict=True)))
-        tensors = as_tensors(self.for_loss(steps, self._own), self.device)
+    def read_members(self, grid: Array, shown: Array) -> tuple[Batch, Batch]:
+        """The steps of a grid with the team's `shown` columns, and the members' own as tensors.
+
+        Both have been through the connectors.
+        """
+        steps, state = self.read_grid(grid, **dict(zip(_SHOWN, shown, strict=True)))
+        own = steps
+        if set(_SHOWN) & set(self._own):
+            own, state = self.read_grid(grid)
+        tensors = as_tensors(self.for_loss(own, self._own), self.device)
         return steps, tensors if state is None else tensors | {STATE_IN: state}
 
     def _get_updaters(self) -> Any:

@@ -27,7 +27,6 @@ _ENTRY = np.dtype(
         ("next", "i8"),
         ("tick", "i8"),
         ("until", "i8"),  # the tick of what follows
-        ("last", "?"),  # whether it is the last of its episode
     ]
 )
 _DRAWS = 16  # attempts to find joint steps whose members' steps are all still stored
@@ -39,6 +38,7 @@ class _Step(NamedTuple):
     tick: int
     until: int  # the tick of its last reward, or of its truncation
     truncated: int  # the tick of that, or 0
+    closed: int  # the tick of its next observation, or of its end
 
 
 @dataclass(slots=True)
@@ -46,6 +46,7 @@ class _Episode:
     waiting: dict[int, list[_Step]] = field(default_factory=lambda: defaultdict(list))  # by tick
     running: list[_Step] = field(default_factory=list)  # those of the latest joint step
     latest: int | None = None  # the number of that one
+    turns: bool = False  # whether a member has waited while another acted
 
 
 class JointSample(NamedTuple):
@@ -57,6 +58,8 @@ class JointSample(NamedTuple):
     rows: Array
     rewards: Array  # [T, S]
     discounts: Array  # [T, S]
+    durations: Array  # [T, S]
+    terminateds: Array  # [T, S]
     indexes: Array  # [S], for `update_priorities`
     weights: Array  # [S]
 
@@ -81,6 +84,7 @@ class JointSteps:
         self._capacity, self._rng, self._added = capacity, rng, 0
         self._entries = np.zeros(capacity + 1, _ENTRY)  # entry 0 is blank
         # For each entry, the numbers of the steps that are paid in it, and of those that follow.
+        # A step that follows itself was truncated, and stands for its final observation.
         # 0 is no step, and -1 one that a smaller buffer has lost.
         self._steps = np.zeros((capacity + 1, 2, len(members)), np.int64)
         self._priorities = SumTree(capacity, alpha) if alpha else None
@@ -96,7 +100,8 @@ class JointSteps:
         truncated = ends["tick"] * (ends["status"] == rules.TRUNCATED)
         paid = steps["tick"] + log.payments["delay"][steps["payment"]] + 1
         until = np.maximum(paid, truncated)
-        columns = log.eps_id(rows), log.agent_id(rows), steps["tick"], until, truncated
+        ticks = steps["tick"], until, truncated, ends["tick"]
+        columns = log.eps_id(rows), log.agent_id(rows), *ticks
         facts = zip(*(column.tolist() for column in columns), strict=True)
         for number, (eps_id, agent, tick, *end) in enumerate(facts, added + 1):
             if (member := self.members.get(agent)) is not None:
@@ -133,15 +138,19 @@ class JointSteps:
             self._changed.pop(eps_id, None)
 
     def _enter(self, episode: _Episode, tick: int, following: int | None) -> None:
-        running = [step for step in episode.running if step.until > tick]
-        episode.running = running = running + episode.waiting.pop(tick)
-        if following is None:  # of the members that were cut off, those that acted last go on
-            cut = [step for step in running if step.truncated > tick]
-            latest = max((step.tick for step in cut), default=None)
-            later = [step for step in cut if step.tick == latest]
-            until = max(step.until for step in running)
-        else:
-            later, until = episode.waiting[following], following
+        """Enter the joint step at `tick`, unless a truncation hides who would act after it."""
+        acting = episode.waiting.pop(tick)
+        running = [step for step in episode.running if step.until > tick] + acting
+        later, episode.running = [] if following is None else episode.waiting[following], running
+        until = following or max(step.until for step in running)
+        episode.turns |= bool(later) and any(step.closed > until for step in acting)
+        if cut := [step for step in running if tick < step.truncated <= until]:
+            # They would all have acted at once only in a team that takes no turns.
+            moments = {step.truncated for step in cut} | {step.tick for step in later}
+            later = later + cut
+            if len(later) > 1 and (episode.turns or len(moments) > 1):
+                episode.latest = None
+                return
         entry, prev, numbers = self._added % self._capacity + 1, 0, [0] * 2 * len(self.members)
         if episode.latest is not None and episode.latest > self._added - self._capacity:
             prev = episode.latest % self._capacity + 1
@@ -149,9 +158,10 @@ class JointSteps:
         for start, steps in ((0, running), (len(self.members), later)):
             for step in steps:
                 numbers[start + step.member] = step.number
-        self._entries[entry] = prev, 0, tick, until, following is None
+        self._entries[entry] = prev, 0, tick, until
         self._steps[entry].flat = numbers
-        episode.latest, self._added = self._added, self._added + 1
+        episode.latest = None if cut else self._added  # what comes next lacks those members
+        self._added += 1
 
     def _newest(self, count: int) -> Array:
         """The entries of the last `count` joint steps, or of all. Oldest first."""
@@ -188,7 +198,9 @@ class JointSteps:
         weights = self._priorities.weights(drawn - 1, beta) if self._priorities else np.ones(count)
         return JointSample(grid, *self._read(grid, gamma, by_tick), drawn - 1, weights)
 
-    def _read(self, grid: Array, gamma: float, by_tick: bool) -> tuple[Array, Array, Array]:
+    def _read(
+        self, grid: Array, gamma: float, by_tick: bool
+    ) -> tuple[Array, Array, Array, Array, Array]:
         entries, numbers = self._entries[grid], self._steps[grid]
         rows = np.zeros((len(grid) + 1, grid.shape[1], len(self.members)), np.int64)
         rewards = np.zeros(grid.shape)
@@ -196,8 +208,8 @@ class JointSteps:
             ring, log = source.ring, source.ring.log
             facts = entries, numbers, np.array(places), gamma if by_tick else 1.0
             _gather(log.rows, log.payments, ring.rows, *facts, rows, rewards)
-        powers: Any = entries["until"] - entries["tick"] if by_tick else 1
-        return rows, rewards, gamma**powers * numbers[:, :, 1].any(axis=2)
+        durations, go_on = entries["until"] - entries["tick"], numbers[:, :, 1].any(axis=2)
+        return rows, rewards, gamma ** (durations if by_tick else 1) * go_on, durations, ~go_on
 
     def update_priorities(self, indexes: Array, errors: Array) -> None:
         """For the latest sample."""
@@ -209,7 +221,7 @@ class JointSteps:
         order, places = self._newest(len(self)), np.zeros(self._capacity + 1, np.int64)
         places[order] = np.arange(1, len(order) + 1)
         entries, numbers = self._entries[order], self._steps[order]
-        state: dict[str, Any] = {name: entries[name].copy() for name in ("tick", "until", "last")}
+        state: dict[str, Any] = {name: entries[name].copy() for name in ("tick", "until")}
         state["next"] = places[entries["next"]]
         state["ages"] = (self._by_member(lambda ring: ring.added) + 1 - numbers) * (numbers != 0)
         if self._priorities:
@@ -222,7 +234,7 @@ class JointSteps:
         count = min(len(state["tick"]), self._capacity)
         dropped = len(state["tick"]) - count
         entries, ages = self._entries[1 : count + 1], np.asarray(state["ages"][dropped:])
-        for name in ("tick", "until", "last", "next"):
+        for name in ("tick", "until", "next"):
             entries[name] = state[name][dropped:]
         entries["next"] = np.maximum(entries["next"] - dropped, 0)
         values = np.ones(count + 1)
@@ -260,7 +272,7 @@ def _gather(
             paid, following = numbers[t, s, 0, member], numbers[t, s, 1, member]
             if following:
                 row = stored[(following - 1) % len(stored)]
-                rows[t + 1, s, member] = log[row].next if entry.last else row
+                rows[t + 1, s, member] = log[row].next if following == paid else row
             if not paid:
                 continue
             row = stored[(paid - 1) % len(stored)]
