@@ -1,4 +1,4 @@
-"""Knights and archers die one by one. Each one's last step closes then, and the rest play on.
+"""Knights and archers die one by one. The rest play on, and the dead can still be paid.
 
 It needs: pip install pymunk
 """
