@@ -41,11 +41,8 @@ def at_horizon(position: Any) -> bool:
     """
     game = position.get_game()
     kind, parameters = game.get_type(), game.get_parameters()
-    if (
-        kind.short_name not in _GRID_WORLDS
-        or not 0 < parameters["horizon"] <= position.move_number()
-    ):
+    if kind.short_name not in _GRID_WORLDS or parameters["horizon"] <= 0:
         return False
-    parameters["horizon"] += 10  # some games count the moves of chance too
+    parameters["horizon"] += 1
     longer = require("pyspiel", "openspiel").load_game(kind.short_name, parameters)
     return not longer.deserialize_state(position.serialize()).is_terminal()
