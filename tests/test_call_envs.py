@@ -1,9 +1,10 @@
 """Calls of the training environments' own methods."""
 
 import functools
-import warnings
+import tracemalloc
 
 import gymnasium
+import numpy as np
 import pytest
 
 import everyturn as et
@@ -58,24 +59,51 @@ def test_environments_that_replace_failed_ones_get_the_calls_too():
     assert trainer.train(32)["info"] == {"level": 3}
 
 
-def test_a_call_that_a_new_environment_cannot_repeat_is_a_warning():
+def test_a_call_that_a_new_environment_cannot_repeat_stops_the_run():
     trainer = et.Trainer(Levelled, PPO, num_envs=1)
     trainer.train(8), trainer.call_envs("_see")
     with pytest.raises(ZeroDivisionError):
         trainer.call_envs("__setattr__", "pay", lambda *_: 1 / 0), trainer.train(8)
-    with pytest.warns(UserWarning, match=r"could not repeat call_envs\('_see'\)"):
-        assert trainer.call_envs("level") == [0]
+    with pytest.raises(et.UsageError, match=r"could not repeat call_envs\('_see'\)"):
+        trainer.train(8)
 
 
-def test_a_resumed_run_says_which_calls_it_has_lost(tmp_path):
+def test_a_resumed_run_stops_and_says_which_calls_it_has_lost(tmp_path):
     trainer = et.Trainer(Levelled, PPO)
     trainer.call_envs("raise_level", 1), trainer.call_envs("raise_level", 2)
     trainer.call_envs("level")
-    trainer.save(tmp_path)
-    with pytest.warns(UserWarning, match=r"made call_envs\('raise_level', 1\), .* 2\)\. "):
-        et.Trainer.load(tmp_path, env=Levelled).train(8)
-    resumed = et.Trainer.load(tmp_path, env=Levelled)
+    trainer.save(tmp_path / "one")
+    et.Trainer.load(tmp_path / "one", env=Levelled).save(tmp_path / "two")
+    resumed = et.Trainer.load(tmp_path / "two", env=Levelled)
+    for _ in range(2):
+        with pytest.raises(et.UsageError, match=r"made call_envs\('raise_level', 1\), .* 2\)\. "):
+            resumed.train(8)
     resumed.call_envs("raise_level", 3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert resumed.train(64)["info"] == {"level": 3}
+    assert resumed.train(64)["info"] == {"level": 3}
+    afresh = et.Trainer.load(tmp_path / "one", env=Levelled, forget_calls=True)
+    assert afresh.train(64)["info"] == {"level": 0}
+
+
+def test_each_attribute_that_was_set_must_be_set_again(tmp_path):
+    trainer = et.Trainer(wrapped, PPO)
+    trainer.call_envs("set_wrapper_attr", "level", 4)
+    trainer.call_envs("set_wrapper_attr", "length", 3)
+    trainer.save(tmp_path)
+    resumed = et.Trainer.load(tmp_path, env=wrapped)
+    resumed.call_envs("set_wrapper_attr", "length", 3)
+    with pytest.raises(et.UsageError, match=r"made call_envs\('set_wrapper_attr', 'level', 4\)\. "):
+        resumed.train(8)
+
+
+def test_the_arguments_of_past_calls_do_not_pile_up_in_memory():
+    trainer = et.Trainer(Levelled, PPO, num_envs=1)
+    tracemalloc.start()
+    try:
+        for number in range(300):
+            trainer.call_envs("__setattr__", "table", np.full(12_500, number))  # 100 kB
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 5e6
+    trainer.close()  # so that the next call meets new environments
+    assert trainer.call_envs("table")[0].tolist() == [299] * 12_500

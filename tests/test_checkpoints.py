@@ -114,7 +114,7 @@ def edit(folder, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda run: edit(run, lambda index: index.update(format_version=3)), "newer.*Upgrade"),
+        (lambda run: edit(run, lambda index: index.update(format_version=99)), "newer.*Upgrade"),
         (
             lambda run: edit(run, lambda index: index["sections"].pop("policies")),
             "damaged.*lacks 'policies'",
@@ -227,7 +227,7 @@ def test_saving_over_another_run_leaves_no_best_of_that_one(tmp_path):
         trainer.train(512)
     et.Trainer.load(tmp_path).save(tmp_path)
     assert (tmp_path / "best").exists()
-    et.Trainer("Acrobot-v1").save(tmp_path)
+    et.Trainer("Acrobot-v1").save(tmp_path, overwrite=True)
     assert not (tmp_path / "best").exists()
 
 

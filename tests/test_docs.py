@@ -3,6 +3,8 @@
 A block whose first line is a comment with a file's name is saved under that name.
 """
 
+import json
+import math
 import re
 import shlex
 import sys
@@ -16,6 +18,8 @@ import everyturn as et
 from everyturn import toolkit
 from everyturn.cli.config import SHIPPED
 from everyturn.cli.main import app
+from everyturn.storage.checkpoints import FORMAT_VERSION
+from tests.toys import Toy
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -52,6 +56,49 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
             assert code in capsys.readouterr().out
         else:
             exec(compile(code, page.name, "exec"), names)
+
+
+def test_the_recipe_for_optuna_prunes_only_what_is_worse(monkeypatch):
+    """An episode costs less with a higher learning rate, and outlasts the first rows of metrics."""
+    import optuna
+
+    def trainer_of(env, algorithm, env_args, **settings):
+        def costly():
+            return Toy(length=100, pay=lambda *_: math.log10(algorithm.lr))
+
+        quick = et.PPO(rollout_steps=32, epochs=1, hidden=(2,))
+        trainer = Trainer(costly, quick, num_envs=1, report_every=32)
+        trainer.train = lambda steps, callback: Trainer.train(
+            trainer, 320, lambda _, row: callback(_, row | {"env_steps": row["env_steps"] * 32})
+        )
+        return trainer
+
+    (code,) = (x for _, x in BLOCK.findall((DOCS / "monitoring.md").read_text()) if "optuna" in x)
+    Trainer, create = et.Trainer, optuna.create_study
+    rates = [1e-3, 1e-3, 1e-3, 1e-4, 1e-2, 2e-4]
+
+    def study_of(**settings):
+        study = create(**settings)
+        for rate in rates:
+            study.enqueue_trial({"lr": rate})
+        return study
+
+    monkeypatch.setattr(et, "Trainer", trainer_of)
+    monkeypatch.setattr(optuna, "create_study", study_of)
+    exec(code, names := {"et": et, "Corridor": None})
+    trials = names["study"].trials
+    assert [each.state.name == "PRUNED" for each in trials] == [rate < 1e-3 for rate in rates]
+    assert all(value < 0 for each in trials for value in each.intermediate_values.values())
+    assert all(each.last_step >= 5000 for each in trials)
+
+
+def test_the_changelog_begins_with_this_version_which_no_older_format_has():
+    changes = (ROOT / "CHANGELOG.md").read_text()
+    assert re.search(r"^## (\S+)", changes, re.MULTILINE)[1] == et.__version__
+    indexes = [json.loads(x.read_text()) for x in ROOT.glob("tests/samples/**/checkpoint.json")]
+    older = {x["everyturn"] for x in indexes if x["format_version"] < FORMAT_VERSION}
+    assert older
+    assert et.__version__ not in older
 
 
 def test_the_reference_is_complete_and_is_what_the_generator_writes():

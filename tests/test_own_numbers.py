@@ -2,7 +2,6 @@
 
 import json
 import threading
-import warnings
 from types import SimpleNamespace
 
 import gymnasium
@@ -212,14 +211,12 @@ def test_a_metric_that_never_comes_is_reported(tmp_path):
         et.Trainer(timed, best_by="return")
 
 
-def test_a_wrong_name_in_evaluations_is_reported_at_the_first_one(tmp_path):
+def test_a_wrong_name_in_evaluations_is_refused_at_the_first_one(tmp_path):
     settings = {"eval_every": 8, "eval_episodes": 1, "best_by": "evaluation/retrun"}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        counts = []
-        et.Trainer(timed, PPO, out=tmp_path, **settings).train(
-            64, lambda *_: counts.append(len(caught))
-        )
-    assert counts[1] == len(caught) == 1
+    trainer = et.Trainer(timed, PPO, out=tmp_path, num_envs=1, **settings)
+    with pytest.raises(et.UsageError, match="Did you mean 'evaluation/return'"):
+        trainer.train(64)
+    assert trainer.train(0)["env_steps"] == 16
 
 
 @pytest.mark.parametrize(

@@ -123,11 +123,83 @@ def test_none_turns_a_stored_setting_off(tmp_path):
     assert [stored[name] for name in off] == [None, None, False, None, 3]
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"eval_opponent": "random"}, "eval_opponent has no effect without eval_every"),
+        ({"max_lag": 1}, "max_lag has no effect without workers"),
+        ({"checkpoint_seconds": 1}, "checkpoint_seconds has no effect without out"),
+        ({"overwrite": True}, "overwrite has no effect without out"),
+        ({"best_by": "return"}, "best_by has no effect without out"),
+        ({"priority_alpha": 0.1}, "priority_alpha has no effect without prioritized"),
+        ({"device": "cuda:99"}, "no such GPU"),
+        ({"compile": True}, "needs a C.. compiler"),
+        ({"num_envs": 3}, "num_envs is 3, but the vector environment has 2"),
+        ({"start_from": "missing"}, "start_from has no effect on a resumed|not a saved run"),
+        ({"dataset": "missing"}, "dataset has no effect on a resumed|missing"),
+    ],
+)
+def test_a_resumed_run_refuses_what_a_new_one_refuses(tmp_path, monkeypatch, settings, message):
+    def env():
+        return gymnasium.make_vec("CartPole-v1", 2)
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    of_dqn = settings if settings.keys() <= et.DQN.model_fields.keys() else {}
+    with pytest.raises(et.UsageError, match=message):
+        et.Trainer(env, et.DQN(**of_dqn), **({} if of_dqn else settings))
+    et.Trainer(env, et.DQN(hidden=(4,))).save(tmp_path)
+    with pytest.raises(et.UsageError, match=message):
+        et.Trainer.load(tmp_path, env=env, **settings)
+
+
+def test_a_script_may_resume_with_the_settings_that_it_began_with(tmp_path):
+    trainer_of().save(tmp_path / "first")
+    settings = {"start_from": tmp_path / "first", "eval_every": 16, "eval_episodes": 1}
+    trainer_of(**settings).save(tmp_path / "second")
+    assert "evaluation" in et.Trainer.load(tmp_path / "second", **settings).train(16)
+
+
+def test_a_smaller_league_drops_its_oldest_snapshots_at_once(tmp_path):
+    trained(tmp_path, env=Pair, league={"snapshot_every": 16})
+    with et.Trainer.load(tmp_path, env=Pair, out=tmp_path, league={"size": 2}) as trainer:
+        trainer.train(1)
+    stored = json.loads((tmp_path / "checkpoint.json").read_text())["sections"]
+    assert [step for step, _ in stored["training"]["data"]["league"]["standings"]["$dict"]] == [
+        48,
+        64,
+    ]
+    assert stored["run"]["data"]["settings"]["league"]["snapshot_every"] == 16
+
+
+@pytest.mark.parametrize("name", ["user_code", "algo", "connector", "$code", "frozen", "shards"])
+def test_a_name_that_the_format_uses_too_stays_text(tmp_path, name):
+    env, env_args = f"{__name__}:pair_of", {name: "b"}
+    trainer = et.Trainer(
+        env,
+        {name: et.DQN(hidden=(4,), learning_starts=0), "b": "random"},
+        env_args=env_args,
+        assign={name: name, "b": "b"},
+        teams={name: [name], "others": ["b"]},
+        drop_obs={name: []},
+        learner={name: et.ClipRewards()},
+    )
+    trainer.train(8)
+    trainer.save(tmp_path)
+    assert et.load_policy(tmp_path, name).act(0) in (0, 1)
+    again = et.Trainer.load(tmp_path, env=env)
+    assert again.train(4)["policies"][name]["buffer_steps"] == 12
+    assert list(again.evaluate(1, "random")["seats"]) == [name]
+
+
+def pair_of(**ids):
+    return Pair(*ids.items())
+
+
 @pytest.mark.parametrize("every", [8, 32])
-def test_evaluations_come_as_often_as_asked_and_change_no_update(tmp_path, every):
+def test_evaluations_come_at_the_ends_of_rollouts_and_change_no_update(tmp_path, every):
     trainer = trained(tmp_path, eval_every=every, eval_episodes=1, report_every=2048)
     evaluated = [row["env_steps"] for row in rows_in(tmp_path) if "evaluation" in row]
-    assert evaluated == list(range(every, 65, every))
+    assert evaluated == list(range(0, 65, max(every, 16)))[1:]
     assert weights_of(trainer) == weights_of(trained(None))
 
 

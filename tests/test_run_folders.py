@@ -5,10 +5,12 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import stat
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -67,7 +69,7 @@ def test_saving_into_the_parent_of_a_run_called_best_leaves_that_run(tmp_path):
     trained(tmp_path / "best")
     before = bytes_in(tmp_path)
     trainer_of().save(tmp_path)
-    trainer_of(seed=1).save(tmp_path)
+    trainer_of(seed=1).save(tmp_path, overwrite=True)
     with (
         et.Trainer.load(tmp_path, out=tmp_path) as trainer,
         pytest.warns(UserWarning, match="No best checkpoint"),
@@ -145,6 +147,39 @@ def test_a_closed_trainer_that_saves_to_its_folder_keeps_its_best(tmp_path):
     assert bytes_in(tmp_path / "best") == best != {}
 
 
+def run_in(folder):
+    """The bytes of a run's files, by their names."""
+    names = {path.relative_to(folder): each for path, each in bytes_in(folder).items()}
+    return {x: each for x, each in names.items() if not str(x).startswith((".", "earlier-run"))}
+
+
+def test_saving_over_another_run_moves_all_of_it_aside(tmp_path):
+    trained(tmp_path, tensorboard=True)
+    first, second = run_in(tmp_path), trainer_of("Acrobot-v1")
+    put(tmp_path / "notes.txt")
+    with pytest.warns(UserWarning, match="now in .*earlier-run-1"):
+        second.save(tmp_path)
+    second.train(16)
+    second.save(tmp_path)  # its own checkpoint
+    with pytest.warns(UserWarning, match="now in .*earlier-run-2"):
+        trainer_of().save(tmp_path)
+    trainer_of().save(tmp_path, overwrite=True)
+    assert run_in(tmp_path / "earlier-run-1") == first
+    assert [saved_steps(each) for each in sorted(tmp_path.glob("earlier-run-*"))] == [64, 16]
+    assert (tmp_path / "notes.txt").exists()
+    assert not (tmp_path / "best").exists()
+
+
+def test_a_run_that_went_on_meanwhile_is_another_run(tmp_path):
+    trained(tmp_path, 32)
+    stale = et.Trainer.load(tmp_path)
+    with et.Trainer.load(tmp_path, out=tmp_path) as trainer:
+        trainer.train(32)
+    with pytest.warns(UserWarning, match="held another run"):
+        stale.save(tmp_path)
+    assert (saved_steps(tmp_path), saved_steps(tmp_path / "earlier-run-1")) == (32, 64)
+
+
 @pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("way", ["out", "overwrite", "save"])
 def test_going_back_to_the_best_checkpoint_loses_nothing(tmp_path, way, recorded):
@@ -179,7 +214,7 @@ def test_a_folder_of_the_first_release_is_resumed_and_replaced(tmp_path):
     with et.Trainer.load(run, out=run) as trainer:
         trainer.train(8)
     assert (rows_in(run)[:-1], len(list(run.glob("*.safetensors")))) == (rows, 2)
-    trainer_of().save(run)
+    trainer_of().save(run, overwrite=True)
     assert [path.name for path in (run / "best").iterdir()] == ["notes.txt"]
 
 
@@ -315,7 +350,7 @@ def test_a_users_own_graph_is_neither_replaced_nor_removed(cli):
     put("run/policy.onnx")
     assert "policy.onnx is in the way" in cli("export", "run", fails=True)
     with pytest.warns(UserWarning, match="policy.onnx stays"):
-        trainer_of().save("run")
+        trainer_of().save("run", overwrite=True)
     assert Path("run/policy.onnx").read_text() == "mine"
 
 
@@ -381,8 +416,14 @@ class Workspace:
 
     def save(self):
         if trainer := self.some_trainer():
-            trainer.save(folder := self.folder())
-            self.written(trainer, folder, replaced=self.run_in.get(folder) is not trainer.run)
+            folder = self.folder()
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                trainer.save(folder)
+            moved = [re.search(r"now in (.*)\. To", str(each.message)) for each in caught]
+            aside = [Path(each[1]) for each in moved if each]
+            assert aside or self.run_in.get(folder, trainer.run) is trainer.run
+            self.rows |= dict.fromkeys(aside, self.rows[folder])
+            self.written(trainer, folder, replaced=bool(aside))
             assert weights_of(et.Trainer.load(folder)) == weights_of(trainer)
 
     def close(self, trainer=None):
@@ -396,7 +437,6 @@ class Workspace:
             each.out != folder for each in self.trainers
         ):
             shutil.rmtree(folder / ".everyturn", ignore_errors=True)
-            self.run_in[folder] = object()
 
     def written(self, trainer, folder, replaced):
         if replaced:

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from everyturn.sampling.runner import Runner as Runner
     from everyturn.training.trainer import Trainer as Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "errors": ["UsageError"],

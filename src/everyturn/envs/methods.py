@@ -1,6 +1,5 @@
 """Calls of an environment's own methods."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -33,8 +32,11 @@ class MethodCall(NamedTuple):
         except Exception as error:
             if self.purpose != "catch up":
                 raise
-            warnings.warn(f"A new environment could not repeat {self}: {error}", stacklevel=2)
-            return [None]
+            raise UsageError(
+                f"A new environment could not repeat {self} before its first reset, so it would "
+                f"not be the one that the run trained on: {error!r}. Load the run, and make the "
+                "calls that matter again."
+            ) from error
 
     def _answers(self, env: Any) -> list[Any]:
         for layer in (env, *layers(env)):

@@ -1,6 +1,6 @@
 """Settings as plain data, the way checkpoints and config files hold them.
 
-The user's own code is stored by its name alone, as `{"user_code": name}`, and never imported.
+The user's own code is stored by its name alone, as a `UserCode`, and never imported.
 """
 
 import dataclasses
@@ -23,8 +23,9 @@ from everyturn.errors import UsageError, suggest
 from everyturn.experience.views import View
 from everyturn.learning.algorithm import Algorithm
 from everyturn.learning.settings import Settings
+from everyturn.storage.codec import USER_CODE, UserCode
+from everyturn.storage.upgrade import INHERITED
 
-USER_CODE = "user_code"
 ALGORITHMS: dict[str, type[Algorithm]] = {
     each.__name__.lower(): each for each in (PPO, APPO, DQN, SAC, BC, AlphaZero, QMIX)
 }
@@ -47,7 +48,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, Algorithm):
         shipped = type(value) in ALGORITHMS.values()
         name = type(value).__name__
-        return ({"algo": name.lower()} if shipped else {USER_CODE: name}) | plain(dict(value))
+        settings = plain(dict(value))
+        return {"algo": name.lower()} | settings if shipped else code_named(name, settings)
+    if isinstance(value, UserCode):
+        return value
     if isinstance(value, Settings):
         return plain(dict(value))
     if isinstance(value, View):
@@ -62,7 +66,11 @@ def plain(value: Any) -> Any:
         return value.item() if isinstance(value, np.generic) else os.fspath(value)
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    return {USER_CODE: name_of(value)}
+    return code_named(name_of(value))
+
+
+def code_named(name: str, settings: Mapping[str, Any] = {}) -> UserCode:
+    return UserCode({USER_CODE: name, **settings})
 
 
 def storable(agent: Any) -> Any:
@@ -74,8 +82,10 @@ def storable(agent: Any) -> Any:
 
 def code_in(value: Any) -> list[str]:
     """The names of the user's code in a plain value."""
+    if isinstance(value, UserCode):
+        return [value[USER_CODE]]
     if isinstance(value, Mapping):
-        return [value[USER_CODE]] if USER_CODE in value else code_in(list(value.values()))
+        return code_in(list(value.values()))
     return (
         [name for part in value for name in code_in(part)]
         if isinstance(value, list | tuple)
@@ -102,9 +112,12 @@ def with_class(stored: Any, given: Any) -> Any:
     """A stored algorithm under the one `given` now. A class gets the settings stored for it."""
     if not isinstance(given, type):
         return stored if given is None else given
-    if not (isinstance(stored, Mapping) and stored.get(USER_CODE) == given.__name__):
+    if not (isinstance(stored, UserCode) and stored[USER_CODE] == given.__name__):
         return stored
-    return {"algo": given} | {name: each for name, each in stored.items() if name != USER_CODE}
+    found = {"algo": given}
+    for name, settings in stored.get(INHERITED, {}).items():
+        found |= settings if issubclass(given, ALGORITHMS[name]) else {}
+    return found | {name: x for name, x in stored.items() if name not in (USER_CODE, INHERITED)}
 
 
 def require_class_used(stored: Any, given: Any) -> None:
@@ -117,8 +130,14 @@ def require_class_used(stored: Any, given: Any) -> None:
 
 def is_algorithm(form: Any) -> bool:
     if isinstance(form, Mapping):
-        return isinstance(form.get("algo"), str | type)
+        # In a dict by policy, one may be called "algo".
+        name = form.get("algo")
+        return isinstance(name, str | type) and not any(map(_is_player, form.values()))
     return isinstance(form, Algorithm) or (isinstance(form, str) and form.lower() in ALGORITHMS)
+
+
+def _is_player(value: Any) -> bool:
+    return isinstance(value, Algorithm) or (isinstance(value, Mapping) and is_algorithm(value))
 
 
 def class_of(name: Any) -> type[Algorithm]:

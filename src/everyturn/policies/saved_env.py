@@ -12,7 +12,7 @@ from everyturn.storage.files import FilePath
 
 def env_form(env: Any) -> Any:
     """An id that would import a module of the user's counts as their code."""
-    return {config_io.USER_CODE: env} if isinstance(env, str) and names_user_code(env) else env
+    return config_io.code_named(env) if isinstance(env, str) and names_user_code(env) else env
 
 
 def same_env(run: Mapping[str, Any], env: Any) -> bool:

@@ -23,8 +23,9 @@ from everyturn.errors import UsageError
 from everyturn.spaces.layout import Array
 from everyturn.storage.codec import decode, encode
 from everyturn.storage.files import FilePath
+from everyturn.storage.upgrade import upgraded
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX = "checkpoint.json"
 
 
@@ -60,6 +61,11 @@ def checkpoint_files(folder: Path) -> list[str]:
         return []
 
 
+def checkpoint_digest(folder: Path) -> str | None:
+    """Tells the checkpoint in `folder` from every other. The index has its files' checksums."""
+    return _digest(folder / INDEX) if (folder / INDEX).is_file() else None
+
+
 def _files_in(index: Mapping[str, Any]) -> list[str]:
     entries = index["sections"].values()
     return [*(Path(entry["file"]).name for entry in entries if "file" in entry), INDEX]
@@ -85,6 +91,8 @@ def read_checkpoint(folder: FilePath, *names: str, bulky: Collection[str] = ()) 
             try:
                 if name in names or name in bulky:
                     found[name] = _section(folder, entry, name in bulky)
+                    if index["format_version"] < FORMAT_VERSION:
+                        found[name] = upgraded(name, found[name])
             except FileNotFoundError:
                 if (folder / INDEX).read_bytes() != text:  # a running trainer just saved
                     return read_checkpoint(folder, *names, bulky=bulky)

@@ -14,6 +14,16 @@ from gymnasium.spaces import GraphInstance
 from everyturn.errors import UsageError
 from everyturn.spaces.layout import Array, objects
 
+USER_CODE = "user_code"
+
+
+class UserCode(dict[str, Any]):
+    """Stands for code that a file cannot hold. It has the name under `USER_CODE`, and any settings.
+
+    It is a class of its own, so that no dict of the user's can be taken for one.
+    """
+
+
 _CONTAINERS: dict[str, Any] = {
     "$graph": GraphInstance,  # before tuple, since it is one
     "$tuple": tuple,
@@ -50,6 +60,8 @@ def encode(
         return value
     if isinstance(value, list):
         return [part(item, i) for i, item in enumerate(value)]
+    if isinstance(value, UserCode):
+        return {"$code": encode(dict(value), arrays, other, where)}
     if isinstance(value, Mapping):
         if all(type(key) is str and not key.startswith("$") for key in value):
             return {key: part(item, key) for key, item in value.items()}
@@ -86,6 +98,8 @@ def decode(data: Any, arrays: Mapping[str, Any] | None = None) -> Any:
             return float(content)
         case "$dict":
             return dict(content)
+        case "$code":
+            return UserCode(content)
         case "$graph":
             return GraphInstance(*content)
         case "$objects":

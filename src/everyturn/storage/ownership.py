@@ -48,11 +48,6 @@ class RunFiles:
         return parent if checkpoint.name == BEST and parent.of(BEST) else cls(checkpoint)
 
     @property
-    def run_id(self) -> str:
-        """It tells a run that is saved again from another run that takes its place."""
-        return self._read()["run"]
-
-    @property
     def has_run(self) -> bool:
         return any(map(self.of, CORE))
 
@@ -128,9 +123,6 @@ class RunFiles:
         """Add files that a library has just made for the run."""
         self._update({part: self._entries([*self.of(part), *names])})
 
-    def name_run(self, run_id: str) -> None:
-        self._update({}, run=run_id)
-
     def _best_is_taken(self) -> bool:
         """Whether `best` is a link, or a run of its own."""
         best = self.folder / BEST
@@ -141,18 +133,14 @@ class RunFiles:
 
     def _read(self) -> dict[str, Any]:
         record = _json_in(self._record)
-        if isinstance(record, dict) and record.keys() >= {"run", "parts"}:
+        if isinstance(record, dict) and "parts" in record:
             return record
-        return {
-            "run": hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:32],
-            "parts": {part: self._entries(self._recognized(part)) for part in EXTRAS},
-        }
+        return {"parts": {part: self._entries(self._recognized(part)) for part in EXTRAS}}
 
-    def _update(self, parts: Mapping[str, Any], **fields: str) -> None:
+    def _update(self, parts: Mapping[str, Any]) -> None:
         self._record.parent.mkdir(exist_ok=True)
         with FileLock(self._record.with_suffix(".lock")):  # an export may come during training
-            record: dict[str, Any] = {**self._read(), **fields}
-            record["parts"] |= parts
+            record = {"parts": self._read()["parts"] | dict(parts)}
             with replacing(self._record) as path:
                 path.write_text(json.dumps(record, indent=1), "utf-8")
 

@@ -101,7 +101,7 @@ class RunFolder:
             names = write_checkpoint(scratch, sections)
             self.files.replace(part, {prefix + name: scratch / name for name in names})
 
-    def describe(self, run_id: str, run: Mapping[str, Any], replaces: bool) -> None:
+    def describe(self, run: Mapping[str, Any], replaces: bool) -> None:
         """Write the settings. If this run `replaces` another, remove what is left of that one."""
         with self._writing():
             self._replace_file(SETTINGS, [json_text(run, indent=1).encode()])
@@ -115,7 +115,6 @@ class RunFolder:
                         "this run's policy.",
                         stacklevel=2,
                     )
-            self.files.name_run(run_id)
 
     def set_rows(self, lines: Iterable[bytes], growing: bool) -> None:
         """Make `lines` the metrics. Rows that were there and are not among them go to UNDONE.
@@ -141,13 +140,16 @@ class RunFolder:
             (scratch / name).write_bytes(b"".join(chunks))
             self.files.replace(name, {name: scratch / name})
 
-    def keep_a_copy(self) -> None:
-        """Copy the run to a new folder inside this one, before it goes back to its best."""
-        folders = (self.path / f"before-rollback-{count}" for count in itertools.count(1))
+    def keep_a_copy(self, stem: str, parts: Iterable[str]) -> Path:
+        """Copy these parts of the run to a new folder inside this one, and return that."""
+        folders = (self.path / f"{stem}-{count}" for count in itertools.count(1))
         with self._writing(), self.files.scratch() as scratch:
-            for name in (name for part in CORE for name in self.files.of(part)):
+            for name in (name for part in parts for name in self.files.of(part)):
+                (scratch / name).parent.mkdir(exist_ok=True)
                 sync(shutil.copyfile(self.path / name, scratch / name))
-            scratch.rename(next(folder for folder in folders if not folder.exists()))
+            copy = scratch.rename(next(folder for folder in folders if not folder.exists()))
+            sync(self.path)
+            return copy
 
     def open_board(self, env_steps: int) -> None:
         require("tensorboard", "tensorboard")

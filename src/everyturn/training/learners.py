@@ -23,11 +23,11 @@ from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.replaying import ReplayLearner
 from everyturn.learning.sequences import SequenceLearner
 from everyturn.learning.teams import MemberLearner, TeamLearner, undeclared
-from everyturn.models.encoders import CustomEncoder
 from everyturn.policies.spec import TrainedPolicy, seed_for
 from everyturn.policies.training_set import TrainingSet
 from everyturn.replay.hindsight import Hindsight
 from everyturn.sampling.rollout import Rollout
+from everyturn.training.divergence import Place, non_finite, require_learnable
 from everyturn.training.settings import RunSettings
 from everyturn.training.sources import DatasetSource
 from everyturn.training.stored_weights import StartingRuns
@@ -37,8 +37,11 @@ _GOAL_METHODS = ("compute_reward", "compute_terminated")
 _SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than they give
 
 
-def usable(settings: RunSettings, loading: bool) -> str:
-    """The trainer's device. A run from a machine with a GPU loads on one without."""
+def usable(settings: RunSettings, given: Collection[str]) -> str:
+    """The trainer's device. A stored run from a machine with a GPU loads on one without.
+
+    `given` names the settings that the user gave now.
+    """
     device = settings.device
     kind, _, index = device.partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
@@ -55,11 +58,11 @@ def usable(settings: RunSettings, loading: bool) -> str:
         return "cpu"
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         problem = f"device={device!r}, but torch finds no such GPU here."
-        if not loading:
+        if "device" in given:
             raise UsageError(f'{problem} Use device="cpu", or install a CUDA build of torch.')
         warnings.warn(f"{problem} The run goes on on the CPU.", stacklevel=4)
         return "cpu"
-    if settings.compile and kind == "cpu" and not loading and not has_compiler():
+    if settings.compile and kind == "cpu" and "compile" in given and not has_compiler():
         raise UsageError(
             "compile=True needs a C++ compiler, and none was found. Install g++ or clang++, name "
             "one in the variable CXX, or leave compile unset."
@@ -85,6 +88,7 @@ class Learners(dict[str, Learner]):
             policy_set.owners.separate = start.separate
             policy_set.model_version = start.model_version
         self._planned = 0  # environment steps in this call of `train`
+        self.non_finite_by_design: dict[str, set[Place]] = {}
         self.teams: list[TeamLearner] = []  # of the policies that learn from joint steps
 
     def catch_up(self) -> None:
@@ -99,6 +103,7 @@ class Learners(dict[str, Learner]):
         teams = [] if self.teams else self._new_teams()
         for policy in new:
             self[policy.name] = self._new_learner(policy, teams)
+            self.non_finite_by_design[policy.name] = set(non_finite(policy.get_state()))
             self._choose_mode(self[policy.name])
         for team in teams:
             team.seat(cast(Mapping[str, MemberLearner], self))
@@ -135,6 +140,9 @@ class Learners(dict[str, Learner]):
             raise undeclared(type(policy.algorithm).__name__, policy.probe.agent)
         return MemberLearner(policy, data, seed, own)
 
+    def keep_buffers(self) -> None:
+        """Before `close`: fetch the replay buffers that other processes hold."""
+
     def close(self) -> None:
         if self._goal_env.cache_info().currsize and hasattr(env := self._goal_env(), "close"):
             self._goal_env.cache_clear()
@@ -143,6 +151,10 @@ class Learners(dict[str, Learner]):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
         """Returns the rollouts that reached the learners."""
         self.catch_up()
+        for name, learner in self._buffered().items():
+            if not learner.policy.pipelines.learner:  # which may scale or clip the rewards
+                for part in (x for each in rollouts for x in each._parts if x.actor == name):
+                    require_learnable(name, part.log.rewards[: part.log.size])
         for name, learner in self.items():
             learner.learn([_share(rollout, name) for rollout in rollouts], now)
         for team in self.teams:
@@ -184,6 +196,7 @@ class Learners(dict[str, Learner]):
                 if math.isfinite(learner.updater.total_weight()):  # else the run has diverged
                     learner.policy.set_state(policy)
                     learner.set_state(state)
+                    learner.updater.recent.clear()
             raise
 
     @property
@@ -235,21 +248,23 @@ class Learners(dict[str, Learner]):
         if isinstance(learner, MemberLearner):  # an update runs the networks of a whole team
             policies = [each for team in learner.teams for each in team.policies]
         if wanted is None and learner.device.type == "cuda":
-            wanted = not any(
-                isinstance(each.encoder, CustomEncoder) or each.item_encoders for each in policies
-            )
+            wanted = not any(each.item_encoders for each in policies)
         elif wanted is None:
             long = learner.data._updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
             plain = all(each.encoder.weightless and not each.state_size for each in policies)
             wanted = long and plain and has_compiler()
+        required = bool(self._settings.compile)
         for updater in learner.updaters if wanted else ():
-            updater.graph = updater.graph or Graphs(updater, bool(self._settings.compile))
+            if required or updater.pure:
+                updater.graph = updater.graph or Graphs(updater, required)
 
     def require_finite(self) -> None:
         """Weights that have diverged must not replace a checkpoint."""
         for learner in self.values():
             total = sum(each.total_weight() for each in learner.updaters)
             learner.require_finite(total, "its weights are")
+            loss = sum(each.last_loss() for each in learner.updaters)
+            learner.require_finite(loss, f"{learner.name}.loss is")
 
     def metrics(self) -> dict[str, dict[str, Any]]:
         return {name: learner.metrics() for name, learner in self.items()}

@@ -5,60 +5,92 @@ import os
 import tempfile
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from everyturn.envs.infos import means_of
-from everyturn.sampling.rollout import Rollout
+from everyturn.envs.tick import Agent
+from everyturn.policies.training_set import TrainingSet
+from everyturn.sampling.rollout import EpisodeResult, Rollout
 from everyturn.storage.files import FilePath
 from everyturn.storage.json_text import json_text
 from everyturn.storage.ownership import METRICS
 
-_WINDOW = 100  # episodes
+FEWEST_EPISODES, _MOST_EPISODES, _SHARE_OF_RUN = 5, 100, 0.1  # that a recent mean covers
 _MOST_BYTES = 2**22  # of rows in memory; more move to a temporary file
 
 
-def _window() -> deque[float]:
-    return deque(maxlen=_WINDOW)
+class _Window(deque[tuple[int, Any]]):
+    """The step at which each of the latest episodes was counted, and its value."""
 
+    def __init__(self, entries: Iterable[Any] = ()) -> None:
+        super().__init__(map(tuple, entries), _MOST_EPISODES)  # type: ignore[arg-type]
 
-def _mean(values: Collection[float]) -> float | None:
-    return fmean(values) if values else None
+    def recent(self) -> list[tuple[int, Any]]:
+        """A fixed number of episodes would be the whole of a short run."""
+        since = self[-1][0] * (1 - _SHARE_OF_RUN) if self else 0
+        count = sum(step > since for step, _ in self)
+        return list(self)[-max(count, FEWEST_EPISODES) :]
+
+    def values(self) -> list[Any]:
+        return [value for _, value in self.recent()]
+
+    def mean(self) -> float | None:
+        return fmean(self.values()) if self else None
 
 
 class Metrics:
+    """`has_rivals` says whether agents that learn have played for different teams."""
+
     def __init__(self) -> None:
         self.env_steps = self.agent_steps = self.episodes = 0
-        self.seconds = 0.0
+        self.seconds, self.has_rivals = 0.0, False
         self.faults: Counter[str] = Counter()
         self._lines = tempfile.SpooledTemporaryFile(_MOST_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._lines.close)
         self._steps: Counter[str] = Counter()
-        self._returns, self._lengths = _window(), _window()
-        self._returns_of: dict[str, deque[float]] = defaultdict(_window)
-        self._numbers: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
+        self._returns, self._lengths, self._numbers = _Window(), _Window(), _Window()
+        self._returns_of: dict[str, _Window] = defaultdict(_Window)
+        self._changed_at: int | None = None  # the step at which the task last changed
+        self._mixed_until = -1  # episodes counted until this step may have begun before that
 
-    def count(self, rollout: Rollout, trained: Collection[str], frozen: Collection[str]) -> None:
-        """A league's snapshots, which come and go, count in `agent_steps` alone."""
-        self.env_steps += rollout.env_steps
-        self.episodes += len(rollout._results)
-        for actor, steps in rollout._counts():
-            self.agent_steps += steps
-            if actor in trained or actor in frozen:
-                self._steps[actor] += steps
-        for result in rollout._results[-4 * _WINDOW :]:
-            returns = defaultdict(list)
-            for agent, name in result.actors.items():
-                if name in trained or name in frozen:
-                    returns[name].append(result.returns[agent])
-            for name, values in returns.items():
-                self._returns_of[name].append(fmean(values))
-            if own := [value for name in returns if name in trained for value in returns[name]]:
-                self._returns.append(fmean(own))
-            self._lengths.append(result.ticks)
-            self._numbers.append(result.numbers)
+    def count(self, rollouts: Sequence[Rollout], policy_set: TrainingSet, copies: int) -> None:
+        """Add a round of `copies` environments.
+
+        A league's snapshots, which come and go, count in `agent_steps` alone.
+        """
+        trained, frozen, before = policy_set.policies, policy_set.frozen, self.env_steps
+        self.env_steps = now = before + sum(rollout.env_steps for rollout in rollouts)
+        for rollout in rollouts:
+            self.episodes += len(rollout._results)
+            for actor, steps in rollout._counts():
+                self.agent_steps += steps
+                if actor in trained or actor in frozen:
+                    self._steps[actor] += steps
+            for result in rollout._results[-4 * _MOST_EPISODES :]:
+                self._count_episode(result, policy_set)
+                changed_at = self._changed_at
+                if changed_at is not None and before - result.ticks * copies < changed_at:
+                    self._mixed_until = now
+
+    def _count_episode(self, result: EpisodeResult, policy_set: TrainingSet) -> None:
+        now, returns, learning = self.env_steps, defaultdict(list), []
+        for agent, name in result.actors.items():
+            if name in policy_set.policies:
+                learning.append(agent)
+            elif name not in policy_set.frozen:
+                continue
+            returns[name].append(result.returns[agent])
+        for name, values in returns.items():
+            self._returns_of[name].append((now, fmean(values)))
+        if learning:
+            self._returns.append((now, fmean([result.returns[agent] for agent in learning])))
+        if len(learning) > 1 and not self.has_rivals:
+            self.has_rivals = not _one_team(learning, policy_set)
+        self._lengths.append((now, result.ticks))
+        self._numbers.append((now, result.numbers))
 
     def row(self, policies: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """`policies` has what each one's learner reports."""
@@ -66,21 +98,43 @@ class Metrics:
             "env_steps": self.env_steps,
             "agent_steps": self.agent_steps,
             "episodes": self.episodes,
-            "return": _mean(self._returns),
-            "episode_length": _mean(self._lengths),
-            "info": means_of(self._numbers),
+            "return": self._returns.mean(),
+            "episode_length": self._lengths.mean(),
+            "info": means_of(self._numbers.values()),
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
             **self.faults,
             "policies": {
                 name: {
                     "agent_steps": self._steps[name],
-                    "return": _mean(self._returns_of[name]),
+                    "return": self._returns_of[name].mean(),
                     **each,
                 }
                 for name, each in policies.items()
             },
         }
+
+    def _window_of(self, metric: str) -> _Window | None:
+        if metric.startswith("info/"):
+            return self._numbers
+        by_policy = {f"policies/{name}/return": each for name, each in self._returns_of.items()}
+        return {"return": self._returns, "episode_length": self._lengths, **by_policy}.get(metric)
+
+    def behind(self, metric: str) -> list[float] | None:
+        """The values whose mean a metric is, or None if it is no mean over training episodes."""
+        window, key = self._window_of(metric), metric.removeprefix("info/")
+        if window is self._numbers:
+            return [numbers[key] for numbers in window.values() if key in numbers]
+        return None if window is None else window.values()
+
+    def note_change(self) -> None:
+        """From here on, the environments may pose another task."""
+        self._changed_at = self._mixed_until = self.env_steps
+
+    def spans_a_change(self, metric: str) -> bool:
+        """Whether a metric covers episodes that may have begun before the task last changed."""
+        window = self._window_of(metric)
+        return window is not None and any(step <= self._mixed_until for step, _ in window.recent())
 
     def keep(self, row: Mapping[str, Any]) -> None:
         self._lines.seek(0, os.SEEK_END)
@@ -96,20 +150,30 @@ class Metrics:
             "totals": [self.env_steps, self.agent_steps, self.episodes, self.seconds],
             "faults": dict(self.faults),
             "steps": dict(self._steps),
-            "returns": list(self._returns),
-            "lengths": list(self._lengths),
-            "numbers": [list(map(list, each.items())) for each in self._numbers],
-            "returns_of": {name: list(each) for name, each in self._returns_of.items()},
+            "returns": list(map(list, self._returns)),
+            "lengths": list(map(list, self._lengths)),
+            "numbers": [[step, list(map(list, each.items()))] for step, each in self._numbers],
+            "returns_of": {name: list(map(list, each)) for name, each in self._returns_of.items()},
+            "has_rivals": self.has_rivals,
+            "changed_at": self._changed_at,
+            "mixed_until": self._mixed_until,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.env_steps, self.agent_steps, self.episodes, self.seconds = state["totals"]
         self.faults, self._steps = Counter(state["faults"]), Counter(state["steps"])
-        self._returns.extend(state["returns"])
-        self._lengths.extend(state["lengths"])
-        self._numbers.extend(map(dict, state.get("numbers", ())))
-        for name, values in state["returns_of"].items():
-            self._returns_of[name].extend(values)
+        self._returns, self._lengths = _Window(state["returns"]), _Window(state["lengths"])
+        self._numbers = _Window((step, dict(pairs)) for step, pairs in state["numbers"])
+        self._returns_of |= {name: _Window(each) for name, each in state["returns_of"].items()}
+        self.has_rivals = state["has_rivals"]
+        self._changed_at, self._mixed_until = state["changed_at"], state["mixed_until"]
+
+
+def _one_team(agents: list[Agent], policy_set: TrainingSet) -> bool:
+    """Without `teams`, only those who learn from joint steps are known to share a goal."""
+    if policy_set.teams.given:
+        return len(set(map(policy_set.teams.of, agents))) == 1
+    return all(getattr(each, "joint", False) for each in policy_set.data.values())
 
 
 def line_of(row: Mapping[str, Any]) -> bytes:

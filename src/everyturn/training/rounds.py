@@ -21,15 +21,16 @@ class Rounds:
     """
 
     def __init__(self, policy_set: TrainingSet, settings: RunSettings) -> None:
-        self._policy_set, self._every = policy_set, settings.eval_every
+        self._policy_set = policy_set
         asked = all(getattr(each, "overlap", False) for each in policy_set.data.values())
         self.overlap = asked if settings.overlap is None else settings.overlap
         on_policy = any(isinstance(each, Rollouts) for each in policy_set.data.values())
-        # A round trip to another process costs more than a few steps.
-        self._least = 32 if (settings.workers or settings.learners) and not on_policy else 1
+        # A round trip to another process costs more than a few steps, unless they search.
+        remote = settings.workers or settings.learners
+        self._least = 32 if remote and not (on_policy or policy_set.searches) else 1
         self.behind: dict[str, Any] = {}
         self._begun: Source | None = None  # the source that has a round in flight
-        self._ticks = self._ticks_owed = 0
+        self._ticks = 0
 
     def sample(
         self, source: Source, done: int, goal: int, interrupts: Interrupts
@@ -52,17 +53,9 @@ class Rounds:
 
     def _begin(self, source: Source, done: int, goal: int) -> None:
         asked = min(each._ticks(source.size) for each in self._policy_set.data.values())
-        usual, left, every = (
-            max(asked, self._least),
-            -((done - goal) // source.size),
-            self._every,
-        )
-        # A short remainder joins the last round.
-        ticks = whole = min(self._ticks_owed or (usual if 2 * left >= 3 * usual else left), left)
-        if every and every < usual * source.size:  # a rollout pauses for each evaluation
-            ticks = min(whole, max(-((done % every - every) // source.size), self._least))
-        self._ticks, self._ticks_owed = ticks, whole - ticks
-        source.begin(ticks, goal - done)
+        usual, left = max(asked, self._least), -((done - goal) // source.size)
+        self._ticks = usual if 2 * left >= 3 * usual else left  # a short remainder joins the last
+        source.begin(self._ticks, goal - done)
         self._begun = source
 
     @contextmanager

@@ -1,7 +1,6 @@
 """The description of a run that a checkpoint holds, and checks on how a run is set up."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,8 @@ from everyturn.policies.saved_env import env_form, same_env
 from everyturn.policies.training_set import SHARED, TrainingSet
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.storage.checkpoints import checkpoint_files
+from everyturn.storage.codec import UserCode
+from everyturn.storage.json_text import json_text
 from everyturn.training.settings import UNSTORED, RunSettings, names_a_run
 
 
@@ -44,7 +45,7 @@ def resumed(
     run, given = saved["run"], dict(given)
     algorithm, again = run["algorithm"], given.pop("algorithm", None) or None
     config_io.require_class_used(algorithm, again)
-    if is_algorithm(algorithm) or config_io.USER_CODE in algorithm:
+    if is_algorithm(algorithm) or isinstance(algorithm, UserCode):
         algorithm = config_io.with_class(algorithm, again)
     else:
         algorithm = {**algorithm, **saved["policies"]["frozen"]}
@@ -58,10 +59,12 @@ def resumed(
     algorithm = _retuned(algorithm, given)
     if isinstance(given.get("env_args"), Mapping) and same_env(run, given.get("env")):
         given["env_args"] = {**run["settings"]["env_args"], **given["env_args"]}
+    if isinstance(given.get("league"), Mapping):
+        given["league"] = {**(run["settings"]["league"] or {}), **given["league"]}
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
     stored["tensorboard"] &= bool(given.get("out"))
     stored |= {"env": env_form(run["env"]), "algorithm": algorithm}
-    stored["eval_env"] = env_form(stored.get("eval_env"))
+    stored["eval_env"] = env_form(stored["eval_env"])
     for name in (name for name, each in given.items() if each is None):
         stored |= _turned_off(name)
     settings = config_io.with_code(stored, given)
@@ -71,14 +74,29 @@ def resumed(
     return settings.pop("env"), settings.pop("algorithm"), settings
 
 
+def same_task(run: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two runs, as checkpoints describe them, train on the same environment."""
+    one, two = (json_text([each["env"], each["settings"]["env_args"]]) for each in (run, other))
+    return one == two
+
+
+def changed(run: Mapping[str, Any], settings: RunSettings, given: Iterable[str]) -> set[str]:
+    """Those of the names `given` at a resume that ask for anything but what the run had."""
+    before = run["settings"]
+    now = {name: config_io.plain(each) for name, each in settings if name in before}
+    return {name for name in given if name not in now or now[name] != before[name]}
+
+
 def _turned_off(name: str) -> dict[str, Any]:
     """What None means for a setting. One that cannot be off, such as the seed, stays as stored."""
     if name in ("env", "seed"):
         return {}
     if name not in RunSettings.model_fields:
         return {name: None}  # to be refused
-    default = getattr(RunSettings(), name)
-    return {name: False} if default is True else {} if default else {name: default}
+    field = RunSettings.model_fields[name]
+    if not (default := field.get_default(call_default_factory=True)):
+        return {name: default}
+    return {name: False} if default is True or name == "late_rewards" else {}
 
 
 def _stored_opponent(stored: str, folder: Path) -> Path:
@@ -140,28 +158,35 @@ def check(env: Any, policy_set: TrainingSet, settings: RunSettings) -> None:
         raise UsageError(message)
 
 
-def require_effects(policy_set: TrainingSet, settings: RunSettings) -> None:
-    """Refuse the settings of a new run that would be ignored. A stored run goes on as it is."""
-    for each in (settings, *policy_set.algorithms.values()):
-        each._require_effects()
-    if settings.best_by and not settings.out and settings.stop_at is None:
+def require_effects(
+    policy_set: TrainingSet, settings: RunSettings, given: Collection[str], resumed: bool
+) -> None:
+    """Refuse any of the settings `given` now that would be ignored.
+
+    A resumed run may have stored settings that are idle, since their switch is off now.
+    """
+    settings._require_effects(given)
+    for each in policy_set.algorithms.values():
+        if resumed:  # whose keywords include the algorithms' settings
+            each._require_effects(given)
+        if not resumed or "algorithm" in given:
+            each._require_effects()
+    offline, asked = (
+        offline_name(policy_set),
+        [name for name in given if getattr(settings, name, 0)],
+    )
+    if "best_by" in asked and not settings.out and settings.stop_at is None:
         raise UsageError("best_by has no effect without out or stop_at. Set one of them too.")
-    names = "num_envs", "late_rewards", "processes", "overlap"
-    sampling = [name for name in names if getattr(settings, name)]
-    if sampling and (name := offline_name(policy_set)):
-        raise UsageError(
-            f"{sampling[0]} has no effect on {name}, which samples nothing. Leave it out."
-        )
-
-
-def warn_of_wrapper(normalizes: bool) -> None:
-    if normalizes:
-        warnings.warn(
-            "Each copy of the environment keeps its own statistics in a NormalizeObservation "
-            "wrapper, so evaluation and a saved policy will see other inputs than training. Remove "
-            "the wrapper and set normalize_obs=True, whose statistics are saved with the policy.",
-            stacklevel=6,
-        )
+    for name in asked:
+        if offline and name in ("num_envs", "late_rewards", "processes", "overlap"):
+            raise UsageError(
+                f"{name} has no effect on {offline}, which samples nothing. Leave it out."
+            )
+        if resumed and (name == "start_from" or (name == "dataset" and not offline)):
+            raise UsageError(
+                f"{name} has no effect on a resumed run, which has its own weights and replay "
+                "buffers. Leave it out, or begin a new run with start_from=."
+            )
 
 
 def env_of_dataset(settings: RunSettings) -> tuple[Any, RunSettings]:

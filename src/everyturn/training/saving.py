@@ -1,8 +1,7 @@
 """What a trainer stores and when, and how it takes that up again."""
 
-import math
 import time
-import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -10,15 +9,16 @@ from typing import Any
 
 from everyturn.errors import UsageError, require
 from everyturn.policies.training_set import TrainingSet
-from everyturn.storage.checkpoints import INDEX, damage_reported, read_checkpoint
-from everyturn.storage.ownership import BEST, TENSORBOARD, RunFiles, in_the_way
+from everyturn.storage.checkpoints import INDEX, checkpoint_digest, damage_reported, read_checkpoint
+from everyturn.storage.ownership import BEST, CORE, EXTRAS, TENSORBOARD, RunFiles, in_the_way
 from everyturn.training import runs, stored_weights
+from everyturn.training.divergence import require_sound
 from everyturn.training.env_calls import EnvCalls
 from everyturn.training.folders import RunFolder
 from everyturn.training.learners import Learners
 from everyturn.training.metrics import Metrics, read_metrics
 from everyturn.training.rounds import Rounds
-from everyturn.training.scores import yardstick
+from everyturn.training.scores import Score, same_scale
 from everyturn.training.settings import RunSettings, path_of
 
 
@@ -26,13 +26,12 @@ class Origin:
     """A checkpoint that is being loaded. `home` is its run's folder, the parent for a best one."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self.path, owner = path.resolve(), RunFiles.owner_of(path)
-        self.home, self.folder = owner.folder, None
+        self.path, self.home, self.folder = path.resolve(), RunFiles.owner_of(path).folder, None
         out = settings.get("out") and path_of(settings["out"]).resolve()
         if out in (self.path, self.home) and (path / INDEX).is_file():  # lock it before reading
             self.folder = RunFolder(out, bool(settings.get("overwrite")))
         try:
-            self.run_id = owner.run_id
+            self.digests = {each: checkpoint_digest(each) for each in (self.path, self.home)}
             self.saved = read_checkpoint(path, "run", "policies", "training", bulky=["replay"])
         except BaseException:
             self.close()
@@ -55,14 +54,17 @@ class Saver:
         metrics: Metrics,
         calls: EnvCalls,
         rounds: Rounds,
+        score: Score,
     ) -> None:
-        self._rounds = rounds
+        self._rounds, self._score = rounds, score
         self._env, self._settings, self._policy_set = env, settings, policy_set
         self._learners, self._metrics, self._calls = learners, metrics, calls
         self.folder: RunFolder | None = None
         self.goal = 0  # the step at which the latest call of `train` ends
         self.saved_steps: int | None = None  # of this run's checkpoint in the run folder
-        self._run_id, self._best = uuid.uuid4().hex, -math.inf
+        # By folder, the checkpoint that this trainer read or wrote. Any other is another run's.
+        self._own: dict[Path, str | None] = {}
+        self._best: Mapping[str, Any] | None = None  # the best checkpoint, until it is written
         self._rolls_back: Path | None = None  # the run whose best checkpoint was loaded
         self._replaces = self._begun = self._growing = self._trained = False
         self._first_step, self._best_due, self._checkpoint_due = 0, 0.0, 0.0
@@ -74,14 +76,16 @@ class Saver:
             training = saved["training"]
             stored_weights.adopt(self._policy_set, saved["policies"]["policies"])
             self._metrics.set_state(training["metrics"])
-            self.goal, self._best = training["goal"], _best_in(training, self._settings)
-            self._calls.set_state(training.get("env_calls", {}))
-            self._rounds.behind = training.get("behind", {}) if self._rounds.overlap else {}
+            self.goal = training["goal"]
+            self._calls.set_state(training["env_calls"])
+            self._rounds.behind = training["behind"] if self._rounds.overlap else {}
             if pool and training["league"]:
                 pool.set_state(training["league"])
+            if not runs.same_task(saved["run"], self._described()):
+                self._metrics.note_change()
         for row in read_metrics(origin.home, self._metrics.env_steps):
             self._metrics.keep(row)
-        self._run_id, self._first_step = origin.run_id, self._metrics.env_steps
+        self._own, self._first_step = dict(origin.digests), self._metrics.env_steps
         self._rolls_back = origin.home if origin.home != origin.path else None
 
     def restore_learners(self, origin: Origin) -> None:
@@ -100,17 +104,25 @@ class Saver:
                 raise in_the_way(out / TENSORBOARD)
         if origin and origin.folder:
             self.folder, origin.folder = origin.folder, None
-            self._best = _best_score(files, settings)
-            if self.folder.path == origin.path:
+            self._take_up_best(files)
+            if self.folder.path == origin.path:  # new settings may yet ruin the run
                 self.saved_steps = self._metrics.env_steps
+                self._checkpoint_due = time.monotonic() + settings.checkpoint_seconds
             return
         self._require_vacant(files)
         files.require_room(BEST, [f"{BEST}/{INDEX}"])
         self.folder = RunFolder(out, settings.overwrite)
         self._require_vacant(files)  # another process may have come and gone meanwhile
-        self._best, self._replaces = -math.inf, files.has_run
+        self._replaces = files.has_run
         if not self._replaces:
             self.checkpoint()
+
+    def _take_up_best(self, files: RunFiles) -> None:
+        """The best checkpoint may be newer than the last, if the run was killed or rolled back."""
+        with suppress(UsageError, KeyError):
+            best = files.of(BEST) and read_checkpoint(files.folder / BEST, "run", "training")
+            if best and same_scale(best["run"], self._described()):
+                self._score.bar = best["training"]["best"]
 
     def _require_vacant(self, files: RunFiles) -> None:
         if files.has_run and not self._settings.overwrite:
@@ -128,12 +140,14 @@ class Saver:
         try:
             yield
         except BaseException as error:
-            if self._begun and self._learners.whole:
-                with suppress(UsageError):  # the first error says more
+            with suppress(UsageError):  # the first error says more
+                self._write_best()
+                if self._begun or self._growing:
                     self.checkpoint()
             if self.folder:
                 error.add_note(self.status())
             raise
+        self._write_best()
         self.checkpoint()
 
     def status(self) -> str:
@@ -147,26 +161,32 @@ class Saver:
     def round_done(self) -> None:
         if not self.folder or self._growing:
             return
-        if not self._begun:
+        if self.saved_steps is None:
             self.checkpoint()
         self.folder.set_rows(self._metrics.lines(), growing=True)
         if self._settings.tensorboard:
             self.folder.open_board(self._first_step)
         self._growing = True
 
-    def add_row(self, row: Mapping[str, Any], score: float | None, sure: bool) -> None:
-        """A `sure` score is worth a save each time. Others are noisy, and come often."""
-        settings = self._settings
+    def add_row(self, row: Mapping[str, Any], score: float | None, last: bool) -> None:
         self._metrics.keep(row)
         if not self.folder:
             return
         self.folder.add(row)
-        if score is not None and score > self._best and (sure or time.monotonic() > self._best_due):
-            self._best = score
-            self._best_due = time.monotonic() + settings.checkpoint_seconds / 10
-            self.folder.save_best(self._sections(buffers=False))
+        if self._score.is_best(score, last):
+            self._best = self._sections(buffers=False)
+            if self._score.evaluated and "evaluation" in row:  # other scores come too often
+                self._write_best()
+
+    def _write_best(self) -> None:
+        best, self._best = self._best, None
+        if best and self.folder:
+            self.folder.save_best(best)
+            self._best_due = time.monotonic() + self._settings.checkpoint_seconds / 10
 
     def checkpoint_if_due(self) -> None:
+        if self._best and time.monotonic() > self._best_due:
+            self._write_best()
         if self.folder and time.monotonic() > self._checkpoint_due:
             self.checkpoint()
 
@@ -175,48 +195,73 @@ class Saver:
             return
         settings, began = self._settings, time.monotonic()
         if self._begun:
-            self.folder.save(self._sections(settings.save_buffer))
+            self._write(self.folder, self._sections(settings.save_buffer))
         else:
             self._store(self.folder, self._sections(settings.save_buffer), self._replaces)
         self._begun, self.saved_steps = True, self._metrics.env_steps
         cost = time.monotonic() - began  # of a large replay buffer, mostly
         self._checkpoint_due = began + cost + max(settings.checkpoint_seconds, 4 * cost)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, overwrite: bool) -> None:
         if self.folder and not self.folder.lost and path.resolve() == self.folder.path:
             return self.checkpoint()
         sections = self._sections(self._settings.save_buffer)
         with closing(RunFolder(path)) as folder:
-            files = folder.files
-            return self._store(folder, sections, files.has_run and files.run_id != self._run_id)
+            own = self._own.get(folder.path)
+            replaces = folder.files.has_run and not (own and own == checkpoint_digest(folder.path))
+            moved = replaces and not overwrite and folder.keep_a_copy("earlier-run", CORE + EXTRAS)
+            self._store(folder, sections, replaces)
+        if moved:
+            warnings.warn(
+                f"{path} held another run, which is now in {moved}. To delete such a run instead, "
+                "save with overwrite=True.",
+                stacklevel=3,
+            )
+        return None
 
     def _store(self, folder: RunFolder, sections: Mapping[str, Any], replaces: bool) -> None:
-        if folder.path == self._rolls_back:
-            folder.keep_a_copy()
+        if folder.path == self._rolls_back and not replaces:
+            folder.keep_a_copy("before-rollback", CORE)
             self._rolls_back = None
+        self._write(folder, sections)
+        folder.describe(sections["run"], replaces)
+        if folder is not self.folder or not self._growing:
+            folder.set_rows(self._metrics.lines(), growing=False)
+
+    def _write(self, folder: RunFolder, sections: Mapping[str, Any]) -> None:
+        if not self._learners.whole and (folder.path / INDEX).is_file():
+            raise UsageError(
+                f"Part of the replay buffers is lost, so the checkpoint in {folder.path} is kept. "
+                "Load that one, or save to an empty folder."
+            )
         folder.save(sections)
-        folder.describe(self._run_id, sections["run"], replaces)
-        folder.set_rows(self._metrics.lines(), growing=False)
+        self._own[folder.path] = checkpoint_digest(folder.path)
+
+    def _described(self) -> dict[str, Any]:
+        return runs.described(self._env, self._policy_set, self._settings)
 
     def _sections(self, buffers: bool) -> dict[str, Any]:
         policy_set, learners = self._policy_set, self._learners
         learners.catch_up()
         learners.require_finite()
         sections = {
-            "run": runs.described(self._env, policy_set, self._settings),
+            "run": self._described(),
             "policies": policy_set.record(),
             "training": {
                 "learners": learners.get_state(),
                 "metrics": self._metrics.get_state(),
                 "league": policy_set.pool.get_state() if policy_set.pool else None,
                 "goal": self.goal,
-                "best": self._best,
-                "best_by": yardstick(self._settings),
+                "best": self._score.bar,
                 "env_calls": self._calls.get_state(),
                 "behind": self._rounds.behind,
             },
         }
-        return sections | {"replay": learners.buffers()} if buffers else sections
+        if buffers:
+            sections["replay"] = learners.buffers()
+        for name in learners:
+            require_sound(name, sections, learners.non_finite_by_design[name])
+        return sections
 
     def finish(self) -> None:
         """A trainer that is closed without training still replaces or rolls back the run."""
@@ -227,18 +272,3 @@ class Saver:
         folder, self.folder = self.folder, None
         if folder:
             folder.close()
-
-
-def _best_in(training: Mapping[str, Any], settings: RunSettings) -> float:
-    """A score by another metric, or on other data, does not count."""
-    usual = not (settings.best_by or settings.eval_env or settings.eval_env_args)
-    same = training["best_by"] == yardstick(settings) if "best_by" in training else usual
-    return training["best"] if same else -math.inf
-
-
-def _best_score(files: RunFiles, settings: RunSettings) -> float:
-    """The best checkpoint may be newer than the last, if the run was killed or rolled back."""
-    with suppress(UsageError, KeyError):
-        if files.of(BEST):
-            return _best_in(read_checkpoint(files.folder / BEST, "training")["training"], settings)
-    return -math.inf

@@ -62,10 +62,11 @@ class RunSettings(ClusterSettings, title="Trainer"):
     device: Annotated[str, BeforeValidator(str)] = "cpu"
     """The device on which the networks learn: "cpu", "cuda" or "cuda:N"."""
     compile: bool | None = None
-    """If true, each update is [compiled into one graph](speed.md#compiling). On the CPU, it is on
-    by default if a call of `train` plans 40,000 updates or more, the model is the plain MLP, and a
-    C++ compiler is present. On a GPU, it is on by default unless you give your own `model` or the
-    observation has sets, graphs, cases or text.
+    """If true, each update is [compiled into one graph](speed.md#compiling). By default, that
+    happens only to an algorithm whose class declares `pure_loss`, without your own `model`. On the
+    CPU, a call of `train` must also plan 40,000 updates or more, the model must be the plain MLP,
+    and a C++ compiler must be present. On a GPU, the observation must have no sets, graphs, cases
+    or text.
     """
     threads: Annotated[Count, Field(le=1024)] | None = None
     """The number of threads that torch and NumPy use during training. By default it is 1 if every
@@ -73,7 +74,7 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """
     out: _Folder | None = None
     """The run folder, to which the trainer writes settings, metrics and checkpoints."""
-    overwrite: bool = False
+    overwrite: Annotated[bool, Needs("out")] = False
     """If true, this run replaces one that is already in `out`."""
     checkpoint_seconds: Annotated[Positive, Needs("out")] = 30.0
     """The number of seconds between two checkpoints. If a checkpoint is slow to write, the wait
@@ -86,8 +87,8 @@ class RunSettings(ClusterSettings, title="Trainer"):
     of a callback. A row comes only at the end of a rollout.
     """
     eval_every: Count | None = None
-    """The number of environment steps between two evaluations during training. A rollout that is
-    longer than this pauses for each evaluation.
+    """The number of environment steps between two evaluations during training. An evaluation
+    waits for the end of its rollout, since the policy does not change before that.
     """
     eval_episodes: Annotated[Count, Needs("eval_every")] = 100
     """The number of episodes in each evaluation."""
@@ -106,12 +107,12 @@ class RunSettings(ClusterSettings, title="Trainer"):
     `env_args`.
     """
     eval_seed: Annotated[Whole | None, Needs("eval_every")] = None
-    """The seed of the evaluations. By default it is the run's `seed`."""
+    """The seed of the evaluations. By default it is 0, so that all runs play the same episodes."""
     best_by: str | None = None
     """The [metric that chooses the best
     checkpoint](monitoring.md#the-best-checkpoint-and-stopping). Higher is better, unless the name
     starts with a minus sign. By default it is `evaluation/return` with `eval_every`, and otherwise
-    `return`. It needs `out` or `stop_at`.
+    `return`, unless the learner is its own opponent. It needs `out` or `stop_at`.
     """
     stop_at: float | None = None
     """Training stops when the metric of `best_by` reaches this value."""

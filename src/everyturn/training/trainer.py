@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from everyturn.envs.making import require_size
 from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError, noted, suggest, whole_number
 from everyturn.evaluation import reports
+from everyturn.evaluation.generators import generators_restored
 from everyturn.evaluation.survey import declared, require_members, survey
 from everyturn.experience.views import View
 from everyturn.learning.algorithm import Algorithm
@@ -85,7 +86,7 @@ class Trainer:
         processes: int = 0,
         hooks: Hook | Sequence[Hook] = (),
         assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
-        teams: _Teams | None = None,
+        teams: _Teams | Literal["all"] | None = None,
         league: League | Mapping[str, Any] | bool | None = None,
         model: Callable[..., Any] | Mapping[str, Any] | None = None,
         views: _Views | None = None,
@@ -98,6 +99,7 @@ class Trainer:
         pointer: str | bool | Mapping[Any, Any] | None = None,
         action_order: _Parts | None = None,
         without_connectors: _Names | None = None,
+        stochastic: bool | Mapping[str, bool | None] | None = None,
         dataset: FilePath | None = None,
         start_from: FilePath | Mapping[str, FilePath] | None = None,
         device: str | torch.device = "cpu",
@@ -130,10 +132,10 @@ class Trainer:
         max_restarts: int = 3,
         ray_address: str | None = None,
     ) -> None:
-        self._open(env, algorithm, self._settings)
+        self._open(env, algorithm, self._settings, self._settings.model_fields_set)
 
     @classmethod
-    def load(cls, folder: FilePath, **settings: Any) -> Self:
+    def load(cls, folder: FilePath, *, forget_calls: bool = False, **settings: Any) -> Self:
         """Resume a run from its checkpoint, with new episodes.
 
         `settings` replace the stored settings, including the algorithm's, such as `lr`. `None`
@@ -142,13 +144,18 @@ class Trainer:
 
         A checkpoint stores no code, so pass your own code again: `env=`, `model=`, connectors,
         `hooks=`, `eval_env=`, `assign=`, `teams=`, the class of your `algorithm=`, and
-        `algorithm={name: function}` for frozen functions.
+        `algorithm={name: function}` for frozen functions. For the same reason, repeat the run's
+        [calls of `call_envs`](monitoring.md#a-curriculum) before you train, or give
+        `forget_calls=True` to go on without them.
         """
         with closing(Origin(path_of(folder), settings)) as origin:
             with damage_reported(origin.path):
                 env, algorithm, stored = runs.resumed(origin.saved, settings, origin.path)
-            trainer = cls.__new__(cls)
-            trainer._open(env, algorithm, RunSettings(**stored), origin)
+            trainer, chosen = cls.__new__(cls), RunSettings(**stored)
+            given = runs.changed(origin.saved["run"], chosen, settings)
+            trainer._open(env, algorithm, chosen, given, origin)
+        if forget_calls:
+            trainer._calls.forget()
         return trainer
 
     def _open(
@@ -156,15 +163,14 @@ class Trainer:
         env: EnvSource | None,
         algorithm: Any,
         settings: RunSettings,
+        given: Collection[str],
         origin: Origin | None = None,
     ) -> None:
-        self._policy_set = policy_set = TrainingSet(
-            algorithm, settings, usable(settings, origin is not None)
-        )
+        """`given` names the settings that the user chose now. An `origin` has stored the others."""
+        self._policy_set = policy_set = TrainingSet(algorithm, settings, usable(settings, given))
         self._offline = bool(runs.offline_name(policy_set))
         runs.check(env, policy_set, settings)
-        if not origin:
-            runs.require_effects(policy_set, settings)
+        runs.require_effects(policy_set, settings, given, origin is not None)
         if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
         if settings.views is None and not origin:
@@ -183,8 +189,11 @@ class Trainer:
         self._learners = kind(policy_set, self._settings, start, make_env)
         self._metrics, self._rounds = Metrics(), Rounds(policy_set, self._settings)
         self._env, self._starts = env, 0
-        self._calls, self._score = EnvCalls(), Score(self._settings)
-        parts = policy_set, self._learners, self._metrics, self._calls, self._rounds
+        self._calls, self._score = (
+            EnvCalls(self._metrics.note_change),
+            Score(self._settings, self._metrics),
+        )
+        parts = policy_set, self._learners, self._metrics, self._calls, self._rounds, self._score
         self._saver = Saver(env, self._settings, *parts)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
@@ -196,7 +205,7 @@ class Trainer:
                 self._factory()
             if origin:
                 self._saver.restore(origin)
-            self._meet_agents(None if origin else settings.num_envs)
+            self._meet_agents(settings.num_envs if "num_envs" in given else None)
             if policy_set.teams.given and env is not None:
                 require_members(policy_set.teams, policy_set.agents, self._factory())
             if start:
@@ -229,9 +238,9 @@ class Trainer:
             if not policy_set.policies:
                 policy_set.declare(self._dataset_source().agents)
             if self._env is not None:
-                runs.require_fit(
-                    self._dataset_source().agents, survey(self._factory()).agents, settings.dataset
-                )
+                look = survey(self._factory())
+                runs.require_fit(self._dataset_source().agents, look.agents, settings.dataset)
+                policy_set.settle_sampling(look.must_mix)
             return
         if policy_set.searches and settings.processes:
             raise UsageError(
@@ -242,13 +251,13 @@ class Trainer:
             look = survey(self._factory(), policy_set.central, policy_set.searches)
             policy_set.state_width, policy_set.game = look.state_width, look.game
             if settings.workers:
-                runs.warn_of_wrapper(look.normalizes)
+                policy_set.settle_sampling(look.must_mix)
                 require_size(look.size if look.size > 1 else num_envs, num_envs)
                 policy_set.declare(look.agents, look.declared)
                 self._worker_envs = look.size if look.size > 1 else settings.num_envs or 1
                 return
         collector = self._start_sampling().collector
-        runs.warn_of_wrapper(collector.envs.normalizes)
+        policy_set.settle_sampling(collector.envs.must_mix)
         require_size(collector.size, num_envs)
         policy_set.declare(declared(collector), True)
         if not policy_set.agents:
@@ -345,7 +354,7 @@ class Trainer:
         row = self._row()
         if not steps:
             return row
-        self._calls.warn_of_lost()
+        self._calls.require_made_again()
         self._learners.plan(steps)
         with (
             self._closing_failed_source(),
@@ -369,7 +378,8 @@ class Trainer:
                             stop |= bool(callback and callback(self, row))
                     finally:
                         stop |= self._score.reached(score := self._score.of(row))
-                        saver.add_row(row, score, stop or self._score.evaluated)
+                        saver.add_row(row, score, stop)
+                    self._score.require_in(row)
                 saver.checkpoint_if_due()
         self._score.warn_if_unseen()
         return row
@@ -402,8 +412,7 @@ class Trainer:
                 metrics.faults.update(faults)
         if abandoned := source.abandoned():
             self._learners.abandon(abandoned)
-        for rollout in rollouts:
-            metrics.count(rollout, policy_set.policies, policy_set.frozen)
+        metrics.count(rollouts, policy_set, source.size)
         if policy_set.pool:
             policy_set.pool.score(
                 (each for one in rollouts for each in one._results), policy_set.policies
@@ -412,6 +421,7 @@ class Trainer:
         metrics.seconds += time.perf_counter() - began
         return metrics.env_steps >= goal
 
+    @generators_restored()  # an algorithm's `metrics` may draw
     def _row(self) -> dict[str, Any]:
         policy_set = self._policy_set
         idle: dict[str, Any] = {
@@ -438,17 +448,17 @@ class Trainer:
         "mcts" or "mcts:N" (OpenSpiel's search, with N simulations), a run folder, a loaded policy
         or a function.
 
-        Policies act greedily by default. Against another trained policy they explore, since greedy
-        play would repeat the same few games. `explore` overrides both defaults. With `simulations`,
-        an evaluated AlphaZero policy [searches](games.md) before each move. `exploitability=True`
-        adds the exploitability of an OpenSpiel game to the report.
+        Each trained policy, the opponent and frozen runs included, acts [as it is
+        served](serving.md#greedy-or-stochastic). With `explore=True` they all sample, and with
+        `False` they are all greedy. With `simulations`, an evaluated AlphaZero policy
+        [searches](games.md) before each move. `exploitability=True` adds the exploitability of an
+        OpenSpiel game to the report.
 
         `env` is [another environment](monitoring.md#evaluate-on-other-data) with the same spaces.
-        Without it, `env_args` are merged into those of training. By default, `seed` is the run's
-        seed.
+        Without it, `env_args` are merged into those of training. By default `seed` is 0, whatever
+        the run's seed, so that all runs are compared on the same episodes.
         """
         settings = self._settings
-        seed = settings.seed if seed is None else seed
         if not isinstance(env_args or {}, Mapping):
             raise UsageError(f"env_args is a dict of arguments, not {env_args!r:.60}.")
         policy_set = self._policy_set.closed() if env or env_args else self._policy_set
@@ -456,22 +466,27 @@ class Trainer:
             own = factory_of(self._factory())
             env, env_args = own.env, {**own.args, **(env_args or {})}
         factory = dataclasses.replace(factory_of(env, env_args), copies=settings.num_envs)
-        how = episodes, opponent, explore, seed, exploitability, settings.hooks
+        how = episodes, opponent, explore, seed or 0, exploitability, settings.hooks
         return reports.evaluate(policy_set.searching(simulations), factory, *how)
 
     def _evaluate_as_set(self, episodes: int) -> dict[str, Any]:
-        # A subclass may override `evaluate` with only the arguments of the first release.
-        names = "simulations", "env", "env_args", "seed"
-        given = {name: getattr(self._settings, f"eval_{name}") for name in names}
-        given = {name: each for name, each in given.items() if each not in (None, {})}
-        return self.evaluate(episodes, self._settings.eval_opponent, **given)
+        settings = self._settings
+        return self.evaluate(
+            episodes,
+            settings.eval_opponent,
+            seed=settings.eval_seed,
+            simulations=settings.eval_simulations,
+            env=settings.eval_env,
+            env_args=settings.eval_env_args,
+        )
 
-    def save(self, folder: FilePath) -> None:
+    def save(self, folder: FilePath, *, overwrite: bool = False) -> None:
         """Write a checkpoint and the metrics so far to `folder`.
 
-        This [replaces](formats.md#what-a-run-replaces) any run that is already there.
+        If [another run](formats.md#what-a-run-replaces) is there, it moves to
+        `folder/earlier-run-N`. With `overwrite=True`, it is deleted.
         """
-        self._saver.save(path_of(folder))
+        self._saver.save(path_of(folder), overwrite)
 
     def close(self) -> None:
         """Shut down the environments, workers and learners, and release the run folder."""
@@ -484,6 +499,7 @@ class Trainer:
         try:
             if failure is None:
                 self._saver.finish()
+            self._learners.keep_buffers()
         finally:
             self._source = None
             self._release()
