@@ -290,9 +290,9 @@ def test_ids_stay_text_in_the_timeline(cli):
     lines = [line.split("  ") for line in cli("inspect", "data").splitlines()[-4:]]
     assert [[cell.strip() for cell in line if cell] for line in lines] == [
         ["tick", r"[bold]a/b\x1b[2J", "('队', 1)"],
-        ["0", "observes"],
-        ["1", "acts 7", "paid 3 (no step), observes"],
-        ["2", "paid 1, observes, terminated", "acts 8, observes, terminated"],
+        ["0", "observes 0"],
+        ["1", "acts 7", "paid 3 (no step), observes 1"],
+        ["2", "paid 1, observes 2, terminated", "acts 8, observes 1, terminated"],
     ]
 
 

@@ -20,10 +20,11 @@ from everyturn.experience import rules
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import Runner, mapping_of
 from everyturn.spaces.changing import changing
-from everyturn.spaces.layout import Layout, dotted, leaf_name
+from everyturn.spaces.layout import Layout, Leaf, dotted, leaf_name
 from everyturn.spaces.masks import MASK
 
 _MOST_AGENTS, _MOST_TICKS, _TRIAL_STEPS = 12, 40, 1000
+_MOST_NUMBERS, _LONGEST_SPACE = 32, 160  # of one array, and in characters
 
 
 def describe(target: str, episode: int, env_args: Mapping[str, Any]) -> Iterator[str]:
@@ -43,11 +44,31 @@ def _spaces(obs: Any, actions: Any) -> str:
     roots = ("obs", Layout(obs)), ("actions", Layout(actions))
     return table(
         [
-            ["", leaf_name(root, leaf.path), f"{' '.join(str(leaf.space).split()):.90}"]
+            ["", leaf_name(root, leaf.path), _space(leaf)]
             for root, each in roots
             for leaf in each.leaves
         ]
     )
+
+
+def _space(leaf: Leaf) -> str:
+    """In full, or without its bounds if they are too many."""
+    text = " ".join(str(leaf.space).split())
+    brief = f"{type(leaf.space).__name__}({leaf.shape}, {leaf.dtype})"
+    return brief if leaf.numeric and len(text) > _LONGEST_SPACE else text
+
+
+def _value(value: Any) -> str:
+    """Each number with all its digits. An array that is too large shows its dtype and shape."""
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{key}: {_value(part)}' for key, part in value.items())}}}"
+    if isinstance(value, np.ndarray) and value.size > _MOST_NUMBERS:
+        return f"<{value.dtype} {'x'.join(map(str, value.shape))}>"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_value, value))})"
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim):
+        return f"[{' '.join(map(_value, value))}]"
+    return repr(str(value)) if isinstance(value, str) else str(value)
 
 
 def _some(agents: Any) -> str:
@@ -101,12 +122,12 @@ def _timeline(chunk: ChunkRecord) -> str:
     for agent, own in members.items():
         for row in to_rows(own)[own.first - 1 :]:
             tick, later = row["tick"], row.get("payments", [])
-            for seen in [*(each[0] for each in row.get("earlier", ())), tick]:
+            for seen, obs, *_ in [*row.get("earlier", ()), (tick, row["obs"])]:
                 if not chunk.clock or seen >= chunk.clock[0]:
-                    events[seen][agent].append("observes")
+                    events[seen][agent].append(f"observes {_value(obs)}")
             if "actions" in row:
-                action = " ".join(str(row["actions"]).split())
-                events[row.get("acted", tick + 1)][agent].insert(0, f"acts {action:.24}")
+                action = f"acts {_value(row['actions'])}"
+                events[row.get("acted", tick + 1)][agent].insert(0, action)
             for delay, reward, *_ in [(0, later[0][2] if later else row["rewards"]), *later]:
                 if reward:
                     events[tick + 1 + delay][agent].append(f"paid {number(reward)}")

@@ -13,11 +13,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import TimeLimit
 
 from everyturn.datasets.parquet import Dataset, read_dataset, write_chunks
+from everyturn.envs.ids import factory_of, names_user_code
 from everyturn.episodes.agent_log import AgentLog
 from everyturn.episodes.packing import infos_of
-from everyturn.episodes.records import AgentRecord, ChunkRecord, records_in
+from everyturn.episodes.records import AgentRecord, ChunkRecord, records_as_sent
 from everyturn.errors import UsageError, require
 from everyturn.experience import rules
 from everyturn.experience.columns import INFOS
@@ -67,29 +69,45 @@ def _load(source: str | os.PathLike[str]) -> Any:
 
 
 def _chunks_of(data: Any) -> Iterator[ChunkRecord]:
-    given = data.observation_space, data.action_space
-    spaces = AgentSpaces.shared(*given)
+    done = 0
     try:
         for episode in data.iterate_episodes():
-            steps, terminated = len(episode), bool(episode.terminations[-1:].any())
-            log = Log(spaces.obs, spaces.actions, steps + 2)
-            log.size, rows = log.capacity, AgentLog(log, (), spaces, given)
-            for layout, columns, tree, count in (
-                (spaces.obs, log.obs, episode.observations, steps + 1),
-                (spaces.actions, log.actions, episode.actions, steps),
-            ):
-                for leaf, column, part in zip(
-                    layout.leaves, columns, layout.split(tree), strict=True
-                ):
-                    column[1 : count + 1] = leaf.column(part).reshape(count, *leaf.shape)
-            infos = [_info_at(episode.infos or {}, t, steps) for t in range(steps + 1)]
-            log.write_extra(INFOS, slice(1, None), objects(infos))
-            rules.write_steps(log.rows, 1, np.array(episode.rewards, float).reshape(steps))
-            rows.end(rules.ending(terminated, True, False, False), steps)
-            agent = AgentRecord(rows, f"{data.id}-{episode.id}", None, None, None, *given)
-            yield ChunkRecord(agent.id_, [agent], (terminated, not terminated))
+            yield _chunk_of(episode, data)
+            done += 1
     except (OSError, ValueError, LookupError) as error:
-        raise UsageError(f"Cannot read the Minari dataset {data.id!r}: {error}") from error
+        raise UsageError(
+            f"Cannot read the Minari dataset {data.id!r} at episode "
+            f"{data.episode_indices[done]}: {error}"
+        ) from error
+
+
+def _chunk_of(episode: Any, data: Any) -> ChunkRecord:
+    given = data.observation_space, data.action_space
+    spaces, steps = AgentSpaces.shared(*given), len(episode.rewards)
+    log = Log(spaces.obs, spaces.actions, steps + 2)
+    log.size, rows = log.capacity, AgentLog(log, (), spaces, given)
+    for name, layout, columns, count in (
+        ("observations", spaces.obs, log.obs, steps + 1),
+        ("actions", spaces.actions, log.actions, steps),
+    ):
+        parts = layout.split(getattr(episode, name))
+        for leaf, column, part in zip(layout.leaves, columns, parts, strict=True):
+            _require_length(leaf_name(name, leaf.path), part, count, steps)
+            column[1 : count + 1] = leaf.column(part).reshape(count, *leaf.shape)
+    for name in ("terminations", "truncations"):
+        _require_length(name, getattr(episode, name), steps, steps)
+    infos = [_info_at(episode.infos or {}, t, steps) for t in range(steps + 1)]
+    log.write_extra(INFOS, slice(1, None), objects(infos))
+    rules.write_steps(log.rows, 1, np.array(episode.rewards, float).reshape(steps))
+    terminated = bool(episode.terminations[-1:].any())
+    rows.end(rules.ending(terminated, True, False, False), steps)
+    agent = AgentRecord(rows, f"{data.id}-{episode.id}", None, None, None, *given)
+    return ChunkRecord(agent.id_, [agent], (terminated, not terminated))
+
+
+def _require_length(name: str, values: Any, wanted: int, steps: int) -> None:
+    if len(values) != wanted:
+        raise ValueError(f"it has {len(values)} {name}, but its {steps} rewards need {wanted}")
 
 
 def _info_at(infos: Mapping[str, Any], t: int, steps: int) -> dict[str, Any]:
@@ -117,7 +135,7 @@ def to_minari(episodes: Any, dataset_id: str) -> Any:
             f"{dataset_id!r} is not a Minari id, such as 'cartpole/expert-v0' or 'expert-v0'."
         ) from None
     source = read_dataset(episodes) if isinstance(episodes, str | os.PathLike) else episodes
-    stream = (x for x in records_in(source) if x.clock or x.agents[0].rows.steps)
+    stream = (x for x in records_as_sent(source) if x.clock or x.agents[0].rows.steps)
     first = next(stream, None)
     if first is None:
         raise UsageError("There are no steps to write, and Minari has no empty episodes.")
@@ -222,27 +240,44 @@ def _stacked(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _spec_of(dataset: Dataset) -> str | None:
-    """The JSON from which Minari makes the dataset's environment again, if there can be any."""
-    if dataset.env_id not in gymnasium.registry:
+    """The JSON from which Minari makes the dataset's environment again, if there can be any.
+
+    It describes what everyturn makes of the id and the arguments, which may include wrappers.
+    """
+    if not dataset.env_id or names_user_code(dataset.env_id):
         return None
-    spec, args = gymnasium.spec(dataset.env_id), dict(dataset.env_args)
-    limit = args.pop("max_episode_steps", spec.max_episode_steps)
     try:
-        plain = json.loads(json.dumps([limit, spec.kwargs | args], default=_listed))
+        with contextlib.closing(factory_of(dataset.env_id, dataset.env_args)()) as env:
+            spec = _whole_spec(env)
+        for wrapper in (each for each in spec.additional_wrappers if each.kwargs is None):
+            raise TypeError(f"its wrapper {wrapper.name} does not record its arguments")
+        limit, args = json.loads(json.dumps([spec.max_episode_steps, spec.kwargs], default=_listed))
         return dataclasses.replace(
             spec,
             entry_point=_import_path(spec.entry_point),
             vector_entry_point=None
             if callable(spec.vector_entry_point)
             else spec.vector_entry_point,
-            max_episode_steps=plain[0],
-            kwargs=plain[1],
+            max_episode_steps=limit,
+            kwargs=args,
         ).to_json()
-    except TypeError as error:
+    except Exception as error:  # the steps are of use without the environment
         warnings.warn(
-            f"The Minari dataset will not name its environment {spec.id!r}: {error}.", stacklevel=3
+            f"The Minari dataset will not name its environment {dataset.env_id!r}: {error}",
+            stacklevel=3,
         )
         return None
+
+
+def _whole_spec(env: Any) -> Any:
+    """Gymnasium's own puts a time limit below all wrappers, where it would count skipped frames."""
+    if not (isinstance(env, gymnasium.Env) and env.spec):
+        raise TypeError("Gymnasium cannot make it")
+    if not (isinstance(env, TimeLimit) and env.spec.additional_wrappers):
+        return env.spec
+    inner: Any = env.env.spec
+    limit = env.wrapper_spec(max_episode_steps=int(env.spec.max_episode_steps or 0))
+    return dataclasses.replace(inner, additional_wrappers=(*inner.additional_wrappers, limit))
 
 
 def _listed(value: Any) -> Any:

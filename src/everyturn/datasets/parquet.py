@@ -11,15 +11,18 @@ import numpy as np
 from everyturn import __version__
 from everyturn.datasets.columns import pa
 from everyturn.datasets.folder import DatasetFolder
+from everyturn.datasets.mixing import Part, thinned
 from everyturn.datasets.reading import TableReader
 from everyturn.datasets.schema import fixed_columns, widened
 from everyturn.datasets.writing import TableWriter
 from everyturn.episodes.multi import Episode, episode_of
-from everyturn.episodes.records import ChunkRecord, records_in
+from everyturn.episodes.records import ChunkRecord, records_as_sent
 from everyturn.errors import UsageError, require
+from everyturn.experience.batch import steps_of
 from everyturn.experience.log import Log
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space
+from everyturn.spaces.layout import Array
 from everyturn.storage import format1
 from everyturn.storage.codec import decode, encode
 from everyturn.storage.files import FilePath
@@ -29,19 +32,26 @@ pq: Any = require("pyarrow.parquet", "datasets")
 FORMAT_VERSION = 2
 # A file ends with the episode that passes either. Reading needs the memory of one file.
 ROWS_PER_FILE, BYTES_PER_FILE = 32_768, 32 * 2**20
+_FILES_PER_PILE = 4  # Training holds so many full files' worth of steps at a time.
 # Parquet spends a dozen bytes on each entry of an array while it codes it, so it gets few at once.
 _ENTRIES_AT_ONCE = 2**19
 _KEY, _PANDAS = b"everyturn", b"PANDAS_ATTRS"  # pandas hands the second on to the files it writes
+_MAGIC = b"PAR1"
+_HOW_TO_MAKE = (
+    "A dataset is a folder that et.record, et.write_dataset or et.from_minari wrote. For a table "
+    "such as a CSV file, build an et.SingleAgentEpisode from each episode's rows, and write those."
+)
 
 
 def write_dataset(episodes: Any, out: FilePath) -> "Dataset":
     """Write episodes or rollouts to the new folder `out`, and return the dataset.
 
-    `episodes` may be any iterable of them. A failure leaves nothing behind, unless `episodes` is an
-    iterator. Since that cannot be read again, the episodes written so far are kept.
+    `episodes` may be any iterable of them. A rollout is stored with the actions that the
+    environment received. A failure leaves nothing behind, unless `episodes` is an iterator. Since
+    that cannot be read again, the episodes written so far are kept.
     """
     once = isinstance(episodes, Iterator)
-    return write_chunks(records_in(episodes), out, None, {}, keep_partial=once)
+    return write_chunks(records_as_sent(episodes), out, None, {}, keep_partial=once)
 
 
 def write_chunks(
@@ -120,13 +130,17 @@ class Dataset:
         parts = sorted(each for each in path.glob("*.parquet") if each.name[0] != ".")
         self._files = [path] if path.is_file() else parts
         if not self._files:
-            raise UsageError(f"{path} is not a dataset: it has no .parquet files.")
-        self.agent_steps = 0
+            cause = "it has no .parquet files" if path.exists() else "it does not exist"
+            raise UsageError(f"{path} is not a dataset: {cause}. {_HOW_TO_MAKE}")
+        self.agent_steps = self._bytes = 0
         known: dict[str, Any] = {}
         for file in self._files:
             with _opened(file) as source:
                 metadata = _metadata(source.schema_arrow)
                 self.agent_steps += source.metadata.num_rows
+                self._bytes += max(
+                    _entries(source), sum(x.total_byte_size for x in _groups(source))
+                )
                 known |= {json.dumps(pair): pair for pair in metadata["spaces"]}
                 decoded = format1.decode_value if metadata["format_version"] == 1 else decode
                 self.env_id, self.env_args = metadata["env_id"], decoded(metadata["env_args"])
@@ -154,14 +168,30 @@ class Dataset:
             with _blamed(file):
                 yield from records
 
-    def _blocks(self, rng: np.random.Generator | None = None) -> Iterator[list[Log]]:
-        """The logs of each file, in order or shuffled."""
+    def _blocks(self) -> Iterator[list[Log]]:
+        """The logs of each file."""
         if len(self._files) == 1:
             self._only_block = self._only_block or _read(self._files[0]).logs()
             yield self._only_block
             return
-        for i in range(len(self._files)) if rng is None else rng.permutation(len(self._files)):
-            yield _read(self._files[i]).logs()
+        for file in self._files:
+            yield _read(file).logs()
+
+    def _piles(self) -> int:
+        """Into how many piles the steps must be dealt, so that each fits in memory."""
+        files = max(self.agent_steps / ROWS_PER_FILE, self._bytes / BYTES_PER_FILE)
+        return int(files / _FILES_PER_PILE) + 1
+
+    def _steps_for(
+        self, capacity: int, agent_ids: Any, rng: np.random.Generator
+    ) -> Iterator[list[tuple[Log, Array]]]:
+        """Some agents' steps in each file, or an even sample if they exceed a buffer's capacity."""
+
+        def files() -> Iterator[list[Part]]:
+            return ([Part("", x, steps_of(x, agent_ids)) for x in logs] for logs in self._blocks())
+
+        for parts in thinned(files, self.agent_steps, lambda _: capacity, rng):
+            yield [(part.log, part.rows) for part in parts]
 
     def _agents(self) -> dict[Any, AgentSpaces]:
         """Those that act in the first file, in order of appearance."""
@@ -182,16 +212,26 @@ def _read(file: Path) -> TableReader:
         return TableReader(lambda name: (x[name] for x in _batches(source, [name])), metadata)
 
 
+def _groups(source: Any) -> Iterator[Any]:
+    return map(source.metadata.row_group, range(source.num_row_groups))
+
+
+def _entries(source: Any) -> int:
+    return sum(x.column(i).num_values for x in _groups(source) for i in range(x.num_columns))
+
+
 def _batches(source: Any, columns: list[str] | None = None) -> Iterator[Any]:
-    groups = map(source.metadata.row_group, range(source.num_row_groups))
-    entries = sum(each.column(i).num_values for each in groups for i in range(each.num_columns))
-    rows = _rows_at_once(source.metadata.num_rows, entries)
+    rows = _rows_at_once(source.metadata.num_rows, _entries(source))
     return source.iter_batches(rows, columns=columns, use_threads=False)
 
 
 @contextmanager
 def _opened(file: Path) -> Iterator[Any]:
     options = {"page_checksum_verification": True, "buffer_size": 2**20, "pre_buffer": False}
+    with _blamed(file), file.open("rb") as stream:
+        start = stream.read(len(_MAGIC))
+    if not _MAGIC.startswith(start):  # or else it may be one that is cut short
+        raise UsageError(f"{file} is not a Parquet file. {_HOW_TO_MAKE}")
     with _blamed(file), pq.ParquetFile(file, **options) as source:
         yield source
 

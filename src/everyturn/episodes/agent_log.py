@@ -23,6 +23,8 @@ class AgentLog:
     With `spaces`, the log is packed for the pair `given`. Reading or writing a value unpacks it.
     """
 
+    altered = False  # whether the environment got other actions than the ones here
+
     def __init__(
         self, log: Log | None = None, keys: Any = None, spaces: Any = None, given: Any = None
     ) -> None:
@@ -97,7 +99,7 @@ class AgentLog:
         source = unpack(self._log, self.given, self.keys or ()) if self.spaces else self._log
         log, spaces = pack(source, self.acted, given, self.keys or ())
         other = AgentLog(log, self.keys, spaces, given)
-        other.first, other.t_started = self.first, self.t_started
+        other.first, other.t_started, other.altered = self.first, self.t_started, self.altered
         return other
 
     def timing(self, row: int) -> dict[str, Any]:
@@ -190,7 +192,9 @@ class AgentLog:
         log = Log(self.log.obs_layout, self._log.action_layout, len(rows) + 2, NO_IDS)
         log.extras = {}  # pasting makes them, in their own dtypes
         _append(log, self._log, rows, places)
-        return AgentLog(log, self.keys, self.spaces, self.given)
+        other = AgentLog(log, self.keys, self.spaces, self.given)
+        other.altered = self.altered
+        return other
 
     def window(self, first: int, last: int, lookback: int, stride: int = 1) -> "AgentLog":
         """A copy of the rows `first` to `last`, with up to `lookback` before them."""
@@ -213,6 +217,7 @@ class AgentLog:
         source, self.log.size = other.log, max(self.head, 1)
         _append(self._log, source, np.arange(other.first, source.size))
         self.keys = self.keys if other.keys is None else other.keys
+        self.altered |= other.altered
         self.begin_at(self.first, self.t_started)
 
     def _kinds(self) -> Any:

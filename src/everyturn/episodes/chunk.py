@@ -9,15 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from everyturn.episodes.records import records_in, to_logs
+from everyturn.errors import UsageError
 from everyturn.experience.log import Log
 
 Bounds = slice  # the classes have a method of that name
-_RENAMED = {"_chain": "_rows", "_strays": "_uncredited"}  # since the states of release 0.1
 
 
 class Chunk:
     is_terminated: bool
     is_truncated: bool
+    _auto_lookback = False  # whether the constructor took steps as lookback only by default
 
     def __init__(self, id_: str | None) -> None:
         self.id_ = uuid.uuid4().hex if id_ is None else id_
@@ -57,11 +58,8 @@ class Chunk:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         episode = cls.__new__(cls)
-        episode.__setstate__(state)
+        vars(episode).update(state)
         return episode._clone()
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({_RENAMED.get(name, name): value for name, value in state.items()})
 
     def _logs(self) -> list[Log]:
         return to_logs(records_in(self))
@@ -76,6 +74,7 @@ class Chunk:
         """A copy that still shares the steps."""
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
+        other._auto_lookback = self._auto_lookback and not len(self)
         other.custom_data = copy.deepcopy(self.custom_data) if self.custom_data else {}
         return other
 
@@ -107,7 +106,17 @@ class Chunk:
         for name, items in lists.items():
             if len(items) != (observations if name == "infos" else steps):
                 raise self._error(f"{observations} observations do not fit the number of {name}")
+        self._auto_lookback = lookback == "auto" and steps > 0
         return steps if lookback == "auto" else min(self._lookback(lookback), steps)
+
+    def _require_steps(self) -> None:
+        """Before the chunk's steps are read for a batch, a buffer or a dataset."""
+        if self._auto_lookback and not len(self):
+            raise UsageError(
+                f"Episode {self.id_!r} has no steps: with the default len_lookback_buffer="
+                '"auto", all the steps that its constructor got are lookback. Pass '
+                "len_lookback_buffer=0 to build an episode from lists."
+            )
 
     def _require_successor(self, other: Any, mine: int, theirs: int) -> None:
         self._require(other.id_ == self.id_, f"cannot append the other episode {other.id_!r}")

@@ -82,6 +82,7 @@ class MultiAgentEpisode(ChunkByAgent):
         self._uncredited = [each for each in self._uncredited if each[0] > self.env_t_started]
         for agent, rows in self._agent_logs().items():
             rows.begin_at(max(rows.row_at(self.env_t_started), 1), self._first_t.get(agent, 0))
+            self.agent_episodes[agent]._auto_lookback = self._auto_lookback and rows.first > 1
         self._latest = self._began
 
     def __len__(self) -> int:
@@ -345,6 +346,7 @@ class MultiAgentEpisode(ChunkByAgent):
         self._absorb(other)
 
     def _records(self) -> list[ChunkRecord]:
+        self._require_steps()
         agents = [member._agent_record() for member in self.agent_episodes.values()]
         clock = self.env_t_started, self.env_t, self._reach, self.is_reset
         end = self.is_terminated, self.is_truncated

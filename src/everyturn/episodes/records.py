@@ -55,11 +55,29 @@ class ChunkRecord:
 
 def records_in(source: Any) -> Iterator[ChunkRecord]:
     """The chunks of an episode, a rollout, a dataset, or a list of any of them."""
+    return (chunk for holder in _holders(source) for chunk in holder._records())
+
+
+def records_as_sent(source: Any) -> Iterator[ChunkRecord]:
+    """`records_in`, with the actions that the environment received."""
+    for holder in _holders(source):
+        for chunk in (getattr(holder, "_as_sent", None) or holder)._records():
+            if any(agent.rows.altered for agent in chunk.agents):
+                raise UsageError(
+                    f"Episode {chunk.id_!r} holds the actions that its policy sampled, which were "
+                    "rescaled or changed before the environment got them. Write the rollout of a "
+                    "Runner itself, not its episodes(), or use et.record. Both store what the "
+                    "environment got."
+                )
+            yield chunk
+
+
+def _holders(source: Any) -> Iterator[Any]:
     if hasattr(source, "_records"):
-        yield from source._records()
+        yield source
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping):
         for each in source:
-            yield from records_in(each)
+            yield from _holders(each)
     else:
         raise UsageError(f"Expected episodes, a rollout or a dataset, not {source!r:.60}.")
 

@@ -323,6 +323,7 @@ class SingleAgentEpisode(Chunk):
         return AgentRecord(self._rows, *(getattr(self, name) for name in AgentRecord._fields[1:]))
 
     def _records(self) -> list[ChunkRecord]:
+        self._require_steps()
         end = self.is_terminated, self.is_truncated
         return [ChunkRecord(self.id_, [self._agent_record()], end, None, [], self.custom_data)]
 

@@ -31,6 +31,7 @@ class ActorLog(NamedTuple):
     actor: str
     log: Log
     views: Views
+    altered: bool = False  # whether the environment got other actions than the log holds
 
 
 class EpisodeResult(NamedTuple):
@@ -66,6 +67,7 @@ class Rollout:
     _clocks_before: dict[str, int]  # by eps_id, for the episodes running at the earlier cut
     _clocks_after: dict[str, int]  # and at the later one
     _single_agent: bool
+    _as_sent: "Rollout | None" = None  # with the actions that the environment got; from a Runner
 
     def __repr__(self) -> str:
         return f"Rollout(env_steps={self.env_steps}, agent_steps={self.agent_steps})"
@@ -98,8 +100,9 @@ class Rollout:
     def _records(self) -> Iterator[ChunkRecord]:
         """One for each episode that moved on, in the order of `batch()`."""
         found, uncredited = defaultdict(list), defaultdict(list)
-        for actor, log, _ in self._parts:
+        for actor, log, _, altered in self._parts:
             for row, rows in _agent_logs(log):
+                rows.altered = altered
                 eps_id, rank = log.eps_id(row), log.rows["rank"].item(row)
                 names: Any = f"{eps_id}-{rank}", log.agent_id(row), actor, eps_id
                 names = (eps_id, None, None, None) if self._single_agent else names

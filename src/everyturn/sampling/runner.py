@@ -12,6 +12,7 @@ from everyturn.experience.views import View, history_of
 from everyturn.sampling.actors import FunctionActor, PerSpaces, PolicyMapping, RandomActor
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.rollout import Rollout
+from everyturn.sampling.sent import noting, separated
 
 LONGEST_EPISODE = 100_000  # in evaluation and recording
 
@@ -38,10 +39,10 @@ class Runner:
         processes: int = 0,
     ) -> None:
         history_of(views)
-        mapping = mapping_of(policy)
+        matchmaker = noting(mapping_of(policy))
         self._collector = collector = Collector(
             factory_of(env, env_args),
-            lambda number, rng: mapping,
+            matchmaker,
             num_envs,
             np.random.SeedSequence(None if seed is None else whole_number("seed", seed)),
             views=views,
@@ -49,6 +50,7 @@ class Runner:
             processes=processes,
         )
         require_size(collector.size, num_envs)
+        mapping = matchmaker(0, collector.rng)
         for agent in collector.agents[:1000]:  # a view that fits no space fails now
             collector.writer_of(mapping(agent, collector.spaces(agent)))
 
@@ -58,7 +60,8 @@ class Runner:
 
     def sample(self, steps: int) -> Rollout:
         """Take `steps` more steps in each environment, and return them as a rollout."""
-        return self._collector.sample(whole_number("steps", steps))
+        rollout = self._collector.sample(whole_number("steps", steps))
+        return separated(rollout, self._collector.writers.values())
 
     def close(self) -> None:
         """Shut down the environments."""

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from everyturn.datasets.mixing import Part, Shuffler, thinned
 from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
-from everyturn.learning.algorithm import prepares
+from everyturn.learning.algorithm import data_of, prepares
+from everyturn.learning.data import Replay
 from everyturn.policies.training_set import TrainingSet
 from everyturn.sampling.rollout import ActorLog, Rollout
 from everyturn.sampling.source import Source
@@ -34,62 +36,53 @@ class LocalSource(Source):
 
 
 class DatasetSource(Source):
-    """Passes over a dataset without end, shuffled within and between its blocks."""
+    """Passes over a dataset without end. Each round is a sample of all of it."""
 
     def __init__(self, dataset: Any, policy_set: TrainingSet, seed: np.random.SeedSequence) -> None:
         self._dataset, self._policy_set, self.agents = dataset, policy_set, dataset._agents()
         self._rng = np.random.default_rng(seed)
-        self._pending: list[tuple[ActorLog, Array]] = []
-        self._blocks: Iterator[list[Log]] = iter(())
+        self._shuffler: Shuffler | None = None
 
     def once(self) -> Iterator[tuple[ActorLog, Array]]:
-        """The whole dataset, in order."""
-        for logs in self._dataset._blocks():
-            yield from self._parts(logs)
+        """The dataset in order, or an even sample of it for a replay buffer that is smaller."""
+        steps = self._dataset.agent_steps
 
-    def _parts(self, logs: list[Log]) -> Iterator[tuple[ActorLog, Array]]:
+        def room(name: str) -> int:
+            data = data_of(self._policy_set.policies[name].algorithm)
+            return data.buffer_size if isinstance(data, Replay) else steps
+
+        for parts in thinned(self._files, steps, room, self._rng):
+            yield from ((self._actor_log(part), part.rows) for part in parts)
+
+    def _files(self) -> Iterator[list[Part]]:
+        return (list(self._parts(logs)) for logs in self._dataset._blocks())
+
+    def _parts(self, logs: list[Log]) -> Iterator[Part]:
         """For each policy, the logs in its units, and the steps of its agents."""
         for log in logs:
             spaces = AgentSpaces.shared(log.obs_layout.space, log.action_layout.space)  # type: ignore[arg-type]
             rows = log.closed()
             agents = log.agent_id(rows)
-            owners = {agent: self._policy_set.actor(agent, spaces).name for agent in set(agents)}
+            owners = {x: self._policy_set.actor(x, spaces).name for x in dict.fromkeys(agents)}
             names = np.array([owners[agent] for agent in agents])
             for name, policy in self._policy_set.policies.items():
                 if name in owners.values():
                     adopted, own = policy.adopt(log), rows[names == name]
                     policy.check_recorded(adopted, own)
-                    yield ActorLog(name, adopted, policy.reader), own
+                    # `prepare` must see whole episodes. The learner shuffles their rows afterwards.
+                    yield Part(name, adopted, own, policy.history, prepares(policy.algorithm))
 
-    def _by_episode(self, part: ActorLog) -> bool:
-        """`prepare` must see whole episodes. The learner shuffles their rows afterwards."""
-        return prepares(self._policy_set.policies[part.actor].algorithm)
-
-    def _shuffled(self, part: ActorLog, rows: Array) -> Array:
-        if not self._by_episode(part):
-            return self._rng.permutation(rows)
-        episodes, numbers = np.unique(part.log.rows["episode"][rows], return_inverse=True)
-        return rows[self._rng.permutation(len(episodes))[numbers].argsort(kind="stable")]
-
-    def _refill(self) -> None:
-        for _ in range(2):
-            for logs in self._blocks:
-                self._pending = [
-                    (part, self._shuffled(part, rows)) for part, rows in self._parts(logs)
-                ]
-                if self._pending:
-                    return
-            self._blocks = self._dataset._blocks(self._rng)
-        raise UsageError(f"{self._dataset} has no steps for the policies to learn from.")
+    def _actor_log(self, part: Part) -> ActorLog:
+        return ActorLog(part.policy, part.log, self._policy_set.policies[part.policy].reader)
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
-        if not self._pending:
-            self._refill()
-        part, rows = self._pending.pop(0)
-        if len(rows) > ticks and self._by_episode(part):
-            episodes = part.log.rows["episode"][rows[ticks - 1 :]]
-            ticks += int(np.count_nonzero(episodes == episodes[0])) - 1
-        if len(rows) > ticks:
-            self._pending.append((part, rows[ticks:]))
-        part = part._replace(log=part.log.delivering(rows[:ticks]))
-        return [Rollout([part], len(rows[:ticks]), [], [], {}, {}, False)]
+        if not self._shuffler:
+            self._shuffler = Shuffler(self._files(), self._dataset._piles(), self._rng)
+        if not (parts := self._shuffler.draw(ticks)):
+            raise UsageError(f"{self._dataset} has no steps for the policies to learn from.")
+        steps = sum(len(part.rows) for part in parts)
+        return [Rollout([*map(self._actor_log, parts)], steps, [], [], {}, {}, False)]
+
+    def close(self) -> None:
+        if self._shuffler:
+            self._shuffler.close()
