@@ -13,6 +13,8 @@ from minari.data_collector import EpisodeBuffer
 
 import everyturn as et
 from everyturn.datasets import parquet
+from tests.test_late_rewards import TEAM_REWARD
+from tests.test_ledger import Script
 from tests.toys import QUICK, Toy, keeper, loaded
 
 LINE = spaces.Box(0, 10_000, (1,))
@@ -54,9 +56,7 @@ EVERY_STEP = [100 * k + i for k in range(FILES) for i in range(STEPS_PER_FILE)]
 def test_each_round_mixes_the_files_and_a_pass_draws_each_step_once(length, by_hundreds, tmp_path):
     by_hundreds(length)
     (kept, keep), views = keeper(), {"before": et.View(shift=-1, fill=-1)}
-    trainer = et.Trainer(
-        None, et.BC(), dataset=tmp_path / "data", learner=[keep], views=views
-    )
+    trainer = et.Trainer(None, et.BC(), dataset=tmp_path / "data", learner=[keep], views=views)
     kept.clear()
     trainer.train(2 * len(EVERY_STEP))
 
@@ -170,6 +170,21 @@ def test_episodes_whose_actions_were_sent_as_sampled_can_be_written(tmp_path):
     policy = loaded(et.Trainer(Toy, et.PPO(**QUICK)), tmp_path / "run")
     with et.Runner(Toy, policy) as runner:
         assert et.write_dataset(runner.sample(5).episodes(), tmp_path / "data").agent_steps == 5
+
+
+def test_an_end_that_waited_for_late_rewards_keeps_its_date(tmp_path):
+    def env():  # B ends at step 2, and the episode goes on past the recording's first rollout
+        script = Script("AB", [*TEAM_REWARD[:2], *[("A", {}, "")] * 130, ("A", {"B": 1}, "A")])
+        script.get_observation_space = lambda agent: spaces.Discrete(200)
+        return script
+
+    with et.Runner(env) as runner:
+        joined, *later = (chunk for _ in range(7) for chunk in runner.sample(19).episodes())
+    for chunk in later:
+        joined.concat_episode(chunk)
+    for episode in (joined, *et.record(env, tmp_path, 1)):
+        assert episode.get_rewards(agent_ids="B", env_steps=False) == {"B": [0, 1]}
+        assert [episode[:t].agent_episodes["B"].is_done for t in (1, 2)] == [False, True]
 
 
 def test_arguments_that_cannot_be_stored_leave_the_environment_unnamed(tmp_path, monkeypatch):

@@ -21,12 +21,10 @@ from everyturn.experience.views import Views
 from tests.episode_model import Episodes, plain
 from tests.random_spaces import random_space
 from tests.release.datasets import held
-from tests.release.golden import differences, members_of, stored
+from tests.release.golden import FIRST, differences, members_of, stored
 from tests.release.golden import plain as golden_plain
 from tests.schedules import Schedules
 from tests.toys import QUICK, Toy, loaded
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
 
 
 def contents(episodes):
@@ -313,7 +311,8 @@ def test_the_stored_sample_of_format_1_opens_whole():
 def test_the_stored_sample_of_format_2_opens_whole():
     """It was written from the release's sample, which has every kind of note."""
     found = held(Path(__file__).parent / "samples" / "dataset-v2")
-    assert not list(differences(golden_plain(found), stored("datasets")["dataset-multi-agent"], 0))
+    pinned = stored(FIRST, "datasets")["dataset-multi-agent"]
+    assert not list(differences(golden_plain(found), pinned, 0))
 
 
 def mixed_outputs():

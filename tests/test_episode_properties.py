@@ -25,7 +25,6 @@ def test_random_schedules():
         run_schedule(seed)
 
 
-@pytest.mark.filterwarnings("ignore:.*late_rewards")
 @pytest.mark.parametrize("seed", range(16))
 def test_going_through_episodes_gives_the_rows_of_the_batch(seed):
     rng, kind, late = np.random.default_rng(seed), KINDS[seed % 4], seed >= 8

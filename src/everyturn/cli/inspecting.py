@@ -263,10 +263,7 @@ def _environment(env_id: str, env_args: Mapping[str, Any]) -> Iterator[str]:
     if not any(log.rewards[: log.size].any() for log in rollout.logs):
         yield "No step was paid any reward. If that is not by design, look at what step() pays."
     if rollout._uncredited:
-        yield (
-            f"{len(rollout._uncredited):,} rewards came before an agent's first action or after "
-            "its end (see late_rewards)."
-        )
+        yield f"{len(rollout._uncredited):,} rewards came before an agent's first action."
     copies = 1
     if isinstance(collector.envs, ArrayEnvs):  # one copy would hide axes that are mixed up
         copies = 5 if len(collector.agents) == 3 else 3

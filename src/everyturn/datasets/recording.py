@@ -29,7 +29,7 @@ def record(
     explore: bool | None = None,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
-    late_rewards: bool = False,
+    late_rewards: bool | int = True,
 ) -> Dataset:
     """Play `episodes` episodes, write them to the new folder `out`, and return the dataset.
 
@@ -56,7 +56,7 @@ def play(
     mapping: PolicyMapping,
     episodes: int,
     seed: int,
-    late_rewards: bool = False,
+    late_rewards: bool | int = True,
 ) -> Generator[ChunkRecord, None, None]:
     """Whole episodes, in the order in which they end."""
     episodes = whole_number("episodes", episodes, 1)
@@ -83,6 +83,7 @@ def _joined(whole: ChunkRecord, later: ChunkRecord) -> ChunkRecord:
     for agent in later.agents:
         if agent.id_ in known:
             known[agent.id_].extend(agent.rows)
+            known[agent.id_].redate_end(0)
         else:
             whole.agents.append(agent)
     if whole.clock and later.clock:

@@ -220,6 +220,14 @@ class AgentLog:
         self.altered |= other.altered
         self.begin_at(self.first, self.t_started)
 
+    def redate_end(self, start: int) -> None:
+        """After joining chunks from tick `start` on, undo the delay that a cut gave to the end.
+
+        A last step that waits for late rewards closes in a later chunk than that of its end.
+        """
+        if self.steps and self.when("born", self.head) > (tick := self._log.tick.item(self.head)):
+            self.note(self.head, born=max(tick, start + 1), ended=max(tick, start + 1))
+
     def _kinds(self) -> Any:
         outputs = {key: (each.dtype, each.shape[1:]) for key, each in self.outputs().items()}
         return self.spaces and (self.spaces, outputs)

@@ -336,6 +336,7 @@ class MultiAgentEpisode(ChunkByAgent):
         for agent, theirs in other.agent_episodes.items():
             if agent in self.agent_episodes:
                 self.agent_episodes[agent]._rows.extend(theirs._rows)
+                self.agent_episodes[agent]._rows.redate_end(self.env_t_started)
             else:
                 joining = self.agent_episodes[agent] = theirs._clone()
                 joining.is_numpy = self.is_numpy

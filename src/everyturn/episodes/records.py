@@ -12,6 +12,7 @@ from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch, gather
 from everyturn.experience.columns import GLOBAL_STATE, INFOS, LOGP, SINGLE_AGENT
 from everyturn.experience.log import Log
+from everyturn.experience.returns import state_durations
 from everyturn.experience.ticks import TickTable
 from everyturn.experience.views import RESERVED, View, Views, box_of, spaces_of_extras
 from everyturn.spaces.agent import AgentSpaces
@@ -102,7 +103,8 @@ def to_logs(chunks: Iterable[ChunkRecord], spaces: tuple[Any, Any] | None = None
     groups: dict[Any, list[tuple[int, int, AgentRecord, Log]]] = {}
     for order, rank, agent in [each for each in agents if each[2].rows.steps] or agents[:1]:
         packed = agent.packed(spaces)
-        groups.setdefault(packed.spaces, []).append((order, rank, agent, packed.log))
+        part = state_durations(packed.log)  # before pasting, since only some may state them
+        groups.setdefault(packed.spaces, []).append((order, rank, agent, part))
     logs = []
     for pair, parts in groups.items():
         log = Log(pair.obs, pair.actions, 1 + sum(part.size - 1 for *_, part in parts))
@@ -126,14 +128,10 @@ def identify(log: Log, rows: slice, order: int, rank: int, agent: AgentRecord) -
 
 def for_learning(log: Log, spaces: AgentSpaces) -> Log:
     """Give a full `log` the masks and global states in its infos, in place of those infos."""
+    log = state_durations(log)
     log.extras.pop(TIMING, None)
     log.extras[LOGP] = log.extras[LOGP].astype(np.float32, copy=False)
     infos = [x if isinstance(x, Mapping) else {} for x in log.extras.pop(INFOS, [None])[1:]]
-    if (durations := log.extras.pop("durations", None)) is not None:  # a connector merged steps
-        steps = np.flatnonzero(log.next)
-        lengths = np.where(durations[steps], durations[steps], log.read("durations", steps))
-        for row, length in zip(steps.tolist(), lengths.tolist(), strict=True):
-            log.tick[row + 1] = log.tick[row] + length
     try:
         masks = spaces.legal([column[1:] for column in log.obs], infos, False)
     except BadValueError as error:

@@ -8,6 +8,7 @@ import numpy as np
 from everyturn.envs.ids import EnvSource, factory_of
 from everyturn.envs.making import require_size
 from everyturn.errors import UsageError, whole_number
+from everyturn.experience.rules import LATE_REWARDS
 from everyturn.experience.views import View, history_of
 from everyturn.sampling.actors import FunctionActor, PerSpaces, PolicyMapping, RandomActor
 from everyturn.sampling.collector import Collector
@@ -21,9 +22,10 @@ class Runner:
     """Plays `num_envs` copies of `env` with a policy, and collects rollouts without learning.
 
     `policy` is a loaded policy or a function `(agent_id, obs) -> action`. With `None`, each action
-    is drawn uniformly from the legal ones. `views` add columns to each batch. With `late_rewards`,
-    a finished agent's last step stays open until the episode ends. `processes` is the number of
-    subprocesses that step the environments. A vector environment has its own `num_envs`.
+    is drawn uniformly from the legal ones. `views` add columns to each batch. As in the trainer, a
+    reward reaches an agent's last step for up to `late_rewards` steps after the agent's end.
+    `processes` is the number of subprocesses that step the environments. A vector environment has
+    its own `num_envs`.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Runner:
         seed: int | None = 0,
         views: Mapping[str, View] | None = None,
         *,
-        late_rewards: bool = False,
+        late_rewards: bool | int = LATE_REWARDS,
         env_args: Mapping[str, Any] | None = None,
         processes: int = 0,
     ) -> None:
