@@ -54,7 +54,7 @@ class ClusterSource(Source):
         settings = cast(ClusterSettings, policy_set.settings)
         self._policy_set, self._settings = policy_set, settings
         self._plan = plan_for(factory, policy_set)
-        self._calls: list[MethodCall] = []  # which a replacement makes too
+        self._calls: list[Callable[[], MethodCall]] = []  # which a replacement makes too
         self._envs, self.size = envs, envs * settings.workers
         self._seats, self._entropy = [*map(_Seat, range(settings.workers))], seed.entropy
         self._awaited = False  # whether the trainer is waiting for a round, which may hang
@@ -124,8 +124,8 @@ class ClusterSource(Source):
     def call(self, method: MethodCall) -> list[Any]:
         return [each for seat in self._seats for each in self._answers(seat, method)]
 
-    def remember(self, method: MethodCall) -> None:
-        self._calls.append(method)
+    def remember(self, read: Callable[[], MethodCall]) -> None:
+        self._calls.append(read)
 
     def _answers(self, seat: _Seat, method: MethodCall) -> list[Any]:
         """A worker that is sampling answers after that."""
@@ -180,7 +180,7 @@ class ClusterSource(Source):
                 # The first has the seed of a trainer that samples by itself, and so the same steps.
                 key, seat.starts = (seat.number, seat.starts), seat.starts + 1
                 seed = np.random.SeedSequence(self._entropy, spawn_key=key * any(key))
-                facts = sys.path, self._plan, seed, seat.number, self._calls
+                facts = sys.path, self._plan, seed, seat.number, [read() for read in self._calls]
                 self._ask(seat, "start", seconds, *facts)
             elif call == "sample":
                 seat.failures = 0
