@@ -329,7 +329,7 @@ def test_a_schedule_over_fractions_of_the_run_is_named_as_such(kind, name):
     for steps in ([0, 1.0], [0, 0.5, 1], [0.1, 10_000]):
         with pytest.raises(et.UsageError, match=f"{name}=.*not at fractions of the run"):
             kind(**{name: [[step, 0.1] for step in steps]})
-    with pytest.warns(UserWarning, match="ends after one step"):
+    with pytest.raises(et.UsageError, match="not at fractions of the run"):
         kind(**{name: [[0, 0.1], [1, 0]]})
     assert getattr(kind(**{name: [[0.0, 1], [1e5, 0]]}), name) == ((0, 1), (100_000, 0))
 

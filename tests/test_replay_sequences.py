@@ -28,8 +28,6 @@ from tests.test_replay_ledger import KINDS, through_a_file, views_for
 from tests.test_ticks import Stated
 from tests.toys import Toy, counting
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
-
 
 @dataclass(eq=False)
 class JointStep:

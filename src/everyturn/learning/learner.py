@@ -26,6 +26,7 @@ from everyturn.experience.batch import (
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.log import Log
 from everyturn.experience.returns import require_durations
+from everyturn.experience.unfinished import Unfinished
 from everyturn.learning.algorithm import Algorithm, prepares
 from everyturn.learning.peers import ALONE, Peers
 from everyturn.learning.updater import Updater
@@ -75,7 +76,7 @@ class Learner(ABC):
         self.env_steps = 0  # the clock of the schedules
         self.prepares = prepares(self.algorithm)
         self._from_prepare: dict[str, float] = {}
-        self._unfinished: list[Log] = []
+        self._unfinished = Unfinished()
 
     @abstractmethod
     def take(self, logs: Sequence[Log], now: Round) -> None:
@@ -96,7 +97,8 @@ class Learner(ABC):
         if logs:
             self.policy.masked = self.policy.masked or any(MASK in log.extras for log in logs)
         if getattr(self.data, "whole_episodes", False):
-            logs = self._finished(logs, {x.eps_id for each in rollouts for x in each._results})
+            ended = {x.eps_id for each in rollouts for x in each._results}
+            logs = self._unfinished.finish(logs, ended)
         before = self.updater.updates
         self.take(logs, now)
         if self.updater.updates > before:
@@ -137,23 +139,12 @@ class Learner(ABC):
             records_in(episodes), (self.policy.spaces.obs.space, self.policy.sampled.space)
         )
 
-    def _finished(self, logs: list[Log], ended: set[str]) -> list[Log]:
-        """The steps of the episodes that have `ended`, from now and before. The others wait."""
-        logs, self._unfinished, finished = self._unfinished + logs, [], list[Log]()
-        for log in logs:
-            rows = log.closed()
-            over = np.fromiter(map(ended.__contains__, log.eps_id(rows)), bool, len(rows))
-            for place, chosen in ((finished, over), (self._unfinished, ~over)):
-                if chosen.any():
-                    place.append(log if chosen.all() else log.delivering(rows[chosen]))
-        return finished
-
     def abandon(self, episodes: Collection[str] | None) -> None:
         """Stop waiting for the ends of these episodes, or with None of all."""
         if episodes is None:
-            self._unfinished = []
+            self._unfinished = Unfinished()
         else:
-            self._finished([], set(episodes))
+            self._unfinished.finish([], set(episodes))
 
     def held(self) -> dict[str, Any]:
         return {name: copy.copy(getattr(self, name)) for name in self._HELD}
