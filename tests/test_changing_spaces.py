@@ -391,9 +391,11 @@ def test_an_order_that_would_do_nothing_is_refused(settings, message):
         et.Trainer(showing(EVERYTHING), **settings)
 
 
-def test_normalize_obs_says_that_it_does_not_reach_items():
-    with pytest.warns(UserWarning, match="normalize_obs does not reach"):
-        et.Trainer(showing(NUMBERS), et.PPO(normalize_obs=True))
+def test_normalize_obs_is_refused_for_items_that_no_bounds_scale():
+    bounded, unbounded = (spaces.Sequence(spaces.Box(0, high, (1,))) for high in (50, np.inf))
+    et.Trainer(showing(bounded), et.PPO(normalize_obs=True))
+    with pytest.raises(et.UsageError, match=r"normalize_obs cannot reach.*finite bounds"):
+        et.Trainer(showing(unbounded), et.PPO(normalize_obs=True))
 
 
 def test_a_rare_long_set_takes_only_the_memory_of_its_items():

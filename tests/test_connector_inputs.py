@@ -103,9 +103,9 @@ def test_a_stored_run_with_a_refused_pair_and_a_raw_global_state_answers_and_res
     assert et.Trainer.load(folder, env=Crowd, **code).train(16)["env_steps"] == 48
 
 
-def test_a_dotted_name_that_fits_two_parts_says_so():
+def test_a_dotted_name_that_fits_two_parts_is_refused():
     obs = spaces.Dict({"a.b": LINE, "a": spaces.Dict(b=LINE, c=LINE)})
-    with pytest.warns(UserWarning, match=r"obs\['a'\]\['b'\] and obs\['a.b'\]"):
+    with pytest.raises(et.UsageError, match=r"obs\['a'\]\['b'\] and obs\['a.b'\]"):
         et.Trainer(lambda: Toy(obs), drop_obs="a.b")
 
 

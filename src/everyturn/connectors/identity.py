@@ -8,20 +8,25 @@ from everyturn.connectors.base import Connector
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
 
-AGENT_ONE_HOT = "agent_one_hot"
+AGENT_ONE_HOT, AGENT_INDEX = "agent_one_hot", "agent_index"
+MOST_ONE_HOT_IDS = 128
 
 
 class ObserveId(Connector):
-    """Adds the column `agent_one_hot` [N, len(agents)]."""
+    """Adds the column `agent_one_hot` [N, len(agents)], or if `compact` `agent_index` [N].
+
+    The rows grow with the agents too, so one-hot vectors cost the square of their number.
+    """
 
     lists = ("env_to_module",)
 
-    def __init__(self, agents: Sequence[Hashable]) -> None:
+    def __init__(self, agents: Sequence[Hashable], compact: bool = False) -> None:
         if len(agents) < 2:
             raise UsageError(
                 "observe_id needs an environment that declares two or more agents "
                 f"(possible_agents). This one has {list(agents)}."
             )
+        self.compact = compact
         self._places = {agent: place for place, agent in enumerate(agents)}
         # A stored policy knows an id of the user's own class by its text, and a stored replay
         # buffer by its `repr`.
@@ -29,10 +34,15 @@ class ObserveId(Connector):
 
     def __call__(self, batch: Batch) -> Batch:
         if AGENT_ONE_HOT in batch:  # an exported graph takes it as an input
+            if self.compact:
+                batch = dict(batch)
+                batch[AGENT_INDEX] = batch.pop(AGENT_ONE_HOT).argmax(axis=1)
             return batch
-        agents = batch["agent_id"]
-        one_hot = np.zeros((len(agents), len(self._places)), np.float32)
-        one_hot[np.arange(len(agents)), [self._place(agent) for agent in agents]] = 1
+        places = np.array([self._place(agent) for agent in batch["agent_id"]], np.int64)
+        if self.compact:
+            return batch | {AGENT_INDEX: places}
+        one_hot = np.zeros((len(places), len(self._places)), np.float32)
+        one_hot[np.arange(len(places)), places] = 1
         return batch | {AGENT_ONE_HOT: one_hot}
 
     def _place(self, agent: Hashable) -> int:

@@ -1,6 +1,5 @@
 """Connectors that change what the model sees."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +37,12 @@ def require_numeric(column: str, leaf: Leaf, reader: str) -> None:
         )
 
 
+def _parts_of(space: Space) -> list[Path]:
+    """The paths of its leaves, and of all that holds them."""
+    paths = [leaf.path for leaf in Layout(space).leaves]
+    return list(dict.fromkeys(path[: end + 1] for path in paths for end in range(len(path))))
+
+
 class DropObservations(Connector):
     """Hides parts of the observation, and of its views, from the model. Rollouts still hold them.
 
@@ -54,14 +59,17 @@ class DropObservations(Connector):
 
     def setup(self, columns: Mapping[str, Space], action_space: Space) -> None:
         self._columns = list(columns)
-        paths = [leaf.path for leaf in Layout(columns["obs"]).leaves]
-        parts = dict.fromkeys(path[: end + 1] for path in paths for end in range(len(path)))
-        known = set(map(dotted, parts))
+        known = set(map(dotted, _parts_of(columns["obs"])))
         for key in set(self.keys) - known:
             raise UsageError(f"The observation has no part {key!r} to drop. {suggest(key, known)}")
+
+    def require_one_part_each(self, space: Space) -> None:
         for key in self.keys:
-            if (named := [leaf_name("obs", path) for path in parts if dotted(path) == key])[1:]:
-                warnings.warn(f"Dropping {key!r} hides {' and '.join(named)}.", stacklevel=2)
+            if (named := [leaf_name("obs", x) for x in _parts_of(space) if dotted(x) == key])[1:]:
+                raise UsageError(
+                    f"Dropping {key!r} would hide both {' and '.join(named)}. Rename one of them, "
+                    "or drop it with a connector of your own."
+                )
 
     def __call__(self, batch: Batch) -> Batch:
         return batch | {name: self._without(batch[name], ()) for name in self._columns}

@@ -68,6 +68,8 @@ class Pipelines:
         bypass, self._bypass = (Bypass(views, probe.new_run and default_model) for _ in range(2))
         for i, each in enumerate(self.env_to_module):
             _setup(each, columns, actions)
+            if isinstance(each, DropObservations) and probe.new_run:
+                each.require_one_part_each(columns["obs"])
             if batch is None:
                 columns = dict(probe.stages[i])
             else:
@@ -135,6 +137,11 @@ class Pipelines:
             if (count := len(getattr(self, place))) != len(states):
                 raise _other_connectors(place, len(states), count)
             for each, kept in zip(getattr(self, place), states, strict=True):
+                if kept is not None and not hasattr(each, "set_state"):
+                    raise UsageError(
+                        f"The run has a connector with a state where {place} now has "
+                        f"{name_of(each)}. Pass the same ones as in training."
+                    )
                 if kept is not None:
                     each.set_state(copy.deepcopy(kept))
 

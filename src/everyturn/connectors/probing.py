@@ -15,8 +15,9 @@ from everyturn.spaces.layout import Array, Layout, Leaf, Space, Tree, children, 
 from everyturn.spaces.masks import MASK
 
 # A stored policy keeps reading its observations as it was trained to. Version 1 ignored that a
-# Tuple lost a part to `drop_obs`, and read a small grid of bytes only as numbers.
-MODEL_VERSION = 2
+# Tuple lost a part to `drop_obs`, and read a small grid of bytes only as numbers. Up to version 2,
+# `observe_id` was one-hot for any number of agents.
+MODEL_VERSION = 3
 
 
 class Probe(NamedTuple):

@@ -1,6 +1,5 @@
 """Frozen, validated settings, and the types of their fields."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
@@ -34,14 +33,12 @@ def _schedule(value: Any) -> Any:
 
 def _require_steps(steps: list[Any]) -> None:
     """Other libraries place a schedule's points at fractions of the run."""
-    problem = (
-        "a schedule's points lie at environment steps, not at fractions of the run, as in "
-        "[[0, 1e-3], [100_000, 0]]"
-    )
-    if len(steps) > 1 and any(0 < float(each) <= 1 for each in steps if type(each) is not int):
-        raise ValueError(problem)
-    if steps == [0, 1]:  # it may be meant, and a stored run may have it
-        warnings.warn(f"This schedule ends after one step: {problem}.", stacklevel=2)
+    fractions = any(0 < float(each) <= 1 for each in steps if type(each) is not int)
+    if len(steps) > 1 and (fractions or steps == [0, 1]):
+        raise ValueError(
+            "a schedule's points lie at environment steps, not at fractions of the run, as in "
+            "[[0, 1e-3], [100_000, 0]]"
+        )
 
 
 def _as_list(value: Any) -> Any:

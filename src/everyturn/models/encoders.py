@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from everyturn.connectors.base import name_of
+from everyturn.connectors.identity import AGENT_INDEX, AGENT_ONE_HOT
 from everyturn.connectors.observations import require_numeric
 from everyturn.errors import UsageError
 from everyturn.experience.batch import Batch
@@ -47,7 +48,7 @@ class LeafEncoder(Encoder):
     It reads every leaf of `columns` but those of `obs` at or below the paths in `skipped`.
     `ordered` says whether order counts in the Sequence at a path of the observation. For the items
     of a set, `within` is its path. With `codes`, the entries of a small grid of bytes are also read
-    as categories.
+    as categories. `ids` is the number of agents that a column `agent_index` tells apart.
     """
 
     def __init__(
@@ -58,17 +59,21 @@ class LeafEncoder(Encoder):
         ordered: Callable[[Path], bool],
         within: Path | None = None,
         codes: bool = False,
+        ids: int = 0,
     ) -> None:
         super().__init__()
         self._flat: list[tuple[str, Path, LeafCode, Callable[[Array], Array] | None]] = []
         self._deep: list[tuple[str, Path]] = []
         self._codes, self.width = codes, 0
+        self.unscaled = False  # whether these are items with numbers that no bounds put in scale
         self.parts = nn.ModuleList()
         for name, space in sorted(columns.items()):
             for leaf in Layout(space).leaves:
                 if name == "obs" and any(leaf.path[: len(path)] == path for path in skipped):
                     continue
-                if kind := changing(leaf.space):
+                if ids and name == AGENT_INDEX:
+                    self._add_ids(ids)
+                elif kind := changing(leaf.space):
                     self._add_changing(name, leaf, kind, views.get(name), ordered, within or ())
                 else:
                     self._add(name, leaf, within is not None)
@@ -80,6 +85,11 @@ class LeafEncoder(Encoder):
                 "The observation has nothing left for the model to read. "
                 "Give it at least one number, or drop less of it."
             )
+
+    def _add_ids(self, count: int) -> None:
+        self.parts.append(part := Embeddings(np.array([count]), np.array([0])))
+        part.table.weight.detach().mul_(part.width**-0.5)  # as long as a one-hot vector
+        self._deep.append((AGENT_INDEX, ()))
 
     def _add_changing(
         self, name: str, leaf: Leaf, kind: Changing, view: View | None, ordered: Any, within: Path
@@ -105,8 +115,11 @@ class LeafEncoder(Encoder):
             self.parts.append(Embeddings(leaf.counts, leaf.starts))
         else:
             scale: Any = _compressed if whole and reach > 1 else None
-            if box is not None and in_item and not whole and reach < 2**16:  # no normaliser does it
-                scale = functools.partial(_centred, box.low.ravel(), box.high.ravel())
+            if box is not None and in_item and not whole:  # no normaliser reaches it
+                if reach < 2**16:
+                    scale = functools.partial(_centred, box.low.ravel(), box.high.ravel())
+                else:
+                    self.unscaled = True
             grid = leaf.dtype == np.uint8 and len(leaf.shape) > 1 and leaf.size <= _LARGEST_GRID
             if self._codes and grid and reach > 1:
                 scale, self.width = _with_codes, self.width + _CODES * leaf.size
@@ -160,12 +173,19 @@ class CustomEncoder(Encoder):
     """A user's module, from the nested batch to features [N, width].
 
     If it has a `state_size`, it also reads `batch["state_in"]` and returns `(features, state)`.
+    With `ids`, a column `agent_index` reaches it as that many entries of `agent_one_hot`.
     """
 
     def __init__(
-        self, model: Any, columns: Mapping[str, Space], action_space: Space, example: Batch
+        self,
+        model: Any,
+        columns: Mapping[str, Space],
+        action_space: Space,
+        example: Batch,
+        ids: int = 0,
     ) -> None:
         super().__init__()
+        self._ids = ids
         name = name_of(model)
         if callable(model) and not isinstance(model, nn.Module):
             model = model(*(columns["obs"], action_space)[: _required_arguments(model)])
@@ -180,7 +200,7 @@ class CustomEncoder(Encoder):
             example = example | {STATE_IN: np.zeros((2, self.state_size), np.float32)}
         tensors = [*model.parameters(), *model.buffers()]  # another policy may have moved them
         with torch.no_grad():
-            result = model(as_tensors(example, tensors[0].device if tensors else CPU))
+            result = self._call(as_tensors(example, tensors[0].device if tensors else CPU))
         features = result[0] if self.state_size and isinstance(result, tuple) else result
         shapes = tree_map(lambda each: tuple(getattr(each, "shape", ())), result)
         fits = isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2
@@ -194,8 +214,15 @@ class CustomEncoder(Encoder):
 
     def forward(self, inputs: Batch) -> Any:
         """The features and any state are float32, whatever the model computes in."""
-        result = self.model(inputs)
+        result = self._call(inputs)
         return tuple(each.float() for each in result) if self.state_size else result.float()
+
+    def _call(self, inputs: Any) -> Any:
+        if self._ids:
+            index = (inputs := dict(inputs)).pop(AGENT_INDEX)
+            one_hot = index.new_zeros(index.shape[0], self._ids, dtype=torch.float32)
+            inputs[AGENT_ONE_HOT] = one_hot.scatter_(1, index[:, None], 1.0)
+        return self.model(inputs)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

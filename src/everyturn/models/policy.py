@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from gymnasium import spaces as gym_spaces
 from torch import nn
 
+from everyturn.connectors.identity import ObserveId
 from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.pointers import MaskMissingItems
 from everyturn.connectors.probing import Probe
@@ -28,7 +28,7 @@ from everyturn.models.encoders import CustomEncoder, Encoder, LeafEncoder
 from everyturn.models.modules import copy_of, load_weights, weights_of
 from everyturn.models.networks import Spec, StochasticNetwork
 from everyturn.models.searching import network_search
-from everyturn.models.sets import ItemEncoder, TextEncoder
+from everyturn.models.sets import ItemEncoder
 from everyturn.sampling.actors import Actor, Choice
 from everyturn.sampling.collector import MOST_ENVS
 from everyturn.search.games import Games
@@ -69,7 +69,7 @@ class Policy(Actor):
         self.masked: bool | None = False  # whether its steps have had masks; None before the first
         self.scheduled: dict[str, float] = algorithm.schedules(0)  # changed in place, for variants
         columns: Any = {"obs": spaces.obs.space, **Views(views, spaces.obs, self.sampled).spaces()}
-        self.columns, example = pipelines.setup(columns, spaces, views, probe, model is None)
+        self.columns, self.example = pipelines.setup(columns, spaces, views, probe, model is None)
         self.probe = probe._replace(stages=pipelines.stages)
         stacked = [v.path for v in views.values() if v.column == "obs" and 0 in v.shifts]
         last = pipelines.env_to_module[-1:]
@@ -79,6 +79,8 @@ class Policy(Actor):
             stacked = [*(path for path in stacked if not self._points_under(path)), (MASK,)]
         sequences: dict[str, bool] = {}  # each that the model reads: whether its order counts
         encoders: list[Encoder] = []
+        compact = any(isinstance(x, ObserveId) and x.compact for x in pipelines.env_to_module)
+        ids, codes = len(probe.agents) * compact, probe.model_version > 1
 
         def ordered(path: Path) -> bool:
             counts = ordered_obs is True or dotted(path) in (ordered_obs or ())
@@ -89,9 +91,9 @@ class Policy(Actor):
             if module is not None and (self.pointing or ordered_obs):
                 raise UsageError("pointer= and ordered_obs= need the default model, not model=.")
             encoders.append(
-                LeafEncoder(self.columns, stacked, views, ordered, codes=probe.model_version > 1)
+                LeafEncoder(self.columns, stacked, views, ordered, codes=codes, ids=ids)
                 if module is None
-                else CustomEncoder(module, self.columns, spaces.actions.space, example)  # type: ignore[arg-type]
+                else CustomEncoder(module, self.columns, spaces.actions.space, self.example, ids)  # type: ignore[arg-type]
             )
             return encoders[-1]
 
@@ -107,12 +109,12 @@ class Policy(Actor):
         self.item_encoders = [x for x in self.encoder.modules() if isinstance(x, ItemEncoder)]
         self._read = Layout(self.columns.get("obs") if self.item_encoders else None)
         self._texts = {i: x for i, x in changing_leaves(self._read).items() if x[1].has_text()}
-        numbers = any(not isinstance(each, TextEncoder) for each in self.item_encoders)
-        if algorithm.normalize_obs and probe.new_run and numbers:
-            warnings.warn(
-                "normalize_obs does not reach the items of a Sequence, Graph or OneOf. The model "
-                "scales those by the bounds of their Box.",
-                stacklevel=2,
+        unscaled = any(isinstance(x, LeafEncoder) and x.unscaled for x in self.encoder.modules())
+        if algorithm.normalize_obs and probe.new_run and unscaled:
+            raise UsageError(
+                "normalize_obs cannot reach the items of a Sequence, Graph or OneOf, and these "
+                "have no bounds to scale them by. Give their Box finite bounds. To standardise "
+                "only the rest, use env_to_module=[et.NormalizeObservations()] instead."
             )
         self.network = (copy_of(network) if private else network).eval()
         self.inference = Inference(algorithm, self.network, self.encoder, self.actions)

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from pydantic import BeforeValidator
 
 from everyturn.connectors.actions import ClipActions, RescaleActions
 from everyturn.connectors.base import name_of
-from everyturn.connectors.identity import ObserveId
+from everyturn.connectors.identity import MOST_ONE_HOT_IDS, ObserveId
 from everyturn.connectors.observations import DropObservations, NormalizeObservations
 from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.pointers import MaskMissingItems
@@ -70,9 +70,7 @@ class PolicySpec(Settings, title="Trainer"):
     action_order: _Parts = False
     without_connectors: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
 
-    def pipelines(
-        self, spaces: AgentSpaces, agents: Sequence[Any], own: Callable[[Any], Any]
-    ) -> Pipelines:
+    def pipelines(self, spaces: AgentSpaces, probe: Probe, own: Callable[[Any], Any]) -> Pipelines:
         """The user's connectors, then the defaults that they do not already include."""
         for name in set(self.without_connectors) - set(_DEFAULTS):
             raise UsageError(f"{name!r} is not a default connector. {suggest(name, _DEFAULTS)}")
@@ -90,7 +88,8 @@ class PolicySpec(Settings, title="Trainer"):
             self._require_same_positions()
             lists["env_to_module"].insert(0, DropObservations(self.drop_obs))
         if self.observe_id:
-            lists["env_to_module"].append(ObserveId(agents))
+            compact = probe.model_version > 2 and len(probe.agents) > MOST_ONE_HOT_IDS
+            lists["env_to_module"].append(ObserveId(probe.agents, compact))
         if self.pointer:
             lists["env_to_module"].append(MaskMissingItems(self.pointer, spaces.masks))
         return Pipelines(**lists)
@@ -153,7 +152,7 @@ class TrainedPolicy(Policy):
         self._stored_scale: float | None = None  # a loaded policy has no learner's connectors
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
-            pipelines = spec.pipelines(spaces, probe.agents, own or copy.deepcopy)
+            pipelines = spec.pipelines(spaces, probe, own or copy.deepcopy)
             model = own.model(spec.model) if own else spec.model
             parts = spec.algorithm, spec.views, pipelines, probe, model
             data = data_of(spec.algorithm)
@@ -224,6 +223,17 @@ class TrainedPolicy(Policy):
         other.set_state(self.get_state())
         return other
 
+    def rebuilt(self, **settings: Any) -> "TrainedPolicy":
+        """An untrained copy for trials, whose algorithm has these other settings."""
+        given = {name: getattr(self.algorithm, name) for name in self.algorithm.model_fields_set}
+        changes = {"algorithm": type(self.algorithm)(**given | settings), "learner": []}
+        spec, probe = self.spec.model_copy(update=changes), self.probe._replace(new_run=False)
+        other = TrainedPolicy(
+            self.name, self.spaces, spec, self.state_width, None, probe, game=self.game
+        )
+        other.inference.place(CPU)
+        return other
+
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {
             "recipe": config_io.plain(self.spec),
@@ -262,16 +272,23 @@ class TrainedPolicy(Policy):
         policy = cls(name, *parts, game=game_in(record))
         policy.inference.place(CPU)
         policy.set_state(for_acting(record["state"]))
-        policy._stored_scale = record.get("reward_scale") or _first_releases_scale(record)
+        policy._stored_scale = reward_scale_in(record)
         return policy
 
 
-def _first_releases_scale(record: Mapping[str, Any]) -> float:
-    """It stored only the connectors' states. The default normalizer follows those of the user."""
-    kinds = [*(form.get("connector") for form in record["recipe"]["learner"]), "NormalizeRewards"]
+def learner_connectors_in(record: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """The stored form and the state of each. The default normalizer follows those of the user."""
+    forms = [*record["recipe"]["learner"], config_io.plain(NormalizeRewards())]
+    return list(zip(forms, record["state"]["connectors"].get("learner", ()), strict=False))
+
+
+def reward_scale_in(record: Mapping[str, Any]) -> float:
+    """The first release stored only the connectors' states."""
+    if "reward_scale" in record:
+        return record["reward_scale"]
     scale, normalizer = 1.0, NormalizeRewards()
-    for kind, state in zip(kinds, record["state"]["connectors"].get("learner", ()), strict=False):
-        if kind == "NormalizeRewards":
+    for form, state in learner_connectors_in(record):
+        if form == config_io.plain(normalizer):
             normalizer.set_state(state)
             scale *= normalizer.scale
     return scale

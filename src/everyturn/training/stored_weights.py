@@ -1,6 +1,5 @@
 """Which policies can take the weights of a checkpoint, in `start_from` and in `Trainer.load`."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,35 +7,32 @@ from typing import Any
 import numpy as np
 
 from everyturn.connectors.probing import MODEL_VERSION
+from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
+from everyturn.experience.columns import GLOBAL_STATE
+from everyturn.learning.algorithm import data_of
+from everyturn.learning.settings import fixed_settings
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
 from everyturn.policies.records import are_separate, read_records, require_distinct, require_shared
-from everyturn.policies.spec import TrainedPolicy, game_in, probe_in, spaces_in
+from everyturn.policies.spec import (
+    TrainedPolicy,
+    game_in,
+    learner_connectors_in,
+    probe_in,
+    spaces_in,
+)
 from everyturn.policies.training_set import TrainingSet
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
-from everyturn.storage.json_text import json_text
+from everyturn.training.carrying import Carrying
+from everyturn.training.changed_settings import (
+    INPUTS,
+    algorithm_changes,
+    effect_of,
+    trainer_changes,
+)
 
-# Settings that change what the weights compute, even where their shapes stay.
-_INPUTS = ("views", "env_to_module", "drop_obs", "observe_id", "normalize_obs")
-_NEWER = ("ordered_obs", "pointer", "action_order")  # than the first release, as observe_id is
-_ACTING = (*_INPUTS, *_NEWER, "activation", "hidden")
-_NETWORK = ("central_critic", "mixer", "lstm", "dueling")
-_RESUMING = ("algo", *_ACTING, "module_to_env", "without_connectors", *_NETWORK)
-
-
-def _changes(
-    record: Mapping[str, Any], policy: TrainedPolicy, keys: Iterable[str]
-) -> list[tuple[str, Any, Any]]:
-    """Each of `keys` that differs, with the stored value and the policy's."""
-    unset = dict.fromkeys(("observe_id", *_NEWER), False)
-    recipes = unset | record["recipe"], config_io.plain(policy.spec)
-    old, new = (each | each["algorithm"] for each in recipes)
-    return [
-        (key, old[key], new[key])
-        for key in keys
-        if key in old and key in new and json_text(old[key]) != json_text(new[key])
-    ]
+_RESUMING = (*INPUTS, "module_to_env", "without_connectors")
 
 
 class StartingRuns:
@@ -56,10 +52,10 @@ class StartingRuns:
         names = {*policy_set.patterns.values(), *policy_set.policies} - policy_set.frozen.keys()
         names |= policy_set.algorithms.keys() if policy_set.named else set()
         for name in (name for name in self._runs if name is not None and name not in names):
-            problem = f"start_from= names {name!r}, but no policy that learns has that name"
-            if policy_set.agents or policy_set.named or policy_set.patterns:
-                raise UsageError(f"{problem}. {suggest(name, names)}")
-            warnings.warn(f"{problem} yet. {suggest(name, names)}", stacklevel=5)
+            hint = suggest(name, names) if names else "Name the policies with assign=."
+            raise UsageError(
+                f"start_from= names {name!r}, but no policy that learns has that name. {hint}"
+            )
 
     def copy_to(self, policy: TrainedPolicy, trained: Iterable[Policy]) -> None:
         """A policy for which no run is named stays new."""
@@ -83,37 +79,16 @@ class _StartingRun:
         What it shares with a policy that is `trained` already stays as it is.
         """
         record = self._match(policy)
-        for key, old, new in _changes(record, policy, _ACTING):
-            raise UsageError(
-                f"start_from: {self._folder} has {key}={old}, but policy {policy.name!r} has {new}."
-            )
-        agents = list(map(config_io.storable, policy.probe.agents))
-        if record.get("agents", agents) != agents:
-            raise UsageError(
-                f"start_from: {self._folder} has observe_id for the agents "
-                f"{record['agents']!s:.200}, but this environment has {agents!s:.200}."
-            )
-        theirs, mine = record["state"], policy.get_state()
-        kept = {x for each in trained for x in each.network.state_dict(keep_vars=True).values()}
-        for key, tensor in self._taking(policy, theirs["weights"]).items():
-            if tensor not in kept:
-                mine["weights"][key] = theirs["weights"][key]
-        mine["connectors"]["env_to_module"] = theirs["connectors"]["env_to_module"]
-        learners = [each["connectors"]["learner"] for each in (mine, theirs)]
-        alike = not _changes(record, policy, ("learner", "normalize_rewards"))
-        if alike and len(learners[0]) == len(learners[1]):  # values are in the rewards' scale
-            mine["connectors"]["learner"] = learners[1]
-        policy.set_state(mine)
-
-    def _taking(self, policy: TrainedPolicy, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The tensors of the policy for which there are `stored` values, by name."""
+        plan = Carrying(self._folder, record, policy)
         tensors = policy.network.state_dict(keep_vars=True)
-        if not stored.keys() & dict(policy.network.named_parameters(remove_duplicate=False)):
-            raise UsageError(
-                f"start_from: {self._folder} has the weights {list(stored)!s:.200}, but policy "
-                f"{policy.name!r} has none of those names. It has {list(tensors)!s:.200}."
-            )
-        tensors = {key: each for key, each in tensors.items() if key in stored}
+        taken = {key: each for key, each in tensors.items() if key in plan.taken}
+        self._require_one_source(policy, taken, record["state"]["weights"])
+        kept = {x for each in trained for x in each.network.state_dict(keep_vars=True).values()}
+        plan.carry_out([key for key, each in taken.items() if each in kept])
+
+    def _require_one_source(
+        self, policy: TrainedPolicy, tensors: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> None:
         for key, tensor in tensors.items():
             first, values = self._given.setdefault(tensor, (policy.name, stored[key]))
             if values is not stored[key] and not np.array_equal(values, stored[key]):
@@ -121,7 +96,6 @@ class _StartingRun:
                     f"start_from: the weights {key!r} of policies {first!r} and {policy.name!r} "
                     "were trained apart, but are now one module. Give each a module of its own."
                 )
-        return tensors
 
     def _match(self, policy: TrainedPolicy) -> Mapping[str, Any]:
         names = [policy.name] if policy.name in self._records else self._records
@@ -147,21 +121,55 @@ def adopt(policy_set: TrainingSet, stored: Mapping[str, Any]) -> None:
         policy_set.state_width = record["state_width"]
         policy_set.game = game_in(record) or policy_set.game
         policy = policy_set.build(name, spaces_in(record), probe_in(record))
-        for key, old, new in _changes(record, policy, _RESUMING):
-            if not (
-                config_io.code_in(old) and config_io.code_in(new)
-            ):  # the user's code may be renamed
-                raise UsageError(
-                    f"The stored weights of policy {name!r} were trained with {key}={old}, and do "
-                    f"not fit {key}={new}. Leave that setting as it was, or start a new run."
-                )
+        _require_same_network(record, policy)
     policy_set.adopt(records)
     require_distinct(records, policy_set.policies)
     require_shared(records, policy_set.policies)
 
 
+def _require_same_network(record: Mapping[str, Any], policy: TrainedPolicy) -> None:
+    fixed = fixed_settings(kind := type(policy.algorithm))
+    changes = algorithm_changes(record, policy, ["algo", *fixed])
+    for change in trainer_changes(record, policy, _RESUMING):
+        if not all(map(config_io.code_in, (change.old, change.new))):  # code may be renamed
+            changes.append(change)
+    if not changes and kind not in config_io.ALGORITHMS.values():  # its author may forget a mark
+        for change in algorithm_changes(record, policy, kind.model_fields):
+            if any(effect_of(policy, change.key, change.old, record["state"]["weights"])):
+                changes.append(change)
+    for key, old, new in changes:
+        raise UsageError(
+            f"The stored weights of policy {policy.name!r} were trained with {key}={old}, and do "
+            f"not fit {key}={new}. Leave that setting as it was, or start a new run."
+        )
+    stored = [form for form, _ in learner_connectors_in(record)]
+    normalizer, present = config_io.plain([NormalizeRewards(), policy.pipelines.learner])
+    old, new = ([i for i, x in enumerate(each) if x == normalizer] for each in (stored, present))
+    if old != new:
+        raise UsageError(
+            f"The stored values of policy {policy.name!r} are in the units of the rewards that it "
+            "learned from, so normalize_rewards and NormalizeRewards must stay as they were. To "
+            "change them, begin a new run with start_from=."
+        )
+
+
+def _require_same_state(policy_set: TrainingSet) -> None:
+    for name, policy in policy_set.policies.items():
+        central = GLOBAL_STATE in data_of(policy.algorithm).columns
+        if central and policy.state_width != policy_set.state_width:
+            raise UsageError(
+                f"Policy {name!r} was trained on a global state of {policy.state_width:,} numbers, "
+                f"but this environment's has {policy_set.state_width:,}, as with another number of "
+                "agents. To keep the actor, begin a new run with start_from=."
+            )
+
+
 def require_known_policies(policy_set: TrainingSet, saved: Mapping[str, Any]) -> None:
-    """A new name in `assign` must not take an agent from its trained policy to an untrained one."""
+    """The stored policies must fit the agents that a resumed run has met.
+
+    A new name in `assign` must not take an agent from its trained policy to an untrained one.
+    """
+    _require_same_state(policy_set)
     if policy_set.named:  # each name was given an algorithm on purpose
         return
     before, stored = saved["policies"]["assign"], saved["policies"]["policies"]
