@@ -5,6 +5,8 @@ from everyturn import toolkit as tk
 
 
 class PredictingPPO(et.PPO):
+    pure_loss = True
+
     reward_weight: tk.Schedule = 0.1
 
     def data(self):

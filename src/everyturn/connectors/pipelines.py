@@ -12,7 +12,7 @@ from everyturn.connectors.observations import DropObservations
 from everyturn.connectors.on_episodes import OnEpisodes
 from everyturn.connectors.probing import Probe, example_of, space_of_column, spaces_of_objects
 from everyturn.errors import UsageError
-from everyturn.experience.batch import Batch, count_rows
+from everyturn.experience.batch import Batch, count_rows, unshared
 from everyturn.experience.columns import GLOBAL_STATE, STATE_IN
 from everyturn.experience.views import View
 from everyturn.spaces.agent import AgentSpaces
@@ -157,6 +157,8 @@ def _run(
     connectors: Sequence[Any], batch: Batch, update: bool = False, bypass: Bypass | None = None
 ) -> Batch:
     for each in connectors:
+        if not _shipped(each):  # it may write to the sets of the stored steps
+            batch = unshared(batch)
         if update and hasattr(each, "update"):
             each.update(batch)
         # The other shipped connectors hide nothing, or treat the views as they treat `obs`.

@@ -154,7 +154,7 @@ class Algorithm(Settings):
 
     @abstractmethod
     def loss(self, net: Any, batch: Batch, update: Update) -> Loss | Tensor:
-        """Return the loss of one batch. It must be a pure function of tensors, to compile."""
+        """Return the loss of one batch. To compile, it must be a pure function of tensors."""
 
     def optimizer(self, net: Any) -> Any:
         """Return an `Adam`, a torch optimizer, or a list of them.

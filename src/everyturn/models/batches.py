@@ -1,6 +1,6 @@
 """The batches of tensors that an algorithm's methods read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -27,7 +27,19 @@ class Batch(dict[str, Any]):
     In an update, some rows may be padding or carry importance weights, so average with `mean`.
     """
 
+    _of_team: Collection[str] = ()  # in one of `policies`, the names of the team's columns
+
     def __missing__(self, name: str) -> Any:
+        if any(name in steps for steps in self.get("policies", {}).values()):
+            raise MethodError(
+                f"read {name!r} of a whole team, but each member has its own. Read it in "
+                "batch.policies."
+            )
+        if name in self._of_team:
+            raise MethodError(
+                f"read {name!r} of a team's members, but it belongs to the whole team. Read it in "
+                "the batch that the loss gets."
+            )
         raise MethodError(
             f"read the column {name!r}, but the batch has only {sorted(self)}. Ask for a column in "
             "data(), as in super().data().with_columns(...), or return it from prepare()."
@@ -64,7 +76,10 @@ class Batch(dict[str, Any]):
     @property
     def policies(self) -> dict[int, "Batch"]:
         """In a batch of joint steps, the steps of each policy, by its index in `net.policies`."""
-        return {number: Batch(steps) for number, steps in self["policies"].items()}
+        found = {number: Batch(steps) for number, steps in self["policies"].items()}
+        for steps in found.values():
+            steps._of_team = self.keys()
+        return found
 
     def by_member(self, values: Sequence[Tensor]) -> Tensor:
         """Arrange one tensor [rows, ...] for each of `policies` by team member, as [N, A, ...].

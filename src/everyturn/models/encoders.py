@@ -17,7 +17,7 @@ from everyturn.connectors.base import name_of
 from everyturn.connectors.identity import AGENT_INDEX, AGENT_ONE_HOT
 from everyturn.connectors.observations import require_numeric
 from everyturn.errors import UsageError
-from everyturn.experience.batch import Batch
+from everyturn.experience.batch import Batch, unshared
 from everyturn.experience.columns import STATE_IN
 from everyturn.experience.views import View
 from everyturn.models.batches import CPU, as_tensors
@@ -210,7 +210,7 @@ class CustomEncoder(Encoder):
         self.width = features.shape[1]
 
     def inputs(self, batch: Batch, prefix: str = "") -> Batch:
-        return {name: batch[prefix + name] for name in self._columns}
+        return unshared({name: batch[prefix + name] for name in self._columns})
 
     def forward(self, inputs: Batch) -> Any:
         """The features and any state are float32, whatever the model computes in."""

@@ -200,7 +200,7 @@ class Policy(Actor):
 
     def check_recorded(self, log: Log, rows: Array) -> None:
         """Raise if a step of a dataset points at no item."""
-        if not (self.pointing and len(rows)):
+        if not (self.pointing and len(rows)) or self.state_size:  # its learner refuses a dataset
             return
         seen, actions = self.see(log, rows), [column[rows] for column in log.actions]
         self._check(log, rows, seen, actions)
