@@ -13,7 +13,6 @@ Nothing here imports everyturn: the ledger is the oracle that the library is com
 import copy
 import math
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 from gymnasium import spaces
@@ -261,43 +260,6 @@ def steps_of(ticks, late_rewards=False, episode=None):
             step = latest[agent]
             step.closed = ended == seen.keys() or now - step.tick - step.duration >= patience
     return steps
-
-
-@dataclass(eq=False)
-class JointStep:
-    """From a tick at which any member of a team acts to the next such tick."""
-
-    tick: int
-    acting: dict  # the steps that begin, by agent
-    reward: float
-    discount: float
-    later: dict  # the observations to bootstrap from, by agent
-    cut: dict  # if it is the last, the truncated steps that led to those, by agent
-    whole: bool  # whether its steps, the earlier ones and the next joint step's have closed
-    successor: "JointStep | None" = None
-
-
-def joint_steps_of(steps, over, gamma, by_tick):
-    """From the `steps` that a team took in one episode, which may be `over`."""
-    ticks, found = sorted({step.tick for step in steps}), []
-    paid = [(step.tick + k + 1, reward) for step in steps for k, reward in step.payments]
-    for tick, until in zip(ticks, [*ticks[1:], None], strict=False):
-        later = {step.agent: step.obs for step in steps if step.tick == until}
-        whole = over or (bool(later) and all(x.closed for x in steps if x.tick <= until))
-        last = {}
-        if not later:
-            cut = [x for x in steps if x.truncated and x.tick + x.duration > tick]
-            last = {x.agent: x for x in cut if x.tick == max(y.tick for y in cut)}
-            later = {agent: x.new_obs for agent, x in last.items()}
-            until = max([x.tick + x.duration for x in cut] + [when for when, x in paid if x] + [0])
-        weight = gamma if by_tick else 1
-        reward = sum(x * weight ** (when - tick - 1) for when, x in paid if tick < when <= until)
-        discount = gamma ** (until - tick if by_tick else 1) if later else 0
-        acting = {step.agent: step for step in steps if step.tick == tick}
-        found.append(JointStep(tick, acting, reward, discount, later, last, whole))
-    for step, successor in pairwise(found):
-        step.successor = successor
-    return found
 
 
 def key_of(obs):
