@@ -335,7 +335,7 @@ class Collector:
         """Hand over the logs, and go on with successors that hold the open steps and history."""
         parts = []
         for number, writer in list(self.writers.items()):
-            parts.append(ActorLog(writer.actor.name, writer.log, writer.views))
+            parts.append(ActorLog(writer.actor.name, writer.log, writer.views, writer.altered))
             places = (self._owners == number).nonzero()[0]
             writer.log, self._heads[places] = writer.log.cut(self._heads[places], writer.history)
             if writer.actor.transient and not len(places):

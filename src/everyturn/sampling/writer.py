@@ -26,6 +26,7 @@ class LogWriter:
         views = {**actor.views, **(views or {})}
         self.views = Views(views, actor.spaces.obs, actor.sampled, actor.outputs)
         self.history = max(actor.history, self.views.history)
+        self.altered = False  # whether an environment got other actions than the log holds
 
     def store(self, rows: Array | slice, seen: Observations) -> None:
         """Put observations in the new `rows`."""
@@ -48,6 +49,7 @@ class LogWriter:
         """Open a step at each of `rows`. Returns the actions to send, one array per leaf."""
         log = self.log
         sampled, sent, extras = self.actor.act(log, rows, rng)
+        self.altered |= sent is not sampled
         for leaf, values in enumerate(sampled):
             log.actions[leaf][rows] = values
         for name, values in extras.items():
