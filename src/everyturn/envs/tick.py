@@ -106,7 +106,6 @@ class Envs(ABC):
     objects: list[Any]  # the user's environments that live in this process
     lockstep = False  # whether they can only step all at once
     one_seed = False  # whether they take seeds only when all are reset
-    normalizes = False
     must_mix: bool | None = None  # whether good play must be random; None if the game does not say
 
     @abstractmethod

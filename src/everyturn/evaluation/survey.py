@@ -33,7 +33,6 @@ class Survey(NamedTuple):
     size: int  # above 1 for a vector environment
     game: GameSpec | None
     must_mix: bool | None
-    normalizes: bool = False
 
 
 def _random_play(
