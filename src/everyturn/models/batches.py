@@ -143,7 +143,18 @@ class Steps(Batch, WithTarget):
 
     def _map(self, function: Callable[[Batch], Tensor], rows: Tensor) -> Tensor:
         def in_pieces(own: Tensor) -> Tensor:
-            return torch.cat([function(Batch(rows_of(self, x))) for x in own.split(self._piece)])
+            if len(own) <= self._piece:
+                return function(Batch(rows_of(self, own)))
+            # Results that stayed alive among the pieces' large temporaries would fragment the heap.
+            found: Any = None
+            for start in range(0, len(own), self._piece):
+                piece = slice(start, start + self._piece)
+                result = function(Batch(rows_of(self, own[piece])))
+                if found is None:
+                    found = result.new_empty(len(own), *result.shape[1:])
+                found[piece] = result
+                del result
+            return found
 
         return self._spread(in_pieces, rows)
 
