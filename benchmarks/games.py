@@ -1,7 +1,8 @@
 """Strength after a budget of CPU time, on one thread: python -m benchmarks.games [TASK...]
 
 Games against MCTS open with two random moves, and each opening is played from both seats. The
-opponent is the bot of `everyturn eval --opponent mcts:N`. The exit status is 1 if a goal is missed.
+opponent is the bot of `everyturn eval --opponent mcts:N`. Every run is scored on the same openings,
+and so is random play. The exit status is 1 if a goal is missed.
 """
 
 import argparse
@@ -18,10 +19,19 @@ import pyspiel
 import torch
 
 import everyturn as et
+from benchmarks.learning import EPISODES_SEED
 from everyturn.cli.config import read_config, trainer_arguments
 
 FOUR = "everyturn:connect_four"
 POSITIONS = Path(__file__).with_name("connect_four_positions.txt")
+
+
+class Score(NamedTuple):
+    measure: Callable  # of a trainer, and the seed of the games
+    at_random: Callable  # the same for a player that picks any legal move, of that seed alone
+    least: float = -np.inf  # for the median
+    most: float = np.inf
+    worst: float = np.inf  # for any seed
 
 
 def wins(game, moves_in, mcts, games, seed):
@@ -60,25 +70,44 @@ def four_observation(columns):
     return {"observation": board, "action_mask": np.int8(heights < 6)}
 
 
-def four_wins(simulations, mcts, games=200):
+def random_moves(seed):
+    rng = np.random.default_rng(seed)
+    return lambda states: [rng.choice(state.legal_actions()) for state in states]
+
+
+def random_wins(game, mcts, games):
+    return lambda seed: wins(game, random_moves(seed), mcts, games, seed)
+
+
+def four_wins(simulations, mcts, games=200, **goal):
     def score(trainer, seed):
         moves = functools.partial(four_moves, trainer.policy(), simulations)
         return wins(
             "connect_four", lambda due: moves([x.history() for x in due]), mcts, games, seed
         )
 
-    return score
+    return Score(score, random_wins("connect_four", mcts, games), **goal)
 
 
-def four_mistakes(simulations):
+def solved_positions():
+    """The columns played, and as text those that keep the best result."""
+    rows = [line.split() for line in POSITIONS.read_text().splitlines() if line[0] != "#"]
+    return [([*map(int, line)], best) for line, best in rows]
+
+
+def four_mistakes(simulations, **goal):
     """The share of solved positions in which its move gives up the best result."""
 
     def score(trainer, seed):
-        rows = [line.split() for line in POSITIONS.read_text().splitlines() if line[0] != "#"]
-        moves = four_moves(trainer.policy(), simulations, [[*map(int, line)] for line, _ in rows])
-        return np.mean([str(move) not in best for move, (_, best) in zip(moves, rows, strict=True)])
+        lines, bests = zip(*solved_positions(), strict=True)
+        moves = four_moves(trainer.policy(), simulations, lines)
+        return np.mean([str(move) not in best for move, best in zip(moves, bests, strict=True)])
 
-    return score
+    def expected_at_random(seed):
+        rows = [(four_observation(line)["action_mask"], best) for line, best in solved_positions()]
+        return np.mean([1 - len(best) / legal.sum() for legal, best in rows])
+
+    return Score(score, expected_at_random, **goal)
 
 
 def lost_lines(moves_in, seat):
@@ -94,7 +123,7 @@ def lost_lines(moves_in, seat):
     return lost
 
 
-def tic_tac_toe_losses(simulations):
+def tic_tac_toe_losses(simulations, **goal):
     def score(trainer, seed):
         policy = trainer.policy()
 
@@ -110,18 +139,21 @@ def tic_tac_toe_losses(simulations):
 
         return lost_lines(moves_in, 0) + lost_lines(moves_in, 1)
 
-    return score
+    def at_random(seed):
+        return sum(lost_lines(random_moves(seed), seat) for seat in (0, 1))
+
+    return Score(score, at_random, **goal)
 
 
-def openspiel_wins(game):
+def openspiel_wins(game, **goal):
     def score(trainer, seed):
         policy = trainer.policy()
         return wins(game, lambda due: policy.search_batch(due, 64).action, 100, 100, seed)
 
-    return score
+    return Score(score, random_wins(game, 100, 100), **goal)
 
 
-def pgx_wins(name):
+def pgx_wins(name, **goal):
     """For a game whose actions have the same numbers in pgx and OpenSpiel."""
 
     def score(trainer, seed):
@@ -140,18 +172,18 @@ def pgx_wins(name):
 
         return wins(name, moves_in, 100, 100, seed)
 
-    return score
+    return Score(score, random_wins(name, 100, 100), **goal)
 
 
-def exploitability(trainer, seed):
-    return trainer.evaluate(1, exploitability=True)["exploitability"]
+def exploitability(name, **goal):
+    def score(trainer, seed):
+        return trainer.evaluate(1, exploitability=True)["exploitability"]
 
+    def at_random(seed):
+        game = pyspiel.load_game(name)
+        return pyspiel.exploitability(game, pyspiel.UniformPolicy(game))
 
-class Score(NamedTuple):
-    measure: Callable
-    least: float = -np.inf  # for the median
-    most: float = np.inf
-    worst: float = np.inf  # for any seed
+    return Score(score, at_random, **goal)
 
 
 class Task(NamedTuple):
@@ -169,42 +201,45 @@ TASKS = {
         FOUR,
         4,
         {
-            "wins against MCTS-100, 64 simulations": Score(four_wins(64, 100), least=0.8),
-            "wins against MCTS-1000, 200 simulations": Score(four_wins(200, 1000, 100)),
-            "mistakes, bare": Score(four_mistakes(0), most=0.4),
-            "mistakes, 200 simulations": Score(four_mistakes(200)),
+            "wins against MCTS-100, 64 simulations": four_wins(64, 100, least=0.8),
+            "wins against MCTS-1000, 200 simulations": four_wins(200, 1000, 100),
+            "mistakes, bare": four_mistakes(0, most=0.4),
+            "mistakes, 200 simulations": four_mistakes(200),
         },
     ),
     "connect-four-30": Task(
         "connect_four_strong",
         30,
         {
-            "wins against MCTS-1000, 200 simulations": Score(four_wins(200, 1000), least=0.9),
-            "mistakes, 200 simulations": Score(four_mistakes(200), most=0.15),
+            "wins against MCTS-1000, 200 simulations": four_wins(200, 1000, least=0.9),
+            "mistakes, 200 simulations": four_mistakes(200, most=0.15),
         },
     ),
     "tic-tac-toe": Task(
         "openspiel:tic_tac_toe",
         1,
         {
-            "lost lines, bare": Score(tic_tac_toe_losses(0), most=0),
-            "lost lines, 64 simulations": Score(tic_tac_toe_losses(64), most=0),
+            "lost lines, bare": tic_tac_toe_losses(0, most=0),
+            "lost lines, 64 simulations": tic_tac_toe_losses(64, most=0),
         },
     ),
     "breakthrough": Task(
         f"openspiel:{BREAKTHROUGH}",
         10,
-        {"wins against MCTS-100, 64 simulations": Score(openspiel_wins(BREAKTHROUGH), least=0.51)},
+        {"wins against MCTS-100, 64 simulations": openspiel_wins(BREAKTHROUGH, least=0.51)},
     ),
     "othello": Task(
         "pgx:othello",
         10,
-        {"wins against MCTS-100, 64 simulations": Score(pgx_wins("othello"), least=0.51)},
+        {"wins against MCTS-100, 64 simulations": pgx_wins("othello", least=0.51)},
     ),
     "kuhn": Task(
-        "kuhn_poker", 3, {"exploitability": Score(exploitability, most=0.02, worst=0.04)}, seeds=5
+        "kuhn_poker",
+        3,
+        {"exploitability": exploitability("kuhn_poker", most=0.02, worst=0.04)},
+        seeds=5,
     ),
-    "leduc": Task("leduc_poker", 30, {"exploitability": Score(exploitability, most=0.2)}),
+    "leduc": Task("leduc_poker", 30, {"exploitability": exploitability("leduc_poker", most=0.2)}),
 }
 
 
@@ -246,13 +281,16 @@ def main(arguments=None):
             with trainer:
                 if options.out:
                     trainer.save(options.out / f"{name}-{seed}")
-                found.append([each.measure(trainer, seed) for each in task.scores.values()])
+                found.append(
+                    [each.measure(trainer, EPISODES_SEED) for each in task.scores.values()]
+                )
             print("    " + ", ".join(f"{each:.3g}" for each in found[-1]), flush=True)
         for (label, score), values in zip(
             task.scores.items(), zip(*found, strict=True), strict=True
         ):
             met = score.least <= median(values) <= score.most and max(values) <= score.worst
-            print(f"  {label}: median {median(values):.3g}{'' if met else ', MISSED'}", flush=True)
+            both = f"median {median(values):.3g}, random play {score.at_random(EPISODES_SEED):.3g}"
+            print(f"  {label}: {both}{'' if met else ', MISSED'}", flush=True)
             missed += [] if met else [f"{name}'s {label}"]
     if missed:
         sys.exit(f"Missed: {'; '.join(missed)}.")

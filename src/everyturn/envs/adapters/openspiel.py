@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from everyturn.envs.adapters.base import Adapter, Agent, Answer
+from everyturn.envs.time_limits import at_horizon
 from everyturn.errors import UsageError, require, suggest
 from everyturn.spaces.layout import Array, Space, Tree
 from everyturn.spaces.masks import MASK
@@ -104,7 +105,7 @@ class OpenSpielAdapter(Adapter):
         obs: dict[Agent, Tree] = {
             self._players[seat]: self.observe(position, seat) for seat in seats
         }
-        return Answer(obs, {}, rewards, {}, over, terminated=True)
+        return Answer(obs, {}, rewards, {}, over, terminated=not (over and at_horizon(position)))
 
     def state(self, _: None = None) -> Any:
         return None
