@@ -13,7 +13,7 @@ import torch
 
 import everyturn as et
 from everyturn import toolkit as tk
-from tests.game_toys import Gamble, Nim, Tangle, started
+from tests.game_toys import Gamble, Nim, Roads, Tangle, started
 from tests.test_conformance import cluster  # noqa: F401
 from tests.test_graphs import needs_compiler
 
@@ -67,13 +67,53 @@ def test_the_targets_for_values():
         opening=torch.tensor([True, False, False, False]),
         search_values=torch.tensor([[1.0, 9], [2, 9], [0, 9], [8, 9]]),
     )
-    algorithm = et.AlphaZero(td_lambda=0.5)
+    algorithm = et.AlphaZero(td_lambda=0.5, tie_gamma=1)
     own = [1, (2 + 0.5 * 2) / 2, (0 + 4) / 2, (8 + 0.5 * 8) / 2]
     for env, other in ((Nim, [-each for each in own]), (Tangle, [9] * 4)):
-        net = trained(env, 0).policy()._policy.network
+        net = trained(env, 0, tie_gamma=1).policy()._policy.network
         with torch.no_grad():
             assert algorithm.prepare(net, batch)["returns"].T.tolist() == [own, other]
         assert net.scale == 4
+
+
+def test_the_targets_for_tie_values():
+    # A player moves, and two moves later it moves again. The reply to that loses it the game.
+    batch = tk.Steps(
+        rewards=torch.tensor([0.0, -1]),
+        discounts=torch.tensor([1.0, 0]),
+        durations=torch.tensor([2, 2]),
+        continues=torch.tensor([True, False]),
+        opening=torch.tensor([False, False]),
+        search_values=torch.zeros(2, 4),
+    )
+    net = trained(Nim, 0).policy()._policy.network
+    returns = et.AlphaZero(td_lambda=1, tie_gamma=0.5).prepare(net, batch)["returns"]
+    assert returns.tolist() == [[-1, 1, -(0.5**3), 0.5**3], [-1, 1, -0.5, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("roads", "best"),
+    [
+        ([(1, 0.85), (30, 1)], 1),  # a gamble worth 0.7, which 0.98 ** 29 = 0.56 would not beat
+        ([(1, 0), (30, 1), (12, 1)], 2),  # both wins lie beyond the horizon of its search
+    ],
+)
+def test_by_default_it_plays_for_the_result_and_then_for_speed(roads, best):
+    settings = {"simulations": 8, "width": 32, "updates": 8, "random_moves": 2, "lr_decay": True}
+    policy = trained(lambda: Roads(*roads), 6000, options={"num_envs": 32}, **settings).policy()
+    assert policy.search(started(Roads(*roads)), 600 if best == 1 else 8).action == best
+
+
+@pytest.mark.parametrize("num_envs", [16, 128])
+def test_the_network_that_plays_follows_at_one_pace_in_rounds_of_any_size(num_envs):
+    # With 128 copies, each round makes eight times the updates. The weights all but stand still.
+    settings = {"train_every": 16, "tau": 0.1, "lr": 1e-12}
+    trainer = trained(Gamble, 0, options={"num_envs": num_envs}, **settings)
+    net = trainer._policy_set.policies["policy"].network
+    playing, learning = (next(each.parameters()) for each in (net.average, net.learning))
+    playing += 1
+    assert trainer.train(256)["policies"]["policy"]["updates"] == 2 * 16
+    assert (playing - learning).mean().item() == pytest.approx(0.9**16, rel=1e-3)
 
 
 def test_games_open_with_random_moves_of_every_length():
@@ -98,13 +138,15 @@ def test_the_loss_mirrors_the_board_with_its_mask_and_target():
     board = torch.randint(2, (1, 6, 7, 2), generator=rng)
     mask, goal = torch.arange(7)[None] > 1, torch.tensor([[0, 0, 0.5, 0.25, 0.25, 0, 0]])
 
-    update = SimpleNamespace(every=lambda _: False)
-
     def losses(*rows):
         boards, masks, goals = map(torch.cat, zip(*rows, strict=True))
         batch = tk.Batch(inputs={"obs": {"observation": boards}}, action_mask=masks)
-        batch |= {"search_policy": goals, "returns": torch.ones(2, 2), "weights": torch.ones(2)}
-        return algorithm.loss(net, batch, update).metrics["policy_loss"].tolist()
+        batch |= {"search_policy": goals, "returns": torch.ones(2, 4), "weights": torch.ones(2)}
+        return (
+            algorithm.loss(net, batch, SimpleNamespace(every=lambda _: False))
+            .metrics["policy_loss"]
+            .tolist()
+        )
 
     plain, mirrored = (board, mask, goal), (board.flip(2), mask.flip(1), goal.flip(1))
     first, second = losses(plain, plain)

@@ -59,9 +59,9 @@ class AlphaZero(Algorithm):
     pure_loss = True
 
     lr: tk.Schedule = 3e-3
-    gamma: tk.Share = 0.98
+    gamma: tk.Share = 1.0
     """The discount factor for each move of any player. At 1, it plays for the game's own result."""
-    tie_gamma: Annotated[tk.Share, tk.Fixed] = 1.0
+    tie_gamma: Annotated[tk.Share, tk.Fixed] = 0.98
     """A further discount for each move, which only decides between moves whose values are within 1%
     of the best. So the policy takes the quicker of equal wins. At 1, it has no such preference.
     """
