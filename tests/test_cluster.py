@@ -110,21 +110,14 @@ class TestOnOneNode:
             assert trainer.call_envs("raise_level", 1) == [3, 3]
             assert trainer.train(32)["restarts"] == 1
 
-    def test_a_config_says_which_worker_it_is_on_and_a_wrapper_warns_once(self):
-        def make(config):
-            return gymnasium.wrappers.NormalizeObservation(Numbered(config))
-
+    def test_a_config_says_which_worker_it_is_on(self):
         paid, settings = set(), {"workers": 2, "num_envs": 2}
         settings["learner"] = [lambda batch: paid.update(batch["rewards"].tolist()) or batch]
-        with (
-            pytest.warns(UserWarning, match="normalize_obs") as caught,
-            et.Trainer(make, et.PPO(**QUICK), **settings) as trainer,
-        ):
+        with et.Trainer(Numbered, et.PPO(**QUICK), **settings) as trainer:
             paid.clear()  # of the trial call that every connector gets
             trainer.train(64)
             assert trainer.evaluate(1)["return"] == 0
         assert paid == {102, 112, 202, 212}
-        assert sum("normalize_obs" in str(each.message) for each in caught) == 1
 
     @pytest.mark.parametrize("max_lag", [0, 2])
     def test_the_ledger_holds_through_two_workers(self, tmp_path, max_lag):

@@ -122,10 +122,7 @@ class TestOnOneNode:
             assert moved(before["policy"], state_of(trainer)["policy"])
             trainer.save(tmp_path / "run")
             env = trainer._env
-        if kind is et.AlphaZero:  # one process skips the updates before its first game ends
-            expected = 120 // small(kind).train_every * small(kind).updates
-        else:
-            expected = trainer_for(kind, tmp_path).train(120)["policies"]["policy"]["updates"]
+        expected = trainer_for(kind, tmp_path).train(120)["policies"]["policy"]["updates"]
         assert metrics["updates"] == expected
         again = et.Trainer.load(tmp_path / "run", env=env, learners=0, **own(kind))
         kept = again.train(0)["policies"]["policy"]
@@ -153,7 +150,7 @@ class TestOnOneNode:
         def joint_steps(trainer):
             (team,), log = trainer._learners.teams, trainer._learners["team"].buffer._ring.log
             entries = np.arange(1, len(team.steps) + 1)
-            rows, rewards, discounts = team.steps._read(entries[None], 0.5, False)
+            rows, rewards, discounts, *_ = team.steps._read(entries[None], 0.5, False)
             later = team.steps._read(team.steps._entries["next"][entries][None], 0.5, False)[0]
             seen = log.obs[0][np.hstack([*rows, later[0]])][..., 0]
             columns = seen, rewards[0], discounts[0], team.steps._priorities.values[entries - 1]
@@ -167,6 +164,18 @@ class TestOnOneNode:
             trainer.train(64)
         with trainer:
             assert trainer.train(32)["policies"]["policy"]["buffer_steps"] == 64 + 32
+
+    @slow
+    def test_a_learner_that_is_missed_at_a_periodic_save_is_replaced(self, tmp_path):
+        def kill_one(trainer, metrics):
+            if metrics["env_steps"] == 32:
+                os.kill(pid := pids_of(trainer)[0], signal.SIGKILL)
+                assert ends(pid)
+                trainer._saver._checkpoint_due = 0
+
+        settings = {"num_envs": 1, "learners": 1, "out": tmp_path, "report_every": 1}
+        with et.Trainer(Toy, small(et.DQN), **settings) as trainer:
+            assert trainer.train(96, kill_one)["learner_restarts"] == 1
 
     @slow
     def test_connectors_that_draw_rows_draw_the_same_ones_in_each_learner(self):
