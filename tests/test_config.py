@@ -49,16 +49,12 @@ def test_an_argument_is_read_as_it_was_meant(text, meant):
 
 
 @pytest.mark.parametrize(
-    ("text", "read"),
-    [
-        *((text, text) for text in ("no", "Off", "YES", "none", "[1, 2", "{[1]}", "\u22121")),
-        ("9,81", (9, 81)),
-        ("1,500", (1, 500)),
-    ],
+    "text", ["no", "Off", "YES", "none", "[1, 2", "{[1]}", "\u22121", "9,81", "1,500"]
 )
-def test_an_argument_in_doubt_gets_a_warning(text, read):
-    with pytest.warns(UserWarning, match="env_args.x=.* is read as"):
-        assert env_argument(text) == read
+def test_an_argument_in_doubt_is_refused_unless_it_is_quoted(text):
+    with pytest.raises(UsageError, match=r"env_args.x=.* could be meant in two ways"):
+        env_argument(text)
+    assert env_argument(f"'{text}'") == text
 
 
 def test_false_in_capitals_reaches_the_environment(cli):
@@ -125,10 +121,11 @@ def test_a_mistyped_config_is_refused(cli, line, message):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_false_in_quotes_gets_a_warning(newline, tmp_path):
-    (tmp_path / "my.toml").write_text('[env_args]\nslippery = "False"\n', newline=newline)
-    with pytest.warns(UserWarning, match="slippery is the text 'False'"):
-        assert read_config(str(tmp_path / "my.toml")) == {"env_args": {"slippery": "False"}}
+@pytest.mark.parametrize("table", ["env_args", "eval_env_args"])
+def test_false_in_quotes_is_refused(table, newline, tmp_path):
+    (tmp_path / "my.toml").write_text(f'[{table}]\nslippery = "False"\n', newline=newline)
+    with pytest.raises(UsageError, match="slippery is the text 'False'"):
+        read_config(str(tmp_path / "my.toml"))
 
 
 def nested(levels):

@@ -3,7 +3,6 @@
 import pkgutil
 import re
 import tomllib
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ SHIPPED = Path(__file__).parents[1] / "configs"
 _LARGEST = 2**20  # characters
 _CODE = {"model", "env_to_module", "module_to_env", "learner", "assign", "teams"}
 _CODE |= {"algorithm", "hooks"}
+_ENV_TABLES = "env_args", "eval_env_args"
 _NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
     r"(eval_)?env|best_by|out|dataset|start_from(\..+)?|eval_opponent|assign\..+"
     r"|policies\.[^.]+\.(frozen|start_from)"
@@ -47,14 +47,13 @@ def read_config(name: str) -> dict[str, Any]:
         hint = values.toml_hint(text, error)
         raise UsageError(f"The config {name} is not valid TOML: {error}.{hint}") from None
     _check(config)
-    arguments = config.get("env_args")
-    for key, each in arguments.items() if isinstance(arguments, dict) else ():
-        if isinstance(each, str) and each.lower() == "false":
-            warnings.warn(
-                f"env_args.{key} is the text {each!r}, which Python counts as true. Write false "
-                "without quotes.",
-                stacklevel=2,
-            )
+    for table in _ENV_TABLES:
+        for key, each in config[table].items() if isinstance(config.get(table), dict) else ():
+            if isinstance(each, str) and each.lower() == "false":
+                raise UsageError(
+                    f"{table}.{key} is the text {each!r}, which Python counts as true. Write false "
+                    f'without quotes. If you mean the text, give --set "{table}.{key}={each!r}".'
+                )
     return config
 
 
@@ -72,7 +71,7 @@ def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any
             place = place[table]
         if _NAMES.fullmatch(key) and not (key == "start_from" and text.startswith("{")):
             place[last] = values.name(key, text)
-        elif tables[:1] in (["env_args"], ["eval_env_args"]):
+        elif tables and tables[0] in _ENV_TABLES:
             place[last] = values.env_argument(key, text)
         else:
             place[last] = values.setting(key, text)
@@ -137,7 +136,7 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     settings = {key: flat.pop(key) for key in RunSettings.model_fields if key in flat}
     players, known = {}, [*RunSettings.model_fields, "algo", "env", "steps", "policies"]
     own: dict[str, dict[str, Any]] = {
-        key: {} for key in PolicySpec.model_fields if key != "algorithm"
+        key: {} for key in (*PolicySpec.model_fields, "stochastic") if key != "algorithm"
     }
     starts = {}
     for name, table in (tables or {"": {}}).items():

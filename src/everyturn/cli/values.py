@@ -3,7 +3,6 @@
 import ast
 import re
 import tomllib
-import warnings
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
@@ -63,16 +62,18 @@ def name(key: str, text: str) -> str | None:
 
 
 def env_argument(key: str, text: str) -> Any:
-    """A `setting` that nothing will validate, so a reading that is in doubt gets a warning."""
+    """A `setting` that nothing will validate, so a reading that is in doubt is refused."""
     value = text if text == "none" else setting(key, text)  # it is often the name of a mode
     if re.fullmatch(_COMMA_NUMBER, text):
         advice = "Write one number without commas, and several in brackets."
     elif value == text and re.match(r"(?i)(yes|no|on|off|none)$|[\[{(\u2212\u2013]", text):
-        advice = "Write true, false, None, a number or a valid list, and put text between quotes."
+        advice = (
+            "Write true, false, None, a number or a valid list. Put text between two kinds of "
+            f'quotes, so that the shell leaves one: "{text!r:.100}".'
+        )
     else:
         return value
-    warnings.warn(f"{key}={text:.100} is read as {value!r:.100}. {advice}", stacklevel=2)
-    return value
+    raise UsageError(f"{key}={text:.100} could be meant in two ways. {advice}")
 
 
 def require_shallow(text: str, what: str) -> None:
