@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 import everyturn as et
 from everyturn.experience.teams import Teams
+from everyturn.policies.league import Snapshot
 from tests.toys import QUICK, Crowd, fix_outputs, keeper, network_of
 
 PAIRS = [["a", "c"], ["b", "d"]]
@@ -112,15 +113,11 @@ def test_a_league_draws_whole_teams_of_several_policies(teams):
     assert learners == {count: set(lists[count % len(lists)]) for count in range(64)}
     drawn = set()
     for result in trainer._source.collector.sample(40)._results:
-        (step,) = {name.partition("@")[2] for name in result.actors.values()} - {""}
+        names = [x if type(x) is Snapshot else Snapshot(x, None) for x in result.actors.values()]
+        (step,) = {name.step for name in names} - {None}
         drawn.add(step)
-        assert [name.partition("@")[0] for name in result.actors.values()] == [
-            "front",
-            "front",
-            "back",
-            "back",
-        ]
-    assert drawn == {"0", "16", "32", "48", "64"}
+        assert [name.policy for name in names] == ["front", "front", "back", "back"]
+    assert drawn == {0, 16, 32, 48, 64}
 
 
 def test_ratings_go_by_team(tmp_path):

@@ -1,8 +1,8 @@
 """Self-play against earlier versions of the learner."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -10,11 +10,13 @@ from pydantic import Field
 from everyturn.experience.teams import Teams
 from everyturn.learning.settings import Count, Settings, Share
 from everyturn.models.policy import Policy
+from everyturn.policies.scoring import score, team_returns
 from everyturn.sampling.rollout import EpisodeResult
 from everyturn.storage.format1 import policy_state
 
 RESULTS = ("losses", "draws", "wins")
 _ELO_STEP = 4.0
+_MOST_LOGGED = 8  # snapshots in a row of the metrics file
 
 
 class League(Settings):
@@ -34,6 +36,13 @@ class League(Settings):
     """
     self_play: Share = 0.0
     """The fraction of episodes in which the learner plays every team."""
+
+
+class Snapshot(NamedTuple):
+    """The name of a snapshot's actor. It is no text, so no policy of the user's can have it."""
+
+    policy: str
+    step: int
 
 
 @dataclass
@@ -63,9 +72,10 @@ class SnapshotPool:
         if not self.snapshots or env_steps // every > max(self.snapshots) // every:
             self.snapshots[env_steps] = {name: each.get_state() for name, each in policies.items()}
             self.standings[env_steps] = Standing(self.rating)
-            self._retain(sorted(self.snapshots)[-self.settings.size :])
+            self._retain_newest()
 
-    def _retain(self, kept: Sequence[int]) -> None:
+    def _retain_newest(self) -> None:
+        kept = sorted(self.standings)[-self.settings.size :]
         self.snapshots = {step: self.snapshots[step] for step in kept}
         self.standings = {step: self.standings[step] for step in kept}
         self._actors = {step: self._actors[step] for step in kept if step in self._actors}
@@ -81,24 +91,30 @@ class SnapshotPool:
         step = list(self.standings)[odds.searchsorted(rng.random() * odds[-1])]
         if step not in self._actors:
             states = self.snapshots[step].items()
-            self._actors[step] = {
+            actors: dict[str, Any] = {
                 name: self._restore_snapshot(name, state) for name, state in states
             }
-            for actor in self._actors[step].values():
-                actor.name, actor.transient = f"{actor.name}@{step}", True
+            for name, actor in actors.items():
+                actor.name, actor.transient = Snapshot(name, step), True
+            self._actors[step] = actors
         return self._actors[step]
 
     def score(self, outcomes: Iterable[EpisodeResult], learners: Mapping[str, Policy]) -> None:
+        """Compare the learner's team with each that the snapshot played, and with no frozen one."""
+        team_of = self._teams.of
         for outcome in outcomes:
-            seats = [agent for agent, actor in outcome.actors.items() if actor in learners]
-            steps = {actor.rpartition("@")[2] for actor in outcome.actors.values() if "@" in actor}
-            for step, standing in self.standings.items():
-                if seats and str(step) in steps:
-                    result = self._teams.result(outcome.returns, self._teams.of(seats[0]))
-                    standing.results[result] += 1
-                    standing.lately += 0.02 * (result / 2 - standing.lately)
-                    expected = 1 / (1 + 10 ** ((standing.rating - self.rating) / 400))
-                    self.rating += _ELO_STEP * (result / 2 - expected)
+            actors: Mapping[Any, Any] = outcome.actors
+            own = [team_of(agent) for agent, actor in actors.items() if actor in learners]
+            rivals = {team_of(x): each.step for x, each in actors.items() if type(each) is Snapshot}
+            if not (own and rivals and (standing := self.standings.get(max(rivals.values())))):
+                continue
+            returns = team_returns(outcome.returns, self._teams)
+            mine, theirs = returns[own[0]], [returns[team] for team in rivals]
+            standing.results[int(2 * score(mine, [max(theirs)]))] += 1
+            found = score(mine, theirs)
+            standing.lately += 0.02 * (found - standing.lately)
+            expected = 1 / (1 + 10 ** ((standing.rating - self.rating) / 400))
+            self.rating += _ELO_STEP * (found - expected)
 
     def metrics(self) -> dict[str, Any]:
         table = [
@@ -107,8 +123,13 @@ class SnapshotPool:
         ]
         return {"rating": self.rating, "snapshots": table}
 
+    def logged(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A row of metrics with only the newest snapshots, so that each takes bounded room."""
+        league = self.metrics()
+        return {**row, "league": league | {"snapshots": league["snapshots"][-_MOST_LOGGED:]}}
+
     def get_state(self) -> dict[str, Any]:
-        standings = {step: dict(vars(each)) for step, each in self.standings.items()}
+        standings = {step: asdict(each) for step, each in self.standings.items()}
         return {"rating": self.rating, "standings": standings, "snapshots": dict(self.snapshots)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -117,4 +138,4 @@ class SnapshotPool:
         self.standings = {step: Standing(**each) for step, each in state["standings"].items()}
         for step, states in state["snapshots"].items():
             self.snapshots[step] = {name: policy_state(each) for name, each in states.items()}
-        self._retain(list(self.standings))
+        self._retain_newest()
