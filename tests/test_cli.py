@@ -14,6 +14,7 @@ from PIL import Image
 import everyturn as et
 from everyturn.cli.config import SHIPPED
 from everyturn.cli.plotting import draw
+from tests.toys import Toy
 
 QUICK = "--set", "rollout_steps=16", "--set", "epochs=1", "--set", "report_every=1"
 
@@ -251,3 +252,19 @@ def test_a_killed_run_resumes_with_no_doubled_or_torn_rows(cli):
     cli("resume", "run", "--steps", 256)
     assert steps_in("run") == list(range(128, saved + 257, 128))
     assert len(list(Path("run").glob("*.safetensors"))) == 2
+
+
+def test_all_seeds_are_evaluated_on_the_same_episodes(cli):
+    line = "train", "tests.test_cli:lottery", "--steps", 8, "--seeds", 2, "--seed", 3
+    cli(*line, "--set", "eval_every=8", "--set", "eval_episodes=4", "--out", "many")
+    env = "--env", "tests.test_cli:lottery"
+    later = json.loads(cli("eval", "many/seed-4", *env, "--episodes", 4, "--json"))
+    for seed in (3, 4):
+        last = Path(f"many/seed-{seed}/metrics.jsonl").read_text().splitlines()[-1]
+        assert json.loads(last)["evaluation"]["episode_returns"] == later["episode_returns"]
+    assert len(set(later["episode_returns"])) == 4
+
+
+def lottery():
+    """The seed alone decides the return."""
+    return Toy(length=1, pay=lambda obs, _: obs.item())

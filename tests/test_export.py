@@ -1,6 +1,7 @@
 """onnxruntime chooses as the loaded policy does, over whole episodes."""
 
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import onnxruntime
@@ -11,8 +12,9 @@ from gymnasium import spaces
 
 import everyturn as et
 from everyturn.spaces.layout import Layout
+from tests.test_dependent_actions import SEEN, army, stirred
 from tests.test_spaces_and_models import EMPTY, NESTED
-from tests.toys import QUICK, Toy, fix_outputs, loaded, network_of
+from tests.toys import LINE, QUICK, Toy, fix_outputs, loaded, network_of
 
 OBS = spaces.Dict(
     camera=spaces.Box(0, 255, (16, 16, 3), np.uint8),
@@ -213,7 +215,8 @@ def test_empty_parts_of_spaces_are_exported(tmp_path):
     obs, actions = (
         spaces.Dict(EMPTY | {"x": each}) for each in (spaces.Box(0, 1, (1,)), spaces.Discrete(3))
     )
-    trainer = et.Trainer(lambda: Toy(obs, actions), et.PPO())
+    trainer = et.Trainer(lambda: Toy(obs, actions), et.PPO(**QUICK))
+    trainer.train(1)
     fix_outputs(network_of(trainer).actor, [0.0, 0.0, 1.0])
     session = session_of(trainer, tmp_path)[1]
     found = session.run(["action.x", "action.box"], ports("obs", obs, obs.sample()))
@@ -227,3 +230,77 @@ def test_a_mask_with_one_entry_per_bit_is_exported(tmp_path):
     masks = np.int8([[2, 2, 2], [0, 1, 2], [1, 0, 0]])
     (found,) = session_of(trainer, tmp_path)[1].run(None, {"obs.action_mask": masks})
     assert found.tolist() == [[1, 0, 1], [0, 1, 1], [1, 0, 0]]
+
+
+def test_a_policy_that_has_seen_no_step_cannot_know_of_masks(tmp_path):
+    trainer = et.Trainer(masked, et.PPO(**QUICK))
+    for policy in (trainer.policy(), loaded(trainer, tmp_path)):
+        with pytest.raises(et.UsageError, match="has seen no step yet"):
+            policy.export(tmp_path / "policy.onnx")
+    trainer.train(1)
+    _, session = session_of(trainer, tmp_path)
+    obs = np.float32([[np.nan], [np.inf], [-np.inf], [3e38]] * 2)
+    masks = np.repeat([[False, True, False], [False, False, True]], 4, axis=0)
+    assert session.run(None, {"obs": obs, "action_mask": masks})[0].tolist() == [1] * 4 + [2] * 4
+
+
+DRAWS = 4000  # a share's deviation is below 0.008
+
+
+def test_a_stochastic_graph_draws_as_the_policy_does(tmp_path):
+    actions = spaces.Dict(pick=spaces.Discrete(3), push=spaces.Box(10, 20, (1,)))
+    info = {"action_mask": np.int8([1, 0, 1])}
+    algorithm = et.PPO(**QUICK, log_std=np.log(0.1), lr=0)
+    trainer = et.Trainer(
+        lambda: Toy(LINE, actions, info=lambda t: info), algorithm, stochastic=True
+    )
+    trainer.train(1)
+    fix_outputs(network_of(trainer).actor, [0.0, 9.0, np.log(3), 0.2])
+    _, session = session_of(trainer, tmp_path)
+    feed = {"obs": np.zeros((DRAWS, 1), np.float32), "action_mask": [[True, False, True]] * DRAWS}
+    pick, push = session.run(["action.pick", "action.push"], feed)
+    assert np.bincount(pick) / DRAWS == pytest.approx([1 / 4, 0, 3 / 4], abs=0.05)
+    assert (push.mean(), push.std()) == pytest.approx((15 + 5 * 0.2, 5 * 0.1), abs=0.05)
+    assert (session.run(["action.pick"], feed)[0] != pick).any()
+    feed["obs"][:] = np.nan
+    pick, push = session.run(["action.pick", "action.push"], feed)
+    assert (pick != 1).all() and ((push >= 10) & (push <= 20)).all()
+
+
+@pytest.mark.slow
+def test_a_graph_draws_dependent_parts_with_their_joint_odds_and_keeps_them_legal(tmp_path):
+    seen = SEEN | {"action_mask": SEEN["action_mask"] | {"unit": np.int8([0, 1, 1, 0])}}
+    policy, session = session_of(stirred(et.Trainer(army, stochastic=True)), tmp_path)
+    masks = ports("obs.action_mask", policy.observation_space["action_mask"], seen["action_mask"])
+    feed = {name: np.repeat(each[:1], DRAWS, 0) for name, each in masks.items()}
+    feed["obs.units.items"] = np.array([seen["units"]] * DRAWS)
+    feed["obs.units.items.count"] = np.full(DRAWS, 3)
+
+    def drawn():
+        return Counter(zip(*session.run(["action.unit", "action.order"], feed), strict=True))
+
+    layout = Layout(policy.observation_space)
+    own = policy.act_batch(layout.join(layout.stack([seen] * DRAWS)))
+    wanted = Counter(zip(own["unit"], own["order"], strict=True))
+    assert len(wanted) == 3 and drawn() == pytest.approx(wanted, abs=0.07 * DRAWS)
+    feed["obs.units.items"][:] = np.nan
+    assert drawn().keys() <= wanted.keys()
+
+
+@pytest.mark.slow
+def test_a_stochastic_graph_of_dqn_explores_with_its_epsilon(tmp_path):
+    trainer = et.Trainer(masked, et.DQN(epsilon=0.5, dueling=False), stochastic=True)
+    trainer.train(1)
+    fix_outputs(network_of(trainer).actor, [0.0, 2.0, 1.0])
+    feed = {"obs": np.zeros((DRAWS, 1), np.float32), "action_mask": [[True, False, True]] * DRAWS}
+    (found,) = session_of(trainer, tmp_path)[1].run(None, feed)
+    assert np.bincount(found) / DRAWS == pytest.approx([1 / 4, 0, 3 / 4], abs=0.05)
+
+
+def test_an_actor_that_draws_from_numpy_is_not_frozen_into_a_graph(tmp_path):
+    class Shaky(et.PPO):
+        def actor(self, net):
+            return lambda x: {"continuous": x.outputs + x.rng.normal(size=2)}
+
+    with pytest.raises(et.UsageError, match=r"decision\.rng\.normal.*stochastic=False"):
+        et.Trainer(boxed, Shaky(), stochastic=True).policy().export(tmp_path / "policy.onnx")

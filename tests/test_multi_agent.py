@@ -15,6 +15,7 @@ from open_spiel.python.policy import TabularPolicy
 
 import everyturn as et
 from everyturn.evaluation.reports import wilson
+from everyturn.policies.league import Snapshot
 from everyturn.sampling.rollout import EpisodeResult
 from tests.toys import QUICK, Crowd, fix_outputs, keeper, loaded, network_of, weights_of
 
@@ -108,9 +109,43 @@ def test_a_bad_assignment_names_agent_and_policy(assign, message):
         et.Trainer(TAG, {"a": et.PPO(), "b": et.PPO()}, assign=assign)
 
 
-def test_a_pattern_that_matches_nobody_is_reported():
-    with pytest.warns(UserWarning, match="'playr_0' of policy 'b' matches none.*player_0"):
+def test_a_pattern_that_matches_nobody_is_refused():
+    with pytest.raises(et.UsageError, match=r"'playr_0' of policy 'b' matches none.*player_0"):
         et.Trainer(GAME, {"a": et.PPO(), "b": et.PPO()}, assign={"playr_0": "b", "*": "a"})
+
+
+def test_a_stored_run_goes_on_without_the_agent_of_a_pattern(tmp_path):
+    et.Trainer(lambda: Crowd("abc"), et.PPO(**QUICK), assign={"c": "p", "*": "p"}).save(tmp_path)
+    with pytest.warns(UserWarning, match="'c' of policy 'p' matches none"):
+        assert et.Trainer.load(tmp_path, env=Crowd).train(8)["env_steps"] == 8
+
+
+@pytest.mark.parametrize("player", [{}, {"a": 1}, {"lr": 0.1}, {"policies": {}}])
+def test_a_dict_is_no_frozen_policy(player):
+    with pytest.raises(et.UsageError, match=r"cannot play.*For a table of actions"):
+        et.Trainer(Crowd, {"a": et.PPO(), "b": player})
+
+
+def test_a_view_may_have_the_name_of_a_policy():
+    for view in (et.View(shift=-1), {"shift": -1}):
+        trainer = et.Trainer(Crowd, {"a": et.PPO(), "b": et.PPO()}, views={"a": view})
+        assert [list(trainer._policy_set.policies[name].views) for name in "ab"] == [["a"], ["a"]]
+
+
+class Unannounced:
+    reset, step = Latecomer.reset, Latecomer.step
+
+    def get_observation_space(self, agent):
+        return spaces.Discrete(100)
+
+    def get_action_space(self, agent):
+        return spaces.Discrete(2)
+
+
+def test_an_evaluation_builds_no_policy_for_training():
+    trainer = et.Trainer(Unannounced, et.PPO(**QUICK), assign=str.upper, num_envs=1)
+    assert list(trainer.evaluate(1)["returns"]) == ["p", "q"]
+    assert list(trainer.train(1)["policies"]) == ["P"]
 
 
 def snapshot_hashes(pool):
@@ -176,13 +211,18 @@ def test_hard_opponents_are_drawn_more_often_and_ratings_follow_results():
 
     def game(step, score):
         return EpisodeResult(
-            "", 0, 5, True, {"x": score, "o": -score}, {"x": "policy", "o": f"policy@{step}"}
+            "",
+            0,
+            5,
+            True,
+            {"x": score, "o": -score},
+            {"x": "policy", "o": Snapshot("policy", step)},
         )
 
     pool.score([game(0, 1)], policies)
     assert pool.rating == 1002
     pool.score([game(0, 1), game(1, -1)] * 100, policies)
-    assert Counter(pool.draw(rng)["policy"].name for _ in range(500))["policy@1"] > 450
+    assert Counter(pool.draw(rng)["policy"].name.step for _ in range(500))[1] > 450
 
 
 class Relay:

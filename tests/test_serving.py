@@ -84,6 +84,31 @@ def test_a_bad_batch_is_refused(arguments, message):
         et.Trainer(Toy, views=PAST).policy().act_batch(**{"obs": np.zeros((2, 1))} | arguments)
 
 
+def refusing_nines(batch):
+    """As the last connector, it refuses after the network and the draw."""
+    if (batch["obs"] == 9).any():
+        raise et.UsageError("No nines.")
+    return batch
+
+
+@pytest.mark.parametrize("settings", [{"views": PAST}, {"algorithm": et.PPO(lstm=4)}])
+@pytest.mark.parametrize("explore", [False, True])
+def test_a_refused_call_changes_nothing(settings, explore):
+    trainer = et.Trainer(pushing, module_to_env=[refusing_nines], **settings)
+    (tried, spared), rng = (trainer.policy(seed=1) for _ in "12"), np.random.default_rng(0)
+    for step in range(200):  # enough rows for the log to be cut
+        agents = rng.permutation(list("abcdefgh"))[: rng.integers(1, 9)].tolist()
+        obs, paid = rng.normal(size=(len(agents), 1)), rng.normal(size=len(agents))
+        with pytest.raises(et.UsageError, match="No nines"):
+            if step % 2:
+                tried.act([9], agents[0], 5, explore=explore)
+            else:
+                tried.act_batch([*obs, [9]], [*agents, step], [*paid, 1], explore=explore)
+        found, wanted = (x.act_batch(obs, agents, paid, explore=explore) for x in (tried, spared))
+        np.testing.assert_array_equal(found, wanted)
+    assert tried._histories.heads.keys() == spared._histories.heads.keys()
+
+
 OFF_POLICY = {"learning_starts": 16, "batch_size": 16, "hidden": 8, "train_every": 1, "n_step": 1}
 
 

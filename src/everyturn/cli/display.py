@@ -57,6 +57,21 @@ def report_text(report: Mapping[str, Any]) -> str:
     return table(rows)
 
 
+def tournament_text(result: Mapping[str, Any]) -> str:
+    """A table of returns and one of scores, each with the best run first."""
+    names, tables = list(result["returns"]), []
+    for title, means, by_pair in (
+        ("return", "returns", "return_table"),
+        ("score", "scores", "table"),
+    ):
+        rows = [["run", title, *(f"vs {place}" for place in range(1, len(names) + 1))]]
+        for place, name in enumerate(names, 1):
+            figures = result[means][name], *map(result[by_pair][name].get, names)
+            rows.append([f"{place}. {name}", *map(number, figures)])
+        tables.append(table(rows))
+    return "\n\n".join(tables)
+
+
 def _infos(info: Mapping[str, float], chosen: str, most: int = 3) -> str:
     """A few of the user's numbers: first the `chosen` one, and then any of success."""
     keys = sorted(info, key=lambda key: (key != chosen, "success" not in key))[:most]

@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from everyturn import __version__
 from everyturn.cli.config import read_config, trainer_arguments, with_imports, with_pairs
-from everyturn.cli.display import number, printable, progress, report_text, say, table
+from everyturn.cli.display import printable, progress, report_text, say, table, tournament_text
 from everyturn.errors import UsageError, whole_number
 from everyturn.storage.json_text import json_text
 
@@ -64,6 +64,10 @@ Seed = Annotated[int, Option(help="The seed of the episodes.")]
 Name = Annotated[str | None, Option(help="The policy, if the run has several.")]
 Simulations = Annotated[
     int | None, Option(metavar="N", help="Search each move N times, for a run of AlphaZero.")
+]
+Explore = Annotated[
+    bool | None,
+    Option("--explore/--greedy", help="Whether policies sample. By default their runs say."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the report alone, as JSON.")]
 
@@ -231,9 +235,7 @@ def evaluate(
         str | None, Option(help="random, a run folder, mcts or mcts:SIMULATIONS.")
     ] = None,
     as_json: AsJson = False,
-    explore: Annotated[
-        bool | None, Option("--explore/--greedy", help="Greedy, except against a run.")
-    ] = None,
+    explore: Explore = None,
     exploitability: Annotated[
         bool, Option("--exploitability", help="For small OpenSpiel games.")
     ] = False,
@@ -260,7 +262,7 @@ def evaluate(
         )
         hooks = PolicySettings(hooks=_code(code, "teams", "hooks").get("hooks", ())).hooks
         if gif:
-            video.record_video(policy_set, source, args, gif, opponent, bool(explore), seed)
+            video.record_video(policy_set, source, args, gif, opponent, explore, seed)
         factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))
         report = reports.evaluate(
             policy_set, factory, episodes, opponent, explore, seed, exploitability, hooks
@@ -273,6 +275,7 @@ def tournament(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Two or more run folders.")],
     episodes: Episodes = 100,
     as_json: AsJson = False,
+    explore: Explore = None,
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
@@ -282,29 +285,16 @@ def tournament(
     from everyturn.evaluation.tournament import round_robin
 
     with contextlib.redirect_stdout(sys.stderr):
-        result = round_robin(
-            folders, episodes, env=env, seed=seed, env_args=_args(env_args), **_code(code, "teams")
-        )
-    names = list(result["scores"])
-    rows = [
-        [
-            f"{place}. {name}",
-            number(score),
-            *(number(result["table"][name].get(each)) for each in names),
-        ]
-        for place, (name, score) in enumerate(result["scores"].items(), 1)
-    ]
-    header = ["run", "score", *(f"vs {place + 1}" for place in range(len(names)))]
-    say(json_text(result, indent=1) if as_json else table([header, *rows]))
+        given = {"env": env, "env_args": _args(env_args), **_code(code, "teams")}
+        result = round_robin(folders, episodes, seed=seed, explore=explore, **given)
+    say(json_text(result, indent=1) if as_json else tournament_text(result))
 
 
 @app.command()
 def play(
     folder: Run,
     seat: Annotated[str, Option(help="Your agent: its id, or its place from 0.")] = "0",
-    explore: Annotated[
-        bool, Option("--explore", help="The policy draws its moves, as in poker.")
-    ] = False,
+    explore: Explore = None,
     seed: Annotated[int | None, Option(help="The seed of the game.")] = None,
     simulations: Simulations = None,
     env: Env = None,
@@ -324,7 +314,7 @@ def record(
     source: Annotated[str, Argument(help="A run folder, or an environment id to play at random.")],
     out: Annotated[Path, Option(help="A new folder for the Parquet files.")],
     episodes: Episodes = 100,
-    explore: Annotated[bool, Option("--explore", help="Draw actions as in training.")] = False,
+    explore: Explore = None,
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
@@ -364,15 +354,16 @@ def export(
         Path | None, Option(help="The file to write. By default DIR/policy.onnx.")
     ] = None,
     name: Name = None,
+    explore: Explore = None,
     code: Code = None,
 ) -> None:
-    """Write a run's greedy policy as one ONNX graph."""
+    """Write a run's policy as one ONNX graph."""
     from everyturn.policies.loading import load_policy
     from everyturn.storage.ownership import EXPORT
 
-    policy, out = load_policy(folder, name, **_code(code)), out or folder / EXPORT
-    ports = policy.export(out)
-    say(f"Wrote {out}\n{table(ports)}")
+    policy = load_policy(folder, name, stochastic=explore, **_code(code))
+    ports = policy.export(out := out or folder / EXPORT)
+    say(f"Wrote {out}{', which samples its actions' * policy.stochastic}\n{table(ports)}")
 
 
 @app.command()

@@ -96,7 +96,7 @@ def play_game(
     env: Any,
     args: dict[str, Any],
     seat: str,
-    explore: bool,
+    explore: bool | None,
     seed: int | None,
 ) -> None:
     machine, factory = policy_set._mapping("policy", explore), factory_of(env, args)
@@ -105,7 +105,7 @@ def play_game(
         return person if agent == you else machine(agent, spaces)
 
     with closing(
-        Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(seed), late_rewards=True)
+        Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(seed), late_rewards=False)
     ) as collector:
         if len(collector.agents) < 2:
             raise UsageError("play needs a game that declares two or more agents.")

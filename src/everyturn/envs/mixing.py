@@ -23,7 +23,7 @@ def must_mix(env: Any, envs: Envs) -> bool | None:
     if envs.single_agent or len(envs.agents) == 1 or isinstance(env, ConnectFour):
         return False
     if isinstance(env, Game):
-        return bool(getattr(env, "hidden_information", False))
+        return env.hidden_information
     if isinstance(env, Pgx):
         return env.name in _PGX_HIDING
     if hasattr(env, "new_initial_state"):

@@ -8,6 +8,7 @@ import numpy as np
 from everyturn.envs.adapters.openspiel import OpenSpielAdapter, load_game
 from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.envs.slots import SlottedEnvs
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError
 from everyturn.experience.log import Log
 from everyturn.policies.loading import SavedPolicy
@@ -16,6 +17,7 @@ from everyturn.sampling.actors import Actor, Choice, PerSpaces, PolicyMapping
 from everyturn.sampling.collector import Collector
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array
+from everyturn.spaces.masks import MASK
 
 MOST_POSITIONS = 1_000_000
 
@@ -85,8 +87,11 @@ def searcher(name: str, collector: Collector) -> PolicyMapping:
     return PerSpaces(lambda spaces: _Searcher(spaces, game, position_in, int(simulations)))
 
 
-def exploitability(policy_set: PolicySet, collector: Collector) -> float:
-    """What a player gains on average by a best response to the others: 0 at an equilibrium."""
+def exploitability(policy_set: PolicySet, collector: Collector, explore: bool | None) -> float:
+    """What a player gains on average by a best response to the others: 0 at an equilibrium.
+
+    With `explore=None`, the others act as they are served.
+    """
     adapter = _adapters(collector, "Exploitability")[0]
     game = adapter.env
     if not game.get_type().provides_information_state_string:
@@ -96,16 +101,31 @@ def exploitability(policy_set: PolicySet, collector: Collector) -> float:
         raise UsageError("Exploitability needs policies without views or memory.")
     if policy_set.simulations:
         raise UsageError("Exploitability is that of the bare network. Leave out simulations.")
-    players = [SavedPolicy(policy) for policy in trained]
-    table: dict[str, list[tuple[int, float]]] = {}
-    for key, position in _decisions(game).items():
-        seat = position.current_player()
-        odds = players[seat].probabilities(adapter.observe(position, seat), adapter.agents[seat])
-        table[key] = [(move, float(odds[move])) for move in position.legal_actions()]
+    decisions, table = _decisions(game), dict[str, list[tuple[int, float]]]()
+    for seat, (agent, policy) in enumerate(zip(adapter.agents, trained, strict=True)):
+        own = {key: each for key, each in decisions.items() if each.current_player() == seat}
+        seen = [adapter.observe(position, seat) for position in own.values()]
+        samples = policy.stochastic if explore is None else explore
+        odds = _odds(SavedPolicy(policy), agent, seen, samples)
+        for (key, position), row in zip(own.items(), odds, strict=True):
+            table[key] = [(move, float(row[move])) for move in position.legal_actions()]
 
     import pyspiel
 
     return pyspiel.nash_conv(game, table) / game.num_players()
+
+
+def _odds(player: SavedPolicy, agent: Agent, seen: list[Any], samples: bool) -> list[Array]:
+    """The probabilities [n] of the moves that `player` makes after each observation."""
+    if not samples:
+        return [np.arange(len(x[MASK])) == player.act(x, agent, explore=False) for x in seen]
+    odds = [player.probabilities(each, agent) for each in seen]
+    if any(x[MASK].sum() > 1 for x in seen) and all(np.count_nonzero(x) == 1 for x in odds):
+        raise UsageError(
+            "This policy has no probabilities for its exploring moves, so only its greedy play has "
+            "an exploitability. Give explore=False (--greedy)."
+        )
+    return odds
 
 
 def _decisions(game: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,17 @@ _RATES = ("loss_rate", "draw_rate", "win_rate")
 _Z = 1.96  # intervals hold 95%
 
 
-@generators_restored()
+class Match(NamedTuple):
+    """The episodes of an evaluation, in the order of their seeds."""
+
+    outcomes: list[EpisodeResult]
+    seats: dict[Team, list[Agent]]  # those that the policies played in turn, against an opponent
+    exploitability: float | None
+
+    def seat_in(self, outcome: EpisodeResult) -> Team:
+        return _seat(self.seats, outcome.number)
+
+
 def evaluate(
     policy_set: PolicySet,
     factory: Callable[[], Any],
@@ -43,11 +53,29 @@ def evaluate(
     exploitability: bool = False,
     hooks: Sequence[Hook] = (),
 ) -> dict[str, Any]:
+    """Play a match, and return its report. With `explore=None`, policies act as they are served."""
+    match = play_match(
+        policy_set, factory, episodes, opponent, explore, seed, exploitability, hooks
+    )
+    report = _report(match.outcomes, policy_set.teams, match.seats)
+    return report | {"exploitability": match.exploitability} if exploitability else report
+
+
+@generators_restored()
+def play_match(
+    policy_set: PolicySet,
+    factory: Callable[[], Any],
+    episodes: int,
+    opponent: Any,
+    explore: bool | None,
+    seed: int,
+    exploitability: bool = False,
+    hooks: Sequence[Hook] = (),
+) -> Match:
     episodes = whole_number("episodes", episodes, 1)
     seeds = seed_for(whole_number("seed", seed), "evaluate")
     searching = openspiel.names_mcts(opponent)
     rival = opponent if opponent is None or searching else player_of(opponent)
-    explore = isinstance(rival, PolicySet) if explore is None else explore
     own, teams, seats = policy_set.seated(explore), policy_set.teams, dict[Team, list[Agent]]()
 
     seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, collector.size))
@@ -65,8 +93,8 @@ def evaluate(
     def episode_seed(number: int) -> int:
         return int(_below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
 
-    # Late rewards change no return, and spare the warning about them.
-    options: Any = {"late_rewards": True, "keep_infos": False, "episode_seed": episode_seed}
+    # A return counts a late reward either way, and no step needs it here.
+    options: Any = {"late_rewards": False, "keep_infos": False, "episode_seed": episode_seed}
     options["hooks"] = hooks
     with closing(
         Collector(factory, matchmaker, math.isqrt(min(episodes, 256)), seeds, **options)
@@ -78,13 +106,8 @@ def evaluate(
                 if searching
                 else mapping_of(rival, "opponent", explore)
             )
-        extra = (
-            {"exploitability": openspiel.exploitability(policy_set, collector)}
-            if exploitability
-            else {}
-        )
-        outcomes = _play(collector, episodes)
-    return _report(outcomes, teams, seats) | extra
+        gain = openspiel.exploitability(policy_set, collector, explore) if exploitability else None
+        return Match(_play(collector, episodes), seats, gain)
 
 
 def seats_against_opponent(

@@ -1,20 +1,23 @@
 """Round robins between trained runs."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from everyturn.envs.ids import EnvSource, factory_of
-from everyturn.errors import UsageError
+from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation.generators import generators_restored
-from everyturn.evaluation.reports import evaluate
+from everyturn.evaluation.reports import Match, play_match
+from everyturn.evaluation.survey import survey
 from everyturn.experience.teams import Teams
 from everyturn.policies import config_io
 from everyturn.policies.policy_set import PolicySet, load_policy_set, player_of
 from everyturn.policies.saved_env import saved_env
+from everyturn.policies.scoring import score, team_returns
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 
 
@@ -31,12 +34,15 @@ def round_robin(
     env_to_module: Any = None,
     module_to_env: Any = None,
     algorithm: Any = None,
+    explore: bool | None = None,
 ) -> dict[str, Any]:
-    """Play `episodes` episodes between each pair of `runs`, and return their scores.
+    """Play `episodes` episodes between each pair of `runs`, and rank them by their returns.
 
-    `runs` is a list or a dict of run folders or loaded policies. In the result, `table[a][b]` is
-    a's mean score against b, with 1 for a win and 0.5 for a draw. `scores` has each run's mean over
-    its opponents, best first.
+    `runs` is a list or a dict of run folders or loaded policies. In the result,
+    `return_table[a][b]` is a's mean return in its games with b, and `table[a][b]` is its mean
+    score, with 1 for a win and 0.5 for a draw. `returns` and `scores` have the mean of each run's
+    row, from the highest return down. See [a round robin](multi-agent.md#a-round-robin).
+    `explore` is that of `Trainer.evaluate`.
 
     By default the environment is that of the first folder, and the teams are those that the runs
     were trained with. `env` and `teams` replace them. Pass your own `model`, connectors and
@@ -51,7 +57,7 @@ def round_robin(
     }
     entrants = {name: _entrant(run, code) for name, run in named.items()}
     if len(entrants) < 2:
-        raise UsageError("A round robin needs two or more different trained runs.")
+        raise UsageError("A round robin needs two or more trained runs.")
     for name in (
         name for name, policy_set in entrants.items() if not isinstance(policy_set, PolicySet)
     ):
@@ -62,19 +68,63 @@ def round_robin(
         raise UsageError("A round robin between loaded policies needs env=.")
     factory = factory_of(env, env_args)
     sides = _common_teams(entrants) if teams is None else Teams(teams)
+    if sides.given and len(sides.among(survey(factory).agents)) == 1:
+        sides = Teams()  # the runs meet as partners
+    each_way = math.ceil(whole_number("episodes", episodes, 1) / 2)
+
+    def play(one: str, other: str | None) -> Match:
+        own, rival = entrants[one].in_teams(sides), None if other is None else entrants[other]
+        return play_match(own, factory, each_way, rival, explore, seed)
+
     table: dict[str, dict[str, float]] = {name: {} for name in entrants}
+    return_table: dict[str, dict[str, float]] = {name: {} for name in entrants}
     for one, other in combinations(entrants, 2):
-        report = evaluate(
-            entrants[one].in_teams(sides), factory, episodes, entrants[other], seed=seed
-        )
-        table[one][other] = report["win_rate"] + report["draw_rate"] / 2
-        table[other][one] = 1 - table[one][other]
-    scores = {name: fmean(row.values()) for name, row in table.items()}
+        # Each faces the other on the same seeds, so that their order in the list decides nothing.
+        first, second = (_figures(play(*x), sides) for x in ((one, other), (other, one)))
+        for a, b, mine, theirs in ((one, other, first, second), (other, one, second, first)):
+            table[a][b] = 0.5 + (mine.score - theirs.score) / 2
+            return_table[a][b] = (mine.own_return + theirs.rivals_return) / 2
+    for name, entrant in entrants.items():
+        # Two partners get one return, so only this game tells which of them is the better.
+        return_table[name][name] = _return_alone(play(name, None), entrant.in_teams(sides))
+    scores, returns = (
+        {name: fmean(row.values()) for name, row in each.items()} for each in (table, return_table)
+    )
+    ranked = sorted(entrants, key=lambda name: (-round(returns[name], 9), -scores[name]))
     return {
-        "episodes": episodes,
+        "episodes": 2 * each_way,
         "table": table,
-        "scores": dict(sorted(scores.items(), key=lambda pair: -pair[1])),
+        "scores": {name: scores[name] for name in ranked},
+        "return_table": return_table,
+        "returns": {name: returns[name] for name in ranked},
     }
+
+
+class _Figures(NamedTuple):
+    """Means over a match in which one run plays each team in turn, and its rival all the others."""
+
+    score: float
+    own_return: float
+    rivals_return: float
+
+
+def _figures(match: Match, teams: Teams) -> _Figures:
+    rows = []
+    for outcome in match.outcomes:
+        returns = team_returns(outcome.returns, teams)
+        own = returns.pop(match.seat_in(outcome), 0.0)
+        others = list(returns.values()) or [0.0]
+        rows.append((score(own, others), own, fmean(others)))
+    return _Figures(*map(fmean, zip(*rows, strict=True)))
+
+
+def _return_alone(match: Match, entrant: PolicySet) -> float:
+    """The mean return of its teams, in a match with no opponent."""
+    means = []
+    for outcome in match.outcomes:
+        returns = team_returns(outcome.returns, entrant.teams)
+        means.append(fmean([returns.get(x, 0.0) for x in entrant.seats(outcome.returns)] or [0.0]))
+    return fmean(means)
 
 
 def _common_teams(entrants: Mapping[str, PolicySet]) -> Teams:
@@ -102,11 +152,13 @@ def _is_folder(run: Any) -> bool:
 
 def _named(runs: Sequence[Any]) -> dict[str, Any]:
     """Each run by how it prints. Loaded policies that print alike go by their place."""
-    alike = Counter(map(str, runs))
-    return {
-        str(run) if _is_folder(run) or alike[str(run)] == 1 else f"policy_{place}": run
-        for place, run in enumerate(runs)
-    }
+    alike, named = Counter(map(str, runs)), dict[str, Any]()
+    for place, run in enumerate(runs):
+        name = str(run) if _is_folder(run) or alike[str(run)] == 1 else f"policy_{place}"
+        while name in named:
+            name += "'"
+        named[name] = run
+    return named
 
 
 def _entrant(run: Any, code: Mapping[str, Any]) -> Any:

@@ -28,7 +28,7 @@ def record_video(
     args: Mapping[str, Any],
     path: Path,
     opponent: Any,
-    explore: bool,
+    explore: bool | None,
     seed: int,
 ) -> None:
     """With an opponent, the run plays its first team. It needs `render_mode="rgb_array"`."""
@@ -51,7 +51,7 @@ def record_video(
         return (others if opposes else own)(agent, spaces)
 
     seeds = seed_for(seed, "film")
-    with closing(Collector(factory, lambda *_: mapping, 1, seeds, late_rewards=True)) as collector:
+    with closing(Collector(factory, lambda *_: mapping, 1, seeds, late_rewards=False)) as collector:
         if opponent is not None:
             seat = next(iter(seats_against_opponent(policy_set, collector, factory)))
         if openspiel.names_mcts(opponent):

@@ -1,7 +1,6 @@
-"""A policy's greedy choice as one ONNX graph, from raw observations to finished actions."""
+"""A policy's choice as one ONNX graph, from raw observations to finished actions."""
 
 import contextlib
-import copy
 import io
 import logging
 import warnings
@@ -18,13 +17,14 @@ from torch import Tensor, nn
 from everyturn.connectors.identity import AGENT_ONE_HOT, ObserveId
 from everyturn.errors import UsageError, require
 from everyturn.experience.columns import STATE_IN, STATE_OUT
-from everyturn.models.acting import Decision, Inference
 from everyturn.models.batches import CPU
+from everyturn.models.graph_acting import GraphDecision, GraphInference
+from everyturn.models.modules import copy_of
 from everyturn.models.padded import ANY, Padded, padded_leaves
 from everyturn.models.policy import Policy
 from everyturn.models.tracing import ROWS, Traced, torch_dtype
 from everyturn.spaces.changing import changing
-from everyturn.spaces.layout import Array, Layout, Leaf, Tree, dotted, leaf_name, objects, tree_map
+from everyturn.spaces.layout import Array, Layout, Leaf, dotted, leaf_name, objects
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import replacing
 
@@ -52,30 +52,20 @@ class _Unknown:
     __eq__ = __hash__ = __str__ = __bool__ = __getitem__ = _refuse
 
 
-class _Tracing(Inference):
-    """Runs the policy's own actor on stand-ins for arrays."""
-
-    tracing = True
-
-    def tensors(self, arrays: Tree) -> Tree:
-        return tree_map(lambda leaf: getattr(leaf, "tensor", leaf), arrays)
-
-    def array(self, values: Any) -> Any:
-        return Traced(values) if isinstance(values, Tensor) else values
-
-
-class _Greedy(nn.Module):
+class _Graph(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network = copy.deepcopy(policy.network)  # a live one stays where it is
-        self._inference = _Tracing(policy.algorithm, self.network, policy.encoder, policy.actions)
+        self.network = copy_of(policy.network)  # a live one stays where it is
+        self._inference = GraphInference(
+            policy.algorithm, self.network, policy.encoder, policy.actions
+        )
         self._inference.place(CPU)
         self._policy, masks = policy, policy.spaces.masks
         columns = {"obs": policy.spaces.obs.space, **policy.reader.spaces()}
         if policy.masked and not masks.in_obs:
             columns[MASK] = spaces.Box(0, 1, (masks.width,), np.bool_)
         if any(isinstance(each, ObserveId) for each in policy.pipelines.env_to_module):
-            columns[AGENT_ONE_HOT] = policy.columns[AGENT_ONE_HOT]
+            columns[AGENT_ONE_HOT] = spaces.Box(0, 1, (len(policy.probe.agents),))
         self._layouts = {name: Layout(space) for name, space in columns.items()}
         outputs = {"action": policy.spaces.actions}
         # A view of actions holds them in the model's units, so the caller needs those too.
@@ -122,7 +112,8 @@ class _Greedy(nn.Module):
             always = parts[0][:, :1] | True
             seen[MASK] = np.concatenate([*parts, always], axis=1)[:, self._mask_places]
         seen = policy.pipelines.for_model(seen | {"agent_id": objects([_Unknown()] * ROWS)})
-        decision = Decision(self._inference, seen, ROWS, None, False, policy.scheduled)
+        rows = tensors[0].shape[0] if tensors else ROWS
+        decision = GraphDecision(self._inference, seen, rows, policy.stochastic, policy.scheduled)
         (sampled, extras), layout = decision._made(), policy.spaces.actions
         sent = layout.split(policy.pipelines.for_env(seen, layout.join(sampled)))
         found: list[Any] = [
@@ -169,7 +160,12 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
         raise UsageError(
             f"Policy {policy.name!r} has an empty action, so there is nothing to export."
         )
-    graph = _Greedy(policy).eval()
+    if policy.masked is None and policy.spaces.masks.width and not policy.spaces.masks.in_obs:
+        raise UsageError(
+            f"Policy {policy.name!r} has seen no step yet, so it cannot know whether its graph "
+            f"needs an {MASK} from the info. Train it first. One step is enough, as in train(1)."
+        )
+    graph = _Graph(policy).eval()
     examples = tuple(
         torch.ones(_sides(leaf, ROWS, 3), dtype=torch_dtype(leaf.dtype))
         for leaf in graph.inputs.values()
@@ -197,8 +193,8 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
         where = "".join(f"{note} " for note in getattr(error, "__notes__", ()))
         raise UsageError(
             f"Policy {policy.name!r} cannot be exported: {error.__cause__ or error!s:.500}. {where}"
-            f"Your own connectors, and {type(policy.algorithm).__name__}.actor when it does not "
-            "explore, must be plain array arithmetic, and your model one that torch.onnx exports."
+            f"Your own connectors and {type(policy.algorithm).__name__}.actor must be plain array "
+            "arithmetic, and your model one that torch.onnx exports."
         ) from error
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths

@@ -1,8 +1,9 @@
 """A trained policy on its own, with no environment."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -25,6 +26,22 @@ from everyturn.storage.files import FilePath
 from everyturn.storage.ownership import exporting
 
 Infos: TypeAlias = Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _all_or_nothing(method: _Method) -> _Method:
+    """A call that raises leaves the policy with the sizes and the histories that it had."""
+
+    @functools.wraps(method)
+    def guarded(self: "SavedPolicy", /, *arguments: Any, **keywords: Any) -> Any:
+        before = self._actor, self._histories, self._scratch
+        try:
+            return method(self, *arguments, **keywords)
+        except BaseException:
+            self._actor, self._histories, self._scratch = before
+            raise
+
+    return cast(_Method, guarded)
 
 
 def load_policy(
@@ -36,10 +53,12 @@ def load_policy(
     module_to_env: Any = None,
     algorithm: Any = None,
     seed: int | None = None,
+    stochastic: bool | None = None,
 ) -> "SavedPolicy":
     """Load the policy of a saved run.
 
-    `name` picks one of several policies, and `seed` seeds its exploration. If the model, the
+    `name` picks one of several policies, and `seed` seeds its draws. `stochastic` replaces the
+    run's choice of [whether it samples](serving.md#greedy-or-stochastic). If the model, the
     connectors or the algorithm were your own code, pass them again. For an algorithm, its class is
     enough, and it gets the stored settings.
     """
@@ -50,6 +69,9 @@ def load_policy(
             f"{folder} has the policies {list(policies)}. Pick one with name= (or --name)."
         )
     (policy,) = policies.values()
+    if stochastic not in (None, True, False):
+        raise UsageError(f"stochastic is True, False or None, not {stochastic!r:.60}.")
+    policy.stochastic = policy.stochastic if stochastic is None else bool(stochastic)
     return SavedPolicy(policy, seed, Path(folder).expanduser().absolute())
 
 
@@ -75,6 +97,11 @@ class SavedPolicy:
     def __repr__(self) -> str:
         return f"Policy {self._actor.name!r} for {self._actor.spaces}"
 
+    @property
+    def stochastic(self) -> bool:
+        """Whether the policy [samples its actions](serving.md#greedy-or-stochastic) by default."""
+        return self._policy.stochastic
+
     def reset(self, agent_id: Agent = None) -> None:
         """Forget the history of one agent, or by default of all agents.
 
@@ -86,16 +113,18 @@ class SavedPolicy:
         else:
             self._histories.heads.pop(agent_id, None)
 
+    @_all_or_nothing
     def act(
         self,
         obs: Tree,
         agent_id: Agent = None,
         reward: float = 0.0,
         info: Mapping[str, Any] | None = None,
-        explore: bool = False,
+        explore: bool | None = None,
     ) -> Tree:
-        """Return the greedy action, or with `explore` an action that is sampled as in training.
+        """Return an action: the greedy one, or a sampled one if the policy is `stochastic`.
 
+        `explore=True` samples as in training, and `explore=False` is greedy, whatever the policy.
         `reward` is the sum of the agent's rewards since its last action, and only views read it. If
         the observation has no `action_mask`, pass the mask in `info`.
         """
@@ -103,13 +132,14 @@ class SavedPolicy:
         sent = self._act(self._histories, self._histories.observe(agents, *given), explore)
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
+    @_all_or_nothing
     def act_batch(
         self,
         obs: Tree,
         agent_ids: Sequence[Agent] | None = None,
         rewards: Any = None,
         infos: Infos = None,
-        explore: bool = False,
+        explore: bool | None = None,
     ) -> Tree:
         """Return the actions for [a batch](serving.md) of N observations, as `act` does for one.
 
@@ -121,6 +151,7 @@ class SavedPolicy:
         actions = self._actor.spaces.actions
         return actions.join(self._act(histories, rows, explore) if len(rows) else actions.zeros(0))
 
+    @_all_or_nothing
     def values(
         self,
         obs: Tree,
@@ -140,9 +171,18 @@ class SavedPolicy:
         found: Array = self._with_room(writer, lambda actor: actor.values(writer.log, rows))
         return found * self._policy.reward_scale()
 
-    def _act(self, histories: Histories, rows: Array, explore: bool) -> Any:
-        self._actor.explore = explore
-        return self._with_room(histories.writer, lambda _: histories.writer.act(rows, self._rng))
+    def _act(self, histories: Histories, rows: Array, explore: bool | None) -> Any:
+        """Answer the `rows` that were just observed, or else take them back."""
+        explore = self.stochastic if explore is None else explore
+        self._actor.explore, writer = explore, histories.writer
+        draws = explore and self._rng.bit_generator.state
+        try:
+            return self._with_room(writer, lambda _: writer.act(rows, self._rng))
+        except BaseException:
+            histories.undo()
+            if draws:
+                self._rng.bit_generator.state = draws
+            raise
 
     def _with_room(self, writer: LogWriter, use: Callable[[Any], Any]) -> Any:
         """`use` its actor, or one whose pointers reach all items if it has no masks."""
@@ -184,6 +224,7 @@ class SavedPolicy:
         if changed:
             self.reset()
 
+    @_all_or_nothing
     def probabilities(
         self,
         obs: Tree,
@@ -193,7 +234,8 @@ class SavedPolicy:
     ) -> Array:
         """Return the probability of each action of a `Discrete` space.
 
-        DQN gives its greedy action the probability 1. The call adds nothing to the history.
+        They are those with which `explore=True` samples, except that DQN gives its greedy action
+        the probability 1. The call adds nothing to the history.
         """
         if not isinstance(self.action_space, spaces.Discrete):
             raise UsageError(
@@ -223,11 +265,11 @@ class SavedPolicy:
 
         Each part of the result has a first axis of length N.
         """
-        actor = self._policy.variant(self._policy.name, explore=False)
+        actor = self._policy.variant(self._policy.name, self.stochastic)
         return actor.search(positions_of(positions), self._rng, simulations)
 
     def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
-        """Write the greedy policy to `path` as an [ONNX graph](export.md).
+        """Write the policy to `path` as an [ONNX graph](export.md), which acts as `act` does.
 
         The result lists the direction, name, dtype and shape of each input and output.
         """
@@ -301,5 +343,5 @@ class SavedPolicy:
             )
         return Observations(spaces, paid, columns, masks), paid
 
-    def _mapping(self, name: str, explore: bool) -> PolicyMapping:
+    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
         return self._policy_set._mapping(name, explore)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from everyturn.connectors.pipelines import LISTS
 from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, suggest
-from everyturn.experience.teams import Team, Teams
+from everyturn.experience.teams import ALL, Team, Teams
 from everyturn.experience.views import View
 from everyturn.models.searching import CANNOT_SEARCH
 from everyturn.policies import config_io
@@ -21,6 +22,7 @@ from everyturn.sampling.runner import mapping_of
 from everyturn.search.gumbel import checked_simulations
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
+from everyturn.storage.codec import UserCode
 from everyturn.storage.files import FilePath
 
 TRAINED = "trained"
@@ -92,22 +94,26 @@ class PolicySet:
         other.simulations = checked_simulations(simulations)
         return other
 
-    def _mapping(self, name: str, explore: bool) -> PolicyMapping:
-        """The trained policies play every agent, as actors called `name`."""
+    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
+        """The trained policies play every agent, as actors called `name`.
+
+        With `explore=None`, each acts as it is served.
+        """
         variants: dict[tuple[TrainedPolicy, str], Actor] = {}
 
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
             policy = self.trained_for(agent, spaces)
             if (key := (policy, spaces.key)) not in variants:
-                variants[key] = policy.resized(spaces).variant(name, explore, self.simulations)
+                samples = policy.stochastic if explore is None else explore
+                variants[key] = policy.resized(spaces).variant(name, samples, self.simulations)
             return variants[key]
 
         return mapping
 
-    def seated(self, explore: bool) -> PolicyMapping:
+    def seated(self, explore: bool | None) -> PolicyMapping:
         """As in training: frozen players keep their agents. The other actors are called TRAINED."""
         trained = self._mapping(TRAINED, explore)
-        frozen = functools.cache(lambda name: mapping_of(self.player(name), "frozen"))
+        frozen = functools.cache(lambda name: mapping_of(self.player(name), "frozen", explore))
 
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
             name = self.assigned(agent)
@@ -133,7 +139,10 @@ class PolicySet:
             name: each.record() if isinstance(each, PolicySet) else config_io.plain(each)
             for name, each in self.frozen.items()
         }
-        policies = {name: policy.record() for name, policy in self.policies.items()}
+        policies = {
+            name: policy.record() | {"stochastic": policy.stochastic}
+            for name, policy in self.policies.items()
+        }
         policies = stored_once(policies, self.policies)
         record = {"policies": policies, "frozen": frozen, "assign": self.patterns}
         return (
@@ -141,7 +150,7 @@ class PolicySet:
         )
 
     def _stored_teams(self) -> Any:
-        return self.teams.listed or self.teams.function
+        return ALL if self.teams.everyone else self.teams.listed or self.teams.function
 
     @staticmethod
     def restored(
@@ -158,8 +167,8 @@ class PolicySet:
             if only in (None, name)
         }
         teams = _restored_teams(record.get("teams"))
-        for policy in policies.values():
-            policy.teams = teams
+        for name, policy in policies.items():
+            policy.teams, policy.stochastic = teams, records[name]["stochastic"]
         if only is not None:
             return PolicySet(policies, {}, {}, teams)
         require_distinct(records, policies)
@@ -205,6 +214,8 @@ def player_of(source: Any) -> Any:
         raise UsageError(
             f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
             "folder, a loaded policy, or a function (agent_id, obs) -> action."
+            + " For a table of actions, give a function that looks them up. For an algorithm, give "
+            "an object such as et.PPO(lr=3e-4)." * isinstance(source, Mapping)
         )
     return player
 
@@ -222,9 +233,9 @@ def settings_for(name: str, settings: Mapping[str, Any], names: list[str]) -> di
 
 def by_policy(key: str, value: Any, names: list[str]) -> bool:
     """Whether a setting is a dict by policy. Its shape tells, since not all names may be known."""
-    if not (isinstance(value, Mapping) and value):
+    if not (isinstance(value, Mapping) and value) or isinstance(value, UserCode):
         return False
-    if set(value) <= set(names):
+    if set(value) <= set(names) and not (key == "views" and any(value.values())):
         return True
     if key == "pointer":
         return any(isinstance(each, Mapping) for each in value.values())
@@ -233,4 +244,4 @@ def by_policy(key: str, value: Any, names: list[str]) -> bool:
             part for each in value.values() if isinstance(each, Mapping) for part in each.values()
         )
         return any(isinstance(part, View | Mapping) for part in inner)
-    return not value.keys() & {"connector", config_io.USER_CODE} and key != "algorithm"
+    return key != "algorithm" and not (key in LISTS and isinstance(value.get("connector"), str))

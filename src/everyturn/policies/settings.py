@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, StrictBool
 
+from everyturn.experience.rules import LATE_REWARDS
 from everyturn.experience.teams import Teams
 from everyturn.learning.settings import Count, Settings, Whole
 from everyturn.policies.league import League
@@ -37,9 +38,10 @@ class PolicySettings(Settings):
     """The random seed. On the CPU, the same seed gives the same result, unless `max_lag` is above
     0.
     """
-    late_rewards: bool = False
-    """If true, a finished agent's last step stays open until the episode ends, so that rewards that
-    come later still reach it.
+    late_rewards: StrictBool | Whole = LATE_REWARDS
+    """For how many steps after an agent's end its [last step stays
+    open](multi-agent.md#agents-that-leave) for rewards. A later reward is an error. `True` waits
+    until the episode ends, and `False` trains on no reward after an agent's end.
     """
     assign: dict[Any, str] | Callable[[Any], str] | None = None
     """The mapping from agents to policies. It is a dict from shell-style patterns of agent ids to
@@ -47,7 +49,8 @@ class PolicySettings(Settings):
     """
     teams: Annotated[Any, BeforeValidator(_teams)] = None
     """The [agents that win together](teams.md). Give lists of agent ids, or a function from an
-    agent id to its team's name. By default each agent is a team of its own.
+    agent id to its team's name. With "all", all agents are one team. By default each agent is a
+    team of its own.
     """
     league: Annotated[League | None, BeforeValidator(_league)] = None
     """With `True` or an `et.League`, the learner plays against earlier snapshots of itself."""

@@ -17,6 +17,7 @@ from everyturn.experience.columns import GLOBAL_STATE
 from everyturn.experience.teams import Teams
 from everyturn.learning.algorithm import data_of
 from everyturn.models.batches import CPU
+from everyturn.models.networks import StochasticNetwork
 from everyturn.policies import config_io
 from everyturn.policies.config_io import storable
 from everyturn.policies.league import SnapshotPool
@@ -28,6 +29,7 @@ from everyturn.sampling.collector import Collector
 from everyturn.sampling.runner import mapping_of
 from everyturn.search.simulator import GameSpec
 from everyturn.spaces.agent import AgentSpaces
+from everyturn.storage.codec import UserCode
 from everyturn.storage.json_text import labels
 
 SHARED = "policy"
@@ -48,7 +50,7 @@ class TrainingSet(PolicySet):
         }
         self.data = {name: data_of(each) for name, each in self.algorithms.items()}
         frozen = {
-            name: each if isinstance(each, Mapping) else player_of(each)
+            name: each if _is_stored_player(each) else player_of(each)
             for name, each in players.items()
             if name not in self.algorithms
         }
@@ -63,11 +65,11 @@ class TrainingSet(PolicySet):
         self._choose = assign if callable(assign) else None
         self._by_spaces: dict[str, str] | None = {} if assign is None else None
         self._names = list(players) if self.named else list(self.patterns.values())
-        self._frozen_mappings = {name: mapping_of(self.player(name), name) for name in frozen}
+        self._frozen_mappings = {name: mapping_of(self.player(name), name, None) for name in frozen}
         self.owners = Owners()
         self.agents: list[Agent] = []  # those that the environment declares
         self._played: dict[Agent, str] = {}  # the policy or frozen player of each of them
-        self.state_width, self._closed = 0, False
+        self.state_width, self._closed, self._watching = 0, False, False
         self.game: GameSpec | None = None
         self._must_mix: bool | None = False
         self.model_version = MODEL_VERSION  # of new policies
@@ -141,6 +143,13 @@ class TrainingSet(PolicySet):
         other._closed = True
         return other
 
+    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
+        """An agent that training has not met gets a policy that training never sees."""
+        scratch = copy.copy(self)
+        scratch.policies, scratch._by_spaces = dict(self.policies), copy.copy(self._by_spaces)
+        scratch._watching = True
+        return PolicySet._mapping(scratch, name, explore)
+
     def trained_for(self, agent: Agent, spaces: AgentSpaces) -> TrainedPolicy:
         if self._closed:
             return super().trained_for(agent, spaces)
@@ -178,10 +187,11 @@ class TrainingSet(PolicySet):
     def build(self, name: str, spaces: AgentSpaces, probe: Probe) -> TrainedPolicy:
         if len(self.policies) >= _MOST_POLICIES:
             raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
-        parts = self._spec(name), self.state_width, self.owners, probe, self.settings.seed
+        owners = None if self._watching else self.owners
+        parts = self._spec(name), self.state_width, owners, probe, self.settings.seed
         policy = TrainedPolicy(name, spaces, *parts, self.game)
         policy.inference.place(self._device)
-        policy.teams = self.teams
+        policy.teams, policy.masked, policy.stochastic = self.teams, None, self._samples(policy)
         self.policies[name] = policy
         if self._by_spaces is not None:
             self._by_spaces[spaces.key] = name
@@ -190,6 +200,19 @@ class TrainingSet(PolicySet):
     def settle_sampling(self, must_mix: bool | None) -> None:
         """Decide which policies sample when served. `must_mix` is that of the environments."""
         self._must_mix = must_mix
+        for policy in self.policies.values():
+            policy.stochastic = self._samples(policy)
+
+    def _samples(self, policy: TrainedPolicy) -> bool:
+        """The user decides, or else the game, or else the algorithm."""
+        given = self.settings.stochastic
+        if (given := given.get(policy.name) if isinstance(given, dict) else given) is not None:
+            return given
+        mixes = bool(policy.algorithm.mixes())
+        if self._must_mix is None:
+            return mixes
+        # The random moves with which a network of values explores are no strategy.
+        return self._must_mix and (mixes or isinstance(policy.network, StochasticNetwork))
 
     def _restore_snapshot(self, name: str, state: Any) -> TrainedPolicy:
         live = self.policies[name]
@@ -203,7 +226,7 @@ class TrainingSet(PolicySet):
 
     def declare(self, agents: Mapping[Agent, AgentSpaces], complete: bool = False) -> None:
         """Meet some or all of the agents, so that mistakes show before training starts."""
-        self.agents = list(agents) if complete else []
+        self.agents, resumed = list(agents) if complete else [], bool(self.policies)
         if self._by_spaces is not None and self.policies:
             for agent, spaces in agents.items():  # a loaded run must fit the environment
                 if not (policy := PolicySet.trained_for(self, agent, spaces)).spaces.fits(spaces):
@@ -226,19 +249,28 @@ class TrainingSet(PolicySet):
                 self._played[agent] = self._name(agent, spaces)
             if self._choose:  # a saved run cannot call it
                 self.patterns[storable(agent)] = self._choose(agent)
-        ids, exact = list(map(str, self.agents)), set(map(storable, self.agents))
-        for pattern in self.patterns if ids and self.settings.assign else ():
-            text = str(pattern)
-            if not (pattern in exact or text in ids or any(fnmatchcase(x, text) for x in ids)):
-                warnings.warn(
-                    f"The pattern {pattern!r} of policy {self.patterns[pattern]!r} matches none of "
-                    f"the environment's agents. {suggest(pattern, ids)}",
-                    stacklevel=4,
-                )
+        if self.agents and self.settings.assign:
+            self._require_patterns_used(resumed)
         if self.policies and (self.agents or self._names):
             self._require_policies_for_settings()
         if self.pool:
             self._require_seats()
+
+    def _require_patterns_used(self, resumed: bool) -> None:
+        ids, exact = list(map(str, self.agents)), set(map(storable, self.agents))
+        for pattern, name in self.patterns.items():
+            text = str(pattern)
+            if pattern in exact or text in ids or any(fnmatchcase(x, text) for x in ids):
+                continue
+            problem = (
+                f"The pattern {pattern!r} of policy {name!r} matches none of the environment's "
+                f"agents. {suggest(pattern, ids)}"
+            )
+            if not resumed:
+                raise UsageError(
+                    f"{problem} For an agent that is not declared, give assign= as a function."
+                )
+            warnings.warn(problem, stacklevel=5)  # a stored run goes on, even with fewer agents
 
     def joint_teams(self) -> list[dict[Agent, TrainedPolicy]]:
         """For each team, its declared members that learn from joint steps, with their policies.
@@ -258,7 +290,7 @@ class TrainingSet(PolicySet):
 
     def _require_policies_for_settings(self) -> None:
         names = [*self._names, *self.policies]
-        for key in _BY_POLICY:
+        for key in (*_BY_POLICY, "stochastic"):
             if by_policy(key, value := getattr(self.settings, key), names):
                 for name in (name for name in value if name not in names):
                     raise UsageError(
@@ -268,7 +300,8 @@ class TrainingSet(PolicySet):
 
     def _stored_teams(self) -> Any:
         """A saved run cannot call a function, so it keeps the answers for the declared agents."""
-        return self.teams.listed or self.teams.among(self.agents) or self.teams.function
+        answers = self.teams.function and self.teams.among(self.agents)
+        return answers or super()._stored_teams()
 
     def _require_seats(self) -> None:
         teams, seats = self.teams.among(self.agents), self.seats(self.agents)
@@ -294,3 +327,9 @@ class TrainingSet(PolicySet):
             if name not in self.policies:
                 self.build(name, spaces_in(record), probe_in(record))
             self.policies[name].set_state(record["state"])
+
+
+def _is_stored_player(player: Any) -> bool:
+    """Whether it is a checkpoint's form of a frozen run or function."""
+    keys = player.keys() if isinstance(player, Mapping) else set()
+    return keys >= {"policies", "frozen", "assign"} or isinstance(player, UserCode)
