@@ -188,7 +188,11 @@ class Saver:
         if self._best and time.monotonic() > self._best_due:
             self._write_best()
         if self.folder and time.monotonic() > self._checkpoint_due:
-            self.checkpoint()
+            try:
+                self.checkpoint()
+            except UsageError:
+                if self._learners.whole:  # or else the next round replaces the lost learner
+                    raise
 
     def checkpoint(self) -> None:
         if not self.folder:

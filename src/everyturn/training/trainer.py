@@ -19,6 +19,7 @@ from everyturn.errors import UsageError, noted, suggest, whole_number
 from everyturn.evaluation import reports
 from everyturn.evaluation.generators import generators_restored
 from everyturn.evaluation.survey import declared, require_members, survey
+from everyturn.experience.rules import LATE_REWARDS
 from everyturn.experience.views import View
 from everyturn.learning.algorithm import Algorithm
 from everyturn.policies.league import League
@@ -82,7 +83,7 @@ class Trainer:
         env_args: Mapping[str, Any] = {},
         num_envs: int | None = None,
         seed: int = 0,
-        late_rewards: bool = False,
+        late_rewards: bool | int = LATE_REWARDS,
         processes: int = 0,
         hooks: Hook | Sequence[Hook] = (),
         assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
@@ -378,7 +379,8 @@ class Trainer:
                             stop |= bool(callback and callback(self, row))
                     finally:
                         stop |= self._score.reached(score := self._score.of(row))
-                        saver.add_row(row, score, stop)
+                        pool = self._policy_set.pool
+                        saver.add_row(pool.logged(row) if pool else row, score, stop)
                     self._score.require_in(row)
                 saver.checkpoint_if_due()
         self._score.warn_if_unseen()
