@@ -5,7 +5,6 @@ A golden value changes only where it was wrong.
 
 import copy
 import json
-import re
 import shutil
 import tomllib
 from pathlib import Path
@@ -24,8 +23,6 @@ from tests.release.golden import (
     plain,
     stored,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
 
 ROLLOUTS = stored(FIRST, "rollouts")
 DATASETS, RUNS = (
@@ -85,6 +82,8 @@ def test_a_stored_run_resumes_with_its_settings_and_learns_the_same(folder):
     if dataset := then["settings"]["dataset"]:
         then["settings"]["dataset"] = str(Path(dataset).resolve())
     check(now, then)
+    if not checkpoints.run_of(folder).exact:
+        pinned = checkpoints.inexact(pinned)
     if folder == "dqn-prioritized":  # the release's mean was shrunk by the importance weights
         now, then = (each["after"]["policies"]["policy"].pop("q") for each in (found, pinned))
         assert now > then
@@ -163,15 +162,13 @@ def test_a_copy_of_a_config_that_shipped_starts_a_run_with_its_settings(path, cl
 
 
 def test_every_public_name_argument_and_flag_remains(tmp_path):
-    found = set(interface.lines(tmp_path))
-    for release in RELEASES:
-        pinned = (SAMPLES / release / "interface.txt").read_text().splitlines()
-        assert [line for line in pinned if defaults.CHANGED.get(line, line) not in found] == []
-    assert not found & defaults.CHANGED.keys()
+    texts = ((SAMPLES / release / "interface.txt").read_text() for release in RELEASES)
+    pinned, found = set("".join(texts).splitlines()), set(interface.lines(tmp_path))
+    assert pinned - found == {change.then for change in defaults.CHANGES}
+    assert {change.now for change in defaults.CHANGES if change.now} <= found
     assert issubclass(et.UsageError, ValueError)
 
 
-@pytest.mark.parametrize("line", defaults.CHANGED)
-def test_the_changelog_gives_the_old_value_of_a_changed_default(line):
-    setting = re.search(r"[\w-]+=.*?(?=\)?$)", line)[0]
-    assert setting in (SAMPLES.parents[1] / "CHANGELOG.md").read_text().replace('"', "'")
+def test_the_changelog_says_how_to_undo_each_changed_default():
+    changelog = (SAMPLES.parents[1] / "CHANGELOG.md").read_text()
+    assert [change for change in defaults.CHANGES if change.undone_by not in changelog] == []

@@ -18,6 +18,7 @@ from tests.schedules import row_of
 PPO = {"hidden": (8,), "rollout_steps": 16, "epochs": 2, "lr": 0.01}
 REPLAY = {"hidden": (8,), "batch_size": 8, "learning_starts": 16, "lr": 0.01}
 SEARCH = {"width": 8, "blocks": 1, "simulations": 4, "batch_size": 8, "train_every": 32}
+BC = et.BC(hidden=(8,), batch_size=16)
 SPREAD = "pettingzoo:mpe/simple_spread-v4"
 TAG = "pettingzoo:mpe/simple_tag-v4"
 TWO = {"N": 2, "max_cycles": 10}
@@ -78,9 +79,8 @@ _FIRST = {
     ),
     "central-critic": Run(SPREAD, et.PPO(**PPO, central_critic=True), {"env_args": TWO}),
     "own-model": Run("CartPole-v1", et.PPO(**PPO), code={"model": Features}),
-    "bc": Run(
-        "CartPole-v1", et.BC(hidden=(8,), batch_size=16), {"dataset": "dataset-single-agent"}
-    ),
+    # The releases drew a batch from one file of a dataset at a time, and so in another order.
+    "bc": Run("CartPole-v1", BC, {"dataset": "dataset-single-agent"}, exact=False),
     "run-folder": Run(
         "CartPole-v1",
         et.PPO(**PPO),
@@ -104,9 +104,7 @@ _SECOND = {
     # A search turns the least change in a value, such as another processor's, into another game.
     "alphazero": Run("everyturn:connect_four", et.AlphaZero(**SEARCH, buffer_size=64), exact=False),
     "alphazero-chance": Run(Race, et.AlphaZero(**SEARCH, buffer_size=64), exact=False),
-    "bc-box-actions": Run(
-        "Pendulum-v1", et.BC(hidden=(8,), batch_size=16), {"dataset": "dataset-box-actions"}
-    ),
+    "bc-box-actions": Run("Pendulum-v1", BC, {"dataset": "dataset-box-actions"}, exact=False),
     "league-of-teams": Run(
         SPREAD,
         et.PPO(**PPO),
@@ -203,9 +201,13 @@ def resumed(folder, scratch):
         repeat_calls(folder, trainer)
         before, after = progress(trainer.train(0)), progress(trainer.train(32))
         trainer.save(scratch)
-    if not run_of(folder).exact:
-        return {"before": before, "after": {"env_steps": after["env_steps"]}}
-    return {"before": before, "after": after, "answers": answers(folder, scratch)}
+    found = {"before": before, "after": after, "answers": answers(folder, scratch)}
+    return found if run_of(folder).exact else inexact(found)
+
+
+def inexact(found):
+    """What stays the same even where the training differs."""
+    return {"before": found["before"], "after": {"env_steps": found["after"]["env_steps"]}}
 
 
 def replayed(folder, seed):

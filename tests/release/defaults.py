@@ -1,7 +1,22 @@
 """The defaults that differ on purpose from those that a release pinned."""
 
-# By the line of `interface.txt` that gave the old default, the line that gives today's.
-# The changelog must show each of these settings with its old value.
-CHANGED = {
-    "record(explore=False)": "record(explore=None)",
-}
+from typing import NamedTuple
+
+
+class Change(NamedTuple):
+    then: str  # the line of `interface.txt`
+    now: str | None  # None for a flag that has no fixed default
+    undone_by: str  # what gives the old behaviour, as the changelog must show it
+
+
+CHANGES = [
+    Change("AlphaZero(gamma=0.98)", "AlphaZero(gamma=1.0)", "gamma=0.98"),
+    Change("Trainer(late_rewards=False)", "Trainer(late_rewards=1000)", "late_rewards=False"),
+    Change("Runner(late_rewards=False)", "Runner(late_rewards=1000)", "late_rewards=False"),
+    Change("record(late_rewards=False)", "record(late_rewards=True)", "late_rewards=False"),
+    Change("record(explore=False)", "record(explore=None)", "explore=False"),
+    Change("policy.act(explore=False)", "policy.act(explore=None)", "explore=False"),
+    Change("policy.act_batch(explore=False)", "policy.act_batch(explore=None)", "explore=False"),
+    Change("everyturn play --explore=False", None, "--greedy"),
+    Change("everyturn record --explore=False", None, "--greedy"),
+]

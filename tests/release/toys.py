@@ -34,7 +34,7 @@ def stay(agent, obs):
 class Race(et.Game):
     """Each player in turn takes a step, or rolls for 0 to 2 steps. The first to reach 4 wins."""
 
-    num_actions, zero_sum = 2, True
+    num_actions, zero_sum, hidden_information = 2, True, False
 
     def reset(self, rng):
         self.places, self.mover, self.moves = [0, 0], 0, 0
