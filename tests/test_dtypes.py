@@ -107,6 +107,7 @@ def test_steps_too_small_for_bfloat16_add_up(compile):
     # Just below 1, bfloat16 has a number every 0.0039, so each step of 0.001 alone rounds to none.
     trainer = et.Trainer(paying(), Descending(lr=0.001, hidden=()), compile=compile)
     trainer.train(1)
+    assert network_of(trainer).level.dtype == target_of(trainer).level.dtype == torch.bfloat16
     assert network_of(trainer).level.item() == pytest.approx(0.9, abs=0.004)
     target = 1.0
     for update in range(1, 101):

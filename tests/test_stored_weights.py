@@ -124,8 +124,8 @@ def test_the_actor_carries_over_to_another_critic(before, after, tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "cause"),
     [
-        (et.SAC(hidden=(8,)), r"\[8, 2\] here, and \[8, 1\].*has PPO\(.*than that of SAC\("),
-        (et.PPO(**QUICK, lstm=2), r"has PPO\(lstm=0\), whose actor is another.*PPO\(lstm=2\)"),
+        (et.SAC(hidden=(8,)), r"\[8, 2\] here, and \[8, 1\].*has PPO\(.*this one has SAC\("),
+        (et.PPO(**QUICK, lstm=2), r"has PPO\(lstm=0\), and this one has PPO\(lstm=2\)"),
         (et.PPO(**QUICK, activation="relu"), "has activation=tanh, but policy 'policy' has relu"),
     ],
 )
@@ -144,10 +144,12 @@ class Layered(torch.nn.Module):
         return self.layers(batch["obs"])
 
 
-def test_a_new_part_of_the_actor_is_named(tmp_path):
+def test_a_new_or_missing_part_of_the_actor_is_named(tmp_path):
     et.Trainer(Toy, et.PPO(**QUICK), model=Layered(1)).save(tmp_path)
     with pytest.warns(UserWarning, match=r"'encoder\.model\.layers\.1' of.*starts afresh"):
-        et.Trainer(Toy, et.PPO(**QUICK), model=Layered(2), start_from=tmp_path)
+        et.Trainer(Toy, et.PPO(**QUICK), model=Layered(2), start_from=tmp_path).save(tmp_path / "2")
+    with pytest.warns(UserWarning, match=r"'encoder\.model\.layers\.1' of.*is missing"):
+        et.Trainer(Toy, et.PPO(**QUICK), model=Layered(1), start_from=tmp_path / "2")
 
 
 def test_a_central_critic_does_not_resume_with_fewer_agents(tmp_path):

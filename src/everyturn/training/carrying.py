@@ -37,7 +37,7 @@ class Carrying:
         self._folder, self._record, self._policy = folder, record, policy
         self._state, self._stored = policy.get_state(), record["state"]["weights"]
         self._parameters = dict(policy.network.named_parameters(remove_duplicate=False)).keys()
-        self._afresh: dict[str, str] = {}  # for each part, the reason
+        self._notes: dict[str, str] = {}  # for each part that does not carry over, why
         self._factor = 1.0  # from the units of the stored values to those of the new run
         self.taken = self._state["weights"].keys() & self._stored.keys()
         for change in trainer_changes(record, policy, INPUTS):
@@ -55,12 +55,9 @@ class Carrying:
         self._policy.set_state(state)
         if self._factor != 1:
             self._convert_values(taken)
-        for part, reason in self._afresh.items():
-            warnings.warn(
-                f"start_from: {part!r} of policy {self._policy.name!r} starts afresh, since "
-                f"{reason}",
-                stacklevel=2,
-            )
+        name = self._policy.name
+        for part, note in self._notes.items():
+            warnings.warn(f"start_from: {part!r} of policy {name!r} {note}", stacklevel=2)
 
     def _refusal(self, change: Change) -> UsageError:
         return UsageError(
@@ -84,7 +81,7 @@ class Carrying:
                 f"{policy.name!r} has none of those names. It has {list(mine)!s:.200}."
             )
         misfits = [x for x in mine if x in stored and np.shape(stored[x]) != mine[x].shape]
-        if not misfits and len(self.taken) == len(mine):
+        if not misfits and mine.keys() == stored.keys():
             return
         acting = trials.read_by_actor(policy)
         for name in misfits:
@@ -96,9 +93,11 @@ class Carrying:
                     f"{self._cause()}"
                 )
             self._leave(_part_of(name, acting), shapes)
+        parts = {name.split(".")[0] for name in acting}
+        for name in (x for x in stored if x not in mine and x.split(".")[0] in parts):
+            self._notes[_part_of(name, mine)] = f"is missing, so that of {self._folder} is unused."
         for name in (name for name in mine if name in acting and name not in stored):
-            part = _part_of(name, stored)
-            self._afresh.setdefault(part, f"{self._folder} has no weights of that name.")
+            self._leave(_part_of(name, stored), f"{self._folder} has no weights of that name.")
 
     def _cause(self) -> str:
         """Why the actor has other shapes."""
@@ -111,11 +110,11 @@ class Carrying:
         )
         if old == new:
             return "Give it the same model and network as that run had."
-        return f"That run has {old}, whose actor is another than that of {new}."
+        return f"That run has {old}, and this one has {new}."
 
     def _leave(self, part: str, reason: str) -> None:
         self.taken -= {name for name in self.taken if f"{name}.".startswith(f"{part}.")}
-        self._afresh.setdefault(part, reason)
+        self._notes.setdefault(part, f"starts afresh, since {reason}")
 
     def _obey_fixed_settings(self) -> None:
         """One that changes the actor is refused. One that gives a first value gives it."""
