@@ -251,6 +251,17 @@ def test_a_model_takes_the_place_of_the_residual_network():
     assert not trunk.weight.equal(before)
 
 
+def test_a_hook_on_the_network_that_learns_also_plays():
+    class Hooked(et.AlphaZero):
+        def network(self, spec):
+            net = super().network(spec)
+            net.learning[1].register_forward_hook(lambda *call: call[2] * 0)
+            return net
+
+    obs = {"observation": np.eye(11, dtype="f4")[5], "action_mask": np.ones(3, np.int8)}
+    assert trained(Nim, 0, Hooked).policy().probabilities(obs) == pytest.approx([1 / 3] * 3)
+
+
 CHANGES = {
     "lr": 0.1,
     "lr_decay": True,

@@ -34,6 +34,7 @@ class GameNetwork(nn.Module):
         self.duel = game.zero_sum and game.num_players == 2
         self.learning = nn.Sequential(encoder, spec.head(encoder.width, sum(self.sizes)))
         self.average = copy.deepcopy(self.learning).requires_grad_(False)
+        self.complete = False
         self.register_buffer("scale", torch.ones(()))  # the largest return so far, from 1 up
         for name in ("obs_orders", "action_orders"):
             self.register_buffer(name, torch.tensor(getattr(game, name)), persistent=False)
@@ -41,6 +42,11 @@ class GameNetwork(nn.Module):
     def forward(self, batch: tk.Batch) -> Tensor:
         logits, values = self.average(batch["inputs"]).split(self.sizes, dim=1)
         return torch.cat([logits, self.scale * values.tanh()], dim=1)
+
+    def finish(self) -> None:
+        """Copy `learning` once more, with any hooks and layers that a subclass has put on it."""
+        if not self.complete:
+            self.average, self.complete = copy.deepcopy(self.learning).requires_grad_(False), True
 
     @torch.no_grad()
     def follow(self, share: float) -> None:
@@ -132,6 +138,8 @@ class AlphaZero(Algorithm):
         return tk.Adam(weight_decay=self.weight_decay)
 
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
+        net.finish()
+
         def act(decision: tk.Decision) -> dict[str, Any]:
             if (games := decision.games) is None:
                 return decision.sample(decision.outputs[:, : net.sizes[0]])

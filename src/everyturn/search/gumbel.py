@@ -82,7 +82,7 @@ class Search:
         self._positions = np.empty((most, *roots.shape[1:]), roots.dtype)
         self._rewards = np.empty((most, spec.num_players))
         self._totals = np.zeros((0, 2, spec.num_players))
-        self._outcomes: dict[tuple[Any, ...], int] = {}  # the node, by its edge and what it shows
+        self._outcomes: dict[tuple[int, int, bytes], int] = {}  # nodes, by edge, mover and view
         self._node_count = self._edge_count = 0
         parents, by_chance = np.full(len(roots), -1), np.zeros(len(roots), bool)
         self._add(roots, 0.0, by_chance, parents, self._simulator.turns(roots))
@@ -113,15 +113,17 @@ class Search:
 
         The game hides nothing, so outcomes that look alike are alike.
         """
-        seen, upcoming = zip(turns.observations, turns.masks, strict=True), self._node_count
-        repeats = np.full(len(chosen), -1)
-        for i, (edge, mover) in enumerate(zip(chosen.tolist(), turns.movers.tolist(), strict=True)):
-            view = next(seen) if mover >= 0 else ()
-            key = edge, mover, *(each.tobytes() for each in view)
-            if by_chance[i] and (node := self._outcomes.setdefault(key, upcoming)) != upcoming:
-                repeats[i] = node
-            else:
+        seen = zip(turns.observations, turns.masks, strict=True)
+        views = (observation.tobytes() + mask.tobytes() for observation, mask in seen)
+        repeats, upcoming = np.full(len(chosen), -1), self._node_count
+        rows = zip(chosen.tolist(), turns.movers.tolist(), by_chance.tolist(), strict=True)
+        for i, (edge, mover, drawn) in enumerate(rows):
+            view = next(views) if mover >= 0 else b""
+            node = self._outcomes.setdefault((edge, mover, view), upcoming) if drawn else upcoming
+            if node == upcoming:
                 upcoming += 1
+            else:
+                repeats[i] = node
         return repeats
 
     def _add(
@@ -149,7 +151,7 @@ class Search:
                 f"Search needs logits {shapes[0]} and values {shapes[1]}, but the network gave "
                 f"{logits.shape} and {values.shape}."
             )
-        if not np.isfinite(logits.sum(where=masks) + values.sum()):
+        if not trees.are_finite(masks, logits, values):
             raise UsageError("The network gave NaN or infinity during search. Try a lower lr.")
         return logits, values
 

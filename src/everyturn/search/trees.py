@@ -251,6 +251,17 @@ def select(
 
 
 @kernel
+def are_finite(masks: Array, logits: Array, values: Array) -> bool:
+    """Whether the network's answer is finite, but for the logits of illegal moves."""
+    total = values.sum()
+    for row in range(masks.shape[0]):
+        for action in range(masks.shape[1]):
+            if masks[row, action]:
+                total += logits[row, action]
+    return math.isfinite(total)
+
+
+@kernel
 def expand(
     nodes: Array,
     edges: Array,
