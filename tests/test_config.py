@@ -172,3 +172,11 @@ for path in pathlib.Path().glob("*.toml"):
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert done.stdout.count(b"more than 32 levels") == 2 * len(lines), done.stderr
+
+
+def test_a_name_in_quotes_is_one_key_whatever_it_holds():
+    pairs = 'policies."v1.2".frozen=1.10', "assign.'a=b.*' = v1.2", "assign.it's=x=y"
+    assert with_pairs({}, pairs) == {
+        "policies": {"v1.2": {"frozen": "1.10"}},
+        "assign": {"a=b.*": "v1.2", "it's": "x=y"},
+    }

@@ -15,9 +15,11 @@ _LARGEST = 2**20  # characters
 _CODE = {"model", "env_to_module", "module_to_env", "learner", "assign", "teams"}
 _CODE |= {"algorithm", "hooks"}
 _ENV_TABLES = "env_args", "eval_env_args"
+_PART = r""""[^"]*+"|'[^']*+'|[^.="'][^.=]*+"""  # of a key
+_PAIR = re.compile(rf"((?:{_PART})(?:\.(?:{_PART}))*+)\s*=(.*)", re.DOTALL)
 _NAMES = re.compile(  # keys whose value is a name or a path, even where it looks like a number
     r"(eval_)?env|best_by|out|dataset|start_from(\..+)?|eval_opponent|assign\..+"
-    r"|policies\.[^.]+\.(frozen|start_from)"
+    rf"|policies\.({_PART})\.(frozen|start_from)"
 )
 
 
@@ -58,13 +60,13 @@ def read_config(name: str) -> dict[str, Any]:
 
 
 def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any]:
-    """`config` under pairs KEY=VALUE. Dots in a key lead into tables."""
+    """`config` under pairs KEY=VALUE. Dots in a key lead into tables, except between quotes."""
     merged = dict(config)
     for pair in pairs:
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        *tables, last = keys = key.split(".")
-        if not (equals and all(keys)):
+        if not (found := _PAIR.fullmatch(pair.strip())):
             raise UsageError(f"Write a setting as KEY=VALUE, such as lr=3e-4, not {pair!r:.100}.")
+        key, text = found[1].strip(), found[2].strip()
+        *tables, last = (x[1:-1] if x[0] in "\"'" else x for x in re.findall(_PART, key))
         place = merged
         for table in tables:
             place[table] = dict(place[table]) if isinstance(place.get(table), dict) else {}

@@ -26,7 +26,7 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     groups = defaultdict(list)
     for folder in folders:
         run = read_checkpoint(folder, "run")["run"]
-        run["settings"]["seed"] = None
+        run["settings"] |= {"seed": None, "eval_seed": None}
         groups[json_text(run)].append(folder)
     rows = {folder: [scalars(row) for row in read_metrics(folder)] for folder in folders}
     if metric is None:  # in self-play the training return says little
