@@ -195,9 +195,12 @@ def test_a_best_score_by_another_metric_is_forgotten(tmp_path):
     ],
 )
 def test_a_best_score_lasts_only_while_it_can_be_compared(change, best, tmp_path):
-    with et.Trainer(timed, PPO, out=tmp_path, eval_every=32, eval_episodes=1) as trainer:
+    def paying(amount):
+        return lambda length=3: Toy(length=length, pay=lambda *_: amount)
+
+    with et.Trainer(paying(2), PPO, out=tmp_path, eval_every=32, eval_episodes=1) as trainer:
         trainer.train(32)
-    with et.Trainer.load(tmp_path, env=timed, out=tmp_path, **change) as trainer:
+    with et.Trainer.load(tmp_path, env=paying(1), out=tmp_path, **change) as trainer:
         trainer.train(32)
     assert et.Trainer.load(tmp_path / "best", env=timed).train(0)["env_steps"] == best
 
