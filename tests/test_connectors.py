@@ -154,7 +154,8 @@ def test_the_example_merges_repeated_actions():
 
 def spans_of(connectors, n_step=3, **settings):
     """A sample as DQN's loss gets it, from episodes of four steps that each pay 2."""
-    algorithm = et.DQN(n_step=n_step, gamma=0.5, learning_starts=99, batch_size=64, **settings)
+    settings |= {"n_step": n_step, "cut_traces": False, "learning_starts": 99, "batch_size": 64}
+    algorithm = et.DQN(gamma=0.5, **settings)
     trainer = et.Trainer(
         lambda: Toy(length=4, observe=counting, pay=lambda *_: 2.0), algorithm, learner=connectors
     )

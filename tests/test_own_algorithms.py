@@ -97,7 +97,9 @@ def test_replay_keeps_the_rewards_and_columns_of_prepare(discount_by, tmp_path):
     def env():
         return Toy(length=3)
 
-    trainer = et.Trainer(env, small(Outcomes, gamma=0.5, n_step=2, discount_by=discount_by))
+    trainer = et.Trainer(
+        env, small(Outcomes, cut_traces=False, gamma=0.5, n_step=2, discount_by=discount_by)
+    )
     trainer.train(30)
     trainer.save(tmp_path)
     assert set(seen) == {(0, 2 + 1, 2 + 1 + 0.5), (1, 2 + 1, 2 + 1), (2, 2, 2)}

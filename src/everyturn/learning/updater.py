@@ -51,6 +51,11 @@ class Updater:
     Buffers, such as running statistics, are averages already, so a target takes them whole.
     """
 
+    weights: Weights
+    target: Weights | None
+    tensors: list[Tensor]
+    _groups: list[_Group]
+
     def __init__(self, algorithm: Algorithm, network: nn.Module, peers: Peers = ALONE) -> None:
         self.name, self._algorithm, self._peers = type(algorithm).__name__, algorithm, peers
         self._following, lr = algorithm.target(), algorithm.lr

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from everyturn.connectors.identity import MOST_ONE_HOT_IDS, ObserveId
 from everyturn.connectors.observations import DropObservations, NormalizeObservations
 from everyturn.connectors.pipelines import LISTS, Pipelines
 from everyturn.connectors.pointers import MaskMissingItems
-from everyturn.connectors.probing import Probe
+from everyturn.connectors.probing import MODEL_VERSION, Probe
 from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.columns import GLOBAL_STATE, SINGLE_AGENT
@@ -70,7 +70,13 @@ class PolicySpec(Settings, title="Trainer"):
     action_order: _Parts = False
     without_connectors: Annotated[list[str], OneOrMore] = []  # noqa: RUF012
 
-    def pipelines(self, spaces: AgentSpaces, probe: Probe, own: Callable[[Any], Any]) -> Pipelines:
+    def pipelines(
+        self,
+        spaces: AgentSpaces,
+        agents: Sequence[Any],
+        own: Callable[[Any], Any],
+        model_version: int = MODEL_VERSION,
+    ) -> Pipelines:
         """The user's connectors, then the defaults that they do not already include."""
         for name in set(self.without_connectors) - set(_DEFAULTS):
             raise UsageError(f"{name!r} is not a default connector. {suggest(name, _DEFAULTS)}")
@@ -88,8 +94,8 @@ class PolicySpec(Settings, title="Trainer"):
             self._require_same_positions()
             lists["env_to_module"].insert(0, DropObservations(self.drop_obs))
         if self.observe_id:
-            compact = probe.model_version > 2 and len(probe.agents) > MOST_ONE_HOT_IDS
-            lists["env_to_module"].append(ObserveId(probe.agents, compact))
+            compact = model_version > 2 and len(agents) > MOST_ONE_HOT_IDS
+            lists["env_to_module"].append(ObserveId(agents, compact))
         if self.pointer:
             lists["env_to_module"].append(MaskMissingItems(self.pointer, spaces.masks))
         return Pipelines(**lists)
@@ -152,7 +158,9 @@ class TrainedPolicy(Policy):
         self._stored_scale: float | None = None  # a loaded policy has no learner's connectors
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
-            pipelines = spec.pipelines(spaces, probe, own or copy.deepcopy)
+            pipelines = spec.pipelines(
+                spaces, probe.agents, own or copy.deepcopy, probe.model_version
+            )
             model = own.model(spec.model) if own else spec.model
             parts = spec.algorithm, spec.views, pipelines, probe, model
             data = data_of(spec.algorithm)

@@ -180,9 +180,9 @@ class Carrying:
             return
         # The actor's outputs are the values, if scaling them scales what `value` gives.
         before = trials.values(policy, network)
-        if not (before and isinstance(head := getattr(network, "actor", None), MLP)):
+        if not (before and isinstance(actor := getattr(network, "actor", None), MLP)):
             raise self._unconvertible()
-        for tensor in head.tensors()[-2:]:
+        for tensor in actor.tensors()[-2:]:
             tensor *= self._factor
         wanted, found = before[0] * self._factor, trials.values(policy, network)[0]
         if np.abs(found - wanted).max() > 1e-3 * np.abs(wanted).max():
