@@ -57,9 +57,13 @@ class ReplayBuffer:
         """Add the closed steps of a rollout, an episode, a list of episodes or a dataset.
 
         Chunks that arrive in order are joined. `agent_ids` keeps only those agents' steps.
+        A dataset with more steps than the capacity gives an even sample of all its files.
         """
-        for logs in data._blocks() if hasattr(data, "_blocks") else [_logs_of(data)]:
-            parts = [(log, steps_of(log, agent_ids)) for log in logs]
+        if hasattr(data, "_steps_for"):
+            files = data._steps_for(self._capacity, agent_ids, self._rng)
+        else:
+            files = [[(log, steps_of(log, agent_ids)) for log in _logs_of(data)]]
+        for parts in files:
             self._add([(log, steps) for log, steps in parts if len(steps)])
 
     def sample(
