@@ -1,6 +1,7 @@
 """A central critic with memory, and the agent's id as an input."""
 
 import enum
+import weakref
 from typing import ClassVar
 
 import numpy as np
@@ -129,3 +130,22 @@ def test_ids_that_cannot_be_shown_or_do_not_fit_are_refused(tmp_path):
         et.Trainer.load(tmp_path, env=Crowd, observe_id=False)
     with pytest.raises(et.UsageError, match=r"\['a', 'b'\], but this environment has \['b', 'a'\]"):
         et.Trainer(lambda: Crowd("ba"), et.PPO(), observe_id=True, start_from=tmp_path)
+
+
+def test_a_critic_that_is_valued_in_pieces_keeps_no_piece_alive():
+    """Small results between the pieces' large states made the heap grow by a state a piece."""
+    alive, results = [], []
+
+    class Counting(et.PPO):
+        def prepare(self, net, batch):
+            def value(rows):
+                alive.append(sum(each() is not None for each in results))
+                results.append(weakref.ref(found := rows["t"] + 0))
+                return found
+
+            assert batch.map(value).tolist() == batch["t"].tolist()
+            return super().prepare(net, batch)
+
+    algorithm = Counting(**QUICK, central_critic=True, minibatch_size=5)
+    et.Trainer(Crowd, algorithm, num_envs=1).train(16)
+    assert alive == [0] * 7
