@@ -12,7 +12,17 @@ from everyturn import toolkit as tk
 from everyturn.learning.epochs import sequences
 from everyturn.learning.updater import Updater
 from tests.schedules import Schedules, keys_of
-from tests.toys import QUICK, Toy, counting, fix_outputs, keeper, network_of, target_of, weights_of
+from tests.toys import (
+    QUICK,
+    Crowd,
+    Toy,
+    counting,
+    fix_outputs,
+    keeper,
+    network_of,
+    target_of,
+    weights_of,
+)
 
 
 @pytest.fixture
@@ -389,3 +399,15 @@ def test_the_magnet_adds_the_exact_divergence_over_the_legal_actions():
     extra = algorithm.loss(net, batch, update).total - et.PPO().loss(net, batch, update).total
 
     assert extra.item() == pytest.approx(0.5 * (np.log(2) + np.log(2 / 3)) / 2)
+
+
+@pytest.mark.parametrize(("num_envs", "calls"), [(1, [60]), (1, [1] * 60), (3, [9, 51]), (6, [60])])
+@pytest.mark.parametrize("kind", [et.DQN, et.SAC, et.QMIX])
+def test_the_number_of_updates_does_not_depend_on_the_size_of_a_round(kind, num_envs, calls):
+    """Two updates follow each of the steps 14, 21, ... 56."""
+    actions = spaces.Box(-1, 1, (1,)) if kind is et.SAC else None
+    algorithm = kind(train_every=7, updates=2, learning_starts=10, batch_size=4, hidden=4)
+    trainer = et.Trainer(lambda: Crowd(actions=actions, length=2), algorithm, num_envs=num_envs)
+    for steps in calls:
+        metrics = trainer.train(steps)
+    assert metrics["policies"]["policy"]["updates"] == 14
