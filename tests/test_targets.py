@@ -1,4 +1,4 @@
-"""What a loss learns from: n-step sums of greedy actions, discounts, and steps that stay as stored."""
+"""What a loss learns from: sums of greedy steps, discounts, and steps that stay as stored."""
 
 import numpy as np
 import pytest

@@ -10,7 +10,7 @@ from everyturn.spaces.layout import Array
 
 # An extra column: by how much a step's stated duration exceeds its ticks. A blank entry is thus
 # right for a step that states none.
-TIME_ADDED = "time_added"
+TIME_ADDED = "duration_minus_ticks"
 
 
 def state_durations(log: Log) -> Log:

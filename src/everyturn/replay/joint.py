@@ -141,7 +141,8 @@ class JointSteps:
         """Enter the joint step at `tick`, unless a truncation hides who would act after it."""
         acting = episode.waiting.pop(tick)
         running = [step for step in episode.running if step.until > tick] + acting
-        later, episode.running = [] if following is None else episode.waiting[following], running
+        later = [] if following is None else episode.waiting[following]
+        episode.running = running
         until = following or max(step.until for step in running)
         episode.turns |= bool(later) and any(step.closed > until for step in acting)
         if cut := [step for step in running if tick < step.truncated <= until]:
