@@ -84,3 +84,11 @@ def test_envpools_episodes_equal_those_of_a_pool_that_is_stepped_by_hand(task, a
             np.testing.assert_array_equal(batch["new_obs"][row], obs[0])
         if any(stored[1:]):
             pool.step(*call)  # it ignores this action, and starts the next episode
+
+
+@pytest.mark.parametrize("game", ["markov_soccer", "snake"])
+def test_the_horizon_of_an_openspiel_grid_world_is_a_truncation(game):
+    batch = et.Runner(f"openspiel:{game}(horizon=12)").sample(900).batch("player_0")
+    last = batch["t"].max()
+    assert set(batch["t"][batch["truncateds"]]) == {last}
+    assert batch["terminateds"][batch["t"] < last].any()

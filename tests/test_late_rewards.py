@@ -8,6 +8,7 @@ import everyturn as et
 from everyturn.sampling.actors import PerSpaces, RandomActor
 from everyturn.sampling.collector import Collector
 from tests.test_ledger import Script, play
+from tests.toys import QUICK
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -86,3 +87,31 @@ def test_last_steps_do_not_wait_once_every_agent_has_ended():
 def test_another_value_is_refused(bad):
     with pytest.raises(et.UsageError, match="late_rewards, if not True or False, must be"):
         et.Runner(Endless, late_rewards=bad)
+
+
+class Sacrifice(Script):
+    """a can leave at a cost of 1. If it does, both get 10 one tick later."""
+
+    def __init__(self):
+        super().__init__("ab", [])
+
+    def step(self, actions):
+        self.now += 1
+        if self.now == 2:
+            return {}, {"a": 10, "b": 10}, {"__all__": True}, {}, {}
+        leaves = bool(actions["a"])
+        return {"b": 1}, {"a": -leaves}, {"a": True, "__all__": not leaves}, {}, {}
+
+
+@pytest.mark.parametrize(("discount_by", "value"), [("own_step", 9), ("env_step", 4)])
+def test_a_trainer_learns_from_late_rewards_by_default(discount_by, value):
+    seen = set()
+
+    def note(batch):
+        mine = batch["agent_id"] == "a"
+        seen.update(zip(batch["actions"][mine], batch["rewards"][mine], strict=True))
+        return batch
+
+    ppo = et.PPO(**QUICK, gamma=0.5, discount_by=discount_by)
+    et.Trainer(Sacrifice, ppo, learner=[note]).train(128)
+    assert seen == {(0, 0), (1, value)}  # -1 + 10, or -1 + 0.5 * 10
