@@ -92,3 +92,14 @@ def test_the_horizon_of_an_openspiel_grid_world_is_a_truncation(game):
     last = batch["t"].max()
     assert set(batch["t"][batch["truncateds"]]) == {last}
     assert batch["terminateds"][batch["t"] < last].any()
+
+
+def test_the_time_limit_of_a_jumanji_task_without_a_clock_is_a_truncation():
+    with et.Runner("envpool:Jumanji/JobShop-v0", lambda *_: np.full(10, 20)) as idle:
+        batch = idle.sample(1000).batch()
+    assert (batch["truncateds"].nonzero()[0].tolist(), batch["terminateds"].any()) == ([999], False)
+
+
+def test_a_vector_environment_that_terminates_without_a_reset_is_refused():
+    with pytest.raises(et.UsageError, match="use episodic_life=True"):
+        et.Runner(lambda: gymnasium.make_vec("ale_py:ALE/Breakout-v5", life_loss_info=True))

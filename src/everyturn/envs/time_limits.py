@@ -15,6 +15,7 @@ _OUT_OF_TIME: dict[str, Callable[[Any], bool]] = {
         or 0 < (env.max_inactivity_steps or 0) <= env._cur_inactive_steps
     ),
 }
+ENVPOOL_LIMITS = {"PacMan-v1": 1000, "JobShop-v0": 1000}  # most of Jumanji's tasks show a clock
 _GRID_WORLDS = {
     "capture_the_flag",
     "coop_box_pushing",

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from everyturn.envs.array_env import ArrayEnv, ArrayTick, for_all_slots
+from everyturn.envs.time_limits import ENVPOOL_LIMITS
 from everyturn.errors import UsageError, require, suggest
 from everyturn.spaces.layout import Array, Tree, tree_map
 from everyturn.spaces.masks import MASK
@@ -36,6 +37,7 @@ class EnvPool(ArrayEnv):
         with warnings.catch_warnings(action="ignore"):  # that bounds are rounded to float32
             self.observation_space = spec.gymnasium_observation_space
             self.action_space = spec.gymnasium_action_space
+        self._limit = ENVPOOL_LIMITS.get(name.removeprefix("Jumanji/"))
         self._native: Any = self.action_space
         if isinstance(self._native, spaces.Box) and isinstance(self.observation_space, spaces.Dict):
             self._make_discrete(self.observation_space.get(MASK))
@@ -86,8 +88,11 @@ class EnvPool(ArrayEnv):
         if self._grid:
             sent = np.stack(np.unravel_index(sent, self._grid), axis=1).astype(self._native.dtype)
         self._sent = sent
-        *answer, info = self._pool.step(sent, self._all)
-        return self._tick(info, *answer)
+        obs, rewards, terminated, truncated, info = self._pool.step(sent, self._all)
+        if self._limit:
+            cut = terminated & (info["elapsed_step"] == self._limit)
+            terminated, truncated = terminated & ~cut, truncated | cut
+        return self._tick(info, obs, rewards, terminated, truncated)
 
     def _tick(self, info: Any, obs: Tree, rewards: Any = None, *ends: Array) -> ArrayTick:
         size, players, ids = len(self._all), self._players, info.pop("env_id")

@@ -39,6 +39,11 @@ class VectorEnvs(SingleAgentEnvs):
                 'metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
             )
         self._mode = AutoresetMode(mode)
+        if getattr(env.unwrapped.spec, "kwargs", {}).get("life_loss_info"):
+            raise UsageError(
+                "With life_loss_info, ALE's vector environment terminates without a reset, which "
+                "no autoreset mode allows. To end episodes with lives, use episodic_life=True."
+            )
         if (
             type(env) is AsyncVectorEnv
             and env.shared_memory
