@@ -16,7 +16,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     The cache notices changes to the function's own file alone, so kernels that call each other
     stand in one file.
     """
-    compiled = numba.njit(function)
+    compiled: Any = numba.njit(function)
     with contextlib.suppress(Exception):  # as where no folder can be written
         compiled._cache = _OptionalCache(function)
     return compiled

@@ -1,7 +1,7 @@
 """Recognise an environment's protocol, and make as many as a runner needs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gymnasium.vector import SyncVectorEnv, VectorEnv
@@ -61,8 +61,27 @@ def make_envs(
     lease: Lease,
 ) -> Envs:
     """`count` environments, added to `lease`. A vector environment brings its own number."""
-    first = _checked(factory(), Lease() if processes else lease)  # those have copies of it
-    envs = _envs_like(first, factory, count, keep_infos, patience, processes, lease)
+    first = _checked(factory(), Lease() if processes else lease)  # subprocesses get copies
+    if processes and isinstance(first, ArrayEnv):
+        raise UsageError(
+            "An array environment steps all its copies at once, so it takes no processes=. "
+            "To use more cores, give workers=."
+        )
+    if processes and isinstance(first, VectorEnv):
+        raise UsageError("A vector environment steps itself, so it takes no processes=.")
+    envs: Envs
+    if isinstance(first, ArrayEnv):
+        envs = ArrayEnvs(first, count, keep_infos)
+    elif isinstance(first, VectorEnv) and type(first) is not SyncVectorEnv:
+        envs = VectorEnvs(first, keep_infos)
+    else:
+        if processes:
+            group = _group_elsewhere(first, factory, count, keep_infos, processes)
+        else:
+            copies = _copies(first, factory, count, lease)
+            group = AdapterGroup([adapt(env, keep_infos) for env in copies])
+        single = group.single_agent
+        envs = GymEnvs(group, keep_infos) if single else SlottedEnvs(group, keep_infos, patience)
     envs.must_mix = must_mix(first, envs)
     return envs
 
@@ -74,44 +93,24 @@ def _checked(env: Any, lease: Lease) -> Any:
     return env
 
 
-def _envs_like(
-    first: Any,
-    factory: Callable[[], Any],
-    count: int,
-    keep_infos: bool,
-    patience: int,
-    processes: int,
-    lease: Lease,
-) -> Envs:
-    if isinstance(first, ArrayEnv):
-        if processes:
-            raise UsageError(
-                "An array environment steps all its copies at once, so it takes no processes=. "
-                "To use more cores, give workers=."
-            )
-        return ArrayEnvs(first, count, keep_infos)
-    if isinstance(first, VectorEnv):
-        if processes:
-            raise UsageError("A vector environment steps itself, so it takes no processes=.")
-        if type(first) is not SyncVectorEnv:
-            return VectorEnvs(first, keep_infos)
-        # Stepped directly, they need no dummy steps and keep their endings.
-        adapters = [adapt(env, keep_infos) for env in first.envs]
+def _copies(first: Any, factory: Callable[[], Any], count: int, lease: Lease) -> Iterator[Any]:
+    if isinstance(first, SyncVectorEnv):
+        yield from first.envs  # stepped directly, they need no dummy steps and keep their endings
     else:
-        adapters = [adapt(first, keep_infos)]
-        if not processes:
-            others = (indexed(factory, vector_index=number)() for number in range(1, count))
-            adapters += [adapt(_checked(env, lease), keep_infos) for env in others]
-    if processes:
-        if not Lease([first]).contested():  # or else it is someone else's to close
-            adapters[0].close()
-        make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos, Lease())
-        group: AdapterGroup = ProcessGroup(make, count, processes)
-    else:
-        group = AdapterGroup(adapters)
-    if group.single_agent:
-        return GymEnvs(group, keep_infos)
-    return SlottedEnvs(group, keep_infos, patience)
+        yield first
+        for number in range(1, count):
+            yield _checked(indexed(factory, vector_index=number)(), lease)
+
+
+def _group_elsewhere(
+    first: Any, factory: Callable[[], Any], count: int, keep_infos: bool, processes: int
+) -> AdapterGroup:
+    """The subprocesses make their own environments. `first` only shows a mistake sooner."""
+    adapter = adapt(first, keep_infos)
+    if not Lease([first]).contested():  # or else it is someone else's to close
+        adapter.close()
+    make = functools.partial(_adapt_elsewhere, factory, packed_registry(), keep_infos, Lease())
+    return ProcessGroup(make, count, processes)
 
 
 def require_size(size: int | None, num_envs: int | None) -> None:

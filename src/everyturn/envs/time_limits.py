@@ -41,9 +41,9 @@ def at_horizon(position: Any) -> bool:
     In its other games, a limit on the moves is one of the rules, or the players see the history.
     """
     game = position.get_game()
-    kind, parameters = game.get_type(), game.get_parameters()
-    if kind.short_name not in _GRID_WORLDS or parameters["horizon"] <= 0:
+    name = game.get_type().short_name
+    if name not in _GRID_WORLDS or (parameters := game.get_parameters())["horizon"] <= 0:
         return False
     parameters["horizon"] += 1
-    longer = require("pyspiel", "openspiel").load_game(kind.short_name, parameters)
+    longer = require("pyspiel", "openspiel").load_game(name, parameters)
     return not longer.deserialize_state(position.serialize()).is_terminal()

@@ -61,7 +61,7 @@ class EnvPool(ArrayEnv):
         if mask.shape == counts:
             self._grid, self.action_space = counts, spaces.Discrete(math.prod(counts))
         elif mask.shape == (len(counts), *set(counts)):
-            self.action_space = spaces.MultiDiscrete(counts, box.dtype)
+            self.action_space = spaces.MultiDiscrete(list(counts), box.dtype)
 
     def start(self, num_envs: int, seed: int) -> None:
         self.close()
