@@ -184,7 +184,7 @@ class Schedules:
         self.envs.append(Schedule(self.seed, len(self.envs), **self.options))
         return self.envs[-1]
 
-    def ledger(self, late_rewards=False):
+    def ledger(self, late_rewards=1000):
         """The steps that have closed so far, by the `key_of` their observation."""
         return {
             key_of(step.obs): step
@@ -226,7 +226,7 @@ class Step:
         return f"step {self.t} of {self.agent} in episode {self.episode}"
 
 
-def steps_of(ticks, late_rewards=False, episode=None):
+def steps_of(ticks, late_rewards=1000, episode=None):
     """Every step, closed or not, of one episode's transcript."""
     patience = math.inf if late_rewards is True else int(late_rewards)
     steps, seen, latest, ended = [], {}, {}, set()
