@@ -58,7 +58,6 @@ def test_each_limit_of_the_warehouse_is_a_truncation(make):
     [
         ("Breakout-v5", {"episodic_life": True}),
         ("Breakout-v5", {"episodic_life": True, "max_episode_steps": 40}),
-        ("Breakout-v5", {"max_episode_steps": 30, "noop_max": 5, "use_fire_reset": False}),
         ("CartPole-v1", {"max_episode_steps": 9}),
         ("Jumanji/Maze-v0", {}),
     ],

@@ -115,3 +115,17 @@ def test_a_trainer_learns_from_late_rewards_by_default(discount_by, value):
     ppo = et.PPO(**QUICK, gamma=0.5, discount_by=discount_by)
     et.Trainer(Sacrifice, ppo, learner=[note]).train(128)
     assert seen == {(0, 0), (1, value)}  # -1 + 10, or -1 + 0.5 * 10
+
+
+def test_a_team_goes_on_learning_in_an_endless_episode_with_its_late_reward():
+    rewards = set()
+
+    class Noting(et.QMIX):
+        def loss(self, net, batch, update):
+            rewards.update(batch["rewards"].flatten().tolist())
+            return super().loss(net, batch, update)
+
+    qmix = Noting(learning_starts=8, train_every=8, batch_size=64, hidden=(8,))
+    with et.Trainer(lambda: Endless(paid_at=4), qmix, num_envs=1, late_rewards=3) as trainer:
+        assert trainer.train(24)["agent_steps"] == 25
+    assert max(rewards) > 0
