@@ -85,7 +85,7 @@ def require_an_end(rollout: Rollout) -> None:
         )
 
 
-def mapping_of(policy: Any, name: str = "policy", explore: bool = True) -> PolicyMapping:
+def mapping_of(policy: Any, name: str = "policy", explore: bool | None = True) -> PolicyMapping:
     """The mapping in which `policy` plays every agent."""
     if policy is None or (isinstance(policy, str) and policy == "random"):
         return PerSpaces(lambda spaces: RandomActor(name, spaces))
