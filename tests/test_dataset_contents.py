@@ -97,16 +97,17 @@ def test_a_full_disk_while_shuffling_names_the_remedy(by_hundreds, tmp_path, mon
 
 @pytest.mark.parametrize("length", [2, 40])
 def test_a_small_replay_buffer_gets_the_same_share_of_each_file(length, by_hundreds, tmp_path):
-    by_hundreds(length)
+    own = et.ReplayBuffer(120)
+    own.add(by_hundreds(length))
     algorithm = et.DQN(buffer_size=120, learning_starts=64)
     trainer = et.Trainer(lambda: Toy(LINE), algorithm, dataset=tmp_path / "data")
-    buffer = trainer._learners["policy"].buffer
-    batch = buffer.sample(5000)
-    assert len(buffer) == 120
-    np.testing.assert_array_equal(numbers(batch, "new_obs"), numbers(batch) + 1)
-    # A quarter is 10 steps of each file, give or take a stretch of 4 at each end.
-    shares = Counter(each // 100 for each in set(numbers(batch)))
-    assert all(4 <= shares[k] <= 16 for k in range(FILES)), shares
+    for buffer in (own, trainer._learners["policy"].buffer):
+        batch = buffer.sample(5000)
+        assert len(buffer) == 120
+        np.testing.assert_array_equal(numbers(batch, "new_obs"), numbers(batch) + 1)
+        # A quarter is 10 steps of each file, give or take a stretch of 4 at each end.
+        shares = Counter(each // 100 for each in set(numbers(batch)))
+        assert all(4 <= shares[k] <= 16 for k in range(FILES)), shares
 
 
 LISTS = {"observations": [0, 1, 2], "actions": [1, 0], "rewards": [1.0, 2.0]}
