@@ -74,7 +74,9 @@ TASKS = {
     "envpool-cartpole": Task(
         "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}
     ),
-    "pgx-tic-tac-toe": Task(f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8}, VERSUS),
+    "pgx-tic-tac-toe": Task(
+        f"pgx:tic_tac_toe --steps 300000 {MANY}", {"win_rate": 0.8, "loss_rate": None}, VERSUS
+    ),
     "vmas-navigation": Task(f"vmas:navigation --steps 200000 {MANY}", {"return": 2}),
     "td3-pendulum": Task(
         f"Pendulum-v1 --algo {TD3} --steps 20000", {"return": -180}, f"{MORE} --set algorithm={TD3}"

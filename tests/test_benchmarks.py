@@ -1,17 +1,24 @@
 """The benchmarks' own logic. Nothing here is timed."""
 
 import functools
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pettingzoo
 import pyspiel
 import pytest
 
-from benchmarks import games, learning, teams
+from benchmarks import baselines, games, learning, manual, quick, scripts, teams
+from everyturn.cli.config import read_config
+from everyturn.policies.config_io import ALGORITHMS
 
 
 @pytest.fixture
@@ -58,6 +65,7 @@ def test_a_team_must_win_clearly_more_games_than_it_loses(monkeypatch):
         return {"weak": rates(0.4, 0.2 if seed else 0.6), "equal": rates(0.52, 0.48)}
 
     monkeypatch.setattr(teams, "reports", reports)
+    monkeypatch.setattr(teams, "GAMES", 2)
     with pytest.raises(SystemExit, match=r"does not beat equal\.$"):
         teams.main()
 
@@ -140,3 +148,90 @@ def test_wins_and_lost_lines_are_counted_for_the_player():
     assert min(games.lost_lines(player(min), seat) for seat in (0, 1)) > 0
     best, worst = (games.wins("tic_tac_toe", player(pick), 2, 40, 0) for pick in (max, min))
     assert best > 0.6 > 0.4 > worst
+
+
+def test_each_test_that_is_listed_as_scored_exists():
+    tests = Path(__file__).parent
+    for file, name in (each.split("::") for each in (tests / "scored.txt").read_text().split()):
+        assert f"def {name}(" in (tests / file).read_text()
+
+
+def test_every_seed_is_scored_on_the_same_episodes(tmp_path, monkeypatch):
+    lines = []
+    monkeypatch.setattr(learning, "everyturn", lambda line: (lines.append(line) or "{}", 1.0))
+    for seed in range(3):
+        learning.report_of(tmp_path, "ppo-cartpole", seed)
+    seeds = [re.search(r"--seed (\d+)", line)[1] for line in lines]
+    assert seeds[::2] == ["0", "1", "2"] and len(set(seeds[1::2])) == 1
+
+
+@pytest.mark.parametrize("page", ["learning.md", "games.md"])
+def test_each_published_median_stands_beside_random_play_and_the_best_known(page):
+    rows = manual.score_rows(page)
+    assert len(rows) > 10
+    for row in rows:
+        (found,), seeds = manual.numbers(row["median"]), manual.numbers(row["by seed"])
+        assert found == pytest.approx(median(seeds), abs=1e-3), row
+        assert manual.numbers(row["random"]), row
+        best = row.get("best known") or row["best"]
+        assert manual.numbers(best) or best == "none known", row
+
+
+@pytest.mark.parametrize("name", [name for name, task in learning.TASKS.items() if task.train])
+def test_a_task_is_published_and_random_play_would_miss_its_goal(name):
+    rows, goals = manual.rows_of("learning.md", {"task": f"`{name}`"}), learning.TASKS[name].goals
+    least = next(iter(goals.values())) if not next(iter(goals)).startswith("-") else None
+    agents = 2 if "team" in rows[0].get("measure", "") else 1  # a report has the agents' mean
+    assert least is None or agents * least > manual.numbers(rows[0]["random"])[0]
+
+
+def test_the_published_score_of_random_play_is_what_the_benchmark_measures():
+    for name in ("ppo-cartpole", "set-largest"):
+        (row,) = manual.rows_of("learning.md", {"task": f"`{name}`"})
+        found = baselines.scores_of(learning.TASKS[name], {})["random"]["return"]
+        assert [found] == pytest.approx(manual.numbers(row["random"]), rel=0.01)
+
+
+def test_the_scripts_reach_their_landmarks():
+    def last_reward(name, script):
+        env = pettingzoo.make("parallel", f"mpe/{name}-v4")
+        obs, _ = env.reset(seed=0)
+        while env.agents:
+            obs, rewards, *_ = env.step({x: script(x, obs[x]) for x in env.agents})
+        return min(rewards.values())
+
+    assert last_reward("simple_speaker_listener", scripts.talking) > -0.01
+    assert last_reward("simple_speaker_listener", scripts.deaf) < -0.1
+    assert last_reward("simple_spread", scripts.covering) > -0.15
+
+
+def test_the_quick_set_covers_every_algorithm_and_finds_its_figures():
+    def algorithm_of(line):
+        named = dict(itertools.pairwise(line.split()))
+        config = read_config(named["--config"]) if "--config" in named else {}
+        return named.get("--algo", config.get("algo", "ppo"))
+
+    covered = {algorithm_of(learning.TASKS[name].train) for name in quick.LEARNING}
+    assert covered | {"alphazero"} == set(ALGORITHMS)
+    for name, game in quick.GAMES.items():
+        assert game.rows.keys() <= games.TASKS[name].scores.keys()
+    for name in quick.LEARNING | quick.GAMES:
+        assert {len(seeds) for seeds in quick.published(name).values()} == {3}
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "fallen"),
+    [(0.5, 0.4, None), (0.49, 0.4, "win_rate"), (0.5, 0.41, "loss_rate"), (1, 0, None)],
+)
+def test_a_quick_score_may_fall_by_its_spread_and_no_more(
+    wins, losses, fallen, tmp_path, monkeypatch
+):
+    def report_of(out, name, seed):  # the first seed is an outlier
+        return {"win_rate": wins * bool(seed), "loss_rate": losses if seed else 1, "cpu_minutes": 1}
+
+    before = {"win_rate": [0.7, 0.8, 0.6], "loss_rate": [0.1, 0.3, 0.2]}
+    monkeypatch.setattr(quick, "published", lambda name: before)
+    monkeypatch.setattr(learning, "report_of", report_of)
+    monkeypatch.setattr(learning, "fingerprint", str)
+    with pytest.raises(SystemExit, match=f"toe's {fallen}.$") if fallen else nullcontext():
+        quick.main(["dqn-tic-tac-toe", "--out", str(tmp_path)])
