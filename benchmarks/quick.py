@@ -22,7 +22,7 @@ from everyturn.training.metrics import scalars
 # Tasks of `benchmarks.learning`, each with the factor from its report to the manual's figure.
 LEARNING = dict.fromkeys(
     [
-        *("ppo-cartpole", "ppo-pendulum", "lstm-cartpole", "set-largest", "mappo-speaker"),
+        *("ppo-cartpole", "ppo-pendulum", "set-largest", "mappo-speaker"),
         *("appo-acrobot", "bc-cartpole", "sac-pendulum", "qmix-speaker"),
         *("dqn-cartpole", "dqn-acrobot", "dqn-lstm-cartpole", "dqn-tic-tac-toe"),
     ],

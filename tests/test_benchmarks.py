@@ -1,6 +1,7 @@
 """The benchmarks' own logic. Nothing here is timed."""
 
 import functools
+import importlib
 import itertools
 import json
 import os
@@ -194,7 +195,7 @@ def test_the_published_score_of_random_play_is_what_the_benchmark_measures():
 
 def test_the_scripts_reach_their_landmarks():
     def last_reward(name, script):
-        env = pettingzoo.make("parallel", f"mpe/{name}-v4")
+        env = importlib.import_module(f"mpe2.{name}.{name}").parallel_env()
         obs, _ = env.reset(seed=0)
         while env.agents:
             obs, rewards, *_ = env.step({x: script(x, obs[x]) for x in env.agents})
