@@ -16,8 +16,6 @@ import everyturn as et
 from everyturn.training.settings import RunSettings
 from tests.toys import Toy
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
-
 BOX = spaces.Box(-2, 2, (1,))
 PAIR = spaces.Dict(near=spaces.Box(-5, 5, (2,)), far=spaces.Box(-5, 5, (1,)))
 SMALL = {

@@ -45,7 +45,7 @@ def resumed(
     run, given = saved["run"], dict(given)
     algorithm, again = run["algorithm"], given.pop("algorithm", None) or None
     config_io.require_class_used(algorithm, again)
-    if is_algorithm(algorithm) or isinstance(algorithm, UserCode):
+    if _is_one(algorithm):
         algorithm = config_io.with_class(algorithm, again)
     else:
         algorithm = {**algorithm, **saved["policies"]["frozen"]}
@@ -72,6 +72,11 @@ def resumed(
     if settings["eval_every"] and names_a_run(opponent) and "eval_opponent" not in given:
         settings["eval_opponent"] = _stored_opponent(opponent, folder)
     return settings.pop("env"), settings.pop("algorithm"), settings
+
+
+def _is_one(algorithm: Any) -> bool:
+    """Whether it is one algorithm, and not a dict of them by policy."""
+    return is_algorithm(algorithm) or isinstance(algorithm, UserCode)
 
 
 def same_task(run: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -112,7 +117,7 @@ def _stored_opponent(stored: str, folder: Path) -> Path:
 
 def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
     """Move the settings of the stored algorithms, such as `lr`, out of `given` and into them."""
-    several = isinstance(algorithm, Mapping) and not is_algorithm(algorithm)
+    several = isinstance(algorithm, Mapping) and not _is_one(algorithm)
     players, before = dict(algorithm) if several else {"": algorithm}, dict(given)
     for name, form in players.items():
         if isinstance(form, Mapping) and is_algorithm(form):

@@ -57,7 +57,7 @@ class RunSettings(ClusterSettings, title="Trainer"):
     start_from: Annotated[Any, BeforeValidator(_runs)] = None
     """A run folder whose weights and normalisation statistics the policies start with, or a dict of
     run folders by policy name. Each policy copies the stored policy of the same name, or else the
-    only one whose spaces fit.
+    only one whose spaces fit. See [what carries over](algorithms.md#start-from-another-run).
     """
     device: Annotated[str, BeforeValidator(str)] = "cpu"
     """The device on which the networks learn: "cpu", "cuda" or "cuda:N"."""
