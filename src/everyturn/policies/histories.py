@@ -22,7 +22,9 @@ class Histories:
         self.writer = LogWriter(actor, None, Ids())
         self.heads: dict[Agent, int] = {}  # each agent's latest row
         self._now = 0
-        self._before: tuple[Sequence[Agent], list[int], Array, set[str]]  # the last `observe`
+        # For `undo`: the log's extra columns, and the agents with their heads and those rows.
+        self._columns: set[str] = set()
+        self._before: tuple[Sequence[Agent], list[int], Array] = [], [], self.writer.log.rows[:0]
 
     def trial(self, agents: Sequence[Agent]) -> "Histories":
         """A copy of what is known of `agents`, in which to try something."""
@@ -35,11 +37,11 @@ class Histories:
         """Pay each agent's open step, and close it. Returns their new rows [N]."""
         if self.writer.log.size > _MOST_ROWS + 2 * len(self.heads) * (self.writer.history + 1):
             self._shorten()
-        log, heads = self.writer.log, [self.heads.get(agent, 0) for agent in agents]
-        self._before, self._now = (
-            (agents, heads, log.rows.take(heads), {*log.extras}),
-            self._now + 1,
-        )
+        log, self._now = self.writer.log, self._now + 1
+        self._columns = {*log.extras}
+        if self.writer.actor.views:  # or else no action depends on a history
+            heads = [self.heads.get(agent, 0) for agent in agents]
+            self._before = agents, heads, log.rows.take(heads)
         log.reserve(len(agents), len(agents))
         rows = log.append(len(agents))
         for agent, row, reward in zip(agents, rows.tolist(), rewards.tolist(), strict=True):
@@ -52,9 +54,9 @@ class Histories:
 
     def undo(self) -> None:
         """Take back the last `observe`. Nothing leads to its rows any more."""
-        (agents, heads, rows, extras), log = self._before, self.writer.log
+        (agents, heads, rows), log = self._before, self.writer.log
         log.rows[heads], self._now = rows, self._now - 1
-        log.extras = {name: each for name, each in log.extras.items() if name in extras}
+        log.extras = {name: each for name, each in log.extras.items() if name in self._columns}
         for agent, head in zip(agents, heads, strict=True):
             if head:
                 self.heads[agent] = head
@@ -64,7 +66,7 @@ class Histories:
     def only(self, agent: Agent, seen: Observations) -> Array:
         """Make the log hold nothing but `seen`, as first observations. Returns their rows [N]."""
         log = self.writer.log
-        log.size, self._before = 1, ([], [], log.rows[:0], {*log.extras})
+        log.size, self._columns = 1, {*log.extras}
         rows = log.append(count := len(seen.places))
         log.rows["agent"][1 : count + 1] = log.ids.code(agent)
         self.writer.store(slice(1, count + 1), seen)
