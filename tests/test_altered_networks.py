@@ -216,3 +216,64 @@ def test_a_replaced_buffer_returns_to_the_address_that_a_cuda_graph_reads():
     layer.running_mean = torch.zeros(3)
     with pytest.raises(et.UsageError, match=r"'running_mean' must keep the shape \[2\]"):
         graphs._bring_back(slots, homes)
+
+
+def wrapped_forward(net):
+    forward = net.actor.forward
+    net.actor.forward = lambda x: 2 * forward(x)
+
+
+def hook_with_a_parameter(net):
+    net.bias = nn.Parameter(torch.zeros(4))
+    net.actor.register_forward_hook(lambda _, __, outputs: outputs + net.bias)
+
+
+@pytest.mark.parametrize("change", [wrapped_forward, hook_with_a_parameter])
+def test_a_function_in_the_target_network_reads_the_targets_own_weights(change):
+    class Changed(et.DQN):
+        def network(self, spec):
+            change(net := super().network(spec))
+            return net
+
+    trainer, batch = (
+        et.Trainer(Toy, Changed(**SMALL, target_every=10**6)),
+        {"flat": torch.ones(1, 1)},
+    )
+    before = network_of(trainer).q({"inputs": batch}).detach()
+    trainer.train(64)
+    assert not network_of(trainer).q({"inputs": batch}).equal(before)
+    torch.testing.assert_close(target_of(trainer).q({"inputs": batch}), before)
+
+
+def test_dqn_acts_by_its_networks_own_q():
+    class WithPrior(et.DQN):
+        prior: int
+
+        def network(self, spec):
+            net = super().network(spec)
+            q, bonus = type(net).q, 100 * torch.eye(3)[self.prior]
+            subclass(net, q=lambda self, batch: q(self, batch) + bonus)
+            return net
+
+    policies = [et.Trainer(Toy, WithPrior(prior=each)).policy() for each in range(3)]
+    assert [each.act(counting(1)) for each in policies] == [0, 1, 2]
+
+
+def test_a_shortcut_that_acting_would_skip_cannot_be_overridden():
+    with pytest.raises(et.UsageError, match="Override forward"):
+        type("Mine", (tk.Network,), {"outputs_from": shifted})
+
+
+def test_a_model_that_writes_to_its_input_gets_a_new_one_at_each_call():
+    seen = set()
+
+    class Halving(nn.Linear):
+        def forward(self, batch):
+            seen.update(batch["obs"].div_(2).flatten().tolist())
+            return super().forward(batch["obs"])
+
+    env = lambda: Toy(observe=lambda t: counting(1))  # noqa: E731
+    trainer = et.Trainer(env, et.DQN(**SMALL), model=Halving(1, 4))
+    seen.clear()
+    trainer.train(32)
+    assert seen == {0.5}

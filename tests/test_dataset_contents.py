@@ -237,3 +237,44 @@ def test_the_timeline_shows_whole_values(cli):
     first, second = cli("inspect", "data", "--episode", 0).splitlines()[-2:]
     assert first.split(None, 1)[1] == "observes {at: [1.0 0.1], frame: <uint8 8x8>}"
     assert "acts [-0.12345678 0.8765432 -0.5555555], observes {at: [2.0 0.1]" in second
+
+
+def test_a_round_with_prepare_mixes_episodes_that_are_longer_than_it(tmp_path):
+    firsts = []
+
+    class Watching(et.BC):
+        def prepare(self, net, batch):
+            firsts.append(batch["rewards"][batch["t"] == 0].tolist())
+            return {}
+
+    dataset = et.write_dataset([counted(100 * i, 70) for i in range(3)], tmp_path)
+    et.Trainer(None, Watching(batch_size=1), dataset=dataset).train(1)
+    assert sorted(firsts[0]) == [0, 100, 200]
+
+
+class Flip:
+    def __call__(self, batch):
+        return batch | {"actions": 2 - batch["actions"]}
+
+
+def test_a_connector_that_changes_recorded_actions_needs_an_inverse(tmp_path):
+    dataset, taken = et.write_dataset([counted(0, 8)], tmp_path), set()
+
+    class Watching(et.BC):
+        def loss(self, net, batch, update):
+            taken.update(batch["discrete"].flatten().tolist())
+            return super().loss(net, batch, update)
+
+    with pytest.raises(et.UsageError, match=r"\(Flip\).*inverse"):
+        et.Trainer(None, Watching(), dataset=dataset, module_to_env=Flip()).train(8)
+    undone = type("Undone", (Flip,), {"inverse": Flip.__call__})()
+    et.Trainer(None, Watching(), dataset=dataset, module_to_env=undone).train(8)
+    assert taken == {2}
+
+
+@pytest.mark.parametrize(
+    "given", [{"out": False}, {"dataset": pd.DataFrame()}, {"start_from": Toy}]
+)
+def test_what_is_no_path_is_not_taken_for_one(given):
+    with pytest.raises(et.UsageError, match="Expected the path of a folder"):
+        et.Trainer(Toy, et.DQN(), **given)

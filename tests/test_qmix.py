@@ -402,3 +402,12 @@ def test_the_command_line_trains_a_team_of_different_spaces(cli):
         "speaker": 5,
         "listener": 5,
     }
+
+
+def test_a_team_in_turns_that_is_paid_only_at_its_truncation_is_refused():
+    def train(pay):
+        return et.Trainer(lambda: Script("abab", pay), small(et.QMIX, mixer="vdn")).train(256)
+
+    with pytest.raises(et.UsageError, match="paid only when its episode is truncated"):
+        train({3: {"b": 1}})
+    assert train({0: {"a": 1}, 3: {"b": 1}})["return"] == 1

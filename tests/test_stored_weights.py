@@ -203,3 +203,36 @@ def test_a_fixed_setting_stays_fixed_in_a_subclass(tmp_path):
     et.Trainer(Toy, Again(**QUICK, mixer=2), start_from=tmp_path)  # the actor does not read it
     with pytest.raises(et.UsageError, match=r"start_from.*gain=1\.0, but.*has 2"):
         et.Trainer(Toy, Again(**QUICK, gain=2), start_from=tmp_path)
+
+
+def test_a_loaded_policy_refuses_another_fixed_setting(tmp_path):
+    et.Trainer(Toy, et.PPO()).save(tmp_path)
+    with pytest.raises(et.UsageError, match="activation=tanh, and do not fit activation=relu"):
+        et.load_policy(tmp_path, algorithm=et.PPO(activation="relu"))
+
+
+def negated(batch):
+    return batch | {"actions": -batch["actions"]}
+
+
+def test_start_from_needs_the_connectors_that_the_actions_went_through(tmp_path):
+    env = costly(BOX)
+    first = saved(tmp_path, env, et.PPO(**QUICK), 16, module_to_env=negated)
+    with pytest.raises(et.UsageError, match=r"has module_to_env=.*negated"):
+        et.Trainer(env, et.PPO(**QUICK), start_from=tmp_path)
+    second = et.Trainer(env, et.PPO(**QUICK), start_from=tmp_path, module_to_env=negated)
+    assert second.policy().act(SEEN[1]) == first.policy().act(SEEN[1])
+
+
+@pytest.mark.parametrize(("kind", "idle"), [(et.DQN, "burn_in"), (et.PPO, "sequence_length")])
+def test_a_resumed_run_refuses_a_setting_that_its_network_would_ignore(kind, idle, tmp_path):
+    et.Trainer(Toy, kind(lstm=0, **{idle: 3})).save(tmp_path)
+    et.Trainer.load(tmp_path, env=Toy, lr=0.1)
+    with pytest.raises(et.UsageError, match=f"{idle} has no effect"):
+        et.Trainer.load(tmp_path, env=Toy, **{idle: 2})
+
+
+def test_a_resumed_run_does_not_freeze_a_trained_policy(tmp_path):
+    et.Trainer(Crowd, {"a": et.PPO(), "b": et.PPO()}).save(tmp_path)
+    with pytest.raises(et.UsageError, match="cannot freeze its trained policy 'b'"):
+        et.Trainer.load(tmp_path, env=Crowd, algorithm={"b": "random"})

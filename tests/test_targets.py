@@ -295,3 +295,21 @@ def test_a_recurrent_network_with_a_pointer_refuses_a_dataset(tmp_path):
     et.record(env, tmp_path, 1)
     with pytest.raises(et.UsageError, match="a dataset has none"):
         et.Trainer(env, et.DQN(lstm=4), dataset=tmp_path, pointer=True)
+
+
+def test_a_connectors_discount_also_holds_after_a_termination():
+    found = []
+
+    class Ones(et.PPO):
+        def prepare(self, net, batch):
+            found.append(
+                batch.now_and_next(lambda rows: torch.ones(len(rows["inputs"]["flat"])))[1]
+            )
+            return super().prepare(net, batch)
+
+    def go_on(batch):
+        return batch | {"discounts": np.full(len(batch["t"]), 0.5)}
+
+    for learner in (None, go_on):
+        et.Trainer(lambda: Toy(length=2), Ones(**QUICK), learner=learner, num_envs=1).train(2)
+    assert [each.tolist() for each in found] == [[1, 0], [1, 1]]

@@ -89,9 +89,9 @@ class DQN(tk.OffPolicy):
 
     def network(self, spec: tk.Spec) -> QNetwork:
         net, fields = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields
-        if self.burn_in != fields["burn_in"].default and not (
-            net.state_size or "lstm" in self.model_fields_set
-        ):
+        given = self.model_fields_set
+        idle = not (net.state_size or "lstm" in given)
+        if idle and "burn_in" in given and self.burn_in != fields["burn_in"].default:
             raise UsageError("burn_in has no effect without lstm or a recurrent model.")
         if (length := self._length()) and length < self.n_step != fields["n_step"].default:
             raise UsageError(
@@ -131,7 +131,10 @@ class DQN(tk.OffPolicy):
         dueling = self.dueling
 
         def act(decision: tk.Decision) -> dict[str, Any]:
-            ranks = decision.outputs[:, :-1] if dueling else decision.outputs
+            if getattr(net.q, "__func__", None) is QNetwork.q:  # it ranks as the outputs do
+                ranks = decision.outputs[:, :-1] if dueling else decision.outputs
+            else:
+                ranks = net.q(decision.batch)
             return decision.epsilon_greedy(ranks, min(decision.scheduled["epsilon"], 1.0))
 
         return act

@@ -157,19 +157,19 @@ def _run(
     connectors: Sequence[Any], batch: Batch, update: bool = False, bypass: Bypass | None = None
 ) -> Batch:
     for each in connectors:
-        if not _shipped(each):  # it may write to the sets of the stored steps
+        if not is_shipped(each):  # it may write to the sets of the stored steps
             batch = unshared(batch)
         if update and hasattr(each, "update"):
             each.update(batch)
         # The other shipped connectors hide nothing, or treat the views as they treat `obs`.
-        if bypass and (isinstance(each, DropObservations) or not _shipped(each)):
+        if bypass and (isinstance(each, DropObservations) or not is_shipped(each)):
             batch = bypass.watch(each, _call, batch)
         else:
             batch = _call(each, batch)
     return batch
 
 
-def _shipped(connector: Any) -> bool:
+def is_shipped(connector: Any) -> bool:
     return type(connector).__module__.startswith("everyturn.")
 
 

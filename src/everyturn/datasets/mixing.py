@@ -16,6 +16,7 @@ from everyturn.experience.log import Log, renewed_ids
 from everyturn.spaces.layout import Array
 
 _PILES_PER_FILE = 64  # at most, so that the number of pieces is linear in the dataset's size
+_LEAST_UNITS = 32  # in one draw, so that batches mix even long episodes
 _STRETCHES_PER_BUFFER = 32  # at least, so that a few long episodes cannot fill it
 
 
@@ -71,7 +72,7 @@ class Shuffler:
             ) from error
 
     def draw(self, count: int) -> list[Part]:
-        """The next steps: `count`, or fewer at the end of a pile, or more to complete an episode.
+        """The next steps: `count`, or fewer at the end of a pile, or more to hold whole episodes.
 
         Each log delivers just its `rows`. The list is empty only if there are no steps at all.
         """
@@ -80,7 +81,7 @@ class Shuffler:
         if not self._queue.size:
             self._take_pile()
         units = self._queue[0]
-        end = units.searchsorted(units[:count][-1], "right")
+        end = units.searchsorted(max(units[:count][-1], units[0] + _LEAST_UNITS - 1), "right")
         (_, owners, rows), self._queue = self._queue[:, :end], self._queue[:, end:]
         parts = (x._replace(rows=rows[owners == i]) for i, x in enumerate(self._pile))
         return [_excerpt(part) for part in parts if len(part.rows)]

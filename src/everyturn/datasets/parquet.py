@@ -150,6 +150,9 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({str(self._path)!r}, agent_steps={self.agent_steps})"
 
+    def __fspath__(self) -> str:
+        return str(self._path)
+
     def __len__(self) -> int:
         """The number of episodes."""
         total = 0

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, TypeAlias, get_args
+from typing import Annotated, Any, Self, TypeAlias, get_args
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -125,6 +125,10 @@ class Settings(BaseModel):
             super().__init__(**settings)
         except ValidationError as error:
             raise UsageError(" ".join(dict.fromkeys(map(self._explain, error.errors())))) from None
+
+    def _as_if_given(self, names: Collection[str]) -> Self:
+        """The same values, of which only `names` count as passed by the user."""
+        return self.model_construct({*names} & {*type(self).model_fields}, **dict(self))
 
     def _require_effects(self, given: Collection[str] | None = None) -> None:
         """Refuse a setting that would be ignored. Whoever turned its switch off knows that.

@@ -155,12 +155,14 @@ class Decision:
                 log_prob = density if log_prob is None else log_prob + density
         return self._vouched(chosen, log_prob)
 
-    def epsilon_greedy(self, values: Array, epsilon: float) -> Chosen:
-        """Return the legal action with the highest of `values` [N, n].
+    def epsilon_greedy(self, values: Any, epsilon: float) -> Chosen:
+        """Return the legal action with the highest of `values` [N, n], an array or a tensor.
 
         When exploring, return a random legal action instead with probability `epsilon`.
         """
         code, mask = self._inference.actions, self.mask
+        if isinstance(values, Tensor):
+            values = self._inference.array(values)
         if values.shape != (self._rows, code.logits) or len(code.counts) != 1:
             raise self._misshapen("gave epsilon_greedy values", values, code.logits)
         best = code.by_choice(values, mask).argmax(axis=2)

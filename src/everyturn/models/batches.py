@@ -137,7 +137,8 @@ class Steps(Batch, WithTarget):
         now, continues = self.map(function), self["continues"]
         later = now.roll(-1, 0)
         later[~continues] = 0
-        if len(ends := (~continues & ~self["terminateds"]).nonzero()[:, 0]):
+        has_future = ~self["terminateds"] | (self["discounts"] != 0)  # a connector may give one
+        if len(ends := (~continues & has_future).nonzero()[:, 0]):
             later[ends] = self.next._map(function, ends)
         return now, later
 

@@ -222,7 +222,8 @@ class CustomEncoder(Encoder):
             index = (inputs := dict(inputs)).pop(AGENT_INDEX)
             one_hot = index.new_zeros(index.shape[0], self._ids, dtype=torch.float32)
             inputs[AGENT_ONE_HOT] = one_hot.scatter_(1, index[:, None], 1.0)
-        return self.model(inputs)
+        # The model may write to its inputs, which a target network reads too.
+        return self.model(tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Mapping
 from itertools import chain
-from operator import attrgetter, methodcaller
+from operator import attrgetter, is_, methodcaller
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -27,10 +28,47 @@ def hooked(module: nn.Module) -> bool:
 
 
 def copy_of(network: _Module) -> _Module:
-    """`copy.deepcopy`, which alone refuses a weight that a hook computed, as `weight_norm` does."""
+    """A copy that reads only its own weights.
+
+    `copy.deepcopy` alone refuses a weight that a hook computed, as `weight_norm` does. It also
+    shares functions, so a hook or a lambda would go on reading the parts of the original.
+    """
     attributes = (each for module in network.modules() for each in vars(module).values())
     computed = (each for each in attributes if isinstance(each, Tensor) and not each.is_leaf)
-    return copy.deepcopy(network, {id(each): each.detach().clone() for each in computed})
+    copies: dict[int, Any] = {id(each): each.detach().clone() for each in computed}
+    other = copy.deepcopy(network, copies)
+    for module in other.modules():
+        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+            functions = ((key, x) for key, x in table.items() if isinstance(x, FunctionType))
+            table.update({key: _rebound(each, copies) for key, each in functions})
+    return other
+
+
+def _rebound(value: Any, copies: dict[int, Any]) -> Any:
+    """`value`, or what stands for it among `copies`, which is the memo of a deep copy."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _rebound(value.__self__, copies))
+    if type(value) in (list, tuple):
+        parts = [_rebound(each, copies) for each in value]
+        return value if all(map(is_, parts, value)) else type(value)(parts)
+    if not isinstance(value, FunctionType):
+        return value
+    copies[id(value)] = value  # for a function that calls itself
+    cells = tuple(_rebound_cell(each, copies) for each in value.__closure__ or ())
+    defaults = _rebound(value.__defaults__, copies)
+    function = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
+    function.__kwdefaults__, copies[id(value)] = value.__kwdefaults__, function
+    return function
+
+
+def _rebound_cell(cell: CellType, copies: dict[int, Any]) -> CellType:
+    """A variable that holds no part of the network stays shared, since its owner may set it."""
+    if cell == CellType():
+        return cell
+    value = _rebound(cell.cell_contents, copies)
+    return cell if value is cell.cell_contents else CellType(value)
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:

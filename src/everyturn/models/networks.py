@@ -114,6 +114,14 @@ class Network(nn.Module):
         else:
             self.actor = spec.head(self.width, outputs, gain)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "outputs_from" in vars(cls):
+            raise UsageError(
+                f"{cls.__name__} overrides outputs_from, which acting does not call. Override "
+                "forward, which both acting and outputs_from call."
+            )
+
     def forward(self, batch: Batch) -> Tensor:
         return self._outputs(self.features(batch), batch)
 

@@ -10,8 +10,9 @@ import torch
 from gymnasium import spaces as gym_spaces
 from torch import nn
 
+from everyturn.connectors.base import name_of
 from everyturn.connectors.identity import ObserveId
-from everyturn.connectors.pipelines import LISTS, Pipelines
+from everyturn.connectors.pipelines import LISTS, Pipelines, is_shipped
 from everyturn.connectors.pointers import MaskMissingItems
 from everyturn.connectors.probing import Probe
 from everyturn.envs.tick import ContractError, Envs
@@ -209,6 +210,20 @@ class Policy(Actor):
                 f"The dataset's agent {log.agent_id(row)!r} at step {log.tick[row]} points past "
                 "the end of its set, or at an item that its mask forbids."
             )
+
+    def require_reproduced(self, recorded: Log, adopted: Log, rows: Array) -> None:
+        """Raise unless the connectors turn the `adopted` actions back into the `recorded` ones."""
+        own = [x for x in self.pipelines.module_to_env if not is_shipped(x)]
+        if not (own and len(rows)) or self.state_size:  # its learner refuses a dataset
+            return
+        sent = self.to_env([column[rows] for column in adopted.actions], self.see(adopted, rows))
+        for found, column in zip(sent, recorded.actions, strict=True):
+            if not np.allclose(found, column[rows], 1e-4, 1e-5 * np.abs(column[rows]).max()):
+                raise UsageError(
+                    "A dataset holds the actions that the environment got, and the module_to_env "
+                    f"connectors ({', '.join(map(name_of, own))}) would change them again. Give "
+                    "each a method inverse(batch) that undoes it, or leave it out."
+                )
 
     def probabilities(self, log: Log, rows: Array) -> Array:
         """[N, n], for one Discrete action."""

@@ -26,7 +26,7 @@ from everyturn.connectors.rewards import NormalizeRewards
 from everyturn.errors import UsageError, suggest
 from everyturn.experience.columns import GLOBAL_STATE, SINGLE_AGENT
 from everyturn.learning.algorithm import data_of
-from everyturn.learning.settings import OneOrMore, Settings
+from everyturn.learning.settings import OneOrMore, Settings, fixed_settings
 from everyturn.models.batches import CPU
 from everyturn.models.policy import Policy
 from everyturn.policies import config_io
@@ -35,6 +35,7 @@ from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.codec import decode_space, encode_space, signature
 from everyturn.spaces.layout import Path, space_of
 from everyturn.spaces.masks import MASK
+from everyturn.storage.json_text import json_text
 
 _Connectors = Annotated[Any, BeforeValidator(config_io.connectors_of)]
 _DEFAULTS = ("RescaleActions", "ClipActions")
@@ -233,8 +234,8 @@ class TrainedPolicy(Policy):
 
     def rebuilt(self, **settings: Any) -> "TrainedPolicy":
         """An untrained copy for trials, whose algorithm has these other settings."""
-        given = {name: getattr(self.algorithm, name) for name in self.algorithm.model_fields_set}
-        changes = {"algorithm": type(self.algorithm)(**given | settings), "learner": []}
+        algorithm = type(self.algorithm)(**dict(self.algorithm) | settings)._as_if_given(())
+        changes = {"algorithm": algorithm, "learner": []}
         spec, probe = self.spec.model_copy(update=changes), self.probe._replace(new_run=False)
         other = TrainedPolicy(
             self.name, self.spaces, spec, self.state_width, None, probe, game=self.game
@@ -276,6 +277,14 @@ class TrainedPolicy(Policy):
         algorithm = config_io.with_class(record["recipe"]["algorithm"], code.get("algorithm"))
         given = {**code, "algorithm": algorithm, "learner": []}
         spec = PolicySpec(**config_io.with_code(record["recipe"], given))
+        old, new = record["recipe"]["algorithm"], config_io.plain(spec.algorithm)
+        for key in fixed_settings(type(spec.algorithm)):
+            if key in old and json_text(old[key]) != json_text(new[key]):
+                raise UsageError(
+                    f"The stored weights of policy {name!r} were trained with {key}={old[key]}, "
+                    f"and do not fit {key}={new[key]}. Pass the algorithm's class, which gets the "
+                    "stored settings."
+                )
         parts = spaces_in(record), spec, record["state_width"], own, probe_in(record)
         policy = cls(name, *parts, game=game_in(record))
         policy.inference.place(CPU)

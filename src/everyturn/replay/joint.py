@@ -29,6 +29,7 @@ _ENTRY = np.dtype(
         ("until", "i8"),  # the tick of what follows
     ]
 )
+_MOST_LOST_REWARDS = 20  # before any other reward, which chance does not explain
 _DRAWS = 16  # attempts to find joint steps whose members' steps are all still stored
 
 
@@ -39,6 +40,7 @@ class _Step(NamedTuple):
     until: int  # the tick of its last reward, or of its truncation
     truncated: int  # the tick of that, or 0
     closed: int  # the tick of its next observation, or of its end
+    paid_at_truncation: bool
 
 
 @dataclass(slots=True)
@@ -90,6 +92,7 @@ class JointSteps:
         self._priorities = SumTree(capacity, alpha) if alpha else None
         self._episodes: dict[str, _Episode] = defaultdict(_Episode)
         self._changed: dict[str, None] = {}
+        self._lost_rewards: float = 0  # in joint steps that were dropped; -inf after any other
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
@@ -100,7 +103,10 @@ class JointSteps:
         truncated = ends["tick"] * (ends["status"] == rules.TRUNCATED)
         paid = steps["tick"] + log.payments["delay"][steps["payment"]] + 1
         until = np.maximum(paid, truncated)
-        ticks = steps["tick"], until, truncated, ends["tick"]
+        at_truncation = (steps["rewards"] != 0) & (paid == truncated)
+        if ((steps["rewards"] != 0) & ~at_truncation).any():
+            self._lost_rewards = -math.inf
+        ticks = steps["tick"], until, truncated, ends["tick"], at_truncation
         columns = log.eps_id(rows), log.agent_id(rows), *ticks
         facts = zip(*(column.tolist() for column in columns), strict=True)
         for number, (eps_id, agent, tick, *end) in enumerate(facts, added + 1):
@@ -151,6 +157,7 @@ class JointSteps:
             later = later + cut
             if len(later) > 1 and (episode.turns or len(moments) > 1):
                 episode.latest = None
+                self._note_dropped(cut)
                 return
         entry, prev, numbers = self._added % self._capacity + 1, 0, [0] * 2 * len(self.members)
         if episode.latest is not None and episode.latest > self._added - self._capacity:
@@ -163,6 +170,16 @@ class JointSteps:
         self._steps[entry].flat = numbers
         episode.latest = None if cut else self._added  # what comes next lacks those members
         self._added += 1
+
+    def _note_dropped(self, cut: list[_Step]) -> None:
+        """Leaving out a step is unbiased, unless the truncation itself is what pays."""
+        self._lost_rewards += any(step.paid_at_truncation for step in cut)
+        if self._lost_rewards >= _MOST_LOST_REWARDS:
+            raise UsageError(
+                "This team takes turns, and is paid only when its episode is truncated. Such a "
+                "joint step cannot be learned from, since nobody is known to act next. Report an "
+                "end that pays the result as a termination."
+            )
 
     def _newest(self, count: int) -> Array:
         """The entries of the last `count` joint steps, or of all. Oldest first."""

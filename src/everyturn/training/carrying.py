@@ -40,7 +40,11 @@ class Carrying:
         self._notes: dict[str, str] = {}  # for each part that does not carry over, why
         self._factor = 1.0  # from the units of the stored values to those of the new run
         self.taken = self._state["weights"].keys() & self._stored.keys()
-        for change in trainer_changes(record, policy, INPUTS):
+        # A first connector for the actions is a choice. Weights that had any depend on those.
+        outputs = ["without_connectors"] + ["module_to_env"] * bool(
+            record["recipe"]["module_to_env"]
+        )
+        for change in trainer_changes(record, policy, [*INPUTS, *outputs]):
             raise self._refusal(change)
         self._require_same_agents()
         self._leave_misfits()
@@ -110,7 +114,10 @@ class Carrying:
         )
         if old == new:
             return "Give it the same model and network as that run had."
-        return f"That run has {old}, and this one has {new}."
+        cause = f"That run has {old}, and this one has {new}."
+        if theirs[0] == type(algorithm).__name__:
+            return cause
+        return f"{cause} Two algorithms fit only if their actors also give the same outputs."
 
     def _leave(self, part: str, reason: str) -> None:
         self.taken -= {name for name in self.taken if f"{name}.".startswith(f"{part}.")}

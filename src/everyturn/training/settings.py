@@ -16,6 +16,8 @@ from everyturn.policies.config_io import ALGORITHMS
 
 def path_of(given: object) -> Path:
     """An absolute path, which means the same after a change of the working folder."""
+    if not (isinstance(given, str | os.PathLike) or type(given) is int):  # as in --set out=1
+        raise UsageError(f"Expected the path of a folder, not a {type(given).__name__}.")
     text = os.fspath(given) if isinstance(given, os.PathLike) else str(given)
     path = Path(text).expanduser().absolute()
     if re.search(r"[\x00-\x1f\x7f]", text) and not path.exists():

@@ -69,6 +69,7 @@ class DatasetSource(Source):
                 if name in owners.values():
                     adopted, own = policy.adopt(log), rows[names == name]
                     policy.check_recorded(adopted, own)
+                    policy.require_reproduced(log, adopted, own)
                     # `prepare` must see whole episodes. The learner shuffles their rows afterwards.
                     yield Part(name, adopted, own, policy.history, prepares(policy.algorithm))
 

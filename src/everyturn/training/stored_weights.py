@@ -117,6 +117,11 @@ def adopt(policy_set: TrainingSet, stored: Mapping[str, Any]) -> None:
     """Give a run the stored policies, unless its settings would change how they act."""
     records = read_records(stored)
     policy_set.owners.separate = are_separate(records)
+    for name in records.keys() & policy_set.frozen.keys():
+        raise UsageError(
+            f"A resumed run cannot freeze its trained policy {name!r}. Begin a new run with that "
+            "frozen policy, and give this one as start_from=."
+        )
     for name, record in records.items():
         policy_set.state_width = record["state_width"]
         policy_set.game = game_in(record) or policy_set.game

@@ -172,6 +172,9 @@ class Trainer:
         self._offline = bool(runs.offline_name(policy_set))
         runs.check(env, policy_set, settings)
         runs.require_effects(policy_set, settings, given, origin is not None)
+        if origin and "algorithm" not in given:  # its network refuses what would be idle
+            algorithms = policy_set.algorithms.items()
+            policy_set.algorithms = {name: each._as_if_given(given) for name, each in algorithms}
         if env is None and settings.dataset and not origin:
             env, settings = runs.env_of_dataset(settings)
         if settings.views is None and not origin:
