@@ -120,3 +120,68 @@ def test_which_policy_is_best_does_not_depend_on_the_clock(tmp_path):
         run(env, tmp_path / str(seconds), 640, checkpoint_seconds=seconds)
     one, other = (best_step(tmp_path / str(seconds), env=Toy) for seconds in (1e-9, 1e9))
     assert 320 <= one == other <= 352
+
+
+def step_of(folder):
+    return et.Trainer.load(folder, env=Toy, forget_calls=True).train(0)["env_steps"]
+
+
+def test_the_best_of_another_scale_is_kept_aside(tmp_path):
+    run(paying(lambda step: -step), tmp_path, 64)
+    with et.Trainer.load(tmp_path, env=Toy, out=tmp_path, eval_every=16, eval_episodes=1) as again:
+        again.train(16)
+    assert (step_of(tmp_path / "earlier-best-1"), step_of(tmp_path / "best")) == (16, 80)
+
+
+def test_the_best_before_a_call_is_kept_aside_and_reading_changes_nothing(tmp_path):
+    with et.Trainer(paying(lambda step: -step), PPO, num_envs=1, out=tmp_path) as trainer:
+        for call in [(), ("get_wrapper_attr", "length"), ("close",)]:
+            if call:
+                trainer.call_envs(*call)
+            trainer.train(16)
+    assert (step_of(tmp_path / "earlier-best-1"), step_of(tmp_path / "best")) == (16, 48)
+
+
+def test_the_short_episodes_that_end_first_set_no_bar(tmp_path):
+    lengths = iter([1] * 7 + [40])
+    paid = itertools.count()
+
+    def env():  # seven copies pay 0 at first and -1 later, while the eighth has not ended
+        length = next(lengths)
+        return Toy(length=length, pay=lambda *_: -float(next(paid) >= 128) / length)
+
+    with et.Trainer(env, PPO, num_envs=8, report_every=16, out=tmp_path) as trainer:
+        trainer.train(512)
+    assert step_of(tmp_path / "best") == 512
+
+
+def test_agents_that_are_paid_alike_keep_their_best_policy(tmp_path):
+    class Fading(Crowd):
+        steps = 0
+
+        def step(self, actions):
+            obs, _, *rest = super().step(actions)
+            self.steps += 1
+            return obs, dict.fromkeys(actions, -(self.steps // 17)), *rest
+
+    run(lambda: Fading(length=1), tmp_path, 64)
+    assert best_step(tmp_path, env=Crowd) == 16
+
+
+def test_a_save_to_the_loaded_run_renews_its_best(tmp_path):
+    run(paying(lambda step: 0), tmp_path, 16)
+    for pay, best in ((-1, 16), (1, 48)):
+        trainer = et.Trainer.load(tmp_path, env=paying(lambda step, pay=pay: pay))
+        trainer.train(16)
+        trainer.save(tmp_path)
+        assert step_of(tmp_path / "best") == best
+
+
+def test_resuming_the_best_rolls_its_run_back(cli, tmp_path):
+    run("CartPole-v1", tmp_path / "run", 16, env_args={"max_episode_steps": 4})
+    with pytest.raises(et.UsageError, match="is the best checkpoint of the run"):
+        et.Trainer.load(tmp_path / "run/best", out=tmp_path / "run/best")
+    cli("resume", "run/best", "--steps", 16)
+    assert et.Trainer.load(tmp_path / "run").train(0)["env_steps"] == 32
+    assert (tmp_path / "run/before-rollback-1").is_dir()
+    assert not (tmp_path / "run/best/best").exists()

@@ -107,3 +107,8 @@ def test_the_arguments_of_past_calls_do_not_pile_up_in_memory():
     assert kept < 5e6
     trainer.close()  # so that the next call meets new environments
     assert trainer.call_envs("table")[0].tolist() == [299] * 12_500
+
+
+def test_an_argument_that_cannot_be_repeated_is_refused():
+    with pytest.raises(et.UsageError, match=r"call of raise_level again.*generator"):
+        et.Trainer(Levelled).call_envs("raise_level", (each for each in ()))

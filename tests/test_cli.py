@@ -268,3 +268,11 @@ def test_all_seeds_are_evaluated_on_the_same_episodes(cli):
 def lottery():
     """The seed alone decides the return."""
     return Toy(length=1, pay=lambda obs, _: obs.item())
+
+
+def test_the_current_folder_is_searched_only_for_code_that_the_user_named(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    Path("named_here.py").write_text("from tests.toys import Toy")
+    cli("inspect", "openspiel:kuhn_poker")
+    assert str(Path.cwd()) not in sys.path  # where a dependency's optional import would find files
+    assert "Discrete(3)" in cli("inspect", "named_here:Toy")

@@ -106,3 +106,20 @@ def test_ctrl_c_soon_after_a_resume_still_saves(tmp_path):
     with pytest.raises(KeyboardInterrupt), et.Trainer.load(tmp_path, env=Toy, out=tmp_path) as run:
         run.train(99, stop)
     assert et.Trainer.load(tmp_path, env=Toy).train(0)["env_steps"] == 16
+
+
+@pytest.mark.parametrize(
+    ("toy", "message"),
+    [
+        ({"pay": lambda *_: 1e30}, r"a reward of size 1e\+30 at its step 0"),
+        ({"observe": lambda t: np.float32([1e22 * (t == 2)])}, r"observation of size 1e\+22"),
+    ],
+)
+def test_no_huge_number_enters_a_buffer_past_a_connector_or_from_a_dataset(toy, message, tmp_path):
+    def env():
+        return Toy(spaces.Box(-np.inf, np.inf, (1,)), **toy)
+
+    with pytest.raises(et.UsageError, match=message):
+        et.Trainer(env, et.DQN(), learner=lambda batch: batch).train(8)
+    with pytest.raises(et.UsageError, match=message):
+        et.Trainer(env, et.DQN(), dataset=et.record(env, tmp_path, 1))

@@ -345,3 +345,30 @@ def test_bc_needs_no_registered_environment(tmp_path):
     assert et.Trainer.load(tmp_path / "run").train(10)["env_steps"] == 20
     with pytest.raises(et.UsageError, match="Unknown environment 'Gone-v0'"):
         et.Trainer(None, et.BC(), dataset=tmp_path / "data", eval_every=8)
+
+
+def test_a_closed_trainer_goes_on_in_its_folder_unless_another_has(tmp_path):
+    with et.Trainer(Toy, et.PPO(rollout_steps=2), out=tmp_path) as trainer:
+        trainer.train(16)
+    with trainer:
+        trainer.train(16)
+    assert [row["env_steps"] for row in rows_in(tmp_path)] == [16, 32]
+    with et.Trainer.load(tmp_path, env=Toy, out=tmp_path) as other:
+        assert other.train(16)["env_steps"] == 48
+    with pytest.raises(et.UsageError, match="written to since this trainer was closed"):
+        trainer.train(16)
+
+
+def test_an_environment_gets_its_arguments_back_as_they_were_or_asks_for_them(tmp_path):
+    got, mode = [], enum.IntEnum("Mode", ["HARD"]).HARD
+
+    def env(argument):
+        got.append(argument)
+        return Toy()
+
+    et.Trainer(env, env_args={"argument": [Path("prices.csv")]}).save(tmp_path / "path")
+    et.Trainer.load(tmp_path / "path", env=env)
+    assert got[-1] == [Path("prices.csv")]
+    et.Trainer(env, env_args={"argument": mode}).save(tmp_path / "enum")
+    with pytest.raises(et.UsageError, match="pass env_args= again"):
+        et.Trainer.load(tmp_path / "enum", env=env)

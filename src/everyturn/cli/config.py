@@ -1,7 +1,9 @@
 """Config files and `--set`, turned into the trainer's arguments."""
 
+import os
 import pkgutil
 import re
+import sys
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -101,7 +103,24 @@ def _check(value: Any, keys: tuple[Any, ...] = ()) -> None:
 
 def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Import the classes, functions and objects that the user has named as "module:name"."""
+    findable(settings.get("eval_env"))
     return {key: _imported(key, each) if key in _CODE else each for key, each in settings.items()}
+
+
+def findable(env: Any) -> Any:
+    """An environment that the user has named, whose module may lie in the current folder."""
+    if isinstance(env, str) and ":" in env:
+        from everyturn.envs.ids import names_user_code
+
+        if names_user_code(env):
+            _search_current_folder()
+    return env
+
+
+def _search_current_folder() -> None:
+    """Only once the user has named their code: other packages try optional imports there too."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def _imported(key: str, value: Any) -> Any:
@@ -113,6 +132,7 @@ def _imported(key: str, value: Any) -> Any:
         return {name: _imported(key, each) for name, each in value.items()}
     if not (isinstance(value, str) and ":" in value):
         return value
+    _search_current_folder()
     try:
         found = pkgutil.resolve_name(value)
     except (ImportError, AttributeError, ValueError) as error:

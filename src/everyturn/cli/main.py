@@ -16,7 +16,7 @@ import typer
 from typer import Argument, Option
 
 from everyturn import __version__
-from everyturn.cli.config import read_config, trainer_arguments, with_imports, with_pairs
+from everyturn.cli.config import findable, read_config, trainer_arguments, with_imports, with_pairs
 from everyturn.cli.display import printable, progress, report_text, say, table, tournament_text
 from everyturn.errors import UsageError, whole_number
 from everyturn.storage.json_text import json_text
@@ -49,7 +49,10 @@ CodeAndTeams = Annotated[
         help="Your own algorithm, model or connectors as MODULE:NAME, or other teams.",
     ),
 ]
-Env = Annotated[str | None, Option(help="The environment, if it was your own code: MODULE:NAME.")]
+Env = Annotated[
+    str | None,
+    Option(help="The environment, if it was your own code: MODULE:NAME.", callback=findable),
+]
 EnvArgs = Annotated[
     list[str] | None,
     Option("--env-arg", metavar="KEY=VALUE", help="An argument of the environment. Repeatable."),
@@ -127,7 +130,10 @@ def train(
         overwrite=overwrite or None,
     )
     chosen = with_pairs(read_config(config) if config else {}, pairs) | flags
-    env, count = chosen.pop("env", None), whole_number("steps", chosen.pop("steps", 100_000))
+    env, count = (
+        findable(chosen.pop("env", None)),
+        whole_number("steps", chosen.pop("steps", 100_000)),
+    )
     settings = trainer_arguments(chosen)[1]
     if env is None and "dataset" not in settings:
         raise UsageError("Name an environment, as in: everyturn train CartPole-v1")
@@ -172,11 +178,13 @@ def resume(
     learners: Learners = None,
 ) -> None:
     """Go on from a run's last checkpoint."""
+    from everyturn.storage.ownership import RunFiles
     from everyturn.training.trainer import Trainer
 
     typed = with_pairs({}, pairs or [])
     settings = with_imports(typed) | _given(env=env, workers=workers, learners=learners)
-    settings.setdefault("out", folder)
+    home = RunFiles.owner_of(folder.expanduser()).folder  # the run, if this is its best checkpoint
+    settings.setdefault("out", folder if home == folder.expanduser().resolve() else home)
     count = None if steps is None else whole_number("steps", steps)
     with Trainer.load(folder, **settings) as trainer:
         left = trainer._saver.goal - trainer._metrics.env_steps
@@ -329,7 +337,7 @@ def record(
 
         policy, (source, args) = _policy_set(Path(source), code), saved_env(source, env, args)
     dataset = record(
-        source, out, episodes, policy=policy, explore=explore, seed=seed, env_args=args
+        findable(source), out, episodes, policy=policy, explore=explore, seed=seed, env_args=args
     )
     say(f"Recorded {len(dataset):,} episodes with {dataset.agent_steps:,} steps in {out}.")
 
@@ -343,7 +351,7 @@ def inspect(
     """Describe a dataset, a run or an environment."""
     from everyturn.cli.inspecting import describe
 
-    for line in describe(target, episode, _args(env_args)):
+    for line in describe(findable(target), episode, _args(env_args)):
         say(line)
 
 
@@ -424,7 +432,6 @@ def _new_folder(name: str) -> Iterator[Path]:
 
 
 def main() -> None:
-    sys.path.append(os.getcwd())  # for MODULE:NAME, as with python -m
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(message)}\n"
     try:

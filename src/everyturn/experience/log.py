@@ -16,6 +16,7 @@ from everyturn.spaces.masks import MASK
 from everyturn.storage.codec import from_json, to_json
 
 _FIELDS = ROW.names or ()
+_FEW_PAYMENTS = 256
 _SAME_CODES = np.zeros(0, np.int32)
 _ENDS = {"terminateds": rules.TERMINATED, "truncateds": rules.TRUNCATED}
 
@@ -25,6 +26,8 @@ class Log:
 
     Rows are only ever appended. `cut` reclaims them, by moving on with those still needed.
     """
+
+    _carried_payments = 0  # by the latest cut that copied them
 
     def __init__(
         self, obs: Layout, actions: Layout, capacity: int = 16, ids: Ids | None = None
@@ -155,12 +158,20 @@ class Log:
         move on whole, so each step is delivered once: by the log in which it closes.
         """
         new = self.sharing()
-        new.payments = np.zeros(self.payments.item(0)[0] + 8, PAYMENT)
+        # Payments are only appended. Agents that are paid during long waits would have theirs
+        # copied at every cut, so a long table is shared until it has doubled.
+        paid = self.payments.item(0)[0]
+        shared = _FEW_PAYMENTS < paid < 2 * self._carried_payments
+        new.payments = np.zeros(0 if shared else paid + 8, PAYMENT)
         new._take_rows(np.zeros(self.size * 9 // 8 + 8, ROW))
         origins, heads = np.zeros(len(new.rows), np.int64), heads.copy()
         new.size = _carry(
             self.rows, self.size, self.payments, heads, history, new.rows, new.payments, origins
         )
+        if shared:
+            new.payments = self.payments
+        else:
+            new._carried_payments = new.payments.item(0)[0]
         new.obs = [column.take(origins, 0) for column in self.obs]  # row 0 is blank
         new.actions = [column.take(origins, 0) for column in self.actions]
         new.extras = {name: column.take(origins, 0) for name, column in self.extras.items()}
@@ -344,7 +355,7 @@ def _paste(
         new.prev, new.next = places[new.prev], places[new.next]
         if len(codes):
             new.episode, new.agent = codes[new.episode], codes[new.agent]
-        count, entry = 0, new.payment
+        count, entry = 0, new.payment if len(new_payments) else 0  # or else they are shared
         while entry:
             count, entry = count + 1, payments[entry].earlier
         if count:

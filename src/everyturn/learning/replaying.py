@@ -18,6 +18,7 @@ from everyturn.learning.updater import Result, Updater
 from everyturn.models.acting import TAKEN, Decision
 from everyturn.models.actions import CONTINUOUS, DISCRETE
 from everyturn.models.batches import as_tensors
+from everyturn.models.encoders import LeafEncoder
 from everyturn.models.policy import Policy
 from everyturn.replay.buffer import ReplayBuffer, refitted
 from everyturn.replay.hindsight import Hindsight
@@ -28,6 +29,7 @@ from everyturn.spaces.masks import MASK
 
 _STRETCH = 1024  # ticks of an episode that one of several learners stores in a row
 _DOUBLE = np.dtype(np.float64)
+_LARGEST = 1e15  # the square of a sum of such numbers still fits in single precision
 
 
 class ReplayLearner(Learner):
@@ -102,6 +104,8 @@ class ReplayLearner(Learner):
             self.connect(self.read(logs), update=True)
         if self.prepares:
             logs = self._prepared_logs(logs)
+        if any(map(_has_huge_numbers, logs)):
+            self._require_learnable(logs)
         if self.hindsight and (new := self.read(logs)):
             self.hindsight.check(new)
         self.adding = True
@@ -113,6 +117,23 @@ class ReplayLearner(Learner):
                 if not self.peers.repeating:
                     self.add(log, steps)
         self.adding = False
+
+    def _require_learnable(self, logs: Sequence[Log]) -> None:
+        """Such a step would wait in the buffer, and end each run that is resumed with it."""
+        if not (steps := self.connect(self.read(logs))):
+            return
+        columns = {"a reward": ("normalize_rewards", steps["rewards"])}
+        for prefix in ("", "new_") if isinstance(self.policy.encoder, LeafEncoder) else ():
+            flat = self.policy.encoder.inputs(steps, prefix)["flat"]
+            columns[f"{'a next' if prefix else 'an'} observation"] = "normalize_obs", flat
+        for what, (setting, values) in columns.items():
+            sizes = np.abs(values).reshape(len(values), -1).max(axis=1, initial=0)
+            for row in np.flatnonzero(sizes > _LARGEST):
+                raise UsageError(
+                    f"Agent {steps['agent_id'][row]!r} of policy {self.policy.name!r} has {what} "
+                    f"of size {sizes[row]:.3g} at its step {steps['t'][row]}, and above "
+                    f"{_LARGEST:.0e} the loss would overflow. Scale it down, or set {setting}=True."
+                )
 
     def _keeps(self, log: Log, rows: Array) -> Array:
         return self.peers.keeps(log, rows, None if self.data.joint else _STRETCH)
@@ -250,3 +271,8 @@ class ReplayLearner(Learner):
         super().set_state(state)
         self.peers.set_apart(self.rng)
         self._refilled_at, self._prepared = state.get("refilled_at", 0), state.get("prepared", [])
+
+
+def _has_huge_numbers(log: Log) -> bool:
+    floats = (each[: log.size] for each in (log.rewards, *log.obs) if each.dtype.kind == "f")
+    return any(float(np.abs(each).max(initial=0)) > _LARGEST for each in floats)

@@ -6,6 +6,7 @@ The user's own code is stored by its name alone, as a `UserCode`, and never impo
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,19 @@ def plain(value: Any) -> Any:
         return type(value)(map(plain, value))
     if isinstance(value, np.generic | os.PathLike):
         return value.item() if isinstance(value, np.generic) else os.fspath(value)
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or type(value) in (bool, int, float, str):  # an enum would lose its class
         return value
     return code_named(name_of(value))
+
+
+def plain_arguments(value: Any) -> Any:
+    """`plain`, for what the user's code gets back. So a path stays a path."""
+    form = plain(value)
+    if type(form) is dict and isinstance(value, Mapping):
+        return {key: plain_arguments(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(plain_arguments, value))
+    return value if isinstance(value, Path) else form
 
 
 def code_named(name: str, settings: Mapping[str, Any] = {}) -> UserCode:

@@ -6,6 +6,7 @@ A value becomes JSON data. What JSON lacks is a dict with a single key that star
 import json
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,8 @@ def encode(
         return {"$float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Path):
+        return {"$path": str(value)}
     if isinstance(value, list):
         return [part(item, i) for i, item in enumerate(value)]
     if isinstance(value, UserCode):
@@ -96,6 +99,8 @@ def decode(data: Any, arrays: Mapping[str, Any] | None = None) -> Any:
             return array if kind == "$array" else array[()]
         case "$float":
             return float(content)
+        case "$path":
+            return Path(content)
         case "$dict":
             return dict(content)
         case "$code":

@@ -10,7 +10,6 @@ import torch
 from everyturn.errors import UsageError
 
 Place: TypeAlias = tuple[Any, ...]  # the keys that lead to a value of a nested state
-LARGEST_REWARD = 1e15  # the square of a sum of such rewards still fits in single precision
 
 
 def non_finite(state: Any, nan_only: bool = False, place: Place = ()) -> Iterator[Place]:
@@ -53,13 +52,3 @@ def require_sound(name: str, sections: Mapping[str, Any], by_design: Collection[
                 f"{'/'.join(map(str, place))} is no longer finite. Lower lr, set max_grad_norm or "
                 "normalize_obs, and look for NaN in your loss, model and connectors."
             )
-
-
-def require_learnable(name: str, rewards: np.ndarray) -> None:
-    """Such a reward would wait in a replay buffer, and end each run that is resumed with it."""
-    if (largest := np.abs(rewards).max()) > LARGEST_REWARD:
-        raise UsageError(
-            f"Policy {name!r} was paid a reward of size {largest:.3g}, and above "
-            f"{LARGEST_REWARD:.0e} its loss would overflow. Scale the rewards down, or set "
-            "normalize_rewards=True."
-        )

@@ -13,6 +13,7 @@ from everyturn.envs.methods import MethodCall
 from everyturn.errors import UsageError
 from everyturn.sampling.source import Source
 
+_READERS = ("get_wrapper_attr", "has_wrapper_attr")  # of Gymnasium, which change nothing
 _MOST_DESCRIBED = 8  # calls of one method
 _MOST_BYTES = 2**22  # of arguments in memory; more move to a temporary file
 
@@ -31,6 +32,8 @@ class EnvCalls:
         self._lost: dict[str, list[str]] = {}  # those of a stored run that were not made again
 
     def make(self, source: Source, call: MethodCall) -> list[Any]:
+        if call.name in _READERS:
+            return source.call(call)
         if call.name not in self._is_method:
             self._is_method[call.name] = any(source.call(MethodCall(call.name, (), {}, "ask")))
         if not self._is_method[call.name]:
@@ -97,7 +100,13 @@ class _Journal:
                     return id(value)
                 return None
 
-        Writer(self._file).dump(call)
+        try:
+            Writer(self._file).dump(call)
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"An environment that is replaced must get the call of {call.name} again, so its "
+                f"arguments must be values that can be copied: {error}."
+            ) from None
         return functools.partial(self._read, place)
 
     def _read(self, place: int) -> MethodCall:

@@ -46,6 +46,11 @@ class RunFolder:
         self.files, self.lost = RunFiles(path), False
         self._board: Any = None
         with self._writing():
+            if (home := RunFiles.owner_of(path).folder) != path:
+                raise UsageError(
+                    f"{path} is the best checkpoint of the run in {home}, so no other can be "
+                    "written there. To go back to it, load it with that run's folder as out=."
+                )
             for part in CORE:
                 self.files.require_room(part, [part])
             if (path / LOCK).exists() and (path / LOCK).stat().st_size:  # locking would empty it
@@ -140,14 +145,14 @@ class RunFolder:
             (scratch / name).write_bytes(b"".join(chunks))
             self.files.replace(name, {name: scratch / name})
 
-    def keep_a_copy(self, stem: str, parts: Iterable[str]) -> Path:
-        """Copy these parts of the run to a new folder inside this one, and return that."""
+    def keep_a_copy(self, stem: str, parts: Iterable[str], of: str = ".") -> Path:
+        """Copy these parts of the run, or `of` one of its folders, to a new folder in this one."""
         folders = (self.path / f"{stem}-{count}" for count in itertools.count(1))
         with self._writing(), self.files.scratch() as scratch:
             for name in (name for part in parts for name in self.files.of(part)):
                 (scratch / name).parent.mkdir(exist_ok=True)
                 sync(shutil.copyfile(self.path / name, scratch / name))
-            copy = scratch.rename(next(folder for folder in folders if not folder.exists()))
+            copy = (scratch / of).rename(next(folder for folder in folders if not folder.exists()))
             sync(self.path)
             return copy
 

@@ -27,7 +27,7 @@ from everyturn.policies.spec import TrainedPolicy, seed_for
 from everyturn.policies.training_set import TrainingSet
 from everyturn.replay.hindsight import Hindsight
 from everyturn.sampling.rollout import Rollout
-from everyturn.training.divergence import Place, non_finite, require_learnable
+from everyturn.training.divergence import Place, non_finite
 from everyturn.training.settings import RunSettings
 from everyturn.training.sources import DatasetSource
 from everyturn.training.stored_weights import StartingRuns
@@ -151,10 +151,6 @@ class Learners(dict[str, Learner]):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
         """Returns the rollouts that reached the learners."""
         self.catch_up()
-        for name, learner in self._buffered().items():
-            if not learner.policy.pipelines.learner:  # which may scale or clip the rewards
-                for part in (x for each in rollouts for x in each._parts if x.actor == name):
-                    require_learnable(name, part.log.rewards[: part.log.size])
         for name, learner in self.items():
             learner.learn([_share(rollout, name) for rollout in rollouts], now)
         for team in self.teams:

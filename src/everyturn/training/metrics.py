@@ -55,6 +55,8 @@ class Metrics:
         self._returns_of: dict[str, _Window] = defaultdict(_Window)
         self._changed_at: int | None = None  # the step at which the task last changed
         self._mixed_until = -1  # episodes counted until this step may have begun before that
+        self._ticks = 0  # since the environments were started
+        self._biased_until = -1  # until this step, only the shorter first episodes had ended
 
     def count(self, rollouts: Sequence[Rollout], policy_set: TrainingSet, copies: int) -> None:
         """Add a round of `copies` environments.
@@ -63,6 +65,9 @@ class Metrics:
         """
         trained, frozen, before = policy_set.policies, policy_set.frozen, self.env_steps
         self.env_steps = now = before + sum(rollout.env_steps for rollout in rollouts)
+        self._ticks += (now - before) // copies
+        if any(max(each._clocks_after.values(), default=0) >= self._ticks for each in rollouts):
+            self._biased_until = now
         for rollout in rollouts:
             self.episodes += len(rollout._results)
             for actor, steps in rollout._counts():
@@ -88,7 +93,7 @@ class Metrics:
         if learning:
             self._returns.append((now, fmean([result.returns[agent] for agent in learning])))
         if len(learning) > 1 and not self.has_rivals:
-            self.has_rivals = not _one_team(learning, policy_set)
+            self.has_rivals = not _one_team(learning, result.returns, policy_set)
         self._lengths.append((now, result.ticks))
         self._numbers.append((now, result.numbers))
 
@@ -136,6 +141,11 @@ class Metrics:
         window = self._window_of(metric)
         return window is not None and any(step <= self._mixed_until for step, _ in window.recent())
 
+    def is_biased(self, metric: str) -> bool:
+        """Whether a metric covers episodes that ended while longer first episodes still ran."""
+        window = self._window_of(metric)
+        return window is not None and any(step <= self._biased_until for step, _ in window.recent())
+
     def keep(self, row: Mapping[str, Any]) -> None:
         self._lines.seek(0, os.SEEK_END)
         self._lines.write(line_of(row))
@@ -169,11 +179,12 @@ class Metrics:
         self._changed_at, self._mixed_until = state["changed_at"], state["mixed_until"]
 
 
-def _one_team(agents: list[Agent], policy_set: TrainingSet) -> bool:
-    """Without `teams`, only those who learn from joint steps are known to share a goal."""
+def _one_team(agents: list[Agent], returns: Mapping[Agent, float], policy_set: TrainingSet) -> bool:
+    """Without `teams`, those who are paid alike or learn from joint steps share a goal."""
     if policy_set.teams.given:
         return len(set(map(policy_set.teams.of, agents))) == 1
-    return all(getattr(each, "joint", False) for each in policy_set.data.values())
+    joint = all(getattr(each, "joint", False) for each in policy_set.data.values())
+    return joint or len({returns[agent] for agent in agents}) == 1
 
 
 def line_of(row: Mapping[str, Any]) -> bytes:

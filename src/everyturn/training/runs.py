@@ -34,7 +34,8 @@ def described(env: Any, policy_set: TrainingSet, settings: RunSettings) -> dict[
     return {
         "env": config_io.plain(env),
         "algorithm": config_io.plain(algorithm if policy_set.named else algorithm[SHARED]),
-        "settings": config_io.plain(stored),
+        "settings": config_io.plain(stored)
+        | {name: config_io.plain_arguments(stored[name]) for name in ("env_args", "eval_env_args")},
     }
 
 

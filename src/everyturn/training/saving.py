@@ -1,5 +1,6 @@
 """What a trainer stores and when, and how it takes that up again."""
 
+import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -65,6 +66,8 @@ class Saver:
         # By folder, the checkpoint that this trainer read or wrote. Any other is another run's.
         self._own: dict[Path, str | None] = {}
         self._best: Mapping[str, Any] | None = None  # the best checkpoint, until it is written
+        self._incomparable = False  # whether the stored best one won on another scale
+        self._last_score: float | None = None
         self._rolls_back: Path | None = None  # the run whose best checkpoint was loaded
         self._replaces = self._begun = self._growing = self._trained = False
         self._first_step, self._best_due, self._checkpoint_due = 0, 0.0, 0.0
@@ -117,12 +120,27 @@ class Saver:
         if not self._replaces:
             self.checkpoint()
 
+    def _open_again(self, out: Path) -> None:
+        """After `close`."""
+        folder = RunFolder(out)
+        if folder.files.has_run and checkpoint_digest(out) != self._own.get(folder.path):
+            folder.close()
+            raise UsageError(
+                f"{out} has been written to since this trainer was closed, so training cannot go "
+                "on there. Load that run, or save() this trainer to another folder and load that."
+            )
+        self.folder, self._first_step = folder, self._metrics.env_steps
+        self._begun = self._growing = self._replaces = False
+        self.saved_steps = None
+
     def _take_up_best(self, files: RunFiles) -> None:
         """The best checkpoint may be newer than the last, if the run was killed or rolled back."""
         with suppress(UsageError, KeyError):
             best = files.of(BEST) and read_checkpoint(files.folder / BEST, "run", "training")
             if best and same_scale(best["run"], self._described()):
                 self._score.bar = best["training"]["best"]
+            elif best:
+                self._incomparable = math.isfinite(best["training"]["best"])
 
     def _require_vacant(self, files: RunFiles) -> None:
         if files.has_run and not self._settings.overwrite:
@@ -134,6 +152,8 @@ class Saver:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Save at both ends of a call of `train`. An error gets a note of what is saved."""
+        if self._settings.out and not self.folder:
+            self._open_again(self._settings.out)
         self._trained = True
         if self._begun or (self.folder and self.folder.lost):
             self.checkpoint()  # records the goal
@@ -170,10 +190,14 @@ class Saver:
 
     def add_row(self, row: Mapping[str, Any], score: float | None, last: bool) -> None:
         self._metrics.keep(row)
+        self._last_score, bar = score, self._score.bar
         if not self.folder:
             return
         self.folder.add(row)
         if self._score.is_best(score, last):
+            if self._score.bar < bar:  # the task has changed
+                self._write_best()
+                self._incomparable = True
             self._best = self._sections(buffers=False)
             if self._score.evaluated and "evaluation" in row:  # other scores come too often
                 self._write_best()
@@ -181,8 +205,15 @@ class Saver:
     def _write_best(self) -> None:
         best, self._best = self._best, None
         if best and self.folder:
-            self.folder.save_best(best)
+            self._replace_best(self.folder, best)
             self._best_due = time.monotonic() + self._settings.checkpoint_seconds / 10
+
+    def _replace_best(self, folder: RunFolder, sections: Mapping[str, Any]) -> None:
+        """One that won on another scale may be the better policy still, so it is kept."""
+        if self._incomparable and folder.files.of(BEST):
+            folder.keep_a_copy("earlier-best", [BEST], of=BEST)
+        self._incomparable = False
+        folder.save_best(sections)
 
     def checkpoint_if_due(self) -> None:
         if self._best and time.monotonic() > self._best_due:
@@ -215,6 +246,10 @@ class Saver:
             replaces = folder.files.has_run and not (own and own == checkpoint_digest(folder.path))
             moved = replaces and not overwrite and folder.keep_a_copy("earlier-run", CORE + EXTRAS)
             self._store(folder, sections, replaces)
+            if self._trained and not (self.folder or replaces) and folder.files.of(BEST):
+                self._take_up_best(folder.files)
+                if self._score.is_best(self._last_score, last=True):
+                    self._replace_best(folder, self._sections(buffers=False))
         if moved:
             warnings.warn(
                 f"{path} held another run, which is now in {moved}. To delete such a run instead, "

@@ -79,7 +79,7 @@ class Score:
             return False
         error, episodes = 0.0, self._metrics.behind(self._metric)
         if episodes is not None:
-            enough = len(episodes) >= FEWEST_EPISODES
+            enough = len(episodes) >= FEWEST_EPISODES and not self._metrics.is_biased(self._metric)
             error = 2 * stdev(episodes) / math.sqrt(len(episodes)) if enough else math.inf
         shown = score - error > self.bar or self.bar == -math.inf
         tied = score >= self.bar and (last or episodes is None)
