@@ -85,12 +85,32 @@ def test_envpools_episodes_equal_those_of_a_pool_that_is_stepped_by_hand(task, a
             pool.step(*call)  # it ignores this action, and starts the next episode
 
 
-@pytest.mark.parametrize("game", ["markov_soccer", "snake"])
+def test_minatar_truncates_at_freeways_limit_and_terminates_at_a_lost_ball():
+    road = et.Runner("MinAtar/Freeway-v1").sample(2501).batch()
+    assert (road["truncateds"].nonzero()[0].tolist(), road["terminateds"].any()) == ([2500], False)
+    wall = et.Runner("MinAtar/Breakout-v1").sample(50).batch()
+    assert (wall["truncateds"].any(), wall["terminateds"].any()) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "game",
+    [
+        "markov_soccer(horizon=12)",
+        "snake(horizon=12)",
+        "turn_based_simultaneous_game(game=markov_soccer(horizon=12))",
+    ],
+)
 def test_the_horizon_of_an_openspiel_grid_world_is_a_truncation(game):
-    batch = et.Runner(f"openspiel:{game}(horizon=12)").sample(900).batch("player_0")
+    batch = et.Runner(f"openspiel:{game}").sample(1800 if "turn" in game else 900).batch("player_0")
     last = batch["t"].max()
     assert set(batch["t"][batch["truncateds"]]) == {last}
     assert batch["terminateds"][batch["t"] < last].any()
+
+
+def test_the_default_horizon_of_a_transformed_grid_world_is_a_truncation():
+    game = "openspiel:turn_based_simultaneous_game(game=coop_box_pushing())"
+    batch = et.Runner(game, lambda *_: 3).sample(200).batch("player_0")  # both stay where they are
+    assert (batch["truncateds"].nonzero()[0].tolist(), batch["terminateds"].any()) == ([99], False)
 
 
 def test_the_time_limit_of_a_jumanji_task_without_a_clock_is_a_truncation():

@@ -10,6 +10,8 @@ _OUT_OF_TIME: dict[str, Callable[[Any], bool]] = {
     "lbforaging.ForagingEnv": lambda env: (
         env.current_step >= env._max_episode_steps and env.field.any()
     ),
+    # Of MinAtar's games, only Freeway has a limit.
+    "minatar.BaseEnv": lambda env: getattr(env.game.env, "terminate_timer", 0) < 0,
     "rware.Warehouse": lambda env: (
         0 < (env.max_steps or 0) <= env._cur_steps
         or 0 < (env.max_inactivity_steps or 0) <= env._cur_inactive_steps
@@ -42,8 +44,25 @@ def at_horizon(position: Any) -> bool:
     """
     game = position.get_game()
     name = game.get_type().short_name
-    if name not in _GRID_WORLDS or (parameters := game.get_parameters())["horizon"] <= 0:
+    if (parameters := _lengthened(game.get_parameters() | {"name": name})) is None:
         return False
-    parameters["horizon"] += 1
-    longer = require("pyspiel", "openspiel").load_game(name, parameters)
-    return not longer.deserialize_state(position.serialize()).is_terminal()
+    return not _loaded(parameters).deserialize_state(position.serialize()).is_terminal()
+
+
+def _lengthened(parameters: dict[str, Any]) -> dict[str, Any] | None:
+    """Those of the same game with one more step; None unless it is a grid world with a horizon."""
+    if isinstance(parameters.get("game"), dict):  # a transformation of another game
+        inner = _lengthened(parameters["game"])
+        return inner and parameters | {"game": inner}
+    if parameters.get("name") not in _GRID_WORLDS:
+        return None
+    if "horizon" not in parameters:  # a transformation does not list its game's defaults
+        parameters = parameters | _loaded(parameters).get_parameters()
+    return (
+        parameters | {"horizon": parameters["horizon"] + 1} if parameters["horizon"] > 0 else None
+    )
+
+
+def _loaded(parameters: dict[str, Any]) -> Any:
+    rest = dict(parameters)
+    return require("pyspiel", "openspiel").load_game(rest.pop("name"), rest)
