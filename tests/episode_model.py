@@ -5,6 +5,7 @@ import random
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
@@ -17,6 +18,7 @@ class Run:
     def __init__(self):
         self.now, self.over = 0, False
         self.seen, self.acted, self.paid, self.ended = [], [], [], {}
+        self.late = []  # the agent, the tick of its last action, and a reward after its end
 
     def agent(self, name, end):
         """As things stood after tick `end`: observations by tick, and a dict for each step."""
@@ -31,6 +33,8 @@ class Run:
                 paid = [
                     r for at, to, r in self.paid if to == name and tick <= at <= min(closes, end)
                 ]
+                if closes <= end:
+                    paid += [r for to, at, r in self.late if (to, at) == (name, tick)]
                 steps.append({"at": place, "closes": closes, "action": action, "reward": sum(paid)})
         return seen, steps
 
@@ -116,7 +120,7 @@ class Episodes(RuleBasedStateMachine):
             run.acted += [(run.now, agent, plain(each)) for agent, each in actions.items()]
             self.open |= set(actions)
             rewards = {agent: rng.randint(-8, 8) / 4 for agent in self._some(names, 0.6)}
-            run.paid += [(run.now, *pair) for pair in rewards.items()]
+            self._pay(rewards)
             obs = self._observe(self._some(live, 0.5))
             known |= set(obs)
             ends = {a: rng.random() < 0.5 for a in live if a in known and rng.random() < 0.07}
@@ -145,6 +149,19 @@ class Episodes(RuleBasedStateMachine):
                     obs, actions, rewards, infos, **ended, extra_model_outputs=outputs
                 )
             self.chunks[-1] = self.chunks[-1]._replace(end=run.now)
+
+    def _pay(self, rewards):
+        """Takes out of `rewards` those that the latest chunk must refuse."""
+        run, chunk = self.run, self.chunks[-1]
+        for agent, reward in list(rewards.items()):
+            acted = [tick for tick, name, _ in run.acted if name == agent]
+            if not (reward and acted and agent in run.ended):
+                run.paid.append((run.now, agent, reward))
+            elif run.agent(agent, run.now)[1][-1]["closes"] > chunk.start:
+                run.late.append((agent, acted[-1], reward))
+            else:
+                with pytest.raises(ValueError, match="last step is in an earlier chunk"):
+                    chunk.episode.add_env_step({}, {}, {agent: rewards.pop(agent)})
 
     def _part(self, chunk, episode, start, end, lookback):
         """What lookback is asked for can be no more than what the source has."""
@@ -183,6 +200,7 @@ class Episodes(RuleBasedStateMachine):
             earlier.episode.concat_episode(later.episode)
             self.chunks.append(earlier._replace(end=later.end))
             self.later = later  # must stay as it is, whatever happens to the whole
+            self.late_by_then = len(self.run.late)
 
     @rule()
     def to_numpy(self):
@@ -199,8 +217,6 @@ class Episodes(RuleBasedStateMachine):
         self.check(self.chunks[-1])
 
     def teardown(self):
-        if hasattr(self, "later"):
-            self.check(self.later)
         if hasattr(self, "chunks"):
             batch = et.to_batch([chunk.episode for chunk in self.chunks])
             steps = [step for name in "abc" for step in self.run.agent(name, self.run.now)[1]]
@@ -211,6 +227,9 @@ class Episodes(RuleBasedStateMachine):
             ]
             rows = zip(listed(batch["actions"]), batch["rewards"].tolist(), strict=True)
             assert sorted(map(str, rows)) == sorted(closed)
+        if hasattr(self, "later"):
+            del self.run.late[self.late_by_then :]
+            self.check(self.later)
 
     def check(self, chunk):
         episode, start, end, lookback, _ = chunk
@@ -267,6 +286,8 @@ class Episodes(RuleBasedStateMachine):
             return sum(step["reward"] for step in steps if step["closes"] > tick)
 
         paid = sum(reward for tick, _, reward in self.run.paid if start < tick <= end)
+        for name, _, reward in self.run.late:  # it counts where its step closes
+            paid += reward * (start < self.run.agent(name, self.run.now)[1][-1]["closes"] <= end)
         assert episode.get_return(True) == paid + waiting(start)
         assert episode.get_return() == paid + waiting(start) - waiting(end)
         return None

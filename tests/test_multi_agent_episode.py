@@ -273,13 +273,34 @@ def test_a_whole_slice_and_a_state_are_equal_copies():
 def test_rewards_outside_any_step_count_in_the_return_alone():
     early = play(({"a": 1}, {"b": 2.0}, "ab", {}), ({"b": 2}, {}, "b", {}))
     assert (early.get_return(), early.get_return(True), own(early, "b")[2]) == (2, 2, [0])
+
+
+def test_a_reward_after_the_end_reaches_the_last_step_unless_a_cut_has_delivered_it():
     e = play(({"a": 1}, {"a": 1.0}, "b", {"terminateds": {"a": True}}))
-    for chunk, total in ((e.cut(), 4), (e, 5)):
-        assert (
-            go(chunk, ({"b": 2}, {"a": 4.0}, "b", {})).get_return(),
-            chunk.get_terminateds()["a"],
-        ) == (total, True)
-    assert own(e)[2] == [1]
+    rest, late = e.cut(1), ({"b": 2}, {"a": 4.0}, "b", {})
+    with pytest.raises(ValueError, match=r"'a' is paid after its end.* an earlier chunk"):
+        go(rest, late)
+    e.concat_episode(rest)
+    assert (own(go(e, late))[2], e.get_return(), e.get_terminateds()["a"]) == ([5], 5, True)
+    assert (e[:1].get_return(), e[1:].get_return()) == (5, 0)
+
+
+def test_the_constructor_credits_a_late_reward_unless_only_its_step_is_lookback():
+    lists = {
+        "observations": [{"a": 0}, {"a": 1, "b": 1}, {"b": 2}],
+        "actions": [{"a": 0}, {"b": 0}],
+        "rewards": [{"a": 1.0}, {"a": 4.0}],
+    }
+    for lookback in (0, 2):
+        e = MultiAgentEpisode(**lists, len_lookback_buffer=lookback)
+        assert e.agent_episodes["a"].get_rewards(-1) == 5
+    with pytest.raises(ValueError, match="an earlier chunk"):
+        MultiAgentEpisode(**lists, len_lookback_buffer=1)
+
+
+def test_a_reward_for_all_is_refused():
+    with pytest.raises(ValueError, match="'__all__' reaches no step"):
+        play(({"a": 1}, {"__all__": 1.0}, "a", {}))
 
 
 def test_agents_that_only_observe_stay():

@@ -136,10 +136,17 @@ class AgentLog:
             self.note(row, acted=now)
 
     def pay(self, reward: float, now: int) -> bool:
-        """Returns whether the reward found an open step."""
+        """Returns whether the reward found a step: an open one, or the last one after the end."""
         log = self.log
         log.reserve(0, 1)
-        return rules.pay(log.rows, log.payments, log.size - 1, reward, now)
+        if rules.pay(log.rows, log.payments, log.size - 1, reward, now):
+            return True
+        if not (self.done and self.steps):
+            return False
+        rules.act(log.status, last := log.size - 2)
+        rules.pay(log.rows, log.payments, last, reward, now)
+        log.status[last] = rules.CLOSED
+        return True
 
     def end(self, status: int, now: int) -> None:
         log, head = self.log, self.head

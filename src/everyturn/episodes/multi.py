@@ -25,7 +25,8 @@ class MultiAgentEpisode(ChunkByAgent):
 
     An agent's step opens when the agent acts. It sums the agent's rewards until it closes, at the
     agent's next observation, termination or truncation. A step belongs to the chunk in which it
-    closes. See [episodes](episodes.md).
+    closes. A reward after an agent's end goes to its last step, which must be in the same chunk.
+    See [episodes](episodes.md).
     """
 
     def __init__(
@@ -174,7 +175,9 @@ class MultiAgentEpisode(ChunkByAgent):
             if agent not in actions and outputs[agent]:
                 raise self._error(f"agent {agent!r} has outputs, but no action")
         for agent in rewards or ():
-            paid.append((agent, self._reward(rewards[agent], agent)))
+            paid.append((agent, reward := self._reward(rewards[agent], agent)))
+            if reward and agent not in actions:
+                self._require_payable(agent)
         for agent in seen:
             if agent not in members:
                 joining[agent] = self._member(agent)
@@ -189,6 +192,19 @@ class MultiAgentEpisode(ChunkByAgent):
                 self._uncredited.append((now, agent, reward))
         members |= joining
         self._observe(seen, infos or {})
+
+    def _require_payable(self, agent: Any) -> None:
+        if agent in (ALL, "__common__"):
+            raise self._error(f"a reward under {agent!r} reaches no step. Pay each agent by its id")
+        member = self.agent_episodes.get(agent)
+        if member is None or not (rows := member._rows).done or not member.t:
+            return
+        # The clock also tells what the constructor is about to make lookback.
+        if not rows.steps or rows.when("born", rows.head) <= self.env_t_started <= self.env_t:
+            raise self._error(
+                f"agent {agent!r} is paid after its end, but its last step is in an earlier "
+                "chunk. Cut after its last reward, or join the chunks with concat_episode first"
+            )
 
     def _require_action(self, agent: Any, outputs: Any) -> None:
         if (member := self.agent_episodes.get(agent)) is None:
