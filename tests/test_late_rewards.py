@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
+from everyturn.episodes.row_dicts import notes_of
 from everyturn.sampling.actors import PerSpaces, RandomActor
 from everyturn.sampling.collector import Collector
 from tests.test_ledger import Script, play
@@ -129,3 +130,43 @@ def test_a_team_goes_on_learning_in_an_endless_episode_with_its_late_reward():
     with et.Trainer(lambda: Endless(paid_at=4), qmix, num_envs=1, late_rewards=3) as trainer:
         assert trainer.train(24)["agent_steps"] == 25
     assert max(rewards) > 0
+
+
+def test_a_hand_built_episode_discounts_a_late_reward_as_a_runner_does():
+    episode = et.MultiAgentEpisode()
+    episode.add_env_reset(observations={"A": 0, "B": 0})
+    for now, (seen, rewards, ending) in enumerate(TEAM_REWARD, 1):
+        actions, ends = dict.fromkeys(episode.get_agents_to_act(), 0), dict.fromkeys(ending, True)
+        episode.add_env_step(dict.fromkeys(seen, now), actions, rewards, terminateds=ends)
+    (played,) = et.Runner(lambda: Script("AB", TEAM_REWARD)).sample(6).episodes()
+    for each in (episode, played):
+        assert et.to_batch([each], agent_ids=["B"])["rewards"].tolist() == [0, 10]
+        assert notes_of(each.agent_episodes["B"]._rows, 2)["payments"] == [[3, 10, 0]]
+
+
+def declared(ticks):
+    env = Script("A", ticks)
+    env.possible_agents = ["A", "B"]
+    return env
+
+
+def test_a_reward_for_an_id_that_is_no_agent_is_an_error_at_the_end_of_the_episode():
+    runner = et.Runner(lambda: declared([("A", {"a": 1}, ""), ("A", {"a": -1}, "")]))
+    runner.sample(1)
+    with pytest.raises(et.UsageError, match=r"paid 'a', which never observed.*\['A', 'B'\]"):
+        runner.sample(1)
+
+
+@pytest.mark.parametrize("late_rewards", [0, True])
+def test_a_declared_agent_or_a_newcomer_may_be_paid_before_it_observes(late_rewards):
+    ticks = [("A", {"B": 1, "C": 2, "typo": 0}, ""), ("AC", {}, ""), ("A", {}, "C"), ("AD", {}, "")]
+    rollout = et.Runner(lambda: declared(ticks), late_rewards=late_rewards).sample(4)
+    assert rollout.episodes()[0].get_return() == 3
+
+
+@pytest.mark.parametrize("key", ["__all__", "__common__"])
+def test_a_reward_for_no_agent_in_particular_is_refused(key):
+    runner = et.Runner(lambda: Script("A", [("A", {key: 0}, ""), ("A", {key: 1}, "")]))
+    runner.sample(1)
+    with pytest.raises(et.UsageError, match=f"step 2 .* '{key}' reaches no step"):
+        runner.sample(1)

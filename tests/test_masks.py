@@ -2,13 +2,16 @@
 
 import gymnasium
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 
 import everyturn as et
+from everyturn.envs.making import make_envs
+from everyturn.envs.sharing import Lease
 from tests.test_ledger import Script
-from tests.toys import Toy
+from tests.toys import TAXI, Toy
 
 CHOICE, WHOLE, REAL = spaces.Discrete(3), spaces.Box(0, 2, (1,), int), spaces.Box(0, 1)
 MIXED = spaces.Dict(move=CHOICE, speed=WHOLE)
@@ -68,6 +71,9 @@ FORMS = [
         (MIXED, {"obs": {"action_mask": {"speed": ONLY_LAST}}}, r"\['speed'\] cannot be applied"),
         (CHOICE, {"obs": {"own": {"action_mask": ONLY_LAST}}}, r"\['own'\].* is not applied"),
         (CHOICE, {"obs": {"action_mask": LAST_TWO}, "info": ONLY_LAST}, "Make them agree"),
+        (CHOICE, {"obs": {"action_masks": ONLY_LAST}}, r"obs\['action_masks'\] is not applied"),
+        (CHOICE, {"info": np.array([-1e9, -1e9, 0])}, "has a negative entry"),
+        (CHOICE, {"info": 2 * ONLY_LAST - 1}, "has a negative entry"),
     ],
 )
 def test_a_mask_that_would_be_ignored_is_refused(form, actions, given, message):
@@ -81,6 +87,9 @@ def test_a_mask_that_would_be_ignored_is_refused(form, actions, given, message):
     [
         (MIXED, {"info": {"move": ONLY_LAST}}),
         (MIXED, {"info": ONLY_LAST}),
+        (CHOICE, {"info": np.array([0, 0, 200])}),
+        (CHOICE, {"info": np.array([-0.0, 0, 0.5])}),
+        (CHOICE, {"obs": {"action_masks": LAST_TWO}, "info": ONLY_LAST}),
         (CHOICE, {"obs": {"action_mask": ONLY_LAST}, "info": LAST_TWO}),
         (CHOICE, {"obs": {"action_mask": ONLY_LAST, "rival": {"action_mask": LAST_TWO}}}),
         (CHOICE, {"obs": {"rival": {"action_mask": LAST_TWO}}, "info": ONLY_LAST}),
@@ -108,8 +117,64 @@ def test_a_mask_method_that_would_be_ignored_is_refused(make, message):
         et.Runner(make).sample(1)
 
 
-def test_the_mask_method_of_a_vector_environment_or_of_many_agents_is_applied():
-    carts = gymnasium.make_vec("CartPole-v1", 2)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("keep_infos", [False, True])
+def test_the_info_key_action_masks_is_refused_unless_a_mask_is_applied(form, keep_infos):
+    def first_tick(obs):
+        env = Toy(space_for(obs), observe=lambda t: obs, info=lambda t: {"action_masks": LAST_TWO})
+        envs = make_envs(lambda: form(env), 1, keep_infos, 0, 0, Lease())
+        return envs.reset(lambda env: 0)
+
+    assert first_tick({"action_mask": ONLY_LAST}).observations[0].masks.tolist() == [[0, 0, 1]]
+    with pytest.raises(et.UsageError, match=r"\['action_masks'\] is not applied"):
+        first_tick(ONLY_LAST)
+
+
+def having(env, name):
+    setattr(env, name, lambda *_: ONLY_LAST)
+    return env
+
+
+class WithProperty(Toy):
+    action_masks = property(lambda self: ONLY_LAST)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: having(Script("A", []), "action_masks"),
+        lambda: having(pettingzoo.make("parallel", "classic/rps-v2"), "action_masks"),
+        lambda: having(pettingzoo.make("aec", "classic/rps-v2"), "action_masks"),
+        lambda: having(AsArrays(toy(CHOICE)), "action_masks"),
+        lambda: gymnasium.Wrapper(having(Toy(), "action_mask")),
+        lambda: AsyncVectorEnv([lambda: having(Toy(), "action_mask")]),
+        WithProperty,
+    ],
+)
+def test_a_method_or_property_that_is_the_only_mask_and_is_not_read_is_refused(make):
+    with (
+        pytest.raises(et.UsageError, match=r"action_masks? is not applied.* key 'action_mask'"),
+        et.Runner(make) as runner,
+    ):
+        runner.sample(1)
+
+
+@pytest.mark.parametrize(
+    "make", [TAXI, lambda: having(pettingzoo.make("aec", "classic/tictactoe-v3"), "action_masks")]
+)
+def test_such_a_method_may_stand_beside_a_mask_that_is_applied(make):
+    assert not et.Runner(make).sample(9).batch()["action_mask"].all()
+
+
+def test_a_wrapper_can_say_that_such_a_method_is_no_mask():
+    env = gymnasium.Wrapper(having(Toy(), "action_mask"))
+    env.action_mask = None
+    assert "action_mask" not in et.Runner(lambda: env).sample(1).batch()
+
+
+@pytest.mark.parametrize("mode", ["vector_entry_point", "sync"])
+def test_the_mask_method_of_a_vector_environment_or_of_many_agents_is_applied(mode):
+    carts = gymnasium.make_vec("CartPole-v1", 2, mode)
     carts.action_masks = lambda: np.eye(2)
     assert et.Runner(lambda: carts).sample(3).batch()["actions"].tolist() == [0, 0, 0, 1, 1, 1]
     food = gymnasium.make("lbforaging:Foraging-5x5-2p-1f-v3", disable_env_checker=True)

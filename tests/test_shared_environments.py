@@ -1,5 +1,6 @@
 """One environment object is in one place at a time."""
 
+import copy
 import functools
 import types
 
@@ -136,6 +137,8 @@ class Hiding(Toy):
         (Toy, lambda env: Hiding(_sim=env)),
         (Toy, lambda env: Hiding(advance=env.step)),
         (Herd, lambda env: Hiding(arrays=env)),
+        (Toy, lambda env: Hiding(levels=[Toy(), env])),
+        (Toy, lambda env: Hiding(tasks={"easy": (1, env)})),
     ],
 )
 def test_one_object_is_refused_whatever_its_kind_and_whatever_holds_it(kind, wrap):
@@ -172,3 +175,24 @@ def test_copies_may_share_what_is_no_environment():
     schedule = types.SimpleNamespace(reset=print, step=print)
     runner = et.Runner(lambda: Hiding(schedule=schedule, kind=Toy), num_envs=2)
     assert runner.sample(1).agent_steps == 2
+
+
+class Simulator:
+    reset = step = print
+
+
+@pytest.mark.parametrize("value", [Simulator(), [Simulator()], {"levels": (Toy(),)}])
+def test_one_simulator_in_env_args_is_refused(value):
+    with pytest.raises(et.UsageError, match=r"share one (Simulator|Toy).*env_args"):
+        et.Trainer(Hiding, et.PPO(**QUICK), num_envs=2, env_args={"sim": value})
+
+
+def test_copies_may_share_data_a_template_and_a_list_of_themselves():
+    def make(template, table, made):
+        made.append(Hiding(sim=copy.deepcopy(template), table=table, made=made))
+        return made[-1]
+
+    table = [Simulator, np.zeros(3), *range(10**5)]
+    table.insert(0, table)
+    args = {"template": Simulator(), "table": table, "made": []}
+    assert et.Runner(make, num_envs=3, env_args=args).sample(1).agent_steps == 3

@@ -17,15 +17,18 @@ from everyturn.envs.adapters.pettingzoo import AECAdapter, ParallelAdapter
 from everyturn.envs.adapters.rllib import RLlibAdapter, behind_make
 from everyturn.envs.array_env import ArrayEnv
 from everyturn.envs.game import Game
-from everyturn.envs.ids import indexed
+from everyturn.envs.ids import factory_of, indexed
+from everyturn.envs.mask_members import unread_mask_member
 from everyturn.envs.mixing import must_mix
 from everyturn.envs.normalizing import refuse_running_statistics
 from everyturn.envs.processes import ProcessGroup
 from everyturn.envs.registrations import packed_registry, unpack_registry
 from everyturn.envs.sharing import Lease, require_unused
+from everyturn.envs.single_agent import SingleAgentEnvs
 from everyturn.envs.slots import SlottedEnvs
 from everyturn.envs.tick import Envs
 from everyturn.errors import UsageError
+from everyturn.spaces.masks import MASKS
 
 
 def adapt(env: Any, keep_infos: bool = True) -> Adapter:
@@ -61,7 +64,7 @@ def make_envs(
     lease: Lease,
 ) -> Envs:
     """`count` environments, added to `lease`. A vector environment brings its own number."""
-    first = _checked(factory(), Lease() if processes else lease)  # subprocesses get copies
+    first = _made(factory, Lease() if processes else lease)  # subprocesses get copies
     if processes and isinstance(first, ArrayEnv):
         raise UsageError(
             "An array environment steps all its copies at once, so it takes no processes=. "
@@ -72,7 +75,7 @@ def make_envs(
     envs: Envs
     if isinstance(first, ArrayEnv):
         envs = ArrayEnvs(first, count, keep_infos)
-    elif isinstance(first, VectorEnv) and type(first) is not SyncVectorEnv:
+    elif isinstance(first, VectorEnv) and not _is_plain_list(first):
         envs = VectorEnvs(first, keep_infos)
     else:
         if processes:
@@ -83,12 +86,19 @@ def make_envs(
         single = group.single_agent
         envs = GymEnvs(group, keep_infos) if single else SlottedEnvs(group, keep_infos, patience)
     envs.must_mix = must_mix(first, envs)
+    envs.mask_member = unread_mask_member(first, isinstance(envs, SingleAgentEnvs))
     return envs
 
 
-def _checked(env: Any, lease: Lease) -> Any:
+def _is_plain_list(env: VectorEnv) -> bool:
+    """Whether it adds nothing to its parts, which can then be stepped directly."""
+    return type(env) is SyncVectorEnv and not hasattr(env, MASKS)
+
+
+def _made(factory: Callable[[], Any], lease: Lease) -> Any:
     """Every environment of every kind passes through here, in whichever process."""
-    lease.add(env)
+    env = factory()
+    lease.add(env, factory_of(factory).args.values())
     refuse_running_statistics(env)
     return env
 
@@ -99,7 +109,7 @@ def _copies(first: Any, factory: Callable[[], Any], count: int, lease: Lease) ->
     else:
         yield first
         for number in range(1, count):
-            yield _checked(indexed(factory, vector_index=number)(), lease)
+            yield _made(indexed(factory, vector_index=number), lease)
 
 
 def _group_elsewhere(
@@ -131,4 +141,4 @@ def _adapt_elsewhere(
     """Runs in a subprocess, which has not seen the parent's `gymnasium.register`."""
     unpack_registry(registry)
     registry.clear()  # once is enough for all the environments of this process
-    return adapt(_checked(indexed(factory, vector_index=number)(), lease), keep_infos)
+    return adapt(_made(indexed(factory, vector_index=number), lease), keep_infos)

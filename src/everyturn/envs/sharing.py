@@ -2,8 +2,9 @@
 
 import gc
 import inspect
+import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from gymnasium.vector import VectorEnv
@@ -13,9 +14,10 @@ from everyturn.errors import UsageError
 
 _REMEDY = (
     "The env function must return a new environment each time, with nothing shared inside its "
-    "wrappers: env=lambda: MyWrapper(MyEnv())."
+    "wrappers or through env_args: env=lambda: MyWrapper(MyEnv())."
 )
 _SPACES = ("observation_space", "observation_spaces", "get_observation_space", "possible_agents")
+_MOST_ITEMS = 100  # that are looked at in one attribute, which may be a large table
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -32,27 +34,46 @@ def layers(env: Any) -> Iterator[Any]:
                 waiting += fields["envs"]
 
 
-def parts(env: Any) -> list[Any]:
-    """The `layers` of `env`, and of every environment that one of them holds under any name."""
+def parts(env: Any, args: Collection[Any] = ()) -> list[Any]:
+    """The `layers` of `env`, and of every environment that one of them holds under any name.
+
+    What came from the constructor's `args` needs no spaces to count, as it goes to every copy.
+    """
+    given = {id(x) for value in args for x in _contents(value) if _holds_an_episode(x)}
     found: dict[int, Any] = {}
     waiting = [env]
     while waiting:
         for layer in layers(waiting.pop()):
             if id(layer) not in found:
                 found[id(layer)] = layer
-                fields = getattr(layer, "__dict__", {}).values()
-                owners = (each.__self__ if inspect.ismethod(each) else each for each in fields)
-                waiting += filter(_is_environment, owners)
+                for field in getattr(layer, "__dict__", {}).values():
+                    held = _contents(field)
+                    if not any(x is layer for x in held):  # or else it only lists the copies
+                        waiting += (x for x in held if id(x) in given or _is_environment(x))
     return list(found.values())
 
 
+def _contents(value: Any) -> list[Any]:
+    """`value`, or the first items in its lists, tuples and dicts. A method stands for its owner."""
+    queue, found = [value], []
+    for each in queue:
+        if isinstance(each, list | tuple | dict):
+            items = each.values() if isinstance(each, dict) else each
+            queue += itertools.islice(items, _MOST_ITEMS + 1 - len(queue))
+        else:
+            found.append(each.__self__ if inspect.ismethod(each) else each)
+    return found
+
+
 def _holds_an_episode(value: Any) -> bool:
+    if isinstance(value, type):
+        return False
     return hasattr(value, "reset") and (hasattr(value, "step") or isinstance(value, Game))
 
 
 def _is_environment(value: Any) -> bool:
     """A schedule or a bot may have reset() and step() too, and be shared on purpose."""
-    if isinstance(value, type) or not _holds_an_episode(value):
+    if not _holds_an_episode(value):
         return False
     return isinstance(value, Game) or any(hasattr(value, name) for name in _SPACES)
 
@@ -60,18 +81,18 @@ def _is_environment(value: Any) -> bool:
 class Lease:
     """The sole right to step some environments, from `take` until it is released or dropped."""
 
-    def __init__(self, envs: Iterable[Any] = ()) -> None:
+    def __init__(self, envs: Iterable[Any] = (), args: Collection[Any] = ()) -> None:
         self._objects: dict[int, Any] = {}
         for env in envs:
-            self.add(env)
+            self.add(env, args)
 
-    def add(self, env: Any) -> None:
+    def add(self, env: Any, args: Collection[Any] = ()) -> None:
         """Refuse `env` if it shares a part with an earlier one, or its own copies share one."""
-        for part in parts(env):
+        for part in parts(env, args):
             if id(part) in self._objects:
                 raise UsageError(f"Two environments share one {type(part).__name__}. {_REMEDY}")
             if isinstance(part, VectorEnv):
-                Lease(vars(part).get("envs", ()))
+                Lease(vars(part).get("envs", ()), args)
             self._objects[id(part)] = part
 
     def contested(self) -> bool:

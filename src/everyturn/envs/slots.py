@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.envs.adapters.base import AdapterGroup, Answer
+from everyturn.envs.adapters.base import NOT_AGENTS, AdapterGroup, Answer
 from everyturn.envs.methods import MethodCall
 from everyturn.envs.tick import (
     Actions,
@@ -104,6 +104,9 @@ class SlottedEnvs(Envs):
                     paid_places.append(places[agent])
                     amounts.append(reward)
                     seen[spaces_of.get(agent)]  # groups act in the order of their first mention
+                elif reward and agent in NOT_AGENTS:
+                    problem = f"a reward under {agent!r} reaches no step. Pay each agent by its id"
+                    raise ContractError(env, None, problem)
                 elif reward:
                     unplaced.append((env, agent, float(reward), agent in seating.ended))
             for agent, obs in answer.obs.items():

@@ -107,6 +107,7 @@ class Envs(ABC):
     lockstep = False  # whether they can only step all at once
     one_seed = False  # whether they take seeds only when all are reset
     must_mix: bool | None = None  # whether good play must be random; None if the game does not say
+    mask_member: str | None = None  # a method or property that offers a mask, and is not read
 
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...
@@ -165,6 +166,8 @@ def checked_observations(
     seen = Observations(spaces, places, spaces.stack(obs, batched))
     if spaces.masks.in_obs or any(infos):
         seen.masks = spaces.legal(seen.obs, infos, must_act)
+        if seen.masks is None:
+            spaces.masks.require_named(infos, must_act)
         seen.infos = objects(infos) if keep_infos and any(infos) else None
     if spaces.masks.unread:
         spaces.masks.require_read(seen.masks, must_act)

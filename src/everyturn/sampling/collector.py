@@ -13,6 +13,7 @@ import numpy as np
 
 from everyturn.envs.infos import means_of, numbers_in
 from everyturn.envs.making import make_envs
+from everyturn.envs.mask_members import require_mask
 from everyturn.envs.methods import MethodCall
 from everyturn.envs.sharing import Lease
 from everyturn.envs.state import GlobalState
@@ -147,7 +148,10 @@ class Collector:
         self._owed, self._resting, self._due = 0, self.size, {}
         self._slots[:], self._clocks[:], self._now[:] = 0, 0, -1
         self._slotless.clear()
-        self._settle(self.envs.reset(self._seed_of), True)
+        first = self.envs.reset(self._seed_of)
+        if self.envs.mask_member:
+            require_mask(self.envs.mask_member, first)
+        self._settle(first, True)
 
     def _seed_of(self, env: int) -> int | None:
         if self._episode_seed:
@@ -308,6 +312,8 @@ class Collector:
         rules.finish(self._slots, self._clocks, envs, episodes, slots)
         others = {env: self._slotless.pop(env) for env in self._slotless.keys() & envs.tolist()}
         ended = Ended(episodes, slots, others, self._ids, self._names, self.size, [])
+        if others and self.agents:
+            self._refuse_strangers(ended, envs)
         infos = self.envs.last_infos(envs, bool(self._hooks))
         if self._hooks or any(infos):
             infos = infos or [{}] * len(envs)
@@ -319,6 +325,18 @@ class Collector:
         self._resting += len(envs)
         if self.before_restart:
             self.before_restart()
+
+    def _refuse_strangers(self, ended: Ended, envs: Array) -> None:
+        """Until its episode ends, an id that was paid may still be that of a newcomer."""
+        declared = set(self.agents)
+        for env, others in ended.slotless.items():
+            if strangers := others.returns.keys() - declared:
+                for agent in strangers - ended.result(envs.tolist().index(env)).actors.keys():
+                    raise EnvError(
+                        f"The environment paid {agent!r}, which never observed in that episode "
+                        f"and is none of its agents, {self.agents!r:.100}. No step can learn from "
+                        "that reward. Correct the id, or add it to possible_agents."
+                    )
 
     def _note_uncredited(self, env: int, agent: Agent, reward: float, now: int, late: bool) -> None:
         if late and not self._drops_late:

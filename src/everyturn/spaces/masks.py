@@ -10,6 +10,7 @@ from everyturn.spaces.layout import Array, BadValueError, Layout, Path, Space, T
 from everyturn.spaces.tables import Entries, resolve, tables_in
 
 MASK = "action_mask"
+MASKS = "action_masks"  # the name of a method, and a mistake as a key
 _NOT_DISCRETE = (
     "cannot be applied, since only Discrete, MultiDiscrete and MultiBinary actions take a mask. "
     "Describe an integer Box as one of those. If it is only for the model to read, give it "
@@ -42,7 +43,7 @@ class Masks:
         self.unread = [  # the leaves of the observation that are called masks, and mask nothing
             leaf.path
             for i, leaf in enumerate(obs.leaves)
-            if MASK in leaf.path and i not in sources
+            if (MASK in leaf.path or MASKS in leaf.path) and i not in sources
             if (not self._applies(leaf.path[1:]) if leaf.path[0] == MASK else not self.in_obs)
         ]
 
@@ -99,7 +100,10 @@ class Masks:
         leaves = [obs[i] for i in self.in_obs]
         given, rows = self._given.join(leaves), len(leaves[0])
         masks = self._flat(given, rows, self._actions, (), self.options)
-        cells = [obs[table.source].reshape(rows, table.size) != 0 for table in self.tables]
+        cells = [
+            _nonzero(obs[table.source].reshape(rows, table.size), self._leaves[table.part].path)
+            for table in self.tables
+        ]
         return np.hstack([masks, *cells]) if cells else masks
 
     def _require_obeyed(self, given: Tree, masks: Array | None, must_act: Any = True) -> None:
@@ -121,6 +125,13 @@ class Masks:
             if masks is None and np.any(must_act):
                 problem = f"is not applied. Move it to obs[{MASK!r}], or give it another name"
                 raise BadValueError(0, path, problem).within("obs")
+
+    def require_named(self, infos: Sequence[Mapping[str, Any]], must_act: Any) -> None:
+        """Raise if one of `infos`, which gave no mask, holds one under the wrong key."""
+        for i, info in enumerate(infos):
+            if info and MASKS in info and np.resize(must_act, len(infos))[i]:
+                problem = f"is not applied. Move it to info[{MASK!r}], or give it another name"
+                raise BadValueError(i, (MASKS,), problem).within("info")
 
     def check(self, masks: Array, must_act: Array | bool = True) -> None:
         """Raise if a row that must act has no legal value for some choice."""
@@ -199,11 +210,23 @@ def _booleans(mask: Tree, rows: int, width: int, path: Path, bits: bool) -> Arra
         return _two_per_bit(flat, path)
     if flat.shape[1] != width:
         raise BadValueError(0, path, f"has {flat.shape[1]} entries, but the action needs {width}")
-    if flat.dtype.kind not in "biu" and not (flat.dtype.kind == "f" and np.isfinite(flat).all()):
-        finite = np.isfinite(flat).all(axis=1) if flat.dtype.kind == "f" else [False]
+    return _nonzero(flat, path)
+
+
+def _nonzero(flat: Array, path: Path) -> Array:
+    """Which entries of a mask [N, width] are legal."""
+    kind = flat.dtype.kind
+    # Integers with no high bit in any byte are not negative, and that is quick to see.
+    if kind in "bu" or (kind == "i" and flat.tobytes().isascii()):
+        return flat.astype(bool)
+    if kind in "if" and flat.min(initial=0) == 0 and flat.max(initial=0) < np.inf:
+        return flat.astype(bool)
+    finite = np.isfinite(flat).all(axis=1) if kind in "if" else np.zeros(1, bool)
+    if not finite.all():
         problem = "holds NaN, infinity or something that is not a number"
         raise BadValueError(int(np.argmin(finite)), path, problem)
-    return flat.astype(bool)
+    problem = "has a negative entry. Give 1 for each legal action and 0 for the others, "
+    raise BadValueError(int(flat.min(axis=1).argmin()), path, problem + "not offsets for logits")
 
 
 def _two_per_bit(flat: Array, path: Path) -> Array:

@@ -35,7 +35,7 @@ from everyturn.spaces.layout import (
     snapshot,
     tree_map,
 )
-from everyturn.spaces.masks import MASK
+from everyturn.spaces.masks import MASK, MASKS
 
 
 class _Group(NamedTuple):
@@ -205,6 +205,9 @@ class ArrayEnvs(Envs):
             masks = spaces.masks.read_batch(columns, infos.get(MASK), len(envs), must_act)
             if masks is not None:
                 spaces.masks.check(masks, must_act)
+            elif MASKS in infos:
+                root = "infos"
+                spaces.masks.require_named([infos] * len(envs), must_act)
             root = "obs"
             spaces.masks.require_read(masks, must_act)
         except BadValueError as error:
@@ -226,7 +229,7 @@ class ArrayEnvs(Envs):
                 value,
             )
             for key, value in infos.items()
-            if self._keep_infos or key == MASK
+            if self._keep_infos or key in (MASK, MASKS)
         }
 
     def _last_infos(self, given: ArrayTick, unseen: Array) -> list[tuple[int, Info]]:

@@ -15,9 +15,11 @@ from everyturn.envs.methods import MethodCall, attribute_of
 from everyturn.envs.tick import Agent, Info
 from everyturn.errors import EnvError
 from everyturn.spaces.layout import Array, Space, Tree, copied, snapshot
-from everyturn.spaces.masks import MASK
+from everyturn.spaces.masks import MASK, MASKS
 
+ALL = "__all__"
 COMMON = "__common__"  # the key of an info that is for no agent in particular
+NOT_AGENTS = (ALL, COMMON)
 
 
 @dataclass(slots=True)
@@ -151,7 +153,9 @@ def copy_info(info: Info | None, keep: bool) -> dict[str, Any]:
         return {}
     if keep:
         return copied(dict(info))
-    return {MASK: snapshot(info[MASK])} if MASK in info else {}
+    if MASK in info:
+        return {MASK: snapshot(info[MASK])}
+    return {MASKS: None} if MASKS in info else {}  # the key is enough to refuse it
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:

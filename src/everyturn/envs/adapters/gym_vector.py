@@ -17,9 +17,10 @@ from everyturn.errors import EnvError, UsageError
 from everyturn.experience.columns import SINGLE_AGENT
 from everyturn.spaces.agent import AgentSpaces
 from everyturn.spaces.layout import Array, Tree, objects, snapshot
-from everyturn.spaces.masks import MASK
+from everyturn.spaces.masks import MASK, MASKS
 
 _FINAL = ("final_obs", "final_info")
+_MASK_KEYS = (MASK, f"_{MASK}", MASKS, f"_{MASKS}")
 
 
 class VectorEnvs(SingleAgentEnvs):
@@ -148,9 +149,7 @@ class VectorEnvs(SingleAgentEnvs):
         if isinstance(infos, list | tuple):
             rows = ({k: v for k, v in infos[env].items() if k not in _FINAL} for env in envs)
             return [copy_info(row, self.keep_infos) for row in rows]
-        wanted = (
-            infos if self.keep_infos else {k: infos[k] for k in (MASK, "_" + MASK) if k in infos}
-        )
+        wanted = infos if self.keep_infos else {k: infos[k] for k in _MASK_KEYS if k in infos}
         return (
             [copy_info(_row(wanted, env, self.size), True) for env in envs.tolist()]
             if wanted

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from everyturn.envs.adapters.base import (
-    COMMON,
+    ALL,
+    NOT_AGENTS,
     RESET,
     STEP,
     Adapter,
@@ -19,9 +20,6 @@ from everyturn.envs.adapters.base import (
 )
 from everyturn.errors import EnvError
 from everyturn.spaces.layout import Space, Tree, snapshot
-
-ALL = "__all__"
-_NOT_AGENTS = (ALL, COMMON)
 
 
 def behind_make(env: Any) -> tuple[Any, float]:
@@ -75,13 +73,12 @@ class RLlibAdapter(Adapter):
         obs, rewards, terminateds, truncateds, infos = unpack(self.env.step(actions), "step", STEP)
         self.now += 1
         obs = _copied(obs)
-        paid = by_agent(rewards).items()
-        rewards = {a: each for a, each in paid if each is not None and a not in _NOT_AGENTS}
+        rewards = {a: each for a, each in by_agent(rewards).items() if each is not None}
         ended = self.ends(terminateds, truncateds)
         over, terminated = ALL in ended or self.now >= self._limit, ended.pop(ALL, False)
         self._playing.update(obs)
         leaving = [*(self._playing if over else ended)]  # they may get an info and no observation
-        self.note_endings(infos, [*leaving, *_NOT_AGENTS] if over else leaving)
+        self.note_endings(infos, [*leaving, *NOT_AGENTS] if over else leaving)
         infos = self.copy_infos(infos, [*obs, *leaving])
         self._playing.difference_update(leaving)
         return Answer(obs, infos, rewards, ended, over, terminated)
@@ -89,4 +86,4 @@ class RLlibAdapter(Adapter):
 
 def _copied(values: Any) -> dict[Agent, Any]:
     items = by_agent(values).items()
-    return {agent: snapshot(value) for agent, value in items if agent not in _NOT_AGENTS}
+    return {agent: snapshot(value) for agent, value in items if agent not in NOT_AGENTS}
