@@ -149,3 +149,17 @@ def test_a_critic_that_is_valued_in_pieces_keeps_no_piece_alive():
     algorithm = Counting(**QUICK, central_critic=True, minibatch_size=5)
     et.Trainer(Crowd, algorithm, num_envs=1).train(16)
     assert alive == [0] * 7
+
+
+def test_episodes_keep_the_global_state_once_for_all_agents():
+    seen = []
+
+    def watch(batch):
+        seen.append(batch["global_state"])
+        return batch
+
+    algorithm, env = et.PPO(**QUICK, central_critic=True), lambda: Crowd(range(20))
+    for learner in ([watch], [et.OnEpisodes(list), watch]):
+        et.Trainer(env, algorithm, num_envs=1, learner=learner).train(4)
+    np.testing.assert_array_equal(*seen)
+    assert len(seen[1].table) < 20

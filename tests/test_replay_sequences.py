@@ -276,7 +276,7 @@ def test_joint_steps_equal_the_ledger(seed):
         source.buffer._reserve(log.obs_layout, log.action_layout)
     for turn in range(20):
         rollout = collector.sample(rng.choice([1, 1, 2, 3, 12]))
-        for actor, log, _ in rollout._parts:
+        for actor, log, *_ in rollout._parts:
             joint.expect(log, log.closed(), sources[int(actor)].ring.added)
             sources[int(actor)].buffer.add(SimpleNamespace(logs=[log]))
         joint.settle(rollout.logs, [each.eps_id for each in rollout._results])

@@ -143,10 +143,15 @@ def for_learning(log: Log, spaces: AgentSpaces) -> Log:
     if masks is not None:
         log.write_extra(MASK, slice(1, None), masks)
     if infos and all(GLOBAL_STATE in info for info in infos):
-        states = np.array([info[GLOBAL_STATE] for info in infos])
+        # The agents of one tick share one array, which is stored once.
+        given = [info[GLOBAL_STATE] for info in infos]
+        _, firsts, places = np.unique([*map(id, given)], return_index=True, return_inverse=True)
+        order = firsts.argsort()  # which must not depend on addresses
+        states = np.array([given[each] for each in firsts[order]])
         if states.dtype == np.float32 and states.ndim == 2:
             log.ticks = TickTable(states.shape[1])
-            log.rows["joint"][1:] = log.ticks.append(states, np.zeros((len(infos), 0), bool))
+            entries = log.ticks.append(states, np.zeros((len(states), 0), bool))
+            log.rows["joint"][1:] = entries[order.argsort()[places]]
     return log
 
 

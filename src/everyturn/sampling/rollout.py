@@ -134,7 +134,9 @@ def _agent_logs(source: Log) -> Iterator[tuple[int, AgentLog]]:
     if source.ticks:
         infos = log.extras.get(INFOS, [None] * log.size)[: log.size]
         pairs = zip(infos, log.rows["joint"][: log.size], strict=True)
-        states, log.ticks = source.ticks.state, None
+        states, log.ticks = [each.copy() for each in source.ticks.state[: source.ticks.size]], None
+        for state in states:  # so that the agents of a tick can share it
+            state.flags.writeable = False
         log.extras[INFOS] = objects([{**(x or {}), GLOBAL_STATE: states[i]} for x, i in pairs])
     given: Any = log.obs_layout.space, log.action_layout.space
     keys = tuple(name for name in log.extras if name not in OBSERVED)

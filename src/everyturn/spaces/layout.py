@@ -69,12 +69,12 @@ def snapshot(value: Any, copy_other: Callable[[Any], Any] = copy.deepcopy) -> An
 
 
 def copied(value: Any) -> Any:
-    """Arrays and containers are copied. Other objects, such as a simulator's handle, are shared."""
+    """Arrays and containers are copied. Constant arrays are shared, as is a simulator's handle."""
     kind = type(value)
     if kind in PLAIN:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
+        return value if value.base is None and not value.flags.writeable else value.copy()
     if kind is not dict:
         return snapshot(value, _shared)
     value = value.copy()
