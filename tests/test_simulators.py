@@ -1,9 +1,11 @@
 """Each simulator against the environment that it looks ahead for, and the games that have none."""
 
 import copy
+import logging
 import random
 import threading
 from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,6 +112,11 @@ class OwnDice(Gamble):
         self.over, self.dice = False, rng
 
 
+class BoxedDice(Gamble):
+    def __init__(self):
+        self.sure, self.box = 0.5, SimpleNamespace(cups=np.array([{"die": random.Random()}]))
+
+
 class GlobalDice(Gamble):
     def play(self, action, rng):
         self.over = True
@@ -163,6 +170,13 @@ class Pennies(Gamble):
 
     def lay(self, action, rng):
         return action
+
+
+class HideAndSeek(Pennies):
+    num_actions = 400
+
+    def legal_actions(self):
+        return [] if self.over else range(400)
 
 
 class TossedPennies(Pennies):
@@ -240,7 +254,7 @@ class Counted(Stalling):
 
     def reset(self, rng):
         super().reset(rng)
-        self.moves = 0
+        self.moves, self.helpers = 0, [logging.getLogger(), started, Nim]  # no copy has their state
 
     def play(self, action, rng):
         self.moves += 1
@@ -291,7 +305,9 @@ def test_open_chance_and_true_symmetries_pass_the_trial_games(env, count):
         ("pettingzoo:classic/connect_four-v3", "Use everyturn:connect_four"),
         (Dealt, "looked alike went on differently"),
         (GlobalDice, "looked alike went on differently"),
-        (OwnDice, "generator self.dice"),
+        (OwnDice, "generator in self.dice"),
+        (BoxedDice, "generator in self.box"),
+        (HideAndSeek, "looked alike went on differently"),
         (Locked, "cannot be copied.*copy()"),
         (Shallow, "changed the original"),
         (Lopsided, "only rearrange the entries of moves"),

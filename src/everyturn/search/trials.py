@@ -1,7 +1,10 @@
 """Trial games, which check that a user's `Game` is what it declares before search relies on it."""
 
+import gc
 import itertools
+import logging
 import random
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,11 +16,16 @@ from everyturn.search.simulator import GameSpec, hidden_information, refusal
 from everyturn.spaces.masks import MASK
 
 DEFAULT_MAX_MOVES = 1000
+_GENERATORS = np.random.RandomState, np.random.BitGenerator, random.Random
+_SHARED = type, ModuleType, FunctionType, logging.Logger  # a copy of a game leaves these alone
 
 
 class Trials:
     def __init__(self, game: Game, shape: tuple[int, ...]) -> None:
         self._game, self._shape, self._name = game, shape, type(game).__name__
+        self._inspected: dict[
+            int, Any
+        ] = {}  # by id, so that a table that copies share is read once
 
     def require_fair_copies(self, starts: int = 32, moves: int = 100) -> None:
         """Positions that look alike after as many moves must stay alike under the same play."""
@@ -29,7 +37,7 @@ class Trials:
                 twin = game
             twins = [twin]
             for number in range(moves):
-                _require_no_generator(game)
+                self._require_no_generator(game)
                 if not (legal := list(game.legal_actions())):
                     break
                 if (earlier := first_seen.setdefault((number, self._view(game)), game)) is not game:
@@ -41,6 +49,9 @@ class Trials:
                 sibling, _, by_chance = child_of(before, other, rng)
                 if (by_chance or other != move) and self._view(sibling) == self._view(game):
                     twins.append(sibling)
+                    # Only one reply of many may tell them apart, so a few games try all.
+                    for reply in list(game.legal_actions()) if seed < starts // 16 else ():
+                        self._played_alike([game, sibling], int(reply), seed)
                 del twins[2:-2]  # a secret may show only at the end, so the oldest stay
 
     def _played_alike(self, alike: list[Game], move: int, seed: Any) -> list[Game]:
@@ -94,10 +105,25 @@ class Trials:
         game, rng = copy_of(self._game), np.random.default_rng(seed)
         before = progress_of(rng)
         game.reset(rng)
-        _require_no_generator(game)
+        self._require_no_generator(game)
         if progress_of(rng) != before:
             require_declaration(game)
         return game, rng
+
+    def _require_no_generator(self, game: Game) -> None:
+        for key, value in vars(game).items():
+            waiting = [value]
+            while waiting:
+                each = waiting.pop()
+                if id(each) in self._inspected or isinstance(each, _SHARED):
+                    continue
+                # NumPy and torch each have a class of that name.
+                if isinstance(each, _GENERATORS) or type(each).__name__ == "Generator":
+                    reason = f"a copy of the generator in self.{key} would know its future draws"
+                    raise refusal(self._name, reason, "Draw from the rng of play() instead")
+                self._inspected[id(each)] = each
+                boxed = isinstance(each, np.ndarray) and each.dtype == object  # gc cannot see in
+                waiting += each.ravel().tolist() if boxed else gc.get_referents(each)
 
     def _view(self, game: Game, cells: Any = ..., moves: Any = ...) -> tuple[Any, ...]:
         """What the mover sees, rearranged by the orders of a symmetry if they are given."""
@@ -147,10 +173,3 @@ def copy_of(game: Game) -> Game:
     if other is game or not isinstance(other, Game):
         raise refusal(name, "its copy() gave no new game", advice)
     return other
-
-
-def _require_no_generator(game: Game) -> None:
-    for key, value in vars(game).items():
-        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            reason = f"a copy of its generator self.{key} would know its future draws"
-            raise refusal(type(game).__name__, reason, "Draw from the rng of play() instead")
