@@ -55,6 +55,28 @@ def test_the_order_of_the_runs_decides_nothing():
     assert list(first["scores"]) == ["2", "1", "0"]
 
 
+def test_a_run_that_trained_in_one_seat_plays_all_seats(tmp_path):
+    def env():  # the first seat wins 1, whatever is played
+        return Numbers(lambda own, others, seat: 1 - 2 * seat)
+
+    one_seat = et.Trainer(env, {"a": et.PPO(**QUICK), "b": "random"})
+    one_seat.save(tmp_path)
+    runs = {"live": one_seat, "saved": tmp_path, "both": always(0, env)}
+    result = et.round_robin(runs, 4, env=env)
+    assert result["scores"] == dict.fromkeys(runs, 0.5)
+    assert result["return_table"] == dict.fromkeys(runs, dict.fromkeys(runs, 0))
+
+
+def test_a_run_that_cannot_play_every_seat_is_refused():
+    env = "pettingzoo:mpe/simple_speaker_listener-v4"
+    runs = {
+        own: et.Trainer(env, {own: et.PPO(**QUICK), other: "random"}, num_envs=1)
+        for own, other in itertools.permutations(["speaker_0", "listener_0"])
+    }
+    with pytest.raises(et.UsageError, match=r"play every seat, and those of .*_0 cannot"):
+        et.round_robin(runs, 2, env=env)
+
+
 class Gamble(Numbers):
     """The higher number wins 1 three times in four, and otherwise loses 9."""
 

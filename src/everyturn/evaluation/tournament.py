@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from everyturn.envs.ids import EnvSource, factory_of
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation.generators import generators_restored
 from everyturn.evaluation.reports import Match, play_match
@@ -18,6 +19,8 @@ from everyturn.policies import config_io
 from everyturn.policies.policy_set import PolicySet, load_policy_set, player_of
 from everyturn.policies.saved_env import saved_env
 from everyturn.policies.scoring import score, team_returns
+from everyturn.sampling.actors import Actor, PolicyMapping
+from everyturn.spaces.agent import AgentSpaces
 from everyturn.storage.checkpoints import damage_reported, read_checkpoint
 
 
@@ -71,10 +74,11 @@ def round_robin(
     if sides.given and len(sides.among(survey(factory).agents)) == 1:
         sides = Teams()  # the runs meet as partners
     each_way = math.ceil(whole_number("episodes", episodes, 1) / 2)
+    players = {name: _InEverySeat(name, each, sides) for name, each in entrants.items()}
 
     def play(one: str, other: str | None) -> Match:
-        own, rival = entrants[one].in_teams(sides), None if other is None else entrants[other]
-        return play_match(own, factory, each_way, rival, explore, seed)
+        rival = None if other is None else players[other]
+        return play_match(players[one], factory, each_way, rival, explore, seed)
 
     table: dict[str, dict[str, float]] = {name: {} for name in entrants}
     return_table: dict[str, dict[str, float]] = {name: {} for name in entrants}
@@ -84,9 +88,9 @@ def round_robin(
         for a, b, mine, theirs in ((one, other, first, second), (other, one, second, first)):
             table[a][b] = 0.5 + (mine.score - theirs.score) / 2
             return_table[a][b] = (mine.own_return + theirs.rivals_return) / 2
-    for name, entrant in entrants.items():
+    for name in entrants:
         # Two partners get one return, so only this game tells which of them is the better.
-        return_table[name][name] = _return_alone(play(name, None), entrant.in_teams(sides))
+        return_table[name][name] = _return_alone(play(name, None), sides)
     scores, returns = (
         {name: fmean(row.values()) for name, row in each.items()} for each in (table, return_table)
     )
@@ -98,6 +102,28 @@ def round_robin(
         "return_table": return_table,
         "returns": {name: returns[name] for name in ranked},
     }
+
+
+class _InEverySeat(PolicySet):
+    """A run without its frozen players, so that all entrants are judged on the same seats."""
+
+    def __init__(self, name: str, run: PolicySet, teams: Teams) -> None:
+        super().__init__(run.policies, {}, {}, teams)
+        self._name, self._run = name, run
+
+    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
+        trained = self._run._mapping(name, explore)
+
+        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
+            try:
+                return trained(agent, spaces)
+            except UsageError as error:
+                raise UsageError(
+                    "In a round robin, each run's trained policies play every seat, and those of "
+                    f"{self._name} cannot. {error}"
+                ) from None
+
+        return mapping
 
 
 class _Figures(NamedTuple):
@@ -118,13 +144,10 @@ def _figures(match: Match, teams: Teams) -> _Figures:
     return _Figures(*map(fmean, zip(*rows, strict=True)))
 
 
-def _return_alone(match: Match, entrant: PolicySet) -> float:
-    """The mean return of its teams, in a match with no opponent."""
-    means = []
-    for outcome in match.outcomes:
-        returns = team_returns(outcome.returns, entrant.teams)
-        means.append(fmean([returns.get(x, 0.0) for x in entrant.seats(outcome.returns)] or [0.0]))
-    return fmean(means)
+def _return_alone(match: Match, teams: Teams) -> float:
+    """The mean return of the teams, in a match with no opponent."""
+    returns = (team_returns(outcome.returns, teams) for outcome in match.outcomes)
+    return fmean(fmean(each.values() or [0.0]) for each in returns)
 
 
 def _common_teams(entrants: Mapping[str, PolicySet]) -> Teams:
