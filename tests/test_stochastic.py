@@ -26,6 +26,9 @@ KUHN, MIXING = "openspiel:kuhn_poker", et.PPO(**QUICK, entropy=0.01)
         ("openspiel:tic_tac_toe", MIXING, False),
         ("pettingzoo:classic/tictactoe-v3", MIXING, False),
         ("everyturn:connect_four", MIXING, False),
+        ("envpool:KuhnPoker-v1", et.PPO(**QUICK), True),
+        ("envpool:LeducHoldem-v1", et.PPO(**QUICK), True),
+        ("envpool:TicTacToe-v1", MIXING, False),
         (Crowd, et.PPO(**QUICK), False),
         (Crowd, MIXING, True),
         (Crowd, et.PPO(**QUICK, magnet=0.1), True),
@@ -35,6 +38,15 @@ def test_the_game_decides_the_default_or_else_the_algorithm(env, algorithm, samp
     trainer = et.Trainer(env, algorithm, num_envs=1)
     assert trainer.policy().stochastic is loaded(trainer, tmp_path).stochastic is samples
     assert et.Trainer.load(tmp_path, env=env).policy().stochastic is samples
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.01, 0.0), (0.0, 0.01)])
+def test_a_resumed_policy_keeps_its_choice_unless_it_is_given_one(before, after, tmp_path):
+    et.Trainer(Crowd, et.PPO(**QUICK, entropy=before), num_envs=1).save(tmp_path / "run")
+    resumed = et.Trainer.load(tmp_path / "run", env=Crowd, entropy=after)
+    assert loaded(resumed, tmp_path / "next").stochastic is bool(before)
+    told = et.Trainer.load(tmp_path / "next", env=Crowd, stochastic=not before)
+    assert told.policy().stochastic is (not before)
 
 
 def leaning(env=Crowd, algorithm=MIXING, **settings):

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from everyturn.envs.adapters.envpool import EnvPool
 from everyturn.envs.adapters.pgx import Pgx
 from everyturn.envs.game import Game
 from everyturn.envs.games.connect_four import ConnectFour
 from everyturn.envs.tick import Envs
 
-# pgx and PettingZoo do not say which of their games hide something. Hanabi's players cooperate.
+# These libraries do not say which of their games hide something. Hanabi's players cooperate.
 _PGX_HIDING = {"bridge_bidding", "kuhn_poker", "leduc_holdem", "sparrow_mahjong"}
+_ENVPOOL_HIDING = {"KuhnPoker", "LeducHoldem", "SparrowMahjong"}
 _ZOO = dict.fromkeys(("chess", "connect_four", "go", "tictactoe"), False) | dict.fromkeys(
     ("gin_rummy", "leduc_holdem", "rps", "texas_holdem", "texas_holdem_no_limit"), True
 )
@@ -26,6 +28,8 @@ def must_mix(env: Any, envs: Envs) -> bool | None:
         return env.hidden_information
     if isinstance(env, Pgx):
         return env.name in _PGX_HIDING
+    if isinstance(env, EnvPool):
+        return env.name.partition("-")[0] in _ENVPOOL_HIDING
     if hasattr(env, "new_initial_state"):
         kind = env.get_type()
         if (kind.information.name, kind.dynamics.name) == ("PERFECT_INFORMATION", "SEQUENTIAL"):

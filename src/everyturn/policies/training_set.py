@@ -72,6 +72,7 @@ class TrainingSet(PolicySet):
         self.state_width, self._closed, self._watching = 0, False, False
         self.game: GameSpec | None = None
         self._must_mix: bool | None = False
+        self._sampled_before: dict[str, bool] = {}  # by the policies of a resumed run
         self.model_version = MODEL_VERSION  # of new policies
         self.pool = (
             SnapshotPool(settings.league, teams, self._restore_snapshot)
@@ -204,10 +205,12 @@ class TrainingSet(PolicySet):
             policy.stochastic = self._samples(policy)
 
     def _samples(self, policy: TrainedPolicy) -> bool:
-        """The user decides, or else the game, or else the algorithm."""
+        """The user decides, or else the stored run, the game or the algorithm, in that order."""
         given = self.settings.stochastic
         if (given := given.get(policy.name) if isinstance(given, dict) else given) is not None:
             return given
+        if policy.name in self._sampled_before:
+            return self._sampled_before[policy.name]
         mixes = bool(policy.algorithm.mixes())
         if self._must_mix is None:
             return mixes
@@ -326,7 +329,10 @@ class TrainingSet(PolicySet):
             self.state_width, self.game = record["state_width"], game_in(record) or self.game
             if name not in self.policies:
                 self.build(name, spaces_in(record), probe_in(record))
-            self.policies[name].set_state(record["state"])
+            (policy := self.policies[name]).set_state(record["state"])
+            if "stochastic" in record:  # only a checkpoint's has it
+                self._sampled_before[name] = record["stochastic"]
+                policy.stochastic = self._samples(policy)
 
 
 def _is_stored_player(player: Any) -> bool:

@@ -32,6 +32,7 @@ class EnvPool(ArrayEnv):
         envpool = require("envpool", "envpool")
         if name not in (known := envpool.list_all_envs()):
             raise UsageError(f"EnvPool has no task {name!r}. {suggest(name, known, listed=False)}")
+        self.name = name
         self._make = lambda **sizes: envpool.make_gymnasium(name, **sizes, **args)
         spec = envpool.make_spec(name, num_envs=1, batch_size=1, seed=0, **args)
         with warnings.catch_warnings(action="ignore"):  # that bounds are rounded to float32
