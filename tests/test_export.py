@@ -4,6 +4,7 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import onnx
 import onnxruntime
 import onnxscript  # noqa: F401 (imported before memory is traced)
 import pytest
@@ -242,6 +243,23 @@ def test_a_policy_that_has_seen_no_step_cannot_know_of_masks(tmp_path):
     obs = np.float32([[np.nan], [np.inf], [-np.inf], [3e38]] * 2)
     masks = np.repeat([[False, True, False], [False, False, True]], 4, axis=0)
     assert session.run(None, {"obs": obs, "action_mask": masks})[0].tolist() == [1] * 4 + [2] * 4
+
+
+def test_a_graph_obeys_a_mask_that_training_has_not_met(tmp_path):
+    def late():
+        return Toy(length=99, info=lambda t: {"action_mask": np.int8([1, 0, 0])} if t > 90 else {})
+
+    trainer = et.Trainer(late, et.PPO(**QUICK), num_envs=1)
+    trainer.train(1)
+    fix_outputs(network_of(trainer).actor, [1.0, 2.0, 3.0])
+    listed = trainer.policy().export(path := tmp_path / "policy.onnx")
+    assert listed[1] == ("optional", "action_mask", "bool", "[N, 3]")
+    onnx.checker.check_model(path, full_check=True)
+    session, feed = onnxruntime.InferenceSession(path), {"obs": np.zeros((3, 1), np.float32)}
+    assert [port.name for port in session.get_inputs()] == ["obs"]
+    assert session.run(None, feed)[0].tolist() == [2, 2, 2]
+    # Row i allows the actions up to i.
+    assert session.run(None, feed | {"action_mask": np.tri(3, dtype=bool)})[0].tolist() == [0, 1, 2]
 
 
 DRAWS = 4000  # a share's deviation is below 0.008

@@ -28,6 +28,7 @@ from everyturn.spaces.layout import Array, Layout, Leaf, dotted, leaf_name, obje
 from everyturn.spaces.masks import MASK
 from everyturn.storage.files import replacing
 
+_MASK_ROWS = f"{MASK}/rows"  # an optional mask, once it has a row for each observation
 _FORBIDDING = 0, 1  # in a mask with one entry per bit, 1 forbids a bit's 0; 2 allows all
 
 
@@ -62,7 +63,7 @@ class _Graph(nn.Module):
         self._inference.place(CPU)
         self._policy, masks = policy, policy.spaces.masks
         columns = {"obs": policy.spaces.obs.space, **policy.reader.spaces()}
-        if policy.masked and not masks.in_obs:
+        if masks.width and not masks.in_obs:
             columns[MASK] = spaces.Box(0, 1, (masks.width,), np.bool_)
         if any(isinstance(each, ObserveId) for each in policy.pipelines.env_to_module):
             columns[AGENT_ONE_HOT] = spaces.Box(0, 1, (len(policy.probe.agents),))
@@ -153,6 +154,24 @@ def _sides(leaf: Leaf, rows: Any, items: Any) -> list[Any]:
     return [rows, *(items if side == ANY else side for side in leaf.shape)]
 
 
+def _make_mask_optional(graph: Any, width: int) -> None:
+    """Turn the input _MASK_ROWS into the input MASK, whose default is one row that allows all."""
+    from onnx import helper, numpy_helper
+
+    (port,) = (each for each in graph.input if each.name == _MASK_ROWS)
+    port.name, port.type.tensor_type.shape.dim[0].dim_param = MASK, "M"
+    rows, columns, shape = (f"{MASK}/{name}" for name in ("count", "width", "shape"))
+    graph.initializer.append(numpy_helper.from_array(np.ones((1, width), bool), MASK))
+    graph.initializer.append(numpy_helper.from_array(np.array([width], np.int64), columns))
+    nodes = [
+        helper.make_node("Shape", [graph.input[0].name], [rows], end=1),
+        helper.make_node("Concat", [rows, columns], [shape], axis=0),
+        helper.make_node("Expand", [MASK, shape], [_MASK_ROWS]),
+    ]
+    for place, node in enumerate(nodes):
+        graph.node.insert(place, node)
+
+
 def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
     """Write the graph. Returns the direction, name, dtype and shape of its inputs and outputs."""
     require("onnxscript", "onnx")
@@ -166,6 +185,8 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
             f"needs an {MASK} from the info. Train it first. One step is enough, as in train(1)."
         )
     graph = _Graph(policy).eval()
+    # An info may bring a mask that training has not met.
+    optional = MASK if MASK in graph.inputs and not policy.masked else None
     examples = tuple(
         torch.ones(_sides(leaf, ROWS, 3), dtype=torch_dtype(leaf.dtype))
         for leaf in graph.inputs.values()
@@ -182,7 +203,7 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
             program: Any = torch.onnx.export(
                 graph,
                 examples,
-                input_names=list(graph.inputs),
+                input_names=[_MASK_ROWS if name == optional else name for name in graph.inputs],
                 output_names=list(graph.outputs),
                 dynamic_shapes=(tuple(axes),),
                 verbose=False,
@@ -198,12 +219,15 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
         ) from error
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    model = program.model_proto
+    if optional:
+        _make_mask_optional(model.graph, policy.spaces.masks.width)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
-        scratch.write_bytes(program.model_proto.SerializeToString())
-    ports = ("input", graph.inputs), ("output", graph.outputs)
+        scratch.write_bytes(model.SerializeToString())
+    ports = [("optional" if x == optional else "input", x, graph.inputs[x]) for x in graph.inputs]
+    ports += [("output", name, leaf) for name, leaf in graph.outputs.items()]
     return [
         (side, name, str(leaf.dtype), str(_sides(leaf, "N", "L")).replace("'", ""))
-        for side, each in ports
-        for name, leaf in each.items()
+        for side, name, leaf in ports
     ]
