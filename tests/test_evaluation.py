@@ -11,6 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import everyturn as et
+from everyturn.evaluation.reports import t_interval
+from everyturn.models.policy import Policy
 from tests.toys import QUICK, Toy, loaded
 
 
@@ -76,6 +78,53 @@ def test_a_random_opponent_draws_alike_against_any_policy():
     one, other = report(2), report(5)
     assert one["return"] == other["return"]
     assert one["return_interval"][1] - one["return"] > 50  # the episodes differ
+
+
+MIXED = spaces.Dict(a=spaces.MultiDiscrete([2, 3]), b=spaces.Box(-1, 1, (2,)))
+
+
+@pytest.mark.parametrize(
+    ("actions", "algorithm", "settings"),
+    [
+        (MIXED, et.PPO(**QUICK), {}),
+        (MIXED, et.PPO(**QUICK), {"action_order": ["a", "b"]}),
+        (MIXED["b"], et.SAC(), {}),
+        (spaces.Discrete(3), et.DQN(epsilon=0.5), {}),
+    ],
+)
+def test_one_pass_for_all_episodes_draws_as_a_pass_for_each(
+    actions, algorithm, settings, monkeypatch
+):
+    def env():
+        return Toy(
+            actions=actions, length=4, pay=lambda _, x: spaces.flatten(actions, x)[1::2].sum()
+        )
+
+    def counted(self, log, rows, rng):
+        sizes.append(len(rows))
+        return act(self, log, rows, rng)
+
+    trainer, sizes, act = et.Trainer(env, algorithm, num_envs=1, **settings), [], Policy.act
+    monkeypatch.setattr(Policy, "act", counted)
+    together = trainer.evaluate(9, explore=True)["episode_returns"]
+    assert set(sizes) == {3}  # nine episodes are played in three environments
+    monkeypatch.setattr("everyturn.evaluation.seeding._draws_by_row", lambda actor: False)
+    apart = trainer.evaluate(9, explore=True)["episode_returns"]
+    assert sizes[-1] == 1 and together == pytest.approx(apart, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "t"), [(2, 12.7062), (3, 4.3027), (10, 2.2622), (101, 1.9840), (50_000, 1.9600)]
+)
+def test_the_interval_has_the_tabulated_values_of_students_t(count, t):
+    # One value of `count` among zeros gives a mean of 1, with a standard error of 1.
+    assert t_interval([count] + [0] * (count - 1)) == pytest.approx([1 - t, 1 + t], abs=1e-4)
+
+
+def test_a_report_has_that_interval_which_is_a_point_for_equal_returns():
+    report = et.Trainer(Starts, et.PPO(**QUICK)).evaluate(3)
+    assert report["return_interval"] == t_interval(report["episode_returns"])
+    assert t_interval([7.0] * 3) == [7, 7]
 
 
 class Global(Toy):

@@ -11,22 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from everyturn.envs.infos import means_of
-from everyturn.envs.tick import Agent, Envs
+from everyturn.envs.tick import Agent
 from everyturn.errors import UsageError, whole_number
 from everyturn.evaluation import openspiel
 from everyturn.evaluation.generators import generators_restored
+from everyturn.evaluation.seeding import SeededByEpisode, below
 from everyturn.evaluation.survey import require_members, survey
-from everyturn.experience.log import Log
 from everyturn.experience.teams import Team, Teams
 from everyturn.policies.policy_set import TRAINED, PolicySet, player_of
 from everyturn.policies.spec import seed_for
-from everyturn.sampling.actors import Actor, Choice, PolicyMapping
+from everyturn.sampling.actors import Actor, PolicyMapping
 from everyturn.sampling.collector import Collector
 from everyturn.sampling.hooks import Hook
 from everyturn.sampling.rollout import EpisodeResult
 from everyturn.sampling.runner import mapping_of, require_an_end
 from everyturn.spaces.agent import AgentSpaces
-from everyturn.spaces.layout import Array, tree_map
 
 _RATES = ("loss_rate", "draw_rate", "win_rate")
 _Z = 1.96  # intervals hold 95%
@@ -78,7 +77,7 @@ def play_match(
     rival = opponent if opponent is None or searching else player_of(opponent)
     own, teams, seats = policy_set.seated(explore), policy_set.teams, dict[Team, list[Agent]]()
 
-    seeded = functools.cache(lambda actor: _SeededByEpisode(actor, seeds, collector.size))
+    seeded = functools.cache(lambda actor: SeededByEpisode(actor, seeds, collector.size))
 
     def matchmaker(number: int, rng: np.random.Generator) -> PolicyMapping:
         seat = _seat(seats, number) if seats else None
@@ -91,7 +90,7 @@ def play_match(
         return mapping
 
     def episode_seed(number: int) -> int:
-        return int(_below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
+        return int(below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
 
     # A return counts a late reward either way, and no step needs it here.
     options: Any = {"late_rewards": False, "keep_infos": False, "episode_seed": episode_seed}
@@ -126,32 +125,6 @@ def _seat(seats: Mapping[Team, Any], episode: int) -> Team:
     return list(seats)[episode % len(seats)]
 
 
-def _below(seeds: np.random.SeedSequence, *key: int) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seeds.entropy, spawn_key=(*seeds.spawn_key, *key))
-
-
-class _SeededByEpisode(Actor):
-    """Each draw depends on its episode, agent and step alone, not on the episodes beside it."""
-
-    def __init__(self, actor: Actor, seeds: np.random.SeedSequence, num_envs: int) -> None:
-        super().__init__(actor.name, actor.spaces)
-        self._actor, self._seeds, self._num_envs = actor, seeds, num_envs
-        self.sampled, self.outputs = actor.sampled, actor.outputs
-        self.history, self.views = actor.history, actor.views
-
-    def playing_in(self, envs: Envs) -> Actor:
-        return _SeededByEpisode(self._actor.playing_in(envs), self._seeds, self._num_envs)
-
-    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
-        choices = []
-        for row in rows.tolist():
-            env, count = divmod(int(log.rows["order"][row]), 1 << 32)
-            key = count * self._num_envs + env, int(log.rows["rank"][row]), int(log.t[row])
-            own = np.random.default_rng(_below(self._seeds, *key))
-            choices.append(self._actor.act(log, np.array([row]), own))
-        return tree_map(lambda *parts: np.concatenate(parts), *choices)
-
-
 def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
     """The episodes that begin first. Taking those that end first would favour short ones."""
     # Environments that take seeds only when all are reset play in waves.
@@ -184,12 +157,10 @@ def _report(
         for agent in listed:
             returns[agent].append(outcome.returns.get(agent, 0.0))
         means.append(fmean([outcome.returns.get(agent, 0.0) for agent in own] or [0.0]))
-    mean = fmean(means)
-    margin = _Z * stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
     report: dict[str, Any] = {
         "episodes": len(outcomes),
-        "return": mean,
-        "return_interval": None if margin is None else [mean - margin, mean + margin],
+        "return": fmean(means),
+        "return_interval": t_interval(means) if len(means) > 1 else None,
         "returns": {agent: fmean(values) for agent, values in returns.items()},
         "episode_length": fmean(outcome.ticks for outcome in outcomes),
         "episode_returns": means,
@@ -209,6 +180,17 @@ def _rates(results: Sequence[int]) -> dict[str, Any]:
         found[_RATES[result]] = rate = results.count(result) / len(results)
         found[f"{_RATES[result]}_interval"] = wilson(rate, len(results))
     return found
+
+
+def t_interval(values: Sequence[float]) -> list[float]:
+    """Student's 95% interval for the mean of two or more values."""
+    # With t = sqrt(dof) * tan(angle), the angle's density is proportional to cos ** (dof - 1).
+    dof = len(values) - 1
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(dof)), 10_000)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (dof - 1))
+    t = math.sqrt(dof) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    mean, margin = fmean(values), t * stdev(values) / math.sqrt(len(values))
+    return [mean - margin, mean + margin]
 
 
 def wilson(rate: float, count: int) -> list[float]:
