@@ -58,9 +58,9 @@ class Gamble(et.Game):
 
 
 class Roads(et.Game):
-    """The first move picks a road, which is (moves, chance). It ends in 1 by that chance, or -1."""
+    """The first move picks a road, which is (moves, chance). It wins by that chance, or loses."""
 
-    num_players, hidden_information = 1, False
+    num_players, hidden_information, win, loss = 1, False, 1, -1
 
     def __init__(self, *roads):
         self.roads, self.num_actions = roads, len(roads)
@@ -78,7 +78,7 @@ class Roads(et.Game):
         moves, chance = self.roads[self.road]
         if self.walked < moves:
             return None
-        return [1 if chance == 1 or (chance and rng.random() < chance) else -1]
+        return [self.win if chance == 1 or (chance and rng.random() < chance) else self.loss]
 
     def observation(self):
         return [self.road == road for road in range(self.num_actions)] + [self.walked / 10]

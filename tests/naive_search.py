@@ -11,10 +11,10 @@ def softmax(logits):
 
 
 class Node:
-    def __init__(self, game, network, gammas):
+    def __init__(self, game, network, gammas, result_range):
         """Values are [2, players]: those that count, and those that break ties."""
         self.game, self.children, self.legal = game, {}, list(game.legal_actions())
-        self.gammas = gammas
+        self.gammas, self.result_range, self.middle = gammas, result_range, np.mean(result_range)
         self.visits = np.zeros(game.num_actions)
         self.totals = np.zeros((game.num_actions, 2, game.num_players))
         self.values = np.zeros((2, game.num_players))
@@ -35,34 +35,44 @@ class Node:
         completed, ties = self.completed(0), self.completed(1)
         if self.gammas[1] < self.gammas[0]:
             best = completed[self.legal].max()
-            equal = [move for move in self.legal if completed[move] >= best - 0.01 * abs(best)]
+            margin = 0.01 * abs(np.clip(best, *self.result_range) - self.middle)
+            equal = [move for move in self.legal if completed[move] >= best - margin]
             completed[equal] = best + ties[equal] - ties[equal].min()
         scaled = (completed - completed.min()) / max(np.ptp(completed), 1e-8)
         return self.logits + (50 + self.visits.max()) * 0.1 * scaled
 
-    def simulate(self, network, action=None):
+    def simulate(self, network, rng, action=None):
         """Each player's return from here."""
         if not self.legal:
             return self.values
         if action is None:
             lag = softmax(self.improved_logits()) - self.visits / (1 + self.visits.sum())
-            action = max(self.legal, key=lag.__getitem__)
-        if action in self.children:
-            child, rewards = self.children[action]
-            ahead = child.simulate(network)
+            untried = [move for move in self.legal if not self.visits[move]]
+            widen = untried and 1 + self.visits.sum() > 100 + 10 * np.count_nonzero(self.visits)
+            action = max(untried if widen else self.legal, key=lag.__getitem__)
+        game = self.game.copy()
+        rewards = np.array(game.play(action, rng) or np.zeros(game.num_players))
+        view = str((game.mover, game.observation())) if game.legal_actions() else None
+        outcomes = self.children.setdefault(action, {})
+        child, going = outcomes.get(view), [x for x in reversed(outcomes.values()) if x.legal]
+        if not child and view and going and len(outcomes) ** 3 > self.visits[action] ** 2:
+            child = min(going, key=lambda each: each.visits.sum())
+        if child:
+            ahead = child.simulate(network, rng)
         else:
-            game = self.game.copy()
-            rewards = np.array(game.play(action, None) or np.zeros(game.num_players))
-            self.children[action] = Node(game, network, self.gammas), rewards
-            ahead = self.children[action][0].values
+            child = outcomes[view] = Node(game, network, self.gammas, self.result_range)
+            ahead = child.values
+        origin = self.middle if child.legal else 0  # the further discount draws values towards it
+        result = rewards + self.gammas[0] * origin + self.gammas * (ahead - origin)
         self.visits[action] += 1
-        self.totals[action] += rewards + self.gammas * ahead
-        return rewards + self.gammas * ahead
+        self.totals[action] += result
+        return result
 
 
-def search(game, network, simulations, noise, gamma, tie_gamma):
+def search(game, network, simulations, noise, gamma, tie_gamma, result_range, rng=None):
     """The move, the improved policy and both values. It halves an explicit list of candidates."""
-    root, left = Node(game, network, np.array([[gamma], [gamma * tie_gamma]])), simulations
+    gammas = np.array([[gamma], [gamma * tie_gamma]])
+    root, left = Node(game, network, gammas, result_range), simulations
 
     def best_first(moves):
         return sorted(moves, key=(-noise - root.improved_logits()).__getitem__)
@@ -78,7 +88,7 @@ def search(game, network, simulations, noise, gamma, tie_gamma):
             while left and len(visited) < width:
                 visited.append(best_first(waiting)[0])
                 waiting.remove(visited[-1])
-                root.simulate(network, visited[-1])
+                root.simulate(network, rng, visited[-1])
                 left -= 1
             candidates = visited or candidates
         width = min(width, max(2, width // 2))

@@ -90,6 +90,21 @@ def test_the_targets_for_tie_values():
     returns = et.AlphaZero(td_lambda=1, tie_gamma=0.5).prepare(net, batch)["returns"]
     assert returns.tolist() == [[-1, 1, -(0.5**3), 0.5**3], [-1, 1, -0.5, 0.5]]
 
+    # The same game for one player, who is paid 100 for a loss and 102 for a win.
+    net = trained(Gamble, 0).policy()._policy.network
+    net.cover(torch.tensor([102.0]))
+    assert net.result_range == (-102, 102)  # one result has no range
+    batch |= {"rewards": torch.tensor([0.0, 100]), "search_values": torch.zeros(2, 2)}
+    returns = et.AlphaZero(td_lambda=1, tie_gamma=0.5).prepare(net, batch)["returns"]
+    assert (net.result_range, net.origin, net.scale) == ((100, 102), 100, 2)
+    assert returns.tolist() == [[100, 101 - 0.5**3], [100, 101 - 0.5]]
+    batch["opening"][0] = True  # its target is what search found, which is no result of this game
+    assert et.AlphaZero().prepare(net, batch)["returns"][0].tolist() == [100, 100]
+    for weights in net.average.parameters():
+        weights.zero_()
+    obs = {"observation": torch.ones(1, 1), "action_mask": torch.ones(1, 2, dtype=torch.int8)}
+    assert net(tk.Batch(inputs={"obs": obs}))[0, 2:].tolist() == [100, 100]
+
 
 @pytest.mark.parametrize(
     ("roads", "best"),

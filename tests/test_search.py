@@ -50,7 +50,7 @@ def search(games, simulations, seed=0, **options):
 def test_a_batch_agrees_with_naive_trees(players, actions, simulations, gamma, tie_gamma, explore):
     games = [started(Tangle(players, actions, key)) for key in range(10)]
     network, rng = hashed_network(players, actions, tie_gamma < 1), np.random.default_rng(5)
-    gammas = {"gamma": gamma, "tie_gamma": tie_gamma}
+    gammas = {"gamma": gamma, "tie_gamma": tie_gamma, "result_range": (-150, 50)}
 
     result = gumbel_search(
         positions_of(games), network, simulations, rng, explore=explore, **gammas
@@ -63,6 +63,32 @@ def test_a_batch_agrees_with_naive_trees(players, actions, simulations, gamma, t
         expected = naive_search.search(game, network, simulations, noise, **gammas)
         for ours, naive in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours, naive, rtol=1e-5, atol=1e-5)
+
+
+class Dicey(Tangle):
+    """A die with so many `sides` has a part in each move."""
+
+    hidden_information, sides = False, 1
+
+    def play(self, action, rng):
+        return super().play(action + 40 * int(rng.integers(self.sides)), rng)
+
+
+@pytest.mark.parametrize("sides", [3, 50])
+def test_chance_agrees_with_a_naive_tree(sides):
+    game = started(Dicey(2, 3, key=1))
+    game.sides = sides
+    assert_like_a_naive_tree(game, hashed_network(2, 3, ties=True), 100)
+
+
+def assert_like_a_naive_tree(game, network, simulations):
+    rules = {"gamma": 1, "tie_gamma": 0.9, "result_range": (-150, 50)}
+    ours, naive = np.random.default_rng(0), np.random.default_rng(0)
+    found = gumbel_search(positions_of([game]), network, simulations, ours, **rules)
+    noise = np.zeros(game.num_actions)
+    expected = naive_search.search(game, network, simulations, noise, rng=naive, **rules)
+    for each, right in zip(found, expected, strict=True):
+        np.testing.assert_allclose(each[0], right, rtol=1e-5, atol=1e-5)
 
 
 def test_sequential_halving_of_32_simulations_over_7_moves():
@@ -158,6 +184,41 @@ def test_four_simulations_for_each_move_find_the_only_one_that_wins(moves, simul
     assert search(games, simulations).action.tolist() == winners
 
 
+class Needle(Gamble):
+    """Take 0.5, or go on to 40 moves, of which one pays 1 and the others 0.2."""
+
+    num_actions, onward = 40, False
+
+    def __init__(self, winner):
+        self.winner = winner
+
+    def legal_actions(self):
+        return [] if self.over else range(40 if self.onward else 2)
+
+    def play(self, action, rng):
+        if action and not self.onward:
+            self.onward = True
+            return None
+        self.over = True
+        return [(1 if action == self.winner else 0.2) if self.onward else 0.5]
+
+    def observation(self):
+        return [self.onward, self.winner]
+
+
+def test_more_simulations_try_more_moves_below_the_root():
+    # Of 1,000 visits, the first 490 try all 40 moves. The rest pay 1, so the mean is 0.6 or more.
+    assert search([started(Needle(x)) for x in (0, 17, 39)], 2000).action.tolist() == [1] * 3
+
+
+def test_widening_agrees_with_a_naive_tree():
+    def network(obs):  # it expects nothing, and likes the first moves best
+        rows = len(obs["observation"])
+        return np.tile(-np.arange(40.0), (rows, 1)), np.zeros((rows, 2))
+
+    assert_like_a_naive_tree(started(Needle(17)), network, 1200)
+
+
 def test_a_mate_in_one_is_found_among_all_the_moves_of_chess():
     board = "r1bqkb1r/pppp1ppp/2n2n2/4p2Q/2B1P3/8/PPPP1PPP/RNB1K1NR w KQkq - 4 4"
     position = pyspiel.load_game("chess").new_initial_state(board)
@@ -166,15 +227,18 @@ def test_a_mate_in_one_is_found_among_all_the_moves_of_chess():
 
 
 class Coin(Gamble):
-    """Take `sure`, or toss for 1 or -1, which is paid `delay` moves later. It counts its tosses."""
+    """Take `sure`, or toss for 1 or -1, which is paid `delay` moves later. It counts its tosses.
 
-    tosses = 0
+    Each toss also turns up one of so many `cards`, which does not matter.
+    """
+
+    tosses, cards = 0, 1
 
     def __init__(self, sure, delay, heads=0.5):
         self.sure, self.delay, self.heads = sure, delay, heads
 
     def reset(self, rng):
-        self.prize, self.left = 0, None
+        self.prize, self.left, self.card = 0, None, 0
 
     def legal_actions(self):
         return [0, 1] if self.left is None else [0] * (self.left >= 0)
@@ -183,29 +247,42 @@ class Coin(Gamble):
         if self.left is None:
             Coin.tosses += action
             self.prize = (1 if rng.random() < self.heads else -1) if action else self.sure
-            self.left = self.delay * action
+            self.left, self.card = self.delay * action, rng.integers(self.cards)
         self.left -= 1
         return [self.prize * (self.left < 0)]
 
     def observation(self):
-        return [self.prize, -1 if self.left is None else self.left]
+        return [self.prize, self.card, -1 if self.left is None else self.left]
 
     def copy(self):
         return copy.copy(self)
 
 
-@pytest.mark.parametrize("delay", [0, 2])
-def test_chance_is_drawn_at_nearly_every_visit(delay):
-    positions, Coin.tosses = positions_of([started(Coin(0.4, delay))] * 10), 0
+class PaidAtOnce(Coin):
+    cards = 1000
+
+    def play(self, action, rng):
+        first = self.left is None
+        super().play(action, rng)
+        return [self.prize * first]
+
+
+@pytest.mark.parametrize("game", [Coin(0.4, 0), Coin(0.4, 2), PaidAtOnce(0.4, 1)])
+def test_chance_is_drawn_at_every_visit(game):
+    positions, Coin.tosses = positions_of([started(game)] * 10), 0
 
     def blank(obs):
         return np.zeros(obs["action_mask"].shape), np.zeros((len(obs["action_mask"]), 1))
 
     result = gumbel_search(positions, blank, 400, np.random.default_rng(0))
 
-    # Each of the two moves gets 200 visits. Two outcomes are too many only for the third visit.
-    assert 10 * 199 <= Coin.tosses <= 10 * 200
+    assert Coin.tosses == 10 * 200  # each of the two moves gets 200 visits
     assert not result.action.any()  # 0.4 is over five standard errors of 200 tosses
+
+
+def test_the_reward_of_each_draw_counts_where_outcomes_seldom_repeat():
+    values = search([started(PaidAtOnce(-9, 1))] * 40, 400).values
+    assert values.std() < 1.6 * 200**-0.5  # 35 tosses, one for each subtree, would give 2.4 times
 
 
 def test_outcomes_count_as_often_as_they_are_drawn():
@@ -234,20 +311,37 @@ def test_the_tree_grows_deep_where_outcomes_never_repeat():
     ("values", "tie_values", "best"),
     [
         ([1, 1, -1], [0.5, 0.9, 1], 1),  # the quicker of two wins
-        ([1, 0.995, -1], [0.5, 0.9, 1], 1),  # which are equal to within 1%
+        ([1, 0.995, -1], [0.5, 0.9, 1], 1),  # which are equal to within 0.5% of the range
         ([1, 0.98, -1], [0.01, 0.98, 1], 0),  # but no worse result, however much quicker
         ([-1, -1, -1], [-0.9, -0.5, -0.7], 1),  # the slowest loss
-        ([1000, 995, 980], [500, 900, 980], 1),  # in any units
     ],
 )
-def test_tie_values_decide_only_between_equal_moves(values, tie_values, best):
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1000, 0), (1, 100), (1, -1), (0.01, -5)])
+def test_tie_values_decide_only_between_equal_moves(values, tie_values, best, unit, shift):
     def network(obs):
         roads = obs["observation"][:, :3]
-        return np.zeros(roads.shape), roads @ np.transpose([values, tie_values])
+        return np.zeros(roads.shape), roads @ np.transpose([values, tie_values]) * unit + shift
 
     positions = positions_of([started(Roads(*[(9, 1)] * 3))])
-    result = gumbel_search(positions, network, 3, np.random.default_rng(0), tie_gamma=0.98)
-    assert result.action == [best]
+    rules = {"tie_gamma": 0.98, "result_range": (shift - unit, shift + unit)}
+    assert gumbel_search(positions, network, 3, np.random.default_rng(0), **rules).action == [best]
+
+
+@pytest.mark.parametrize("loss", [-101, -1, 0, 100])
+@pytest.mark.parametrize(
+    ("roads", "best"),
+    [([(1, 0), (9, 1)], 1), ([(9, 1), (3, 1), (6, 1)], 1), ([(3, 0), (9, 0), (6, 0)], 1)],
+)
+def test_shifted_payoffs_leave_the_win_the_quickest_win_and_the_slowest_loss(roads, best, loss):
+    def network(obs):  # it knows where each road ends
+        ends = obs["observation"][:, :-1] @ [loss + chance for _, chance in roads]
+        return np.zeros(obs["action_mask"].shape), np.stack([ends, ends], axis=1)
+
+    game = started(Roads(*roads))
+    game.win, game.loss = loss + 1, loss
+    rules = {"tie_gamma": 0.98, "result_range": (loss, loss + 1)}
+    found = gumbel_search(positions_of([game]), network, 60, np.random.default_rng(0), **rules)
+    assert found.action == [best]
 
 
 def test_the_discount_counts_moves():

@@ -25,6 +25,8 @@ class GameNetwork(nn.Module):
     obs_orders: Tensor
     action_orders: Tensor
     scale: Tensor
+    origin: Tensor
+    extremes: Tensor
 
     def __init__(self, spec: tk.Spec, trunk: nn.Module, tie_gamma: float) -> None:
         super().__init__()
@@ -35,13 +37,32 @@ class GameNetwork(nn.Module):
         self.learning = nn.Sequential(encoder, spec.head(encoder.width, sum(self.sizes)))
         self.average = copy.deepcopy(self.learning).requires_grad_(False)
         self.complete = False
-        self.register_buffer("scale", torch.ones(()))  # the largest return so far, from 1 up
+        self.register_buffer("scale", torch.ones(()))  # of the returns less `origin`, from 1 up
+        self.register_buffer("origin", torch.zeros(()), persistent=tie_gamma < 1)
+        # The lowest and the highest return so far, in the wrong order until there is one.
+        self.register_buffer("extremes", torch.tensor([1.0, -1.0]), persistent=tie_gamma < 1)
         for name in ("obs_orders", "action_orders"):
             self.register_buffer(name, torch.tensor(getattr(game, name)), persistent=False)
 
     def forward(self, batch: tk.Batch) -> Tensor:
         logits, values = self.average(batch["inputs"]).split(self.sizes, dim=1)
-        return torch.cat([logits, self.scale * values.tanh()], dim=1)
+        return torch.cat([logits, self.origin + self.scale * values.tanh()], dim=1)
+
+    @property
+    def result_range(self) -> tuple[float, float]:
+        """What search measures ties against. Until returns differ, it is all that values span."""
+        low, high = self.extremes.tolist()
+        return (low, high) if low < high else (-self.scale.item(), self.scale.item())
+
+    def cover(self, results: Tensor) -> None:
+        known = [self.extremes] if self.extremes[0] <= self.extremes[1] else []
+        results = torch.cat([results, -results if self.duel else results, *known])
+        self.extremes.copy_(torch.stack(results.aminmax()))
+        low, high = self.extremes
+        if self.tie_gamma < 1 and low < high:  # tanh could not tell 100 from 101 if it began at 0
+            self.origin.zero_().clamp_(low, high)
+            self.scale.fill_(1)
+        self.scale.clamp_(min=(self.extremes - self.origin).abs().max())
 
     def finish(self) -> None:
         """Copy `learning` once more, with any hooks and layers that a subclass has put on it."""
@@ -68,8 +89,9 @@ class AlphaZero(Algorithm):
     gamma: tk.Share = 1.0
     """The discount factor for each move of any player. At 1, it plays for the game's own result."""
     tie_gamma: Annotated[tk.Share, tk.Fixed] = 0.98
-    """A further discount for each move, which only decides between moves whose values are within 1%
-    of the best. So the policy takes the quicker of equal wins. At 1, it has no such preference.
+    """A further discount for each move, which only decides between moves whose values differ by
+    at most 0.5% of the range of the game's results. So the policy takes the quicker of equal wins.
+    At 1, it has no such preference.
     """
     hidden: tk.Hidden = ()
     """The widths of further hidden layers, after the residual network or your `model`."""
@@ -159,15 +181,21 @@ class AlphaZero(Algorithm):
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """`returns` has a target for each value that the network gives."""
         rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
+        net.cover(tk.td_lambda(rewards, torch.zeros_like(rewards), discounts, continues, 1.0))
         values, tie_values = batch["search_values"].tensor_split([net.players], dim=1)
         returns = [self._returns(net, batch, values, rewards, discounts)]
         if self.tie_gamma < 1:  # a step's reward counts as paid in its last move, as a win is
             waits = self.tie_gamma ** (batch["durations"].to(rewards) - 1)
-            further = rewards * waits, discounts * waits * self.tie_gamma
+            # What the further discount takes from a result, it gives to the middle of all results.
+            kept = (waits * self.tie_gamma).where(discounts > 0, waits)
+            paid = rewards * waits + (1 - kept) * sum(net.result_range) / 2
+            further = paid, discounts * waits * self.tie_gamma
             returns.append(self._returns(net, batch, tie_values, *further))
-        results = tk.td_lambda(rewards, torch.zeros_like(rewards), discounts, continues, 1.0)
-        net.scale.clamp_(min=results.abs().max())
-        return {"returns": torch.cat(returns, dim=1)}
+        targets = torch.cat(returns, dim=1)
+        if net.origin:  # moves that were searched before it was known have values far outside
+            targets.clamp_(net.origin - net.scale, net.origin + net.scale)
+            targets[:, :: net.players].clamp_(*net.extremes)  # which are those of movers
+        return {"returns": targets}
 
     def _returns(
         self, net: Any, batch: tk.Steps, searched: Tensor, rewards: Tensor, discounts: Tensor
@@ -195,7 +223,7 @@ class AlphaZero(Algorithm):
         obs = {"observation": seen, "action_mask": mask.to(torch.int8)}
         logits, values = net.learning({"obs": obs}).split(net.sizes, dim=1)
         policy_loss = -(goal * tk.masked(logits, mask).log_softmax(1)).sum(1)
-        value_loss = (values.tanh() - batch["returns"] / net.scale).square().mean(1)
+        value_loss = (values.tanh() - (batch["returns"] - net.origin) / net.scale).square().mean(1)
         total = batch.mean(policy_loss + self.value_weight * value_loss)
         return tk.Loss(total, {"policy_loss": policy_loss, "value_loss": value_loss})
 

@@ -43,6 +43,7 @@ def gumbel_search(
     explore: bool = False,
     gamma: float = 1.0,
     tie_gamma: float = 1.0,
+    result_range: tuple[float, float] = (-1.0, 1.0),
 ) -> SearchResult:
     """Search N `positions`. With `explore`, the moves are drawn with Gumbel noise.
 
@@ -50,7 +51,8 @@ def gumbel_search(
     that begin with the mover's. Each move discounts what follows it by `gamma`.
 
     With `tie_gamma` below 1, the values are [M, 2 * players]. Their second half is discounted by
-    `gamma * tie_gamma`, and decides between moves that are equally good by the first.
+    `gamma * tie_gamma`, and decides between moves that are equally good by the first. Both that
+    further discount and what counts as equal are measured from the middle of `result_range`.
     """
     simulations = checked_simulations(simulations)
     simulator, rows = positions
@@ -58,7 +60,8 @@ def gumbel_search(
     results = []
     for start in range(0, max(len(rows), 1), size):
         part = Positions(simulator, rows[start : start + size])
-        results.append(Search(part, evaluate, simulations, gamma, tie_gamma).run(rng, explore))
+        search = Search(part, evaluate, simulations, gamma, tie_gamma, result_range)
+        results.append(search.run(rng, explore))
     return SearchResult(*map(np.concatenate, zip(*results, strict=True)))
 
 
@@ -70,10 +73,12 @@ class Search:
         simulations: int,
         gamma: float = 1.0,
         tie_gamma: float = 1.0,
+        result_range: tuple[float, float] = (-1.0, 1.0),
     ) -> None:
         self._simulator, roots = positions
         self._evaluate, self._simulations = evaluate, simulations
-        self._gammas = float(gamma), float(gamma * tie_gamma)
+        low, high = result_range
+        self._rules = float(gamma), float(gamma * tie_gamma), (high + low) / 2, (high - low) / 2
         spec, most = self._simulator.spec, len(roots) * (simulations + 1)
         self._roots, self._players = len(roots), spec.num_players
         self._actions = spec.action_orders.shape[1]
@@ -90,8 +95,8 @@ class Search:
             raise UsageError("The game is over, so there is no move to search for.")
         self._totals = np.zeros((self._edge_count, 2, spec.num_players))  # for the roots' edges
 
-    def _tree(self) -> tuple[Array, Array, trees.Gammas, Array, Array]:
-        return self.nodes, self.edges, self._gammas, self._rewards, self._totals
+    def _tree(self) -> tuple[Array, Array, trees.Rules, Array, Array]:
+        return self.nodes, self.edges, self._rules, self._rewards, self._totals
 
     def _play(self, chosen: Array, rng: np.random.Generator) -> Array | int:
         """Play the moves of the edges `chosen`. Returns `_repeats`, or -1 if all are new."""
@@ -104,26 +109,27 @@ class Search:
         repeats = self._repeats(chosen, by_chance, turns)
         new, again = repeats < 0, repeats[repeats >= 0]
         self._rewards[again] = rewards[~new]  # each visit counts the rewards of its own draw
-        self.nodes["draws"][again] += 1
         self._add(after[new], rewards[new], by_chance[new], chosen[new], turns.only(new))
         return repeats
 
     def _repeats(self, chosen: Array, by_chance: Array, turns: Turns) -> Array:
-        """[N]: the node that an earlier draw of the same outcome made, or -1.
+        """[N]: the node that an earlier draw of the same outcome made, or its stand-in, or -1.
 
         The game hides nothing, so outcomes that look alike are alike.
         """
         seen = zip(turns.observations, turns.masks, strict=True)
         views = (observation.tobytes() + mask.tobytes() for observation, mask in seen)
         repeats, upcoming = np.full(len(chosen), -1), self._node_count
-        rows = zip(chosen.tolist(), turns.movers.tolist(), by_chance.tolist(), strict=True)
-        for i, (edge, mover, drawn) in enumerate(rows):
-            view = next(views) if mover >= 0 else b""
-            node = self._outcomes.setdefault((edge, mover, view), upcoming) if drawn else upcoming
-            if node == upcoming:
+        columns = chosen, turns.movers, by_chance, trees.stand_ins(self.nodes, self.edges, chosen)
+        rows = zip(*(each.tolist() for each in columns), strict=True)
+        for i, (edge, mover, drawn, stand_in) in enumerate(rows):
+            key = edge, mover, next(views) if mover >= 0 else b""
+            # Nothing stands in for the end of the game, which needs no subtree.
+            repeats[i] = node = self._outcomes.get(key, stand_in if mover >= 0 else -1)
+            if node < 0:
+                if drawn:
+                    self._outcomes[key] = upcoming
                 upcoming += 1
-            else:
-                repeats[i] = node
         return repeats
 
     def _add(
@@ -172,7 +178,7 @@ class Search:
         actions, values = np.zeros(self._roots, np.int64), np.zeros((self._roots, 2, self._players))
         weights = np.zeros((self._roots, self._actions), np.float32)
         trees.conclude(
-            self.nodes, self.edges, self._gammas, self._totals, noise, actions, weights, values
+            self.nodes, self.edges, self._rules, self._totals, noise, actions, weights, values
         )
         own, ties = np.ascontiguousarray(values.swapaxes(0, 1), np.float32)
         return SearchResult(actions, weights, own, ties)

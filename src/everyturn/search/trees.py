@@ -3,8 +3,9 @@
 All trees share one array of nodes and one of edges, and node b is the root of tree b. A node has
 an edge for each legal move. An edge has one child, or several where chance decides what follows.
 
-Values come in two sets, [2, P], each with its own entry of `gammas`. The first set is what the
-players play for. The second is discounted more, and only breaks ties in the first.
+Values come in two sets, [2, P], each with its own discount. The first set is what the players play
+for. The second only breaks ties in the first. It is discounted more, towards the middle of the
+game's results, so that a result above that is better soon, and one below it is better late.
 """
 
 import functools
@@ -17,9 +18,11 @@ from everyturn.kernels import kernel
 from everyturn.spaces.layout import Array
 
 C_VISIT, C_SCALE = 50.0, 0.1
-TIE = 0.01  # values within this share of the best count as equal, as estimates are never exact
+TIE = 0.01  # estimates are never exact, so a tie has this share of the best's lead over the middle
+WIDEN_AFTER, WIDEN_EVERY = 100, 10  # visits. Small searches do best to follow the network.
 
-Gammas: TypeAlias = tuple[float, float]
+# The two discounts, then the middle of the game's results and their largest distance from it.
+Rules: TypeAlias = tuple[float, float, float, float]
 
 NODE = np.dtype(
     [
@@ -31,7 +34,6 @@ NODE = np.dtype(
         ("visits", np.int32),
         ("edge", np.int32),  # that leads here, or -1
         ("sibling", np.int32),  # another outcome of that edge, or -1
-        ("draws", np.int32),  # how often that edge's move has led here
     ],
     align=True,
 )
@@ -72,7 +74,9 @@ def halving_schedule(considered: int, simulations: int) -> Array:
 
 
 @kernel
-def _break_ties(edges: Array, first: int, count: int, mixed: float, scores: Array) -> None:
+def _break_ties(
+    edges: Array, rules: Rules, first: int, count: int, mixed: float, scores: Array
+) -> None:
     """Spread the `scores` that equal the best by their tie values, keeping them above the rest.
 
     `mixed` is the tie value of a move that has no visits.
@@ -80,7 +84,7 @@ def _break_ties(edges: Array, first: int, count: int, mixed: float, scores: Arra
     best, least = -np.inf, np.inf
     for i in range(count):
         best = max(best, scores[i])
-    cut = best - TIE * abs(best)
+    cut = best - TIE * min(abs(best - rules[2]), rules[3])
     for i in range(count):
         if scores[i] >= cut:
             edge = edges[first + i]
@@ -93,7 +97,7 @@ def _break_ties(edges: Array, first: int, count: int, mixed: float, scores: Arra
 
 
 @kernel
-def improved_logits(nodes: Array, edges: Array, gammas: Gammas, node: int, scores: Array) -> None:
+def improved_logits(nodes: Array, edges: Array, rules: Rules, node: int, scores: Array) -> None:
     """Write logit + sigma(completed Q) for each edge of `node` to `scores` [actions]."""
     first, count = nodes[node]["first"], nodes[node]["count"]
     visits, most, known, known_value, known_tie = 0, 0, 0.0, 0.0, 0.0
@@ -109,9 +113,9 @@ def improved_logits(nodes: Array, edges: Array, gammas: Gammas, node: int, score
     for i in range(count):
         if not edges[first + i]["visits"]:
             scores[i] = mixed
-    if visits and gammas[1] < gammas[0]:
+    if visits and rules[1] < rules[0]:
         mixed_tie = (nodes[node]["tie_value"] + weight * known_tie) / (1 + visits)
-        _break_ties(edges, first, count, mixed_tie, scores)
+        _break_ties(edges, rules, first, count, mixed_tie, scores)
     # Illegal moves count as unvisited, and so have the mixed value.
     low, high = (mixed, mixed) if count < len(scores) else (np.inf, -np.inf)
     for i in range(count):
@@ -135,10 +139,10 @@ def _softmax(scores: Array, count: int) -> None:
 
 @kernel
 def _root_choice(
-    nodes: Array, edges: Array, gammas: Gammas, root: int, visits: int, noise: Array, scores: Array
+    nodes: Array, edges: Array, rules: Rules, root: int, visits: int, noise: Array, scores: Array
 ) -> int:
     """The best edge among those with so many `visits`."""
-    improved_logits(nodes, edges, gammas, root, scores)
+    improved_logits(nodes, edges, rules, root, scores)
     first, best, top = nodes[root]["first"], -1, -np.inf
     for i in range(nodes[root]["count"]):
         if edges[first + i]["visits"] == visits and scores[i] + noise[first + i] > top:
@@ -147,46 +151,48 @@ def _root_choice(
 
 
 @kernel
-def _interior_choice(nodes: Array, edges: Array, gammas: Gammas, node: int, scores: Array) -> int:
-    """The edge whose share of the visits lags furthest behind the improved policy."""
-    first, count = nodes[node]["first"], nodes[node]["count"]
-    improved_logits(nodes, edges, gammas, node, scores)
+def _interior_choice(nodes: Array, edges: Array, rules: Rules, node: int, scores: Array) -> int:
+    """The edge whose share of the visits lags furthest behind the improved policy.
+
+    That policy can shun a move for ever, so a node with many visits must try more of its moves.
+    """
+    first, count, tried = nodes[node]["first"], nodes[node]["count"], 0
+    for i in range(count):
+        tried += edges[first + i]["visits"] > 0
+    widen = tried < count and nodes[node]["visits"] > WIDEN_AFTER + WIDEN_EVERY * tried
+    improved_logits(nodes, edges, rules, node, scores)
     _softmax(scores, count)
     best, top = first, -np.inf
     for i in range(count):
         lag = scores[i] - edges[first + i]["visits"] / nodes[node]["visits"]
-        if lag > top:
+        if lag > top and not (widen and edges[first + i]["visits"]):
             best, top = first + i, lag
     return best
 
 
 @kernel
-def _outcome(nodes: Array, edges: Array, edge: int) -> int:
-    """The child to go on with, or -1 to play the move anew.
+def stand_ins(nodes: Array, edges: Array, chosen: Array) -> Array:
+    """[N]: the child that takes a new outcome's place below each edge, or -1 while there is room.
 
-    Chance is drawn anew at each visit, unless n visits have found over n^(2/3) distinct outcomes.
-    That lets the tree grow deep where outcomes never repeat. Each is then visited as often as it
-    was drawn, in proportion.
+    n visits get about n^(2/3) children, so that the tree grows deep where outcomes never repeat.
+    An outcome that is new is a rare one, and so is the child with the fewest visits.
     """
-    outcomes, child = float(edges[edge]["outcomes"]), edges[edge]["child"]
-    if not outcomes:
-        return child
-    if outcomes**3 <= float(edges[edge]["visits"]) ** 2:
-        return -1
-    chosen, least = child, np.inf
-    while child >= 0:
-        share = nodes[child]["visits"] / nodes[child]["draws"]
-        if share < least:
-            chosen, least = child, share
-        child = nodes[child]["sibling"]
-    return chosen
+    found = np.full(len(chosen), -1)
+    for i, edge in enumerate(chosen):
+        crowded = float(edges[edge]["outcomes"]) ** 3 > float(edges[edge]["visits"]) ** 2
+        child, least = edges[edge]["child"] if crowded else -1, np.inf
+        while child >= 0:
+            if nodes[child]["count"] and nodes[child]["visits"] < least:
+                found[i], least = child, nodes[child]["visits"]
+            child = nodes[child]["sibling"]
+    return found
 
 
 @kernel
 def _back_up(
     nodes: Array,
     edges: Array,
-    gammas: Gammas,
+    rules: Rules,
     rewards: Array,
     totals: Array,
     node: int,
@@ -197,8 +203,10 @@ def _back_up(
     nodes[node]["visits"] += 1
     while edge >= 0:
         for kind in range(2):
+            gamma = rules[1] if kind else rules[0]
+            pull = (rules[0] - gamma) * rules[2] if nodes[node]["count"] else 0.0
             for player in range(ahead.shape[1]):
-                ahead[kind, player] = rewards[node, player] + gammas[kind] * ahead[kind, player]
+                ahead[kind, player] = rewards[node, player] + gamma * ahead[kind, player] + pull
                 if edge < len(totals):
                     totals[edge, kind, player] += ahead[kind, player]
         node = edges[edge]["node"]
@@ -213,7 +221,7 @@ def _back_up(
 def select(
     nodes: Array,
     edges: Array,
-    gammas: Gammas,
+    rules: Rules,
     rewards: Array,
     totals: Array,
     schedules: Array,
@@ -234,15 +242,15 @@ def select(
         while nodes[root]["visits"] <= schedules.shape[1]:  # its own evaluation was one visit
             if node < 0:
                 visits = schedules[root, nodes[root]["visits"] - 1]
-                edge = _root_choice(nodes, edges, gammas, root, visits, noise, scores)
+                edge = _root_choice(nodes, edges, rules, root, visits, noise, scores)
             elif nodes[node]["count"]:
-                edge = _interior_choice(nodes, edges, gammas, node, scores)
+                edge = _interior_choice(nodes, edges, rules, node, scores)
             else:
                 ahead[:] = 0
-                _back_up(nodes, edges, gammas, rewards, totals, node, ahead)
+                _back_up(nodes, edges, rules, rewards, totals, node, ahead)
                 node = -1
                 continue
-            node = _outcome(nodes, edges, edge)
+            node = -1 if edges[edge]["outcomes"] else edges[edge]["child"]  # chance is drawn anew
             if node < 0:
                 roots[count], chosen[count] = root, edge
                 count += 1
@@ -265,7 +273,7 @@ def are_finite(masks: Array, logits: Array, values: Array) -> bool:
 def expand(
     nodes: Array,
     edges: Array,
-    gammas: Gammas,
+    rules: Rules,
     rewards: Array,
     totals: Array,
     start: int,
@@ -292,7 +300,7 @@ def expand(
     for i, parent in enumerate(parents):
         node = nodes[start + i]
         node["first"], node["count"], node["mover"], node["visits"] = size, 0, movers[i], 0
-        node["edge"], node["sibling"], node["draws"] = parent, -1, 1
+        node["edge"], node["sibling"] = parent, -1
         if parent >= 0:
             node["sibling"], edges[parent]["child"] = edges[parent]["child"], start + i
             edges[parent]["outcomes"] += by_chance[i] or node["sibling"] >= 0
@@ -314,7 +322,7 @@ def expand(
                 ahead[0, seat], ahead[1, seat] = values[row, k], values[row, ties + k]
             node["value"], node["tie_value"] = values[row, 0], values[row, ties]
             row += 1
-        _back_up(nodes, edges, gammas, rewards, totals, start + i, ahead)
+        _back_up(nodes, edges, rules, rewards, totals, start + i, ahead)
     return size
 
 
@@ -322,7 +330,7 @@ def expand(
 def conclude(
     nodes: Array,
     edges: Array,
-    gammas: Gammas,
+    rules: Rules,
     totals: Array,
     noise: Array,
     actions: Array,
@@ -335,7 +343,7 @@ def conclude(
         first, count, most = nodes[root]["first"], nodes[root]["count"], 0
         for i in range(count):
             most = max(most, edges[first + i]["visits"])
-        best = _root_choice(nodes, edges, gammas, root, most, noise, scores)
+        best = _root_choice(nodes, edges, rules, root, most, noise, scores)
         actions[root] = edges[best]["action"]
         _softmax(scores, count)
         known = 0.0
