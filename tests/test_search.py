@@ -82,7 +82,7 @@ def test_chance_agrees_with_a_naive_tree(sides):
 
 
 def assert_like_a_naive_tree(game, network, simulations):
-    rules = {"gamma": 1, "tie_gamma": 0.9, "result_range": (-150, 50)}
+    rules = {"gamma": 1, "tie_gamma": 0.9, "result_range": (-1, 2)}
     ours, naive = np.random.default_rng(0), np.random.default_rng(0)
     found = gumbel_search(positions_of([game]), network, simulations, ours, **rules)
     noise = np.zeros(game.num_actions)
