@@ -1,5 +1,6 @@
 """AlphaZero as a user meets it: training, search at play time, stored runs and refusals."""
 
+import copy
 import io
 import json
 from pathlib import Path
@@ -129,6 +130,26 @@ def test_the_network_that_plays_follows_at_one_pace_in_rounds_of_any_size(num_en
     playing += 1
     assert trainer.train(256)["policies"]["policy"]["updates"] == 2 * 16
     assert (playing - learning).mean().item() == pytest.approx(0.9**16, rel=1e-3)
+
+
+def test_search_measures_ties_against_the_results_that_training_has_seen():
+    game = started(Roads((1, 0), (1, 1)))
+    game.win, game.loss = 102, 100
+    trainer = trained(lambda: copy.copy(game), 64)
+    assert trainer._policy_set.policies["policy"].network.result_range == (100, 102)
+    game.roads = [(2, 1), (2, 1)]
+    # A move takes 2% of the win's lead over the middle, not of 102. One visit in 1,000 is a guess.
+    found = trainer.policy().search(game, 2000)
+    assert found.values - found.tie_values == pytest.approx([0.02], abs=0.01)
+
+
+@pytest.mark.parametrize(("buffer_size", "paused"), [(1000, True), (2, False)])
+def test_updates_wait_for_the_long_games_unless_the_buffer_is_full(buffer_size, paused):
+    # Random openings send about half of 32 games down each road. A tick is a round of 2 updates.
+    settings = {"train_every": 32, "buffer_size": buffer_size, "simulations": 2, "random_moves": 99}
+    trainer = trained(lambda: Roads((1, 0), (40, 1)), 32 * 15, options={"num_envs": 32}, **settings)
+    updates = [trainer.train(32 * x)["policies"]["policy"]["updates"] for x in (0, 20, 15, 1)]
+    assert np.diff(updates)[[0, 2]].tolist() == [0 if paused else 40, 2]
 
 
 def test_games_open_with_random_moves_of_every_length():

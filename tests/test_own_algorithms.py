@@ -52,7 +52,8 @@ def test_any_module_is_a_network_and_an_actor_may_use_torch(tmp_path):
     trainer = et.Trainer(lambda: Toy(observe=counting, pay=lambda _, x: x == 1), kind(lr=0.3))
     trainer.train(2048)
     assert trainer.policy().probabilities(counting(2)).tolist() == [0, 1, 0]
-    assert [row[1] for row in trainer.policy().export(tmp_path / "a.onnx")] == ["obs", "action"]
+    ports = trainer.policy().export(tmp_path / "a.onnx")
+    assert [row[1] for row in ports] == ["obs", "action_mask", "action"]
 
 
 @pytest.mark.filterwarnings("ignore:.*late_rewards")
@@ -420,11 +421,11 @@ def test_prepare_gets_whole_episodes_of_a_dataset_in_a_new_order_each_pass(tmp_p
         seen.append(set(batch["eps_id"]))
         return {}
 
-    et.record(Toy, tmp_path / "data", 26)
+    et.record(Toy, tmp_path / "data", 64)
     kind = variant(data=lambda _: tk.Offline(batch_size=1, columns="rewards"), prepare=prepare)
     trainer = et.Trainer(None, kind(gamma=1, hidden=()), dataset=tmp_path / "data")
-    assert [trainer.train(64)["env_steps"] for _ in range(3)] == [65, 130, 195]
-    assert len(seen[0] | seen[1]) == 26
+    assert [trainer.train(64)["env_steps"] for _ in range(3)] == [160, 320, 480]
+    assert len(seen[0] | seen[1]) == 64
     assert seen[2] not in seen[:2]
 
 

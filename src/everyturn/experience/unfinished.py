@@ -13,6 +13,7 @@ class Unfinished:
     def __init__(self) -> None:
         self._logs: dict[str, dict[int, Log]] = {}  # each by its number of arrival
         self._arrived = 0
+        self.steps = 0  # that wait
 
     def __len__(self) -> int:
         return len(self._logs)
@@ -24,17 +25,19 @@ class Unfinished:
     def __copy__(self) -> "Unfinished":
         other = Unfinished()
         other._logs = {episode: logs.copy() for episode, logs in self._logs.items()}
-        other._arrived = self._arrived
+        other._arrived, other.steps = self._arrived, self.steps
         return other
 
     def finish(self, logs: Sequence[Log], ended: Collection[str]) -> list[Log]:
         """Take in `logs`, and give out every step of the episodes that have `ended`."""
         for log in logs:
             self._arrived += 1
-            for episode in log.ids.values[np.unique(log.rows["episode"][log.closed()])]:
+            self.steps += len(rows := log.closed())
+            for episode in log.ids.values[np.unique(log.rows["episode"][rows])]:
                 self._logs.setdefault(episode, {})[self._arrived] = log
         over = self._logs.keys() & ended
         finished = self._steps_of(over)
+        self.steps -= sum(len(log.closed()) for log in finished)
         for episode in over:
             del self._logs[episode]
         return finished

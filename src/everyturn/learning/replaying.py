@@ -94,10 +94,16 @@ class ReplayLearner(Learner):
         due = now.env_steps // data.train_every - start // data.train_every
         # Agents that wait for their turn keep learning. Those that are away leave the policy be.
         present = self._fresh or self._unfinished or any(log.size > 1 for log in logs)
-        if due > 0 and present and self.peers.totals([len(self.buffer)])[0]:
+        if due > 0 and present and self._has_enough():
             self._fresh = False
             return due * data.updates
         return 0
+
+    def _has_enough(self) -> bool:
+        """While most steps wait for their episode's end, the buffer has only short episodes."""
+        held, data = self.peers.totals([len(self.buffer)])[0], self.data
+        behind = self._unfinished.steps > 2 * (held + data.train_every)
+        return held > 0 and (not behind or 2 * held >= data.buffer_size)
 
     def remember(self, logs: Sequence[Log]) -> None:
         if self.policy.pipelines.has_statistics:

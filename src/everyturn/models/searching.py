@@ -36,9 +36,12 @@ def network_search(
         outputs = inference.outputs({"obs": obs, MASK: obs[MASK].view(bool)})[0]
         return outputs[:, :actions], outputs[:, actions:]
 
-    gamma, tie_gamma = inference.algorithm.gamma, getattr(inference.network, "tie_gamma", 1.0)
+    net, gamma = inference.network, inference.algorithm.gamma
+    ties = {
+        name: getattr(net, name) for name in ("tie_gamma", "result_range") if hasattr(net, name)
+    }
     return gumbel_search(
-        positions, evaluate, simulations, rng, explore=explore, gamma=gamma, tie_gamma=tie_gamma
+        positions, evaluate, simulations, rng, explore=explore, gamma=gamma, **ties
     )
 
 
