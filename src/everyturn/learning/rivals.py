@@ -1,6 +1,7 @@
 """The check that agents whom nobody declared a team are not paid against each other."""
 
 from collections.abc import Collection, Hashable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def require_no_rivals(
 
     The `logs` of a rollout hold all that its ticks paid, since they include the open steps.
     """
-    paid = [(*_payments(log.rows, log.size, log.payments), log) for log in logs]
+    paid: list[Any] = [(*_payments(log.rows, log.size, log.payments), log) for log in logs]
     amounts = np.concatenate([np.zeros(1), *(each[2] for each in paid)])
     first: dict[tuple[str, int], tuple[Hashable, float]] = {}
     for rows, ticks, rewards, log in paid if amounts.min() < 0 < amounts.max() else ():

@@ -38,7 +38,8 @@ def copy_of(network: _Module) -> _Module:
     copies: dict[int, Any] = {id(each): each.detach().clone() for each in computed}
     other = copy.deepcopy(network, copies)
     for module in other.modules():
-        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             functions = ((key, x) for key, x in table.items() if isinstance(x, FunctionType))
             table.update({key: _rebound(each, copies) for key, each in functions})
     return other

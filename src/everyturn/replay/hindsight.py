@@ -39,7 +39,7 @@ class Hindsight:
         reached, wanted = steps["new_obs"][ACHIEVED], steps["new_obs"][DESIRED]
         stored, ended = steps["rewards"], steps["terminateds"]
         computed = self._rewards(reached, wanted)
-        for row in np.flatnonzero(~_close(computed, stored)):
+        for row in np.flatnonzero(~_close(computed, stored)).tolist():
             if not _close(self._rewards(*_readings(steps, row)), stored[row]).any():
                 raise UsageError(
                     f"hindsight relabels steps with compute_reward, which gives {computed[row]:g} "
@@ -48,7 +48,7 @@ class Hindsight:
                     "prepare(), must change compute_reward alike. A learner connector changes both."
                 )
         if not self._terminated:
-            for row in np.flatnonzero(ended):
+            for row in np.flatnonzero(ended).tolist():
                 raise UsageError(
                     f"hindsight must know whether reaching a goal ends an episode, since "
                     f"{_described(steps, row)} terminated. Give the environment a method "
@@ -57,7 +57,7 @@ class Hindsight:
                 )
             return
         ends = self._ends(reached, wanted)
-        for row in np.flatnonzero(ends & ~ended):
+        for row in np.flatnonzero(ends & ~ended).tolist():
             if self._ends(*_readings(steps, row)).all():
                 raise UsageError(
                     "hindsight relabels steps with compute_terminated, which is true for the true "

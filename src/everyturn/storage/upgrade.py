@@ -28,8 +28,8 @@ INHERITED = "$inherited"  # in the user's algorithm: what it gets if it is a sub
 
 def upgraded(name: str, section: Any) -> Any:
     """The section called `name`."""
-    upgrade = {"run": _run, "policies": _policy_set, "training": _training}.get(name)
-    return upgrade(section) if upgrade else section
+    upgrades: dict[str, Any] = {"run": _run, "policies": _policy_set, "training": _training}
+    return upgrades[name](section) if name in upgrades else section
 
 
 def _run(run: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class _Window(deque[tuple[int, Any]]):
     """The step at which each of the latest episodes was counted, and its value."""
 
     def __init__(self, entries: Iterable[Any] = ()) -> None:
-        super().__init__(map(tuple, entries), _MOST_EPISODES)  # type: ignore[arg-type]
+        super().__init__(map(tuple, entries), _MOST_EPISODES)
 
     def recent(self) -> list[tuple[int, Any]]:
         """A fixed number of episodes would be the whole of a short run."""
