@@ -38,7 +38,7 @@ docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
 
 reference: $(VENV)/.dev
-	$(BIN)/python docs_reference.py
+	$(BIN)/python -m tools.reference
 
 quick: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.quick
@@ -52,7 +52,7 @@ games: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.games
 
 cuda: $(VENV)/.dev
-	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/pytest tests/parts/compiling/test_cuda.py
 	$(BIN)/python -m benchmarks.devices
 
 speed: $(PEERS)/.installed

@@ -17,6 +17,7 @@ nav:
       - QMIX and VDN: cooperation.md
       - Board games and poker: games.md
       - Write an algorithm: algorithms.md
+      - Your own loop, sampler and actor state: loops.md
       - Rollouts and episodes: episodes.md
       - Replay: replay.md
       - Datasets and cloning: datasets.md

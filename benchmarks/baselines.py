@@ -14,8 +14,8 @@ import torch
 
 import everyturn as et
 from benchmarks import learning, scripts
-from everyturn.cli.config import read_config, with_pairs
-from everyturn.training.metrics import scalars
+from everyturn.core.training.metrics import scalars
+from everyturn.parts.cli.config import read_config, with_pairs
 
 SCRIPTS = {
     "Pendulum-v1": [scripts.planned_swing],

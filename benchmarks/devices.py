@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 import everyturn as et
-from benchmarks.speed import ROUNDS, rate
+from benchmarks.timing import ROUNDS, rate
 
 SECONDS = 1.5
 SYSTEMS = {"cpu": ("cpu", False), "cuda": ("cuda", False), "cuda graph": ("cuda", True)}

@@ -20,7 +20,7 @@ import torch
 
 import everyturn as et
 from benchmarks.learning import EPISODES_SEED
-from everyturn.cli.config import read_config, trainer_arguments
+from everyturn.parts.cli.config import read_config, trainer_arguments
 
 FOUR = "everyturn:connect_four"
 POSITIONS = Path(__file__).with_name("connect_four_positions.txt")

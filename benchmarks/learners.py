@@ -17,7 +17,7 @@ import everyturn as et
 from benchmarks import workloads
 from benchmarks.ray_guard import guard_ray
 from benchmarks.scaling import wall_rates
-from benchmarks.speed import ROUNDS
+from benchmarks.timing import ROUNDS
 
 ENV, ENVS = "CartPole-v1", 16
 PLAIN = {"num_envs": ENVS, "compile": False, "threads": 1}

@@ -21,7 +21,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from everyturn.training.metrics import scalars
+from everyturn.core.training.metrics import scalars
 
 SOURCES = [Path(util.find_spec("everyturn").origin).parent, Path(__file__).parent]
 SOURCES.append(Path(__file__).parents[1] / "examples")

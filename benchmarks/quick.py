@@ -17,7 +17,7 @@ import torch
 
 import everyturn as et
 from benchmarks import games, learning, manual
-from everyturn.training.metrics import scalars
+from everyturn.core.training.metrics import scalars
 
 # Tasks of `benchmarks.learning`, each with the factor from its report to the manual's figure.
 LEARNING = dict.fromkeys(

@@ -22,7 +22,7 @@ import numpy as np
 
 import everyturn as et
 from benchmarks.ray_guard import guard_ray
-from benchmarks.speed import ROUNDS, rate
+from benchmarks.timing import ROUNDS, rate
 
 CAPACITY, EPISODE, BATCH = 100_000, 200, 256
 N_STEP, GAMMA, ALPHA, BETA = 3, 0.99, 0.6, 0.4

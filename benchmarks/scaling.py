@@ -19,7 +19,7 @@ import everyturn as et
 from benchmarks import workloads
 from benchmarks.environments import Crowd, Waiting
 from benchmarks.ray_guard import guard_ray
-from benchmarks.speed import ROUNDS, rate
+from benchmarks.timing import ROUNDS, rate
 
 MEMORY_CAP_GB = 4
 

@@ -22,7 +22,7 @@ import pgx
 import torch
 
 import everyturn as et
-from everyturn.search.making import positions_of
+from everyturn.parts.search.making import positions_of
 
 GAME = pgx.make("connect_four")
 

@@ -23,10 +23,11 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[name] = "1"
 
 from benchmarks.ray_guard import guard_ray  # noqa: E402
+from benchmarks.timing import ROUNDS, timed  # noqa: E402
 from benchmarks.workloads import WORKLOADS, start  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
-ROUNDS, TURN_SECONDS, WARM_UP_SECONDS = 3, 0.2, 0.5
+TURN_SECONDS, WARM_UP_SECONDS = 0.2, 0.5
 PACKAGES = ("torch", "numpy", "gymnasium", "pettingzoo", "ray", "stable-baselines3", "cpprb")
 PACKAGES += ("sbx-rl", "jax", "numba")
 
@@ -34,19 +35,6 @@ PACKAGES += ("sbx-rl", "jax", "numba")
 class System(NamedTuple):
     kind: str  # "eager", "compiled" or a peer
     source: Path = ROOT / "src"  # the folder that everyturn is imported from
-
-
-def timed(work, seconds, clock=time.process_time):
-    """Works for at least `seconds`. Returns the amount done and the time spent."""
-    done, began = 0, clock()
-    while (spent := clock() - began) < seconds:
-        done += next(work)
-    return done, spent
-
-
-def rate(work, seconds, clock=time.process_time):
-    done, spent = timed(work, seconds, clock)
-    return done / spent
 
 
 def serve(pipe, workload, system, cache):

@@ -15,7 +15,7 @@ import torch
 
 import everyturn as et
 from benchmarks.learning import EPISODES_SEED
-from everyturn.cli.config import read_config, trainer_arguments
+from everyturn.parts.cli.config import read_config, trainer_arguments
 
 EVERY, EPISODES, STEPS = 25_000, 10, 1_000_000
 LANDER = {"n_steps": 1024, "batch_size": 64, "n_epochs": 4, "gamma": 0.999}

@@ -258,7 +258,7 @@ def limit(workload):
 
 def random_games():
     """The array game replays moves that were drawn beforehand, so that only the game is timed."""
-    from everyturn.envs.games.connect_four import ConnectFour
+    from everyturn.parts.games.connect_four import ConnectFour
 
     game, rng, moves = ConnectFour(), np.random.default_rng(0), []
     count = ARRAYS["ppo-connect-four-array"][1]

@@ -70,7 +70,7 @@ def python():
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs the command line in this process, in an empty folder. Returns its output or error."""
-    from everyturn.cli.main import main
+    from everyturn.parts.cli.main import main
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 
-from everyturn.spaces.layout import Layout
+from everyturn.core.spaces.layout import Layout
 from tests.toys import Toy
 
 FIXED = [

@@ -18,8 +18,8 @@ import pyspiel
 import pytest
 
 from benchmarks import baselines, games, learning, manual, quick, scripts, teams
-from everyturn.cli.config import read_config
-from everyturn.policies.config_io import ALGORITHMS
+from everyturn.core.policies.config_io import ALGORITHMS
+from everyturn.parts.cli.config import read_config
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_wins_and_lost_lines_are_counted_for_the_player():
 def test_each_test_that_is_listed_as_scored_exists():
     tests = Path(__file__).parent
     for file, name in (each.split("::") for each in (tests / "scored.txt").read_text().split()):
-        assert f"def {name}(" in (tests / file).read_text()
+        assert f"def {name}(" in next(tests.rglob(file)).read_text()
 
 
 def test_every_seed_is_scored_on_the_same_episodes(tmp_path, monkeypatch):

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-import docs_reference
 import everyturn as et
 from everyturn import toolkit
-from everyturn.cli.config import SHIPPED
-from everyturn.cli.main import app
-from everyturn.storage.checkpoints import FORMAT_VERSION
+from everyturn.core.storage.checkpoints import FORMAT_VERSION
+from everyturn.parts.cli.config import SHIPPED
+from everyturn.parts.cli.main import app
 from tests.toys import Toy
+from tools import reference
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -102,9 +102,9 @@ def test_the_changelog_begins_with_this_version_which_no_older_format_has():
 
 
 def test_the_reference_is_complete_and_is_what_the_generator_writes():
-    settings, api = pages = [path.read_text("utf-8") for path in docs_reference.PAGES]
+    settings, api = pages = [path.read_text("utf-8") for path in reference.PAGES]
     for page in pages:
-        assert page == docs_reference.generated(page), "Run `make reference`."
+        assert page == reference.generated(page), "Run `make reference`."
     assert [name for name in et.__all__ if f"### `{name}`" not in api] == []
     tabled = [x for x in et.__all__ if hasattr(getattr(et, x), "model_fields") and x != "Algorithm"]
     assert [x for x in ["Trainer", *tabled] if f"<!-- settings: {x} -->" not in settings] == []
@@ -127,4 +127,6 @@ def test_the_architecture_page_names_real_files_and_the_checked_layers():
     assert [x for x in re.findall(r"`([\w/]+\.py)`", page) if not (source / x).is_file()] == []
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
-    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", page, re.MULTILINE) == layers[-2::-1]
+    parts = sorted(each.name for each in (source / "parts").iterdir() if each.name[0] != "_")
+    assert re.findall(r"^\| `core/(\w+)/` \|", page, re.MULTILINE) == layers[::-1]
+    assert sorted(re.findall(r"^\| `parts/(\w+)/` \|", page, re.MULTILINE)) == parts

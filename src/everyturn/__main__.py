@@ -1,4 +1,4 @@
-from everyturn.cli.main import main
+from everyturn.parts.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -1,11 +1,23 @@
 """The parts from which algorithms are written, ours and yours alike."""
 
-from everyturn.learning.algorithm import Loss, PeriodicCopy, Polyak, Update
-from everyturn.learning.data import Offline, Replay, Rollouts
-from everyturn.learning.estimators import gae, n_step, td_lambda, vtrace
-from everyturn.learning.off_policy import OffPolicy
-from everyturn.learning.optimizers import Adam
-from everyturn.learning.settings import (
+from typing import TYPE_CHECKING
+
+from everyturn import lazy
+from everyturn.core.learning.algorithm import Loss, PeriodicCopy, Polyak, Update
+from everyturn.core.learning.estimators import gae, n_step, td_lambda, vtrace
+from everyturn.core.learning.off_policy import OffPolicy
+from everyturn.core.learning.optimizers import Adam
+from everyturn.core.learning.step import Step
+from everyturn.core.models.acting import Decision
+from everyturn.core.models.actions import masked
+from everyturn.core.models.batches import Batch, Steps
+from everyturn.core.models.distributions import Distribution, squashed_normal
+from everyturn.core.models.networks import Network, Spec, StochasticNetwork
+from everyturn.core.policies.matchmaker import Match, Matchmaker
+from everyturn.core.samplers.base import Batches, NewSteps, Sampler
+from everyturn.core.samplers.replay import Replay, is_still_greedy
+from everyturn.core.samplers.rollouts import Offline, Rollouts
+from everyturn.core.settings import (
     Count,
     Fixed,
     Hidden,
@@ -15,16 +27,27 @@ from everyturn.learning.settings import (
     Share,
     Whole,
 )
-from everyturn.models.acting import Decision
-from everyturn.models.actions import masked
-from everyturn.models.batches import Batch, Steps
-from everyturn.models.distributions import Distribution, squashed_normal
-from everyturn.models.networks import Network, Spec, StochasticNetwork
-from everyturn.models.residual import ResidualNetwork
+
+if TYPE_CHECKING:
+    from everyturn.parts.search.gumbel import search
+    from everyturn.parts.search.residual import ResidualNetwork
+    from everyturn.parts.search.simulator import GameSpec, Simulator, Turns
+
+__getattr__ = lazy.attributes(
+    globals(),
+    "everyturn.parts.search",
+    {
+        "gumbel": ["search"],
+        "residual": ["ResidualNetwork"],
+        "simulator": ["GameSpec", "Simulator", "Turns"],
+    },
+)
 
 __all__ = [
-    "Adam", "Batch", "Count", "Decision", "Distribution", "Fixed", "Hidden", "Loss", "Needs",
-    "Network", "OffPolicy", "Offline", "PeriodicCopy", "Polyak", "Positive", "Replay",
-    "ResidualNetwork", "Rollouts", "Schedule", "Share", "Spec", "Steps", "StochasticNetwork",
-    "Update", "Whole", "gae", "masked", "n_step", "squashed_normal", "td_lambda", "vtrace",
+    "Adam", "Batch", "Batches", "Count", "Decision", "Distribution", "Fixed", "GameSpec", "Hidden",
+    "Loss", "Match", "Matchmaker", "Needs", "Network", "NewSteps", "OffPolicy", "Offline",
+    "PeriodicCopy", "Polyak", "Positive", "Replay", "ResidualNetwork", "Rollouts", "Sampler",
+    "Schedule", "Share", "Simulator", "Spec", "Step", "Steps", "StochasticNetwork", "Turns",
+    "Update", "Whole", "gae", "is_still_greedy", "masked", "n_step", "search", "squashed_normal",
+    "td_lambda", "vtrace",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ import typer
 
 import everyturn as et
 from everyturn import toolkit as tk
-from everyturn.cli.main import app
+from everyturn.parts.cli.main import app
 
 SETTINGS_OF_ONE_START = {"out": None, "overwrite": False, "ray_address": None}
 NOT_IN_THE_MANUAL = "get_agents_that_stepped get_duration_s get_truncateds is_numpy is_reset"

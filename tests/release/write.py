@@ -17,7 +17,7 @@ from tests.release import checkpoints, datasets, golden, interface
 def write(folder, scratch):
     datasets.write(folder)
     golden.store(folder, "datasets", {name: datasets.held(name) for name in datasets.NAMES})
-    shutil.copytree(Path(et.__file__).with_name("configs"), folder / "configs")
+    shutil.copytree(Path(et.__file__).with_name("parts") / "cli" / "configs", folder / "configs")
     for name in checkpoints.NAMES[folder.name]:
         checkpoints.write(name)
     for path in folder.glob("bc*/*.json"):  # a run names its dataset by an absolute path

@@ -1,0 +1,1 @@
+"""All that one step of default PPO passes through. It imports no part."""

@@ -1,0 +1,31 @@
+"""Whether a game's own library says that good play in it must be random."""
+
+from typing import Any
+
+from everyturn.core.envs.array_env import ArrayEnv
+from everyturn.core.envs.game import Game
+from everyturn.core.envs.tick import Envs
+
+# PettingZoo does not say which of its games hide something. Hanabi's players cooperate.
+_ZOO = dict.fromkeys(("chess", "connect_four", "go", "tictactoe"), False) | dict.fromkeys(
+    ("gin_rummy", "leduc_holdem", "rps", "texas_holdem", "texas_holdem_no_limit"), True
+)
+
+
+def must_mix(env: Any, envs: Envs) -> bool | None:
+    """`env` is one of `envs`, as the user's function made it.
+
+    True where rivals hide something from each other, or move at once, so that a predictable player
+    is exploited. False for one agent, and for turns with nothing hidden. None if nothing says.
+    """
+    if envs.single_agent or len(envs.agents) == 1:
+        return False
+    if isinstance(env, Game | ArrayEnv):
+        return env.hidden_information
+    if hasattr(env, "new_initial_state"):
+        kind = env.get_type()
+        if (kind.information.name, kind.dynamics.name) == ("PERFECT_INFORMATION", "SEQUENTIAL"):
+            return False
+        return None if kind.utility.name == "IDENTICAL" else True
+    package, *path = type(getattr(env, "unwrapped", env)).__module__.split(".")
+    return _ZOO.get(path[-1]) if [package, *path[:1]] == ["pettingzoo", "classic"] else None

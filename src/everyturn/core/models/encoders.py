@@ -1,0 +1,273 @@
+"""From nested observations to one vector of features per row.
+
+`inputs` does in NumPy what needs no weights, once per batch. `forward` does the rest.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from everyturn.core import seams
+from everyturn.core.connectors.base import name_of
+from everyturn.core.connectors.identity import AGENT_INDEX, AGENT_ONE_HOT
+from everyturn.core.connectors.observations import require_numeric
+from everyturn.core.experience.batch import Arrays, unshared
+from everyturn.core.experience.columns import STATE_IN
+from everyturn.core.experience.views import View
+from everyturn.core.models.batches import CPU, as_tensors
+from everyturn.core.models.layers import CNN, Embeddings, ItemReader
+from everyturn.core.models.ragged import laid_out
+from everyturn.core.spaces.changing import Changing, Set, changing
+from everyturn.core.spaces.flat import LeafCode
+from everyturn.core.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
+from everyturn.errors import UsageError
+
+_MOST_ONE_HOT = 1024
+_LARGEST_GRID, _CODES = 256, 12
+
+
+class Encoder(nn.Module):
+    width: int  # of the features
+    state_size = 0
+    weightless = False  # whether the features are `inputs(batch)["flat"]`
+
+    def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
+        """The arrays that `forward` reads, from the columns whose names start with `prefix`."""
+        raise NotImplementedError
+
+
+class LeafEncoder(Encoder):
+    """The default: an encoder of its own for each image, set or large discrete leaf; the rest flat.
+
+    It reads every leaf of `columns` but those of `obs` at or below the paths in `skipped`.
+    `ordered` says whether order counts in the Sequence at a path of the observation. For the items
+    of a set, `within` is its path. With `codes`, the entries of a small grid of bytes are also read
+    as categories. `ids` is the number of agents that a column `agent_index` tells apart.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        skipped: Collection[Path],
+        views: Mapping[str, View],
+        ordered: Callable[[Path], bool],
+        within: Path | None = None,
+        codes: bool = False,
+        ids: int = 0,
+    ) -> None:
+        super().__init__()
+        self._flat: list[tuple[str, Path, LeafCode, Callable[[Array], Array] | None]] = []
+        self._deep: list[tuple[str, Path]] = []
+        self._codes, self.width = codes, 0
+        self.unscaled = False  # whether these are items with numbers that no bounds put in scale
+        self.parts = nn.ModuleList()
+        for name, space in sorted(columns.items()):
+            for leaf in Layout(space).leaves:
+                if name == "obs" and any(leaf.path[: len(path)] == path for path in skipped):
+                    continue
+                if ids and name == AGENT_INDEX:
+                    self._add_ids(ids)
+                elif kind := changing(leaf.space):
+                    self._add_changing(name, leaf, kind, views.get(name), ordered, within or ())
+                else:
+                    self._add(name, leaf, within is not None)
+        widths: list[Any] = [part.width for part in self.parts]
+        self.width += sum(widths) + sum(code.width for _, _, code, _ in self._flat)
+        self.weightless = not self._deep
+        if not self.width and within is None:
+            raise UsageError(
+                "The observation has nothing left for the model to read. "
+                "Give it at least one number, or drop less of it."
+            )
+
+    def _add_ids(self, count: int) -> None:
+        self.parts.append(part := Embeddings(np.array([count]), np.array([0])))
+        part.table.weight.detach().mul_(part.width**-0.5)  # as long as a one-hot vector
+        self._deep.append((AGENT_INDEX, ()))
+
+    def _add_changing(
+        self, name: str, leaf: Leaf, kind: Changing, view: View | None, ordered: Any, within: Path
+    ) -> None:
+        path = (*within, *(view.path if view else ()), *leaf.path)
+
+        def inner(layout: Layout, skipped: Collection[Path]) -> LeafEncoder:
+            return LeafEncoder({"obs": layout.space}, skipped, {}, ordered, path)
+
+        depth = len(view.shifts) if view else 1
+        self.parts.append(
+            seams.encoder_of(kind, inner, depth, isinstance(kind, Set) and ordered(path))
+        )
+        self._deep.append((name, leaf.path))
+
+    def _add(self, name: str, leaf: Leaf, in_item: bool) -> None:
+        require_numeric(name, leaf, "The default model")
+        box = leaf.space if isinstance(leaf.space, spaces.Box) else None
+        whole = box is not None and leaf.dtype.kind != "f"
+        reach = float(np.abs([box.low, box.high], dtype=float).max(initial=1)) if box else 1.0
+        if box is not None and (axis := _image_axis(leaf)) is not None:
+            self.parts.append(CNN(leaf.shape, axis, 1 / reach if reach < 2**16 else 1.0))
+        elif leaf.counts is not None and leaf.counts.max(initial=0) > _MOST_ONE_HOT:
+            assert leaf.starts is not None
+            self.parts.append(Embeddings(leaf.counts, leaf.starts))
+        else:
+            scale: Any = _compressed if whole and reach > 1 else None
+            if box is not None and in_item and not whole:  # no normaliser reaches it
+                if reach < 2**16:
+                    scale = functools.partial(_centred, box.low.ravel(), box.high.ravel())
+                else:
+                    self.unscaled = True
+            grid = leaf.dtype == np.uint8 and len(leaf.shape) > 1 and leaf.size <= _LARGEST_GRID
+            if self._codes and grid and reach > 1:
+                scale, self.width = _with_codes, self.width + _CODES * leaf.size
+            self._flat.append((name, leaf.path, LeafCode(leaf), scale))
+            return
+        self._deep.append((name, leaf.path))
+
+    def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
+        flat = []
+        for name, path, code, scale in self._flat:
+            values = code.encode(_at(batch[prefix + name], path))
+            flat.append(scale(values) if scale else values)
+        inputs: Arrays = {}
+        for i, (name, path) in enumerate(self._deep):
+            column, part = _at(batch[prefix + name], path), self.parts[i]
+            inputs[str(i)] = part.inputs(column) if isinstance(part, ItemReader) else column
+        if flat:
+            inputs["flat"] = flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
+        return inputs
+
+    def forward(self, inputs: Arrays) -> Tensor:
+        if self.weightless:
+            return inputs["flat"]
+        features = [part(inputs[str(i)]) for i, part in enumerate(self.parts)]
+        return torch.cat([*features, inputs["flat"]] if self._flat else features, dim=1).float()
+
+    def items(self, inputs: Arrays, path: Path) -> tuple[Tree, Tensor]:
+        """The group of the set or of the graph's nodes at `path`, and their features [M, ITEM]."""
+        groups = laid_out(inputs[str(i := self._deep.index(("obs", path)))])
+        return groups[0], self.parts[i].items(groups)  # type: ignore[operator]
+
+
+def _compressed(values: Array) -> Array:
+    """Whole numbers are often counts or ids whose bounds say little about their size."""
+    return np.sign(values) * np.log1p(np.abs(values))
+
+
+def _with_codes(values: Array) -> Array:
+    """[N, W] to [N, W * (1 + _CODES)]. In grid worlds, small values name kinds of things."""
+    codes = values[:, :, None] == np.arange(_CODES, dtype=np.float32)
+    codes = codes.reshape(len(values), values.shape[1] * _CODES).astype(np.float32)
+    return np.concatenate([_compressed(values), codes], axis=1)
+
+
+def _centred(low: Array, high: Array, values: Array) -> Array:
+    half = np.where(high > low, (high - low) / 2, 1).astype(np.float32)
+    return (values - ((low + high) / 2).astype(np.float32)) / half
+
+
+class CustomEncoder(Encoder):
+    """A user's module, from the nested batch to features [N, width].
+
+    If it has a `state_size`, it also reads `batch["state_in"]` and returns `(features, state)`.
+    With `ids`, a column `agent_index` reaches it as that many entries of `agent_one_hot`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        columns: Mapping[str, Space],
+        action_space: Space,
+        example: Arrays,
+        ids: int = 0,
+    ) -> None:
+        super().__init__()
+        self._ids = ids
+        name = name_of(model)
+        if callable(model) and not isinstance(model, nn.Module):
+            model = model(*(columns["obs"], action_space)[: _required_arguments(model)])
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                f"model= is a torch.nn.Module, or a class or function that makes one, not {name}."
+            )
+        self._in_eval = _parts_in_eval(model)
+        self.model, self._columns = model.eval(), list(columns)
+        self.state_size = int(getattr(model, "state_size", 0))
+        if self.state_size:
+            example = example | {STATE_IN: np.zeros((2, self.state_size), np.float32)}
+        tensors = [*model.parameters(), *model.buffers()]  # another policy may have moved them
+        with torch.no_grad():
+            result = self._call(as_tensors(example, tensors[0].device if tensors else CPU))
+        features = result[0] if self.state_size and isinstance(result, tuple) else result
+        shapes = tree_map(lambda each: tuple(getattr(each, "shape", ())), result)
+        fits = isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2
+        if not fits or (self.state_size and shapes[1:] != ((2, self.state_size),)):
+            wanted = "features [N, width]" + " and a state [N, state_size]" * bool(self.state_size)
+            raise UsageError(f"Model {name} must return {wanted}. For 2 rows it gave {shapes}.")
+        self.width = features.shape[1]
+
+    def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
+        return unshared({name: batch[prefix + name] for name in self._columns})
+
+    def forward(self, inputs: Arrays) -> Any:
+        """The features and any state are float32, whatever the model computes in."""
+        result = self._call(inputs)
+        return tuple(each.float() for each in result) if self.state_size else result.float()
+
+    def _call(self, inputs: Any) -> Any:
+        if self._ids:
+            index = (inputs := dict(inputs)).pop(AGENT_INDEX)
+            one_hot = index.new_zeros(index.shape[0], self._ids, dtype=torch.float32)
+            inputs[AGENT_ONE_HOT] = one_hot.scatter_(1, index[:, None], 1.0)
+        # The model may write to its inputs, which a target network reads too.
+        return self.model(tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for part in self._in_eval:
+            part.training = False
+        return self
+
+
+def _parts_in_eval(model: nn.Module) -> list[nn.Module]:
+    """The parts that the user left in eval mode on purpose, which updates must leave so.
+
+    A model that is in eval mode as a whole, as a trainer leaves it, keeps only its frozen parts
+    there, and those that it had there when a trainer first got it.
+    """
+    if model.training:
+        names = [name for name, part in model.named_modules() if not part.training]
+        vars(model)["_names_in_eval"] = names
+    found: list[nn.Module] = []
+    for name, part in model.named_modules():
+        if {each.requires_grad for each in part.parameters()} == {False} and not part.training:
+            found += [each for each in part.modules() if not each.training]
+        elif name in vars(model).get("_names_in_eval", ()):
+            found.append(part)
+    return found
+
+
+def _required_arguments(function: Any) -> int:
+    return sum(
+        each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+        for each in inspect.signature(function).parameters.values()
+    )
+
+
+def _at(tree: Tree, path: Path) -> Array:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def _image_axis(leaf: Leaf) -> int | None:
+    """The first of the two longest neighbouring axes, if they are long enough for a CNN."""
+    sides = [min(leaf.shape[i : i + 2]) for i in range(len(leaf.shape) - 1)]
+    least = 16 if leaf.dtype == np.uint8 or len(leaf.shape) > 2 else 32
+    longest = max(sides, default=0)
+    return len(sides) - 1 - sides[::-1].index(longest) if longest >= least else None

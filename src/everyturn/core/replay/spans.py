@@ -1,0 +1,52 @@
+"""Where n-step rows end, and how to add them up after learner connectors saw their single steps."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from everyturn.core.experience import rules
+from everyturn.core.experience.batch import Arrays, take_rows
+from everyturn.core.experience.columns import LATER_T
+from everyturn.core.experience.log import Log
+from everyturn.core.experience.returns import discounted_sums
+from everyturn.core.spaces.layout import Array
+
+Follows: TypeAlias = Callable[[Log, Array], Array]  # which of some steps a span may go on into
+
+
+def span_grid(log: Log, rows: Array, n_step: int, follows: Follows | None) -> Array:
+    """[N, n_step + 1]: the closed steps of the spans that begin at `rows` [N], and then 0s.
+
+    A step's place in the flat grid is what `fold` reads. The last column keeps spans apart.
+    """
+    grid = np.zeros((len(rows), n_step + 1), np.int64)
+    grid[:, 0] = rows
+    for j in range(1, n_step):
+        rows = log.next[rows]
+        rows = grid[:, j] = rows * (log.status[rows] == rules.CLOSED)
+        if not rows.any():
+            break
+    if follows and (going_on := grid[:, 1:] > 0).any():
+        going_on[going_on] = follows(log, grid[:, 1:][going_on])
+        grid[:, 1:] *= np.logical_and.accumulate(going_on, axis=1)
+    return grid
+
+
+def fold(steps: Arrays, n_step: int) -> Arrays:
+    """Single steps with their `places`, as spans. One ends before its first missing step."""
+    places, discounts = steps["places"], steps["discounts"]
+    linked = np.append(np.diff(places) == 1, False)
+    firsts, ends = np.flatnonzero(places % (n_step + 1) == 0), np.flatnonzero(~linked)
+    late = [name for name in steps if name.startswith("new_")] + ["terminateds", "truncateds"]
+    late += [LATER_T] * (LATER_T in steps)
+    spans = take_rows({name: steps[name] for name in steps if name not in late}, firsts)
+    spans |= take_rows({name: steps[name] for name in late}, ends[ends.searchsorted(firsts)])
+    for name, values, factors in (
+        ("rewards", steps["rewards"], discounts),
+        ("discounts", discounts * ~linked, discounts),
+        ("durations", steps["durations"], 1),
+    ):
+        sums = discounted_sums(values, factors * linked)[firsts]
+        spans[name] = sums.astype(values.dtype if name == "durations" else np.float32)
+    return spans

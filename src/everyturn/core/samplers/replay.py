@@ -1,0 +1,302 @@
+"""The sampler that keeps a replay buffer, and when it draws from that."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+
+from everyturn.core import seams
+from everyturn.core.envs.methods import attribute_of
+from everyturn.core.experience.batch import Arrays
+from everyturn.core.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
+from everyturn.core.experience.log import Log
+from everyturn.core.models.acting import TAKEN
+from everyturn.core.models.actions import CONTINUOUS, DISCRETE
+from everyturn.core.models.batches import Batch, as_tensors
+from everyturn.core.models.encoders import LeafEncoder
+from everyturn.core.replay.buffer import refitted
+from everyturn.core.replay.shards import SHARDS, absorb
+from everyturn.core.replay.spans import fold
+from everyturn.core.samplers.base import NewSteps, Sampler
+from everyturn.core.samplers.batcher import NEW_STATE
+from everyturn.core.samplers.stored import StoredSteps, mean_errors, sequence_columns
+from everyturn.core.settings import BatchSize, Count, Needs, Schedule, Share, Whole, value_at
+from everyturn.core.spaces.layout import Array
+from everyturn.errors import UsageError
+
+_STRETCH = 1024  # ticks of an episode that one of several learners stores in a row
+_LARGEST = 1e15  # the square of a sum of such numbers still fits in single precision
+_MORE_THAN_HALF = -0.69  # as a log-probability
+_GOAL_METHODS = ("compute_reward", "compute_terminated")
+
+
+class Replay(Sampler):
+    """Off-policy data: batches from a replay buffer. `OffPolicy` documents the shared settings.
+
+    One pass has the batches of all updates that are due in the round.
+    """
+
+    _replays: ClassVar[bool] = True
+    _needs_start: ClassVar[bool] = True
+
+    num_envs: Count = 1
+    steps: Annotated[Count, Needs(None)] = 1
+    prepare_each_epoch: Annotated[bool, Needs(None)] = False
+    batch_size: BatchSize = 256
+    train_every: Count = 1
+    updates: Count = 1
+    n_step: Count = 1
+    buffer_size: Count = 100_000
+    learning_starts: Whole = 1000
+    prioritized: bool = False
+    priority_alpha: Share = 0.6
+    priority_beta: Schedule = 0.4
+    hindsight: Share = 0.0
+    cut_traces: bool = False
+    """If true, an n-step row ends before the first later step whose action is not the one that the
+    actor would now choose without exploring. It needs discrete actions.
+    """
+    sequence_length: Count | None = None
+    """If set, a batch holds sequences of up to this many steps. Its rows are ordered by step and
+    then by sequence.
+    """
+    burn_in: Whole = 0
+    """The number of steps before each sequence that a recurrent network runs over, with no
+    gradient, to refresh its stored state.
+    """
+
+    def _for_one_of(self, learners: int) -> Self:
+        sizes = {
+            name: -(-getattr(self, name) // learners) for name in ("batch_size", "buffer_size")
+        }
+        return self.replace(**sizes)
+
+    def _ticks(self, num_envs: int) -> int:
+        return max(1, self.train_every // num_envs)
+
+    def _updates_in(self, env_steps: int) -> float:
+        return env_steps * self.updates * self.epochs / self.train_every
+
+    def start(self) -> None:
+        batcher = self._batcher
+        self._require_possible()
+        self._hindsight = None
+        if self.hindsight:
+            methods = (attribute_of(batcher.env(), name) for name in _GOAL_METHODS)
+            self._hindsight = seams.Hindsight(batcher.policy.spaces.obs, *methods)
+        batcher.peers.set_apart(self.rng)
+        for updater in batcher.updaters:
+            updater.prioritized = self.prioritized
+        alpha = self.priority_alpha * (self.prioritized and not self.joint)  # a team has its own
+        self._stored = StoredSteps(batcher, self.buffer_size * batcher.members, alpha, self.burn_in)
+        self.buffer, self._length = self._stored.buffer, self.sequence_length or 1
+        self._count = max(1, self.batch_size // self._length)  # of sequences in a batch
+        self._due = 0  # updates in this round
+        self._fresh = False  # whether steps came since the last update
+        self._refilled_at = 0  # the step until which a lost buffer warms up again
+        self._absorbed: list[Array] = []  # where the steps of another number of shards went
+
+    def _require_possible(self) -> None:
+        policy, name = self._batcher.policy, self._batcher.name
+        spans = self.n_step > 1
+        if policy.state_size and not self.sequence_length:
+            raise UsageError(
+                f"{name} replays single steps, so it takes no recurrent model. Use PPO, DQN "
+                "with sequence_length= or a Replay with it, or give it history with views=."
+            )
+        if self.burn_in and not self.sequence_length:
+            raise UsageError(f"In {name}.data, burn_in has no effect without sequence_length.")
+        if self.cut_traces and policy.actions.continuous:
+            raise UsageError(
+                f"{name}.data has cut_traces, which needs discrete actions. A Box action is "
+                "almost never the greedy one."
+            )
+        if self.cut_traces and spans and policy.initial_state:
+            raise UsageError(
+                f"{name}.data has cut_traces, which asks the actor again at stored steps. That is "
+                "not possible for an actor with a state, so set cut_traces=False or n_step=1."
+            )
+        if self.hindsight and (spans or self.sequence_length or self.joint or policy.history):
+            raise UsageError(
+                "hindsight replays single steps with a new goal, so it takes no n_step, no "
+                "sequences or memory, and no views."
+            )
+        if spans and (self.sequence_length or self.joint):
+            raise UsageError(
+                f"{name}.data has n_step={self.n_step}, but the rows of a sequence or of a "
+                "team are single steps. Add them up in the loss, with tk.n_step."
+            )
+
+    def add(self, new: NewSteps) -> None:
+        self._remember(new.logs)
+        start = max(
+            new.env_steps - new.new_env_steps, self.learning_starts - 1, self._refilled_at - 1
+        )
+        due, self._due = new.env_steps // self.train_every - start // self.train_every, 0
+        # Agents that wait for their turn keep learning. Those that are away leave the policy be.
+        present = self._fresh or new._unfinished or any(log.size > 1 for log in new.logs)
+        if due > 0 and present and self._has_enough(new._unfinished):
+            self._fresh, self._due = False, due * self.updates
+
+    def _has_enough(self, waiting: int) -> bool:
+        """While most steps wait for their episode's end, the buffer has only short episodes."""
+        held = self._batcher.peers.totals([len(self.buffer)])[0]
+        behind = waiting > 2 * (held + self.train_every)
+        return held > 0 and (not behind or 2 * held >= self.buffer._capacity)
+
+    def due(self) -> bool:
+        return self._due > 0
+
+    def _remember(self, logs: Sequence[Log]) -> None:
+        batcher, peers = self._batcher, self._batcher.peers
+        if batcher.prepares:
+            logs = self._stored.with_prepared_columns(logs)
+        if any(map(_has_huge_numbers, logs)):
+            self._require_learnable(logs)
+        if self._hindsight and (new := batcher.read(logs)):
+            self._hindsight.check(new)
+        self._fresh = self._fresh or any(len(log.closed()) for log in logs)
+        if not peers.repeating:
+            self._stored.store(logs, self._keeps if peers.size > 1 else None)
+
+    def _keeps(self, log: Log, rows: Array) -> Array:
+        return self._batcher.peers.keeps(log, rows, None if self.joint else _STRETCH)
+
+    def _require_learnable(self, logs: Sequence[Log]) -> None:
+        """Such a step would wait in the buffer, and end each run that is resumed with it."""
+        batcher, policy = self._batcher, self._batcher.policy
+        if not (steps := batcher.connect(batcher.read(logs))):
+            return
+        columns = {"a reward": ("normalize_rewards", steps["rewards"])}
+        for prefix in ("", "new_") if isinstance(policy.encoder, LeafEncoder) else ():
+            flat = policy.encoder.inputs(steps, prefix)["flat"]
+            columns[f"{'a next' if prefix else 'an'} observation"] = "normalize_obs", flat
+        for what, (setting, values) in columns.items():
+            sizes = np.abs(values).reshape(len(values), -1).max(axis=1, initial=0)
+            for row in np.flatnonzero(sizes > _LARGEST):
+                raise UsageError(
+                    f"Agent {steps['agent_id'][row]!r} of policy {policy.name!r} has {what} "
+                    f"of size {sizes[row]:.3g} at its step {steps['t'][row]}, and above "
+                    f"{_LARGEST:.0e} the loss would overflow. Scale it down, or set {setting}=True."
+                )
+
+    def _preload(self, new: NewSteps) -> None:
+        """Remember steps of a dataset. The buffer would fill a column that they lack with zeros."""
+        batcher, (log,) = self._batcher, new.logs
+        self._remember(new.logs)
+        given = {*TAKEN - {GLOBAL_STATE}, *log.extras, *self._stored.prepared, DISCRETE, CONTINUOUS}
+        given.update(batcher.policy.identity)
+        others = [x for x in self.columns if x not in given and not x.startswith("new_")]
+        if others and (steps := batcher.connect(batcher.read(new.logs))):
+            for name in (name for name in others if name not in steps):
+                raise UsageError(
+                    f"{batcher.name}.data asks for the column {name!r}, which the dataset lacks. "
+                    "Leave out dataset=, or compute that column in prepare()."
+                )
+
+    def batches(self) -> Iterator[Batch]:
+        draw = self._sequences if self.sequence_length else self._steps
+        for _ in range(self._due):
+            yield draw() if len(self.buffer) else Batch.without_rows()
+
+    def _beta(self) -> float:
+        return min(value_at(self.priority_beta, self._batcher.env_steps), 1.0)
+
+    def _steps(self) -> Batch:
+        steps = self._sample()
+        batch = self._batcher.replayed(steps, self._stored.prepared, self.batch_size)
+        batch._gradient_weight *= len(self.buffer)
+        if steps and self.prioritized:
+            indexes = steps["indexes"]
+            batch._on_errors = lambda x: self.buffer.update_priorities(indexes, x[: len(indexes)])
+        return batch
+
+    def _sample(self) -> Arrays | None:
+        """A batch after the connectors. Those of the learner see each step, not sums of them."""
+        batcher, algorithm, policy = self._batcher, self._batcher.algorithm, self._batcher.policy
+        wanted = self.batch_size, self.n_step, algorithm.gamma, self._beta(), algorithm.discount_by
+        if self._hindsight:
+            steps = self.buffer.sample(*wanted)
+            log, rows = self.buffer._place_of(steps["indexes"])
+            steps = self._hindsight.relabel(log, rows, steps, self.hindsight, self.rng)
+            steps["discounts"] = np.float32(batcher.discounts(steps))
+            return batcher.connect(steps)
+        follows = self._is_greedy if self.cut_traces and self.n_step > 1 else None
+        if self.n_step == 1 or not policy.pipelines.on_batches:
+            return batcher.connect(self.buffer._sample_spans(*wanted, follows))
+        single = batcher.connect(self.buffer._sample_steps(*wanted, follows))
+        spans = single and fold(single, self.n_step)
+        return spans if spans and len(spans["t"]) else None
+
+    def _is_greedy(self, log: Log, rows: Array) -> Array:
+        """[N]: whether the policy would now take the action of each step, without exploring."""
+        policy, same = self._batcher.policy, np.ones(len(rows), bool)
+        greedy, values = policy.greedy(log, rows, self.rng)
+        for chosen, taken in zip(greedy, log.actions, strict=True):
+            same &= (chosen == taken[rows]).reshape(len(rows), -1).all(axis=1)
+        if values is None:
+            return same
+        best, taken = (
+            np.take_along_axis(values, policy.actions.matrices(policy.sampled.join(x))[DISCRETE], 1)
+            for x in (greedy, [column[rows] for column in log.actions])
+        )
+        return same | is_still_greedy(taken[:, 0], best[:, 0], log.extras[LOGP][rows])
+
+    def _sequences(self) -> Batch:
+        stored, batcher = self._stored, self._batcher
+        grid, drawn = stored.sequences.draw(self._count, self._length, self._beta())
+        steps, state = stored.read_grid(grid)
+        found = stored.arrays(steps, batcher.replayed_columns)
+        batch = Batch(as_tensors(found | sequence_columns(grid, drawn["weights"]), batcher.device))
+        if state is not None:
+            later = stored.state_after(batch, slice(self._count), state)
+            batch[STATE_IN], batch[NEW_STATE] = state, later
+        batch._gradient_weight, indexes = len(self.buffer), drawn["indexes"]
+        if self.prioritized:
+            batch._on_errors = lambda x: self.buffer.update_priorities(
+                indexes, mean_errors(grid, x)
+            )
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """The buffer is saved apart from this, since `save_buffer` may leave it out."""
+        warming = self._refilled_at > self._batcher.env_steps
+        return {"prepared": self._stored.prepared, "refilled_at": self._refilled_at * warming}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._refilled_at, self._stored.prepared = state["refilled_at"], state["prepared"]
+
+    def _held(self) -> bool:
+        return self._fresh
+
+    def _hold(self, held: bool) -> None:
+        self._fresh = held
+
+    def _restore_buffer(self, state: Mapping[str, Any] | None) -> None:
+        """Take on a stored buffer of any size, or warm up again where there is none."""
+        batcher, policy, peers = self._batcher, self._batcher.policy, self._batcher.peers
+        if state is None:
+            if batcher.env_steps:
+                self._refilled_at = batcher.env_steps + max(self.learning_starts, self.batch_size)
+        elif len(shards := state.get(SHARDS, [state])) != peers.size:
+            self._absorbed = [absorb(self.buffer, x, self._keeps) for x in shards if x is not None]
+        elif shards[peers.rank] is not None:
+            self.buffer._ring = None  # frees the reserved memory
+            state = refitted(shards[peers.rank], self.buffer._capacity)
+            self.buffer._set_state(state, policy.spaces.obs, policy.sampled)
+
+
+def is_still_greedy(taken: Any, best: Any, action_logp: Any) -> Any:
+    """Return whether actions that were greedy when taken are still within 5% of the best.
+
+    The arguments are arrays or tensors [N]: the values of the taken and of the greedy actions, and
+    the log-probabilities of epsilon-greedy exploration. Noise keeps swapping actions of nearly
+    equal value, and a cut at each swap would leave one-step targets.
+    """
+    was_greedy = (action_logp > _MORE_THAN_HALF) & (action_logp < 0)  # a recording may have 0
+    return was_greedy & (best - taken <= 0.05 * abs(best))
+
+
+def _has_huge_numbers(log: Log) -> bool:
+    floats = (each[: log.size] for each in (log.rewards, *log.obs) if each.dtype.kind == "f")
+    return any(float(np.abs(each).max(initial=0)) > _LARGEST for each in floats)

@@ -1,0 +1,107 @@
+"""All that the core asks of the parts. A part is imported when one of its names is first read."""
+
+from typing import TYPE_CHECKING
+
+from everyturn import lazy
+
+if TYPE_CHECKING:
+    from everyturn.parts.adapters.arrays import ArrayEnvs as ArrayEnvs
+    from everyturn.parts.adapters.envpool import EnvPool as EnvPool
+    from everyturn.parts.adapters.game import GameAdapter as GameAdapter
+    from everyturn.parts.adapters.gym import GymAdapter as GymAdapter
+    from everyturn.parts.adapters.gym import GymEnvs as GymEnvs
+    from everyturn.parts.adapters.gym_tuples import GymTuplesAdapter as GymTuplesAdapter
+    from everyturn.parts.adapters.gym_tuples import pays_each_agent as pays_each_agent
+    from everyturn.parts.adapters.gym_vector import VectorEnvs as VectorEnvs
+    from everyturn.parts.adapters.openspiel import OpenSpielAdapter as OpenSpielAdapter
+    from everyturn.parts.adapters.openspiel import load_game as load_game
+    from everyturn.parts.adapters.pettingzoo import AECAdapter as AECAdapter
+    from everyturn.parts.adapters.pettingzoo import ParallelAdapter as ParallelAdapter
+    from everyturn.parts.adapters.pgx import Pgx as Pgx
+    from everyturn.parts.adapters.processes import ProcessGroup as ProcessGroup
+    from everyturn.parts.adapters.rllib import RLlibAdapter as RLlibAdapter
+    from everyturn.parts.adapters.vmas import Vmas as Vmas
+    from everyturn.parts.algorithms.alphazero import AlphaZero as AlphaZero
+    from everyturn.parts.algorithms.appo import APPO as APPO
+    from everyturn.parts.algorithms.bc import BC as BC
+    from everyturn.parts.algorithms.dqn import DQN as DQN
+    from everyturn.parts.algorithms.ppo import PPO as PPO
+    from everyturn.parts.algorithms.qmix import QMIX as QMIX
+    from everyturn.parts.algorithms.sac import SAC as SAC
+    from everyturn.parts.cluster.learners import RemoteLearners as RemoteLearners
+    from everyturn.parts.cluster.source import ClusterSource as ClusterSource
+    from everyturn.parts.compiling.graphs import Graphs as Graphs
+    from everyturn.parts.datasets.source import DatasetSource as DatasetSource
+    from everyturn.parts.datasets.source import env_of_dataset as env_of_dataset
+    from everyturn.parts.episodes.connector import logs_after as logs_after
+    from everyturn.parts.episodes.rollouts import episodes_in as episodes_in
+    from everyturn.parts.episodes.rollouts import records_of as records_of
+    from everyturn.parts.evaluation.reports import evaluate as evaluate
+    from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
+    from everyturn.parts.hindsight.relabelling import Hindsight as Hindsight
+    from everyturn.parts.league.league import League as League
+    from everyturn.parts.search.games import Games as Games
+    from everyturn.parts.search.gumbel import SearchResult as SearchResult
+    from everyturn.parts.search.making import simulator_of as simulator_of
+    from everyturn.parts.search.network import network_search as network_search
+    from everyturn.parts.search.network import require_searching as require_searching
+    from everyturn.parts.search.simulator import GameSpec as GameSpec
+    from everyturn.parts.search.simulator import Positions as Positions
+    from everyturn.parts.search.simulator import Simulator as Simulator
+    from everyturn.parts.serving.policy import SavedPolicy as SavedPolicy
+    from everyturn.parts.sets.action_head import ActionHead as ActionHead
+    from everyturn.parts.sets.action_head import draw_in_stages as draw_in_stages
+    from everyturn.parts.sets.encoders import encoder_of as encoder_of
+    from everyturn.parts.sets.pointers import MaskMissingItems as MaskMissingItems
+    from everyturn.parts.sets.resizing import takes_other_sizes as takes_other_sizes
+    from everyturn.parts.teams.learners import MemberLearner as MemberLearner
+    from everyturn.parts.teams.learners import TeamLearner as TeamLearner
+    from everyturn.parts.warm_start.runs import StartingRuns as StartingRuns
+
+__getattr__ = lazy.attributes(
+    globals(),
+    "everyturn.parts",
+    {
+        "adapters.arrays": ["ArrayEnvs"],
+        "adapters.envpool": ["EnvPool"],
+        "adapters.game": ["GameAdapter"],
+        "adapters.gym": ["GymAdapter", "GymEnvs"],
+        "adapters.gym_tuples": ["GymTuplesAdapter", "pays_each_agent"],
+        "adapters.gym_vector": ["VectorEnvs"],
+        "adapters.openspiel": ["OpenSpielAdapter", "load_game"],
+        "adapters.pettingzoo": ["AECAdapter", "ParallelAdapter"],
+        "adapters.pgx": ["Pgx"],
+        "adapters.processes": ["ProcessGroup"],
+        "adapters.rllib": ["RLlibAdapter"],
+        "adapters.vmas": ["Vmas"],
+        "algorithms.alphazero": ["AlphaZero"],
+        "algorithms.appo": ["APPO"],
+        "algorithms.bc": ["BC"],
+        "algorithms.dqn": ["DQN"],
+        "algorithms.ppo": ["PPO"],
+        "algorithms.qmix": ["QMIX"],
+        "algorithms.sac": ["SAC"],
+        "cluster.learners": ["RemoteLearners"],
+        "cluster.source": ["ClusterSource"],
+        "compiling.graphs": ["Graphs"],
+        "datasets.source": ["DatasetSource", "env_of_dataset"],
+        "episodes.connector": ["logs_after"],
+        "episodes.rollouts": ["episodes_in", "records_of"],
+        "evaluation.reports": ["evaluate"],
+        "games.connect_four": ["ConnectFour"],
+        "hindsight.relabelling": ["Hindsight"],
+        "league.league": ["League"],
+        "search.games": ["Games"],
+        "search.gumbel": ["SearchResult"],
+        "search.making": ["simulator_of"],
+        "search.network": ["network_search", "require_searching"],
+        "search.simulator": ["GameSpec", "Positions", "Simulator"],
+        "serving.policy": ["SavedPolicy"],
+        "sets.action_head": ["ActionHead", "draw_in_stages"],
+        "sets.encoders": ["encoder_of"],
+        "sets.resizing": ["takes_other_sizes"],
+        "sets.pointers": ["MaskMissingItems"],
+        "teams.learners": ["MemberLearner", "TeamLearner"],
+        "warm_start.runs": ["StartingRuns"],
+    },
+)

@@ -1,0 +1,72 @@
+"""How long each round of sampling is, and which weights it acts with."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from everyturn.core.collecting.rollout import Rollout
+from everyturn.core.collecting.source import Source
+from everyturn.core.learning.learner import Round
+from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.training.interrupts import Interrupts
+from everyturn.core.training.settings import RunSettings
+
+
+class Rounds:
+    """With overlap, a round begins before the update on the last one, so it lags by one update.
+
+    No round begins past the goal of `train`. `earlier_states` are those of the policies before the
+    latest update, with which the next call, or a resumed run, begins.
+    """
+
+    def __init__(self, policy_set: TrainingSet, settings: RunSettings) -> None:
+        self._policy_set = policy_set
+        asked = all(each.overlap for each in policy_set.data.values())
+        self.overlap = asked if settings.overlap is None else settings.overlap
+        on_policy = not all(each._replays for each in policy_set.data.values())
+        # A round trip to another process costs more than a few steps, unless they search.
+        remote = settings.workers or settings.learners
+        self._least = 32 if remote and not (on_policy or policy_set.searches) else 1
+        self.earlier_states: dict[str, Any] = {}
+        self._begun: Source | None = None  # the source that has a round in flight
+        self._ticks = 0
+
+    def sample(
+        self, source: Source, done: int, goal: int, interrupts: Interrupts
+    ) -> tuple[Sequence[Rollout], Round]:
+        """The next round of a run that has `done` steps."""
+        if self._begun is not source and self.earlier_states:
+            with self._as_before(), interrupts.allowed():
+                self._begin(source, done, goal)
+        with interrupts.allowed():
+            if self._begun is not source:
+                self._begin(source, done, goal)
+            self._begun, rollouts = None, source.finish()
+            new = sum(rollout.env_steps for rollout in rollouts)
+            now = Round(done + new, new, self._ticks, done + new >= goal, goal)
+            if self.overlap and not now.last:
+                self._begin(source, now.env_steps, goal)
+        if self.overlap:
+            self.earlier_states = {
+                name: x.get_state() for name, x in self._policy_set.policies.items()
+            }
+        return rollouts, now
+
+    def _begin(self, source: Source, done: int, goal: int) -> None:
+        asked = min(each._ticks(source.size) for each in self._policy_set.data.values())
+        usual, left = max(asked, self._least), -((done - goal) // source.size)
+        self._ticks = usual if 2 * left >= 3 * usual else left  # a short remainder joins the last
+        source.begin(self._ticks, goal - done)
+        self._begun = source
+
+    @contextmanager
+    def _as_before(self) -> Iterator[None]:
+        policies = self._policy_set.policies
+        present = {name: policies[name].get_state() for name in self.earlier_states}
+        try:
+            for name, state in self.earlier_states.items():
+                policies[name].set_state(state)
+            yield
+        finally:
+            for name, state in present.items():
+                policies[name].set_state(state)

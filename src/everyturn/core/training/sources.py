@@ -1,0 +1,28 @@
+"""The source of a trainer whose environments run in its own process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from everyturn.core.collecting.rollout import Rollout
+from everyturn.core.collecting.source import Source
+from everyturn.core.envs.methods import MethodCall
+from everyturn.core.policies.training_set import TrainingSet
+
+
+class LocalSource(Source):
+    def __init__(
+        self, factory: Callable[[], Any], policy_set: TrainingSet, seed: np.random.SeedSequence
+    ) -> None:
+        self.collector = policy_set.collector(factory, seed)
+        self.size = self.collector.size
+
+    def sample(self, ticks: int, wanted: int) -> list[Rollout]:
+        return [self.collector.sample(ticks)]
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return self.collector.call(method)
+
+    def close(self) -> None:
+        self.collector.close()

@@ -1,0 +1,153 @@
+"""Deep Q-learning (Mnih et al. 2015), with double targets and a dueling head."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from everyturn import UsageError
+from everyturn import toolkit as tk
+
+
+class QNetwork(tk.Network):
+    """With `dueling`, the outputs are each action's advantage, and last the observation's value."""
+
+    def __init__(self, spec: tk.Spec, dueling: bool, lstm: int) -> None:
+        super().__init__(spec, spec.require_discrete() + dueling, gain=0.1, lstm=lstm)
+        self.dueling = dueling
+
+    def q(self, batch: tk.Batch) -> Tensor:
+        """[N, n]."""
+        outputs = self(batch)
+        if not self.dueling:
+            return outputs
+        advantages, value = outputs.split([self.actions.logits, 1], dim=1)
+        if self.actions.pointers:  # options with no item must not count
+            present = batch["action_mask"]
+            mean = (advantages * present).sum(1, keepdim=True) / present.sum(1, True).clamp(min=1)
+            return advantages + (value - mean)
+        return advantages + (value - advantages.mean(1, keepdim=True))
+
+
+class DQN(tk.OffPolicy):
+    """Deep Q-learning, an off-policy algorithm for one `Discrete` action.
+
+    See [its settings](settings.md#dqn).
+    """
+
+    pure_loss = True
+
+    max_grad_norm: tk.Positive | None = 10.0
+    batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 128
+    train_every: tk.Count = 4
+    n_step: tk.Count = 5
+    lr: tk.Schedule = 5e-4
+    hidden: tk.Hidden = (128, 128)
+    epsilon: tk.Schedule = ((0, 1.0), (10_000, 0.05))
+    """The probability of a random legal action in epsilon-greedy exploration."""
+    double: bool = True
+    """If true, targets use double Q-learning: the online network picks the next action, and the
+    target network values it.
+    """
+    dueling: Annotated[bool, tk.Fixed] = True
+    """If true, the network has a dueling head, which learns the state value and the advantages of
+    the actions separately.
+    """
+    cut_traces: bool = True
+    """If true, a target looks no further than the next action that is not greedy, as in Watkins's
+    Q(lambda), so the values are those of the greedy policy. If false, targets also sum the rewards
+    of exploratory actions and of older policies.
+    """
+    target_every: tk.Count = 100
+    """The number of updates between two copies of the online network to the target network."""
+    lstm: Annotated[tk.Whole, Field(le=65_536), tk.Fixed] = 0
+    """The hidden size of an LSTM. With 0, there is no LSTM."""
+    sequence_length: Annotated[tk.Count, Field(le=65_536)] | None = None
+    """Replay draws sequences of up to this many steps. By default it is 8 with `lstm`, and
+    otherwise replay draws single steps. An update has `batch_size // sequence_length` sequences,
+    and at least one.
+    """
+    burn_in: Annotated[tk.Whole, Field(le=65_536)] = 4
+    """A recurrent model runs over this many steps before each sequence, to refresh its stored
+    hidden state.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _single_steps_for_hindsight(cls, given: Any) -> Any:
+        return {"n_step": 1} | given if given.get("hindsight") else given
+
+    def _length(self) -> int | None:
+        return self.sequence_length or (8 if self.lstm else None)
+
+    def data(self) -> tk.Replay:
+        if not (length := self._length()):
+            return super().data().replace(cut_traces=self.cut_traces)
+        data = super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
+        return data.with_columns("action_logp")
+
+    def network(self, spec: tk.Spec) -> QNetwork:
+        net, fields = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields
+        given = self.model_fields_set
+        idle = not (net.state_size or "lstm" in given)
+        if idle and "burn_in" in given and self.burn_in != fields["burn_in"].default:
+            raise UsageError("burn_in has no effect without lstm or a recurrent model.")
+        if (length := self._length()) and length < self.n_step != fields["n_step"].default:
+            raise UsageError(
+                f"A target ends with its sequence, so n_step={self.n_step} needs a sequence_length "
+                f"of at least {self.n_step}, not {length}."
+            )
+        return net
+
+    def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
+        return tk.PeriodicCopy(self.target_every)
+
+    def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
+        """The squared error. Huber's loss underrates rare ends, which lets the values diverge."""
+        values = net.q(batch).gather(1, batch["discrete"]).squeeze(1)
+        with torch.no_grad():
+            later = batch.next
+            new_values = update.target.q(later)
+            ranks = tk.masked(net.q(later) if self.double else new_values, later.get("action_mask"))
+            greedy = ranks.argmax(1, keepdim=True)
+            best = new_values.gather(1, greedy).squeeze(1)
+            if "continues" in batch and (length := self._length()):
+                continues = batch["continues"]
+                if self.cut_traces:
+                    next_actions = batch["discrete"].roll(-(len(best) // length), 0)
+                    logp = batch.get("action_logp", 0 * best).roll(-(len(best) // length), 0)
+                    taken, top = (ranks.gather(1, x).squeeze(1) for x in (next_actions, greedy))
+                    follows = (next_actions == greedy).squeeze(1) | tk.is_still_greedy(
+                        taken, top, logp
+                    )
+                    continues = continues & follows
+                columns = batch["rewards"], best, batch["discounts"], continues
+                rewards, best, discounts, continues = (each.view(length, -1) for each in columns)
+                targets = tk.n_step(rewards, best, discounts, continues, min(self.n_step, length))
+                targets = targets.flatten()
+            else:  # the buffer has added up the steps
+                targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
+        errors = values - targets
+        loss = batch.mean(errors.square())
+        return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
+
+    def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
+        dueling = self.dueling
+
+        def act(decision: tk.Decision) -> dict[str, Any]:
+            if getattr(net.q, "__func__", None) is QNetwork.q:  # it ranks as the outputs do
+                ranks = decision.outputs
+                ranks = ranks[:, :-1] + ranks[:, -1:] if dueling else ranks
+            else:
+                ranks = net.q(decision.batch)
+            return decision.epsilon_greedy(ranks, min(decision.scheduled["epsilon"], 1.0))
+
+        return act
+
+    def value(self, net: Any, batch: tk.Batch) -> Tensor:
+        return tk.masked(net.q(batch), batch.get("action_mask")).amax(1)
+
+    def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
+        return super().metrics(net, scheduled) | {"epsilon": min(scheduled["epsilon"], 1.0)}

@@ -1,0 +1,454 @@
+"""The command line: one thin function per command. Each imports what it needs, to start quickly."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import shlex
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from everyturn import __version__
+from everyturn.core.storage.json_text import json_text
+from everyturn.errors import UsageError, whole_number
+from everyturn.parts.cli.config import (
+    findable,
+    read_config,
+    trainer_arguments,
+    with_imports,
+    with_pairs,
+)
+from everyturn.parts.cli.display import (
+    printable,
+    progress,
+    report_text,
+    say,
+    table,
+    tournament_text,
+)
+
+app = typer.Typer(
+    help="Single- and multi-agent reinforcement learning that delivers every decision once.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+Pairs = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting. Repeatable.")
+]
+Code = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=MODULE:NAME",
+        help="Your own algorithm, model or connectors, if the run had any.",
+    ),
+]
+CodeAndTeams = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Your own algorithm, model or connectors as MODULE:NAME, or other teams.",
+    ),
+]
+Env = Annotated[
+    str | None,
+    Option(help="The environment, if it was your own code: MODULE:NAME.", callback=findable),
+]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar="KEY=VALUE", help="An argument of the environment. Repeatable."),
+]
+Steps = Annotated[
+    float | None, Option(metavar="N", help="Environment steps, summed over environments.")
+]
+Workers = Annotated[int | None, Option(help="Ray actors that sample.")]
+Learners = Annotated[int | None, Option(help="Ray actors that share each update.")]
+Episodes = Annotated[int, Option(help="How many episodes to play.")]
+Seed = Annotated[int, Option(help="The seed of the episodes.")]
+Name = Annotated[str | None, Option(help="The policy, if the run has several.")]
+Simulations = Annotated[
+    int | None, Option(metavar="N", help="Search each move N times, for a run of AlphaZero.")
+]
+Explore = Annotated[
+    bool | None,
+    Option("--explore/--greedy", help="Whether policies sample. By default their runs say."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the report alone, as JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def _version(
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        say(f"everyturn {__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def train(
+    env: Annotated[
+        str | None,
+        Argument(
+            help="CartPole-v1, pettingzoo:classic/connect_four-v3, openspiel:NAME or MODULE:NAME."
+        ),
+    ] = None,
+    algo: Annotated[
+        str | None,
+        Option(help="ppo (the default), dqn, sac, bc, alphazero, qmix, or your MODULE:CLASS."),
+    ] = None,
+    steps: Steps = None,
+    seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,
+    seeds: Annotated[
+        int | None, Option(metavar="N", help="Train N runs, from --seed on, in OUT/seed-K.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(help="The run folder. By default a new one in runs/.")
+    ] = None,
+    config: Annotated[
+        str | None, Option(help="A TOML file, or the name of one that ships.")
+    ] = None,
+    pairs: Pairs = None,
+    env_args: EnvArgs = None,
+    workers: Workers = None,
+    learners: Learners = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a run that is in --out.")
+    ] = False,
+) -> None:
+    """Train on an environment, for 100,000 steps unless told otherwise."""
+    from everyturn.core.training.trainer import Trainer
+
+    pairs = [*(pairs or []), *(f"env_args.{pair}" for pair in env_args or [])]
+    flags = _given(
+        env=env,
+        algo=algo,
+        steps=steps,
+        seed=seed,
+        out=out,
+        workers=workers,
+        learners=learners,
+        overwrite=overwrite or None,
+    )
+    chosen = with_pairs(read_config(config) if config else {}, pairs) | flags
+    env, count = (
+        findable(chosen.pop("env", None)),
+        whole_number("steps", chosen.pop("steps", 100_000)),
+    )
+    settings = trainer_arguments(chosen)[1]
+    if env is None and "dataset" not in settings:
+        raise UsageError("Name an environment, as in: everyturn train CartPole-v1")
+    algo = str(chosen.get("algo", "ppo"))
+    name = f"{env or 'dataset'}-{algo.rpartition(':')[2]}"
+    with contextlib.nullcontext(settings["out"]) if "out" in settings else _new_folder(name) as out:
+        for own in [{"out": out}] if seeds is None else _seeded(settings, out, seeds):
+            algorithm, settings = trainer_arguments(chosen)  # with connectors of its own
+            with Trainer(env, algorithm, **settings | own) as trainer:
+                _run(trainer, count, own["out"], algo if ":" in algo else None)
+    if seeds:
+        say(f"Plot all {seeds} seeds:  everyturn plot {shlex.quote(str(out))}")
+
+
+def _seeded(settings: dict[str, Any], out: Any, count: int) -> list[dict[str, Any]]:
+    """The seed and the folder of each run. A folder that is taken shows before any training."""
+    from everyturn.core.storage.ownership import RunFiles
+
+    first, count = whole_number("seed", settings.get("seed", 0)), whole_number("seeds", count, 1)
+    if out is None or count > 1000:
+        raise UsageError("--seeds takes up to 1,000 seeds, and needs a folder for their runs.")
+    runs: Any = [
+        {"seed": k, "out": Path(out, f"seed-{k}").expanduser()} for k in range(first, first + count)
+    ]
+    if RunFiles(Path(out).expanduser()).has_run:
+        raise UsageError(f"{out} holds a single run. Give --seeds another folder.")
+    for run in runs:
+        if RunFiles(run["out"]).has_run and not settings.get("overwrite"):
+            raise UsageError(f"{run['out']} already holds a run. Replace it with --overwrite.")
+    return runs
+
+
+@app.command()
+def resume(
+    folder: Run,
+    steps: Annotated[
+        float | None, Option(metavar="N", help="N more steps. By default, those that remain.")
+    ] = None,
+    env: Env = None,
+    pairs: Pairs = None,
+    workers: Workers = None,
+    learners: Learners = None,
+) -> None:
+    """Go on from a run's last checkpoint."""
+    from everyturn.core.storage.ownership import RunFiles
+    from everyturn.core.training.trainer import Trainer
+
+    typed = with_pairs({}, pairs or [])
+    settings = with_imports(typed) | _given(env=env, workers=workers, learners=learners)
+    home = RunFiles.owner_of(folder.expanduser()).folder  # the run, if this is its best checkpoint
+    settings.setdefault("out", folder if home == folder.expanduser().resolve() else home)
+    count = None if steps is None else whole_number("steps", steps)
+    with Trainer.load(folder, **settings) as trainer:
+        left = trainer._saver.goal - trainer._metrics.env_steps
+        if not count and (count == 0 or left <= 0):
+            say(
+                f"{folder} has taken its {trainer._metrics.env_steps:,} steps, and stays as it is. "
+                "For more, give --steps N."
+            )
+            if (out := trainer._settings.out) and out.resolve() != folder.expanduser().resolve():
+                trainer._saver.finish()
+                say(f"Saved in {settings['out']}.")
+        else:
+            _run(trainer, count or left, settings["out"], typed.get("algorithm"))
+
+
+def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> None:
+    from everyturn.core.envs.ids import names_user_code
+
+    own_env = ["--env", trainer._env] if names_user_code(trainer._env or "") else []
+    own = ["--set", f"algorithm={own_algorithm}"] if isinstance(own_algorithm, str) else []
+    quoted = shlex.join([str(folder), *own_env, *own])
+    try:
+        with progress(trainer, steps) as callback:
+            metrics = trainer.train(steps, callback)
+    except BaseException:
+        saver = trainer._saver
+        way_on = "" if saver.saved_steps is None else f" To go on: everyturn resume {quoted}"
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            say(f"Stopped. {saver.status()}{way_on}")
+        raise
+    trainer._saver.finish()
+    if "evaluation" in metrics:
+        opponent = trainer._settings.eval_opponent
+        say(
+            f"Evaluation{f' against {opponent}' if opponent else ''}:\n"
+            f"{report_text(metrics['evaluation'])}"
+        )
+    if folder is None:
+        say(f"Took {metrics['env_steps']:,} steps. Nothing is saved, since out is None.")
+        return
+    names = list(trainer._policy_set.policies)
+    name = f", name={names[0]!r}" if len(names) > 1 else ""
+    name += f", algorithm={own[1].rpartition(':')[2]}" if own else ""
+    say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
+    say(f"  Evaluate it:  everyturn eval {quoted}{' --env ENV' * (trainer._env is None)}")
+    if trainer._policy_set.game and trainer._policy_set.game.num_players > 1:
+        say(f"  Play it:      everyturn play {quoted} --simulations 200")
+    say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
+
+
+@app.command("eval")
+def evaluate(
+    folder: Run,
+    episodes: Episodes = 100,
+    opponent: Annotated[
+        str | None, Option(help="random, a run folder, mcts or mcts:SIMULATIONS.")
+    ] = None,
+    as_json: AsJson = False,
+    explore: Explore = None,
+    exploitability: Annotated[
+        bool, Option("--exploitability", help="For small OpenSpiel games.")
+    ] = False,
+    gif: Annotated[Path | None, Option(help="Also write one episode to this GIF.")] = None,
+    simulations: Simulations = None,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
+) -> None:
+    """Evaluate a run, as every team in turn if there is an opponent."""
+    from everyturn.core.envs.ids import factory_of
+    from everyturn.core.policies.saved_env import saved_copies, saved_env
+    from everyturn.core.policies.settings import PolicySettings
+    from everyturn.core.storage import ownership
+    from everyturn.parts.evaluation import reports, video
+
+    if gif:
+        ownership.require_free(gif)
+    with contextlib.redirect_stdout(sys.stderr):  # environments print too
+        policy_set, (source, args) = (
+            _policy_set(folder, code, "teams", "hooks").searching(simulations),
+            saved_env(folder, env, _args(env_args)),
+        )
+        hooks = PolicySettings(hooks=_code(code, "teams", "hooks").get("hooks", ())).hooks
+        if gif:
+            video.record_video(policy_set, source, args, gif, opponent, explore, seed)
+        factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))
+        report = reports.evaluate(
+            policy_set, factory, episodes, opponent, explore, seed, exploitability, hooks
+        )
+    say(json_text(report, indent=1) if as_json else report_text(report))
+
+
+@app.command()
+def tournament(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Two or more run folders.")],
+    episodes: Episodes = 100,
+    as_json: AsJson = False,
+    explore: Explore = None,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
+) -> None:
+    """Play a round robin between runs."""
+    from everyturn.parts.evaluation.tournament import round_robin
+
+    with contextlib.redirect_stdout(sys.stderr):
+        given = {"env": env, "env_args": _args(env_args), **_code(code, "teams")}
+        result = round_robin(folders, episodes, seed=seed, explore=explore, **given)
+    say(json_text(result, indent=1) if as_json else tournament_text(result))
+
+
+@app.command()
+def play(
+    folder: Run,
+    seat: Annotated[str, Option(help="Your agent: its id, or its place from 0.")] = "0",
+    explore: Explore = None,
+    seed: Annotated[int | None, Option(help="The seed of the game.")] = None,
+    simulations: Simulations = None,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
+) -> None:
+    """Play a turn-based game against a run."""
+    from everyturn.core.policies.saved_env import saved_env
+    from everyturn.parts.cli.playing import play_game
+
+    policy_set = _policy_set(folder, code, "teams").searching(simulations)
+    play_game(policy_set, *saved_env(folder, env, _args(env_args)), seat, explore, seed)
+
+
+@app.command()
+def record(
+    source: Annotated[str, Argument(help="A run folder, or an environment id to play at random.")],
+    out: Annotated[Path, Option(help="A new folder for the Parquet files.")],
+    episodes: Episodes = 100,
+    explore: Explore = None,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: Code = None,
+) -> None:
+    """Record episodes as a dataset."""
+    from everyturn.parts.datasets.recording import record
+
+    policy, args = None, _args(env_args)
+    if Path(source).is_dir():
+        from everyturn.core.policies.saved_env import saved_env
+
+        policy, (source, args) = _policy_set(Path(source), code), saved_env(source, env, args)
+    dataset = record(
+        findable(source), out, episodes, policy=policy, explore=explore, seed=seed, env_args=args
+    )
+    say(f"Recorded {len(dataset):,} episodes with {dataset.agent_steps:,} steps in {out}.")
+
+
+@app.command()
+def inspect(
+    target: Annotated[str, Argument(help="A dataset, a run folder or an environment id.")],
+    episode: Annotated[int, Option(help="Which episode of a dataset to show, from 0.")] = 0,
+    env_args: EnvArgs = None,
+) -> None:
+    """Describe a dataset, a run or an environment."""
+    from everyturn.parts.cli.inspecting import describe
+
+    for line in describe(findable(target), episode, _args(env_args)):
+        say(line)
+
+
+@app.command()
+def export(
+    folder: Run,
+    out: Annotated[
+        Path | None, Option(help="The file to write. By default DIR/policy.onnx.")
+    ] = None,
+    name: Name = None,
+    explore: Explore = None,
+    code: Code = None,
+) -> None:
+    """Write a run's policy as one ONNX graph."""
+    from everyturn.core.storage.ownership import EXPORT
+    from everyturn.parts.serving.policy import load_policy
+
+    policy = load_policy(folder, name, stochastic=explore, **_code(code))
+    ports = policy.export(out := out or folder / EXPORT)
+    say(f"Wrote {out}{', which samples its actions' * policy.stochastic}\n{table(ports)}")
+
+
+@app.command()
+def plot(
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Run folders, or folders of seeds.")
+    ],
+    out: Annotated[Path, Option(help="The image to write: PNG, SVG or PDF.")] = Path("curves.png"),
+    metric: Annotated[str | None, Option(help="Such as return or info/is_success.")] = None,
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed share a band."""
+    from everyturn.parts.cli.plotting import draw
+
+    draw(folders, out, metric)
+    say(f"Wrote {out}")
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _args(pairs: list[str] | None) -> dict[str, Any]:
+    return with_pairs({}, [f"env_args.{pair}" for pair in pairs or []]).get("env_args", {})
+
+
+def _code(pairs: list[str] | None, *more: str) -> dict[str, Any]:
+    code = with_imports(with_pairs({}, pairs or []))
+    *keys, last = *more, "algorithm", "model", "env_to_module", "module_to_env"
+    for key in code.keys() - {*keys, last}:
+        raise UsageError(f"Here --set takes {', '.join(keys)} or {last}, not {key!r}.")
+    return code
+
+
+def _policy_set(folder: Path, pairs: list[str] | None, *more: str) -> Any:
+    from everyturn.core.experience.teams import Teams
+    from everyturn.core.policies.policy_set import load_policy_set
+
+    code = _code(pairs, *more)
+    policy_set = load_policy_set(folder, **{key: code[key] for key in code if key not in more})
+    return policy_set.in_teams(Teams(code["teams"])) if "teams" in code else policy_set
+
+
+@contextlib.contextmanager
+def _new_folder(name: str) -> Iterator[Path]:
+    """Making the folder claims it, even against a run that starts at the same moment."""
+    stem, had_runs = re.sub(r"[^\w-]+", "_", re.split("[:/]", name)[-1]), Path("runs").exists()
+    for count in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := Path("runs", f"{stem}-{count}")).mkdir(parents=True)
+            break
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(OSError):  # they are empty only if the run was refused
+            folder.rmdir()
+            if not had_runs:
+                folder.parent.rmdir()
+
+
+def main() -> None:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(message)}\n"
+    try:
+        app(prog_name="everyturn")
+    except (UsageError, OSError) as error:
+        print(f"Error: {printable(error)}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Replay with goals that were reached later."""

@@ -1,0 +1,175 @@
+"""Trial games, which check that a user's `Game` is what it declares before search relies on it."""
+
+import gc
+import itertools
+import logging
+import random
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from everyturn.core.envs.game import Game
+from everyturn.core.spaces.masks import MASK
+from everyturn.errors import EnvError
+from everyturn.parts.adapters.game import checked_play, checked_turn, progress_of
+from everyturn.parts.search.simulator import GameSpec, hidden_information, refusal
+
+DEFAULT_MAX_MOVES = 1000
+_GENERATORS = np.random.RandomState, np.random.BitGenerator, random.Random
+_SHARED = type, ModuleType, FunctionType, logging.Logger  # a copy of a game leaves these alone
+
+
+class Trials:
+    def __init__(self, game: Game, shape: tuple[int, ...]) -> None:
+        self._game, self._shape, self._name = game, shape, type(game).__name__
+        self._inspected: dict[
+            int, Any
+        ] = {}  # by id, so that a table that copies share is read once
+
+    def require_fair_copies(self, starts: int = 32, moves: int = 100) -> None:
+        """Positions that look alike after as many moves must stay alike under the same play."""
+        first_seen: dict[Any, Game] = {}
+        for seed in range(starts):
+            (game, rng), (twin, _) = self._dealt(seed), self._dealt(seed)
+            if self._view(twin) != self._view(game):  # it drew from a generator of its own
+                require_declaration(game)
+                twin = game
+            twins = [twin]
+            for number in range(moves):
+                self._require_no_generator(game)
+                if not (legal := list(game.legal_actions())):
+                    break
+                if (earlier := first_seen.setdefault((number, self._view(game)), game)) is not game:
+                    twins.append(earlier)
+                move, other = rng.choice(legal, 2).tolist()
+                before = game
+                game, *twins = self._played_alike([game, *twins], move, rng.integers(2**31))
+                # Another move or draw that leaves the same view may have left a secret.
+                sibling, _, by_chance = child_of(before, other, rng)
+                if (by_chance or other != move) and self._view(sibling) == self._view(game):
+                    twins.append(sibling)
+                    # Only one reply of many may tell them apart, so a few games try all.
+                    for reply in list(game.legal_actions()) if seed < starts // 16 else ():
+                        self._played_alike([game, sibling], int(reply), seed)
+                del twins[2:-2]  # a secret may show only at the end, so the oldest stay
+
+    def _played_alike(self, alike: list[Game], move: int, seed: Any) -> list[Game]:
+        view = self._view(alike[0])
+        results = [child_of(each, move, np.random.default_rng(seed)) for each in alike]
+        if self._view(alike[0]) != view:
+            raise EnvError(f"A move on the result of {self._name}.copy() changed the original.")
+        shown, paid = self._view(results[0][0]), results[0][1]
+        for child, repaid, _ in results[1:]:
+            if self._view(child) != shown or (repaid != paid and not np.allclose(paid, repaid)):
+                raise hidden_information(
+                    self._name,
+                    "two positions that looked alike went on differently, with the same move and "
+                    "draws. Its observation must show all that decides what follows, and play() "
+                    "must draw from its rng, with any cards that are left in a fixed order",
+                )
+        return [child for child, *_ in results]
+
+    def require_true_symmetries(self, spec: GameSpec, starts: int = 4, moves: int = 100) -> None:
+        """Play games beside their images, where the start is symmetric and until chance moves."""
+        orders = list(zip(spec.obs_orders, spec.action_orders, strict=True))
+        for seed, number in itertools.product(range(starts), range(1, len(orders))):
+            (game, rng), order = self._dealt(seed), orders[number]
+            image = game
+            for _ in range(moves if self._view(game, *order) == self._view(game) else 0):
+                if not (legal := list(game.legal_actions())):
+                    break
+                move = int(rng.choice(legal))
+                game, paid, by_chance = child_of(game, move, rng)
+                image, repaid, _ = child_of(image, order[1].tolist().index(move), rng)
+                if by_chance:
+                    break
+                if self._view(game, *order) != self._view(image) or not np.allclose(paid, repaid):
+                    raise EnvError(
+                        f"Symmetry {number} of {self._name}.symmetries() does not hold: the "
+                        "rearranged moves did not lead to the rearranged position with the same "
+                        "rewards. Rearrange obs and moves in the same way."
+                    )
+
+    def require_an_end(self, starts: int = 8) -> None:
+        """Unless the game states its length, it must end even if its players never vary."""
+        for seed in range(0 if self._game.max_moves else starts):
+            game, rng = self._dealt(seed)
+            liking, moves = rng.permutation(game.num_actions), 0
+            while legal := list(game.legal_actions()):
+                require_within_limit(game, moves)
+                checked_play(game, int(max(legal, key=liking.__getitem__)), rng)
+                moves += 1
+
+    def _dealt(self, seed: int) -> tuple[Game, np.random.Generator]:
+        game, rng = copy_of(self._game), np.random.default_rng(seed)
+        before = progress_of(rng)
+        game.reset(rng)
+        self._require_no_generator(game)
+        if progress_of(rng) != before:
+            require_declaration(game)
+        return game, rng
+
+    def _require_no_generator(self, game: Game) -> None:
+        for key, value in vars(game).items():
+            waiting = [value]
+            while waiting:
+                each = waiting.pop()
+                if id(each) in self._inspected or isinstance(each, _SHARED):
+                    continue
+                # NumPy and torch each have a class of that name.
+                if isinstance(each, _GENERATORS) or type(each).__name__ == "Generator":
+                    reason = f"a copy of the generator in self.{key} would know its future draws"
+                    raise refusal(self._name, reason, "Draw from the rng of play() instead")
+                self._inspected[id(each)] = each
+                boxed = isinstance(each, np.ndarray) and each.dtype == object  # gc cannot see in
+                waiting += each.ravel().tolist() if boxed else gc.get_referents(each)
+
+    def _view(self, game: Game, cells: Any = ..., moves: Any = ...) -> tuple[Any, ...]:
+        """What the mover sees, rearranged by the orders of a symmetry if they are given."""
+        mover, seen = checked_turn(game, self._shape)
+        if not seen:
+            return (mover,)
+        return mover, seen["observation"].ravel()[cells].tobytes(), seen[MASK][moves].tobytes()
+
+
+def child_of(game: Game, action: int, rng: np.random.Generator) -> tuple[Game, list[float], bool]:
+    """A copy after the move, the rewards, and whether chance had a part."""
+    child, before = game.copy(), progress_of(rng)
+    rewards = checked_play(child, action, rng)
+    if by_chance := progress_of(rng) != before:
+        require_declaration(game)
+    return child, rewards, by_chance
+
+
+def require_declaration(game: Game) -> None:
+    """For a game that drew at random. No trial can tell whether it shows all that it drew."""
+    if game.hidden_information is None:
+        raise refusal(
+            type(game).__name__,
+            "it draws at random, and does not say whether it hides anything",
+            "If every player sees each draw at once, set hidden_information = False in the class. "
+            "If not, set it to True, and use et.PPO(magnet=0.5)",
+        )
+
+
+def require_within_limit(game: Game, moves: int) -> None:
+    """For a game that goes on after so many `moves`."""
+    if moves >= (game.max_moves or DEFAULT_MAX_MOVES):
+        raise refusal(
+            type(game).__name__,
+            f"a game did not end within max_moves={moves:,}",
+            "End it by a rule of its own, such as a draw after a number of moves that the "
+            "observation shows. Or set max_moves in the class to a length that no game will pass",
+        )
+
+
+def copy_of(game: Game) -> Game:
+    name, advice = type(game).__name__, "Give it a copy() method that returns one, or use et.PPO"
+    try:
+        other = game.copy()
+    except Exception as error:
+        raise refusal(name, f"it cannot be copied ({error})", advice) from error
+    if other is game or not isinstance(other, Game):
+        raise refusal(name, "its copy() gave no new game", advice)
+    return other

@@ -1,0 +1,1 @@
+"""Encoders of sets, graphs, cases and text, and actions that point at their items."""

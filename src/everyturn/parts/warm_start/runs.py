@@ -1,0 +1,98 @@
+"""The setting `start_from`: which stored policy each new one starts from."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from everyturn.core.connectors.trial_input import MODEL_VERSION
+from everyturn.core.models.policy import Policy
+from everyturn.core.policies.records import (
+    are_separate,
+    read_records,
+    spaces_in,
+    trial_input_in,
+)
+from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
+from everyturn.errors import UsageError, suggest
+from everyturn.parts.warm_start.carrying import Carrying
+
+
+class StartingRuns:
+    """The setting `start_from`: one run for all policies, or a dict of runs by policy."""
+
+    def __init__(self, folders: Path | Mapping[str, Path]) -> None:
+        named = dict(folders) if isinstance(folders, Mapping) else {None: folders}
+        given: dict[Any, tuple[str, Any]] = {}
+        runs = {folder: _StartingRun(folder, given) for folder in dict.fromkeys(named.values())}
+        self._runs: dict[Any, _StartingRun] = {name: runs[each] for name, each in named.items()}
+        self.separate = len(runs) > 1 or any(run.separate for run in runs.values())
+        probes = [trial_input_in(each) for run in runs.values() for each in run._records.values()]
+        self.model_version = min((x.model_version for x in probes), default=MODEL_VERSION)
+
+    def require_policies(self, policy_set: TrainingSet) -> None:
+        """Call it once the run has met its agents."""
+        names = {*policy_set.patterns.values(), *policy_set.policies} - policy_set.frozen.keys()
+        names |= policy_set.algorithms.keys() if policy_set.named else set()
+        for name in (name for name in self._runs if name is not None and name not in names):
+            hint = suggest(name, names) if names else "Name the policies with assign=."
+            raise UsageError(
+                f"start_from= names {name!r}, but no policy that learns has that name. {hint}"
+            )
+
+    def copy_to(self, policy: Policy, trained: Iterable[Policy]) -> None:
+        """A policy for which no run is named stays new."""
+        if run := self._runs.get(policy.name) or self._runs.get(None):
+            run.copy_to(policy, trained)
+
+
+class _StartingRun:
+    """`given` notes, for each tensor that gets values from any run, the policy and the values."""
+
+    def __init__(self, folder: Path, given: dict[Any, tuple[str, Any]]) -> None:
+        self._folder, saved = folder, read_checkpoint(folder, "policies")
+        with damage_reported(folder):
+            self._records = read_records(saved["policies"]["policies"])
+            self._spaces = {name: spaces_in(each) for name, each in self._records.items()}
+        self.separate, self._given = are_separate(self._records), given
+
+    def copy_to(self, policy: Policy, trained: Iterable[Policy]) -> None:
+        """Give a policy the weights and statistics of its match in this run.
+
+        What it shares with a policy that is `trained` already stays as it is.
+        """
+        record = self._match(policy)
+        plan = Carrying(self._folder, record, policy)
+        tensors = policy.network.state_dict(keep_vars=True)
+        taken = {key: each for key, each in tensors.items() if key in plan.taken}
+        self._require_one_source(policy, taken, record["state"]["weights"])
+        kept = {x for each in trained for x in each.network.state_dict(keep_vars=True).values()}
+        plan.carry_out([key for key, each in taken.items() if each in kept])
+
+    def _require_one_source(
+        self, policy: Policy, tensors: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> None:
+        for key, tensor in tensors.items():
+            first, values = self._given.setdefault(tensor, (policy.name, stored[key]))
+            if values is not stored[key] and not np.array_equal(values, stored[key]):
+                raise UsageError(
+                    f"start_from: the weights {key!r} of policies {first!r} and {policy.name!r} "
+                    "were trained apart, but are now one module. Give each a module of its own."
+                )
+
+    def _match(self, policy: Policy) -> Mapping[str, Any]:
+        names = [policy.name] if policy.name in self._records else self._records
+        fitting = [name for name in names if policy.takes(self._spaces[name])]
+        if not fitting:
+            raise UsageError(
+                f"{self._folder} has no policy for the {policy.spaces} of policy {policy.name!r}."
+                + " If it has a pointer, give pointer= again." * bool(policy.spaces.changing)
+            )
+        if len(fitting) > 1:
+            raise UsageError(
+                f"start_from: {self._folder} has no policy {policy.name!r}, and any of {fitting} "
+                "would fit. Give your policy the name of the one that it should start from."
+            )
+        return self._records[fitting[0]]

@@ -1,0 +1,78 @@
+"""Shortcuts for common sizes give what the general code gives."""
+
+import numpy as np
+import pytest
+import threadpoolctl
+import torch
+
+import everyturn as et
+from everyturn.core.models.actions import ILLEGAL
+from everyturn.core.models.distributions import log_sum_exp
+from everyturn.core.models.tanh import tanh_
+
+
+@pytest.mark.parametrize("rows", [1, 36, 37, 500])
+def test_log_sum_exp_equals_torchs_at_every_size(rows):
+    logits = np.random.default_rng(rows).normal(0, 50, (rows, 7)).astype(np.float32)
+    logits[:, 3] = ILLEGAL
+    expected = torch.logsumexp(torch.from_numpy(logits), 1)
+    np.testing.assert_allclose(log_sum_exp(logits), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_lone_environment_gives_the_rows_that_it_gives_among_several():
+    def batch(num_envs):
+        runner = et.Runner("CartPole-v1", lambda _, obs: int(obs[2] > 0), num_envs=num_envs)
+        return runner.sample(150).batch()
+
+    alone, among = batch(1), batch(3)
+    assert alone["terminateds"].sum() >= 2
+    place = {obs.tobytes(): row for row, obs in enumerate(among["obs"])}
+    rows = [place[obs.tobytes()] for obs in alone["obs"]]
+    for name in ("actions", "rewards", "new_obs", "terminateds", "truncateds", "t", "durations"):
+        assert alone[name].dtype == among[name].dtype
+        np.testing.assert_array_equal(alone[name], among[name][rows], name)
+
+
+@pytest.mark.parametrize("getter", ["get_observations", "get_infos", "get_actions", "get_rewards"])
+@pytest.mark.parametrize(("steps", "lookback"), [(1, 0), (1, 1), (3, 0), (3, 2), (3, 3)])
+def test_the_latest_item_equals_a_batch_of_it(getter, steps, lookback):
+    episode = et.SingleAgentEpisode(
+        observations=list(range(steps + 1)),
+        infos=[{"t": t} for t in range(steps + 1)],
+        actions=list(range(10, 10 + steps)),
+        rewards=list(range(20, 20 + steps)),
+        len_lookback_buffer=lookback,
+    )
+    get = getattr(episode, getter)
+    assert [get(-1)] == get([-1])
+
+
+@pytest.mark.parametrize("rows", [3, 1000])
+def test_tanh_has_torchs_values_and_two_derivatives_at_every_size(rows):
+    x = (3 * torch.randn(rows, 64, generator=torch.Generator().manual_seed(0))).requires_grad_()
+
+    def derivatives(function):
+        y = function(x.clone())
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return y, first, *torch.autograd.grad(first.sum(), x)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        found, transformed = derivatives(tanh_), torch.func.grad(lambda x: tanh_(x + 0).sum())(x)
+    finally:
+        torch.set_num_threads(threads)
+    assert ("NumPy" in found[0].grad_fn.name()) == (rows == 1000)
+    torch.testing.assert_close(found, derivatives(torch.tanh))
+    torch.testing.assert_close(transformed, found[1])
+
+
+def test_acting_in_numpy_keeps_to_the_threads_of_the_run():
+    def numpys():
+        pools = threadpoolctl.threadpool_info()
+        return {each["num_threads"] for each in pools if "numpy" in each["filepath"]}
+
+    during = []
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        et.Trainer("CartPole-v1", threads=1).train(8, lambda *_: during.append(numpys()))
+        assert (during, numpys()) == ([{1}], {2})
