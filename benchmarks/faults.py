@@ -81,10 +81,10 @@ def workers(kills=20):
     ) as trainer:
         metrics = trainer.train(512)
         for kill in range(kills):
-            seat = trainer._source._seats[kill % 2]
-            while seat.call:  # still starting
+            while trainer._source._posts[kill % 2].call:  # still starting
                 trainer.train(512)
-            ray.get(seat.place.actor.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
+            actor = trainer._source._pool.places[kill % 2].actor
+            ray.get(actor.__ray_call__.remote(die_within, rng.uniform(0.02, 0.3)))
             while metrics["restarts"] <= kill:
                 metrics = trainer.train(512)
     doubled = sum(count > 1 for count in seen.values())
@@ -126,7 +126,7 @@ def learners(runs=20):
         with et.Trainer("CartPole-v1", et.APPO(), seed=seed, **settings) as trainer:
             metrics = trainer.train(256)
             places = trainer._learners._group.places
-            actors = {"worker": trainer._source._seats[0].place.actor}
+            actors = {"worker": trainer._source._pool.places[0].actor}
             actors |= {f"learner {n}": x.actor for n, x in places.items()}
             killed[name := rng.choice(list(actors))] += 1
             ray.get(actors[name].__ray_call__.remote(die_within, rng.uniform(0.02, 0.4)))

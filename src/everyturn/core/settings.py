@@ -1,6 +1,7 @@
 """Frozen, validated settings, and the types of their fields."""
 
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, Self, TypeAlias, get_args
@@ -133,6 +134,19 @@ class Settings(BaseModel):
             f"{type(self).__name__} cannot set {name!r}, since settings are frozen. An algorithm "
             "keeps numbers in buffers of its network, and steps in its sampler."
         )
+
+    @classmethod
+    def _as_keywords_of(cls, function: Callable[..., Any]) -> inspect.Signature:
+        """The signature of `function`, with these settings in place of its `**settings`.
+
+        `help` and the completion in notebooks then show them.
+        """
+        *named, _ = inspect.signature(function).parameters.values()
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in cls()
+        ]
+        return inspect.Signature([*named, *keywords])
 
     def _as_if_given(self, names: Collection[str]) -> Self:
         """The same values, of which only `names` count as passed by the user."""

@@ -90,18 +90,6 @@ def annotated(rules: dict[str, int]):
     return rules
 
 
-def defaulted(config=None):
-    return {"size": 7} if config is None else config
-
-
-def passes_on(config=None):
-    return defaulted(config)["size"]
-
-
-def exact(config=None):
-    return config if type(config) is dict else "ignored"
-
-
 @pytest.mark.parametrize(
     ("make", "args", "got"),
     [
@@ -116,10 +104,10 @@ def exact(config=None):
         (Held, {"size": 2}, Held({"size": 2})),
         (of_rllib, {}, 0),
         (lambda config, **more: (config, more), {"size": 2}, ({"size": 2}, {})),
-        (lambda config=None, mode=None: config.get("size", 4), {}, 4),
+        (lambda config=None: config.get("size", 4), {}, 4),
         (with_mode, {"size": 2, "render_mode": "ansi"}, ({"size": 2}, "ansi")),
         (sole, {"config": {"size": 2}, "more": 3}, {"size": 2, "more": 3}),
-        (exact, {"size": 2}, {"size": 2}),
+        (annotated, {"rules": {"size": 2}}, {"size": 2}),
     ],
 )
 def test_a_config_holds_the_arguments(make, args, got):
@@ -129,14 +117,10 @@ def test_a_config_holds_the_arguments(make, args, got):
 @pytest.mark.parametrize(
     ("make", "args"),
     [
-        (sole, {"config": {"size": 2}}),
         (sole, {"config": "large.yaml"}),
         (sole, {"config": None}),
         (typed, {}),
-        (annotated, {"rules": {"size": 2}}),
         (lambda options=None: options, {}),
-        (defaulted, {}),
-        (passes_on, {}),
         (lambda config={"size": 7}: config, {}),
         (lambda config="small": config, {}),
         (lambda config=None, size=1: (config, size), {}),
@@ -154,7 +138,7 @@ def test_a_call_that_works_with_keywords_stays_as_it_is(make, args):
 
 def test_a_class_that_reads_an_index_later_gets_a_config_too(register):
     class Late(Toy):
-        def __init__(self, config=None, length=1):
+        def __init__(self, config, length=1):
             super().__init__(length=length, pay=lambda *_: self.paid())
             self.config = config
 
@@ -170,8 +154,12 @@ def test_a_misspelt_keyword_is_not_taken_for_a_config():
 
 
 def test_an_error_of_the_constructor_is_shown():
-    with pytest.raises(KeyError, match="size"):
-        et.Runner(lambda config=None: Toy(length=config["size"]))
+    def make(config=None):
+        return Toy(length=3 if config is None else config["size"])
+
+    with pytest.raises(KeyError, match=r"(?s)size.*env_args={'config': None}"):
+        et.Runner(make)
+    et.Runner(make, env_args={"config": None}).close()
 
 
 def test_a_config_that_fails_for_one_copy_is_not_replaced_by_none():
@@ -202,9 +190,9 @@ def test_copies_with_other_actions_are_refused():
 
 
 def test_a_render_mode_leaves_the_default_config():
-    def make(config=None):
+    def make(config={"gravity": 7}):  # noqa: B006
         env = CartPoleEnv()
-        env.gravity = 7 if config is None else config.get("gravity", 1)
+        env.gravity = config.get("gravity", 1)
         return env
 
     env = factory_of(make, {"render_mode": "rgb_array"})()

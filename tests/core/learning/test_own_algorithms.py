@@ -370,7 +370,7 @@ def test_the_live_policy_is_picked_by_name():
 def test_the_trainers_signature_has_each_setting_with_its_default():
     keywords = list(inspect.signature(et.Trainer).parameters.values())[2:]
     assert {each.name: each.default for each in keywords} == dict(RunSettings())
-    assert all(each.kind is each.KEYWORD_ONLY and each.annotation for each in keywords)
+    assert all(each.kind is each.KEYWORD_ONLY for each in keywords)
 
 
 def test_an_export_never_replaces_a_file_of_a_run(tmp_path):

@@ -186,7 +186,7 @@ def test_an_unknown_environment_gets_the_nearest_names(env, message):
         et.Runner(env)
 
 
-def test_a_module_before_an_id_must_be_the_one_that_registers_it(tmp_path, monkeypatch):
+def test_a_class_that_a_module_lacks_is_not_taken_for_an_id(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(gymnasium.registry, "CartPole-v0", gymnasium.registry["CartPole-v0"])
     (tmp_path / "short_poles.py").write_text(
@@ -198,9 +198,8 @@ def test_a_module_before_an_id_must_be_the_one_that_registers_it(tmp_path, monke
         for name in ("ShortPole-v0", "CartPole-v0"):
             batch = et.Runner(f"short_poles:{name}").sample(4).batch()
             assert batch["t"].tolist() == [0, 1, 0, 1]
-    for name in ("CartPole-v1", "Acrobot"):
-        with pytest.raises(et.UsageError, match=f"'short_poles' neither .* write {name} alone"):
-            et.Runner(f"short_poles:{name}")
+    with pytest.raises(et.UsageError, match=r"has no 'Acrobot'.* short_poles:Acrobot-v1"):
+        et.Runner("short_poles:Acrobot")
     assert et.Runner("gymnasium:CartPole-v1").sample(1).env_steps == 1
 
 

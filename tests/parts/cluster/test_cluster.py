@@ -106,7 +106,7 @@ class TestOnOneNode:
             with pytest.raises(et.UsageError, match="no method 'rise_level'"):
                 trainer.call_envs("rise_level")
             assert trainer.train(32)["info"] == {"elsewhere": 1, "level": 2}
-            ray.kill(trainer._source._seats[0].place.actor)
+            ray.kill(trainer._source._pool.places[0].actor)
             assert trainer.call_envs("raise_level", 1) == [3, 3]
             assert trainer.train(32)["restarts"] == 1
 
@@ -194,14 +194,14 @@ class TestOnOneNode:
             def look(worker):
                 states = {
                     step: each["policy"].get_state()
-                    for step, each in worker._policy_set.matches._actors.items()
+                    for step, each in worker._guest._policy_set.matches._actors.items()
                 }
                 return {
                     step: hashlib.sha256(b"".join(map(bytes, each["weights"].values()))).digest()
                     for step, each in states.items()
                 }
 
-            theirs = ray.get(trainer._source._seats[0].place.actor.__ray_call__.remote(look))
+            theirs = ray.get(trainer._source._pool.places[0].actor.__ray_call__.remote(look))
         assert len(theirs) >= 3
         assert theirs.items() <= hashes.items()
         assert len(set(hashes.values())) == 9

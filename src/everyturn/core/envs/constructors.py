@@ -1,8 +1,5 @@
 """Calls an environment's constructor: with keywords, or with one config as RLlib does."""
 
-import contextlib
-import dis
-import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -71,38 +68,29 @@ def construct(
     takes_any = satisfied and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     keywords = {key: each for key, each in args.items() if key in parameters or takes_any}
     rest = {key: each for key, each in args.items() if key not in keywords}
-    code = _constructor_code(creator)
-
-    def with_config() -> Any:
-        config = copied(given | rest)  # it may change that
-        if not re.search(rf"type {first.name} (\w*CALL )+dict", code):  # type(config) is dict
-            config = EnvConfig(config)
-            vars(config).update(indices._asdict())
-        return _rendering(call(**keywords | {first.name: config}), rest)
-
-    tests_none = re.search(rf"\b{first.name} (None IS_OP|\w+_NONE)", code)
-    if satisfied and [*rest] == ["render_mode"] and (tests_none or first.default) and not given:
-        # A video must show the environment that its default config makes.
-        return _rendering(construct(creator, keywords, indices, call), rest)
-    if rest or not satisfied:
-        return with_config()
-    # Keywords alone would do. They come first wherever a config could mean something else.
-    is_dict = first.annotation in (first.empty, Any) or _DICT_TYPE.search(str(first.annotation))
-    alone = is_dict and len(parameters) == 1 and not args
-    calls: list[Callable[[], Any]] = [functools.partial(call, **args), with_config]
-    replaceable = first.name in args or not first.default
-    expects = "EnvContext" in str(first.annotation) or _reads_indices(creator)
-    if replaceable and (expects or (alone and not tests_none)):
-        calls.reverse()
+    unasked = first.name not in args and rest.keys() <= {"render_mode"}
+    if unasked and _keeps_default(first, len(parameters)):  # in a video too
+        return _rendering(call(**keywords), rest)
+    config = EnvConfig(copied(given | rest))  # the environment may change it
+    vars(config).update(indices._asdict())
     try:
-        return calls[0]()
+        return _rendering(call(**keywords | {first.name: config}), rest)
     except Exception as error:
-        lacks_key = isinstance(error, KeyError) and isinstance(next(iter(error.args), 0), str)
-        if expects and calls[0] is with_config and not lacks_key:
-            raise  # it may fail for this copy alone, which must not become another environment
-        with contextlib.suppress(Exception):
-            return calls[1]()
+        if first.default is None and not config:
+            error.add_note(
+                f"{first.name} was an empty dict. To leave it at its default, give "
+                f"env_args={{{first.name!r}: None}}."
+            )
         raise
+
+
+def _keeps_default(config: inspect.Parameter, parameters: int) -> bool:
+    """Whether an empty config is left out. RLlib's `(config=None)` expects one all the same."""
+    if config.default is config.empty or "EnvContext" in str(config.annotation):
+        return False
+    untyped = config.annotation in (config.empty, Any, "Any")
+    is_dict = untyped or _DICT_TYPE.search(str(config.annotation))
+    return bool(config.default) or parameters > 1 or not is_dict
 
 
 def _rendering(env: Any, config: Mapping[str, Any]) -> Any:
@@ -110,25 +98,3 @@ def _rendering(env: Any, config: Mapping[str, Any]) -> Any:
     if "render_mode" in config and getattr(env, "render_mode", "") is None:
         getattr(env, "unwrapped", env).render_mode = config["render_mode"]
     return env
-
-
-def _functions(creator: Callable[..., Any]) -> list[Any]:
-    """A function itself, or the methods of a class and its bases."""
-    creator = creator.func if isinstance(creator, functools.partial) else creator
-    found = [each for base in getattr(creator, "__mro__", ()) for each in vars(base).values()]
-    return [inspect.unwrap(each) for each in found or [creator] if inspect.isfunction(each)]
-
-
-def _reads_indices(creator: Callable[..., Any]) -> bool:
-    codes = [each.__code__ for each in _functions(creator)]
-    return any({"worker_index", "vector_index"} & {*x.co_names, *x.co_consts} for x in codes)
-
-
-def _constructor_code(creator: Callable[..., Any]) -> str:
-    """Its bytecode as words. Unlike its source, that is at hand in every process."""
-    return " ".join(
-        str(step.argval) if step.opname.startswith("LOAD") else step.opname
-        for each in _functions(creator)
-        if each.__name__ == "__init__" or not isinstance(creator, type)
-        for step in dis.get_instructions(each)
-    )

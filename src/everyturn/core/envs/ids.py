@@ -5,10 +5,8 @@ import copy
 import dataclasses
 import functools
 import importlib
-import inspect
 import re
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
@@ -36,7 +34,6 @@ _REGISTRARS = {
 }
 # Gymnasium's own families that need an extra, by their entry points.
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
-_REGISTERED_BY: dict[str, set[str]] = {}
 _GAMES = {"connect_four": "ConnectFour"}
 
 
@@ -162,7 +159,7 @@ def _from_module(module: str, name: str) -> EnvSource:
     own: list[str] = []
     if module:
         try:
-            imported, registered = _imported(module)
+            imported = importlib.import_module(module)
         except (ModuleNotFoundError, TypeError) as error:
             hint = suggest(module, [*_LIBRARIES, *_REGISTRARS], listed=False)
             raise UsageError(
@@ -171,12 +168,11 @@ def _from_module(module: str, name: str) -> EnvSource:
         if callable(getattr(imported, name, None)):
             return getattr(imported, name)
         own = [key for key, value in vars(imported).items() if callable(value)]
-        ids = _ids_called(name)
-        borrowed = ids and all(_comes_with_gymnasium(each) for each in ids)
-        if borrowed and registered.isdisjoint(ids) and module.partition(".")[0] != "gymnasium":
+        if name not in gymnasium.registry and (ids := _ids_called(name)):
+            # It reads like a class that the module lacks, and the id may be anyone's.
             raise UnknownEnvError(
-                f"The module {module!r} neither has nor registers {name!r}. For Gymnasium's own "
-                f"environment, write {name} alone. For the module's, give a function that makes it."
+                f"The module {module!r} has no {name!r}. If you mean a Gymnasium id, give its "
+                f"version, as in {module}:{ids[-1]}."
             )
     if not _ids_called(name):
         with contextlib.suppress(ImportError):  # ids such as Pong-v4 have no common beginning
@@ -194,22 +190,6 @@ def _from_module(module: str, name: str) -> EnvSource:
 def _ids_called(name: str) -> list[str]:
     """The registered ids that `name` stands for, with or without its version."""
     return [each for each in gymnasium.registry if name in (each, each.rpartition("-v")[0])]
-
-
-def _imported(module: str) -> tuple[ModuleType, set[str]]:
-    """The module, and the ids that were seen to be registered by importing it."""
-    before = dict(gymnasium.registry)
-    imported = importlib.import_module(module)
-    ids = _REGISTERED_BY.setdefault(module, set())
-    ids.update(key for key, spec in gymnasium.registry.items() if spec is not before.get(key))
-    return imported, ids
-
-
-def _comes_with_gymnasium(env_id: str) -> bool:
-    """The registry does not say who added an id, and a user's id may use Gymnasium's classes."""
-    entry_point = str(gymnasium.registry[env_id].entry_point)
-    source = inspect.getsource(gymnasium.envs) if entry_point.startswith("gymnasium.") else ""
-    return f'"{env_id}"' in source
 
 
 def _pettingzoo(name: str) -> Callable[..., Any]:

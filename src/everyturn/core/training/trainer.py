@@ -4,25 +4,20 @@ import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, Self
 
 import numpy as np
-import torch
 
 from everyturn.core import seams
-from everyturn.core.collecting.hooks import Hook
 from everyturn.core.collecting.source import Source
 from everyturn.core.envs.atari import default_views
 from everyturn.core.envs.ids import EnvSource, factory_of, indexed
 from everyturn.core.envs.making import require_size
 from everyturn.core.envs.methods import MethodCall
-from everyturn.core.experience.rules import LATE_REWARDS
-from everyturn.core.experience.views import View
 from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.policies.matches import logged
-from everyturn.core.policies.matchmaker import Matchmaker
 from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.storage.checkpoints import damage_reported
 from everyturn.core.storage.files import FilePath
@@ -42,23 +37,6 @@ from everyturn.core.training.stored_weights import require_known_policies
 from everyturn.errors import UsageError, noted, suggest, whole_number
 
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
-_Init = TypeVar("_Init", bound=Callable[..., None])
-_Views = Mapping[str, View | Mapping[str, Any]]
-_Teams = Sequence[Iterable[Any]] | Mapping[Any, Iterable[Any]] | Callable[[Any], str | int]
-_Parts = str | int | Sequence[str | int] | Mapping[str, Any]  # or True
-_Names = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-
-
-def _validating(init: _Init) -> _Init:
-    """Validates the keywords as they were given, since a setting may need another to be named."""
-
-    @functools.wraps(init)
-    def validated(self: "Trainer", /, *arguments: Any, **keywords: Any) -> None:
-        named = {name: keywords.pop(name) for name in ("env", "algorithm") if name in keywords}
-        self._settings = RunSettings(**keywords)
-        init(self, *arguments, **named)
-
-    return cast(_Init, validated)
 
 
 class Trainer:
@@ -68,72 +46,20 @@ class Trainer:
     agents, or a dict by policy name of algorithms and frozen policies. A frozen policy is "random",
     a run folder, a loaded policy or a function `(agent_id, obs) -> action`.
 
-    The other arguments are the trainer's [settings](settings.md#trainer), as typed keywords. A
-    trainer is a context manager, and closes when its `with` block ends.
+    The other arguments are the trainer's [settings](settings.md#trainer). A trainer is
+    a context manager, and closes when its `with` block ends.
     """
 
-    _settings: RunSettings
-
-    @_validating
     def __init__(
         self,
         env: EnvSource | None,
         algorithm: Algorithm | Mapping[str, Any] | str = "ppo",
-        *,
-        env_args: Mapping[str, Any] = {},
-        num_envs: int | None = None,
-        seed: int = 0,
-        late_rewards: bool | int = LATE_REWARDS,
-        processes: int = 0,
-        hooks: Hook | Sequence[Hook] = (),
-        assign: Mapping[Any, str] | Callable[[Any], str] | None = None,
-        teams: _Teams | Literal["all"] | None = None,
-        league: Matchmaker | Mapping[str, Any] | bool | None = None,
-        model: Callable[..., Any] | Mapping[str, Any] | None = None,
-        views: _Views | None = None,
-        env_to_module: Any = None,
-        module_to_env: Any = None,
-        learner: Any = None,
-        drop_obs: _Names | None = None,
-        observe_id: bool | Mapping[str, bool] = False,
-        ordered_obs: _Parts | None = None,
-        pointer: str | bool | Mapping[Any, Any] | None = None,
-        action_order: _Parts | None = None,
-        without_connectors: _Names | None = None,
-        stochastic: bool | Mapping[str, bool | None] | None = None,
-        dataset: FilePath | None = None,
-        start_from: FilePath | Mapping[str, FilePath] | None = None,
-        device: str | torch.device = "cpu",
-        compile: bool | None = None,
-        threads: int | None = None,
-        out: FilePath | None = None,
-        overwrite: bool = False,
-        checkpoint_seconds: float = 30.0,
-        save_buffer: bool = True,
-        report_every: int = 2048,
-        eval_every: int | None = None,
-        eval_episodes: int = 100,
-        eval_opponent: FilePath | None = None,
-        eval_simulations: int | None = None,
-        eval_env: EnvSource | None = None,
-        eval_env_args: Mapping[str, Any] = {},
-        eval_seed: int | None = None,
-        best_by: str | None = None,
-        stop_at: float | None = None,
-        tensorboard: bool = False,
-        workers: int = 0,
-        overlap: bool | None = None,
-        max_lag: int = 0,
-        worker_timeout: float = 300.0,
-        worker_resources: Mapping[str, float] = {},
-        learners: int = 0,
-        learner_timeout: float = 600.0,
-        learner_resources: Mapping[str, float] = {},
-        placement_timeout: float = 30.0,
-        max_restarts: int = 3,
-        ray_address: str | None = None,
+        **settings: Any,
     ) -> None:
-        self._open(env, algorithm, self._settings, self._settings.model_fields_set)
+        chosen = RunSettings(**settings)
+        self._open(env, algorithm, chosen, chosen.model_fields_set)
+
+    __init__.__signature__ = RunSettings._as_keywords_of(__init__)  # type: ignore[attr-defined]
 
     @classmethod
     def load(cls, folder: FilePath, *, forget_calls: bool = False, **settings: Any) -> Self:
@@ -167,7 +93,7 @@ class Trainer:
         given: Collection[str],
         loaded: LoadedCheckpoint | None = None,
     ) -> None:
-        """`given` names the settings that the user chose now. An `loaded` has stored the others."""
+        """`given` names the settings that the user chose now. `loaded` has stored the others."""
         self._policy_set = policy_set = TrainingSet(algorithm, settings, usable(settings, given))
         self._offline = bool(runs.offline_name(policy_set))
         runs.check(env, policy_set, settings)

@@ -1,66 +1,44 @@
 """The Ray actors of the learners, which are asked together and replaced when they fail."""
 
-import sys
-import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
-
-import cloudpickle
 
 from everyturn.core.training.cluster_settings import START_SECONDS, ClusterSettings
 from everyturn.errors import UsageError
-from everyturn.parts.cluster.session import Place, await_room, connected, ray, require_room
-
-
-class Host:
-    """It makes its guest in `start`, so that an error there reaches the caller as it is."""
-
-    def start(self, paths: list[str], make: bytes, rank: int) -> None:
-        sys.path += [path for path in paths if path not in sys.path]
-        self._guest = cloudpickle.loads(make)(rank)
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._guest, method)(*arguments)
-
-
-_RemoteHost = ray.remote(Host)
+from everyturn.parts.cluster.pool import Pool, require_room
+from everyturn.parts.cluster.session import ray
 
 
 class GroupError(Exception):
     """A learner died or hung, or they lost touch. The text says which, and why."""
 
 
-class Group:
+class Group(Pool):
     """Each actor holds `make(rank)`. One that failed is missing from `places` until `fill`."""
 
     def __init__(
         self, make: Callable[[int], Any], settings: ClusterSettings, needs: Mapping[str, float]
     ) -> None:
-        """`needs` are the resources of one actor."""
-        self._make, self._settings, self._needs = cloudpickle.dumps(make), settings, needs
-        self.places: dict[int, Place] = {}
+        super().__init__("learner", make, needs, settings)
         self._causes: list[str] = []  # of the failures that `require_all` has yet to report
-        with ExitStack() as stack:
-            stack.enter_context(connected(settings.ray_address, settings._cpus()))
+        try:
             require_room(settings, needs)
-            stack.callback(self._dismiss)
-            self._stack = stack.pop_all()
+        except BaseException:
+            self.close()
+            raise
 
     def fill(self) -> None:
         """Start the actors that are missing."""
-        settings = self._settings
-        vacant = [rank for rank in range(settings.learners) if rank not in self.places]
+        vacant = [rank for rank in range(self._settings.learners) if rank not in self.places]
         try:
             for rank in vacant:
-                self.places[rank] = Place(_RemoteHost, self._needs, "learner")
-            new = {rank: self.places[rank] for rank in vacant}
-            await_room([*new.values()], len(new), settings.placement_timeout)
-            calls = {x: new[x].actor.start.remote(sys.path, self._make, x) for x in new}
-            self._answers(calls, max(settings.learner_timeout, START_SECONDS))
+                self.reserve(rank)
+            self.await_room(vacant, len(vacant))
+            calls = {rank: self.start(rank, rank) for rank in vacant}
+            self._answers(calls, max(self._settings.learner_timeout, START_SECONDS))
         except BaseException:
-            for rank in self.places.keys() & vacant:
-                self.places.pop(rank).vacate()
+            for rank in vacant:
+                self.vacate(rank)
             raise
         self.require_all()
 
@@ -70,7 +48,7 @@ class Group:
 
     def ask_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         calls = {
-            rank: self.places[rank].actor.call.remote(method, *arguments[rank])
+            rank: self.call(rank, method, *arguments[rank])
             for rank in sorted(arguments.keys() & self.places.keys())
         }
         return self._answers(calls, self._settings.learner_timeout)
@@ -100,9 +78,9 @@ class Group:
         return found
 
     def _lose(self, rank: int, cause: str) -> None:
-        self.places.pop(rank).vacate()
+        self.vacate(rank)
         self._causes.append(f"learner {rank} was lost: {cause}")
-        warnings.warn(f"Learner {rank} is being replaced: {cause:.200}", stacklevel=2)
+        self.warn_of_replacing(rank, cause)
 
     def require_all(self, *complaints: str | None) -> None:
         """Raise if an actor failed since the last call, or if one has a complaint."""
@@ -110,10 +88,3 @@ class Group:
         causes += [f"the learners lost touch: {each}" for each in complaints if each]
         if causes:
             raise GroupError(causes[0])
-
-    def _dismiss(self) -> None:
-        for place in self.places.values() if ray.is_initialized() else ():
-            place.vacate()
-
-    def close(self) -> None:
-        self._stack.close()

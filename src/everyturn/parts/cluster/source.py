@@ -1,11 +1,10 @@
 """Rounds of rollouts from Ray workers, which are replaced when they fail."""
 
-import sys
+import functools
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -19,20 +18,19 @@ from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.training.cluster_settings import START_SECONDS, ClusterSettings
 from everyturn.errors import UsageError
 from everyturn.parts.cluster.plans import plan_for
-from everyturn.parts.cluster.session import Place, await_room, connected, ray
+from everyturn.parts.cluster.pool import Pool
+from everyturn.parts.cluster.session import ray
 from everyturn.parts.cluster.worker import Worker, packed, unpacked
 
-_RemoteWorker = ray.remote(Worker)
 _FOREVER = float("inf")
 
 
 @dataclass
-class _WorkerPlace:
+class _Post:
     """One worker at a time. `call` is the method that it is running, or "wait" for room."""
 
     number: int
     starts: int = 0  # how many workers have had it
-    place: Any = None
     call: str | None = None
     ref: Any = None
     rollout: Any = None  # a second result of the call, which only the learners fetch
@@ -40,6 +38,9 @@ class _WorkerPlace:
     version: int = 0  # of the weights that it samples with
     steps: int = 0  # that it was asked for
     failures: int = 0  # in a row
+
+    def expect(self, call: str, seconds: float) -> None:
+        self.call, self.deadline = call, time.monotonic() + seconds
 
 
 class ClusterSource(Source):
@@ -53,39 +54,28 @@ class ClusterSource(Source):
         """`envs` is the number of environments in each worker."""
         settings = cast(ClusterSettings, policy_set.settings)
         self._policy_set, self._settings = policy_set, settings
-        self._plan = plan_for(factory, policy_set)
+        make = functools.partial(Worker, plan_for(factory, policy_set))
         self._calls: list[Callable[[], MethodCall]] = []  # which a replacement makes too
         self._envs, self.size = envs, envs * settings.workers
-        self._seats, self._entropy = [*map(_WorkerPlace, range(settings.workers))], seed.entropy
+        self._posts, self._entropy = [*map(_Post, range(settings.workers))], seed.entropy
         self._awaited = False  # whether the trainer is waiting for a round, which may hang
         self._version, self._snapshots = 0, dict[int, Any]()
         self._faults = Counter(restarts=0, lost_steps=0)
         self._running, self._abandoned = dict[int, list[str]](), list[str]()  # episodes' ids
-        with ExitStack() as stack:
-            stack.enter_context(connected(settings.ray_address, settings._cpus()))
-            stack.callback(self._dismiss)
-            for seat in self._seats:
-                self._hire(seat)
-            self._await_room(self._seats, everyone=True)
-            while starting := [seat for seat in self._seats if seat.call]:
+        self._pool = Pool("worker", make, {"CPU": 1.0} | settings.worker_resources, settings)
+        try:
+            for post in self._posts:
+                self._hire(post)
+            self._pool.await_room(range(settings.workers), settings.workers)
+            while starting := [post for post in self._posts if post.call]:
                 self._collect(starting)
-            self._stack = stack.pop_all()
+        except BaseException:
+            self.close()
+            raise
 
-    def _hire(self, seat: _WorkerPlace) -> None:
-        seat.place = Place(_RemoteWorker, {"CPU": 1.0} | self._settings.worker_resources, "worker")
-        seat.call, seat.ref, seat.deadline = "wait", seat.place.reserved, _FOREVER
-
-    def _ask(self, seat: _WorkerPlace, call: str, seconds: float, *arguments: Any) -> None:
-        seat.call, seat.deadline = call, time.monotonic() + seconds
-        method = getattr(seat.place.actor, call)
-        if call == "sample" and self._settings.learners:
-            seat.ref, seat.rollout = method.options(num_returns=2).remote(*arguments)
-        else:
-            seat.ref = method.remote(*arguments)
-
-    def _await_room(self, seats: list[_WorkerPlace], everyone: bool) -> None:
-        places = [seat.place for seat in seats]
-        await_room(places, len(seats) if everyone else 1, self._settings.placement_timeout)
+    def _hire(self, post: _Post) -> None:
+        post.expect("wait", _FOREVER)
+        post.ref = self._pool.reserve(post.number)
 
     def begin(self, ticks: int, wanted: int) -> None:
         self._version += 1
@@ -95,13 +85,17 @@ class ClusterSource(Source):
     def _hand_out(self, taken: int) -> None:
         """Ask the idle workers for what the round lacks. It has `taken` steps so far."""
         (ticks, wanted, state), settings, lag = self._round, self._settings, self._settings.max_lag
-        for seat in self._seats:
-            busy = sum(each.steps for each in self._seats if each.call == "sample")
-            again = seat.version == self._version
-            if not seat.call and (not again or lag) and (taken + busy < wanted or not lag):
-                seat.version, seat.steps = self._version, ticks * self._envs
-                order = ticks, state, self._snapshots, bool(settings.learners)
-                self._ask(seat, "sample", settings.worker_timeout, *order)
+        for post in self._posts:
+            busy = sum(each.steps for each in self._posts if each.call == "sample")
+            again = post.version == self._version
+            if not post.call and (not again or lag) and (taken + busy < wanted or not lag):
+                post.version, post.steps = self._version, ticks * self._envs
+                post.expect("sample", settings.worker_timeout)
+                apart = bool(settings.learners)
+                found = self._pool.call(
+                    post.number, "sample", ticks, state, self._snapshots, apart, results=1 + apart
+                )
+                post.ref, post.rollout = found if apart else (found, None)
 
     def finish(self) -> list[Rollout]:
         """A round has one rollout per worker. With a lag, they come from whoever is quickest."""
@@ -109,38 +103,38 @@ class ClusterSource(Source):
         self._awaited = True
         while True:
             self._hand_out(taken := sum(rollout.env_steps for _, rollout in found))
-            sampling = [seat for seat in self._seats if seat.call == "sample"]
-            if len(found) >= len(self._seats) and taken < wanted:
-                sampling = [seat for seat in sampling if self._version - seat.version >= lag]
+            sampling = [post for post in self._posts if post.call == "sample"]
+            if len(found) >= len(self._posts) and taken < wanted:
+                sampling = [post for post in sampling if self._version - post.version >= lag]
             if found and not sampling:
                 self._awaited = False
                 return [rollout for _, rollout in sorted(found, key=lambda pair: pair[0])]
-            if all(seat.call == "wait" for seat in self._seats):
-                self._await_room(self._seats, everyone=False)
+            if all(post.call == "wait" for post in self._posts):
+                self._pool.await_room(range(len(self._posts)), 1)
             found += self._collect(
-                sampling + [s for s in self._seats if s.call in ("wait", "start")]
+                sampling + [s for s in self._posts if s.call in ("wait", "start")]
             )
 
     def call(self, method: MethodCall) -> list[Any]:
-        return [each for seat in self._seats for each in self._answers(seat, method)]
+        return [each for post in self._posts for each in self._answers(post, method)]
 
     def remember(self, read: Callable[[], MethodCall]) -> None:
         self._calls.append(read)
 
-    def _answers(self, seat: _WorkerPlace, method: MethodCall) -> list[Any]:
+    def _answers(self, post: _Post, method: MethodCall) -> list[Any]:
         """A worker that is sampling answers after that."""
         while True:
-            while seat.call in ("wait", "start"):
-                if seat.call == "wait":
-                    self._await_room([seat], everyone=True)
-                self._collect([seat])
+            while post.call in ("wait", "start"):
+                if post.call == "wait":
+                    self._pool.await_room([post.number], 1)
+                self._collect([post])
             seconds = 2 * self._settings.worker_timeout
             try:
-                return list(ray.get(seat.place.actor.call.remote(method), timeout=seconds))
+                return list(ray.get(self._pool.call(post.number, "call", method), timeout=seconds))
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from error
             except ray.exceptions.RayError as error:
-                self._replace(seat, str(error))
+                self._replace(post, str(error))
 
     def _publish(self) -> Any:
         """Put the weights in Ray's store once per version, and each snapshot once."""
@@ -153,64 +147,61 @@ class ClusterSource(Source):
         records = {name: record_of(policy) for name, policy in policy_set.policies.items()}
         return ray.put(packed({"policies": records, "league": league}))
 
-    def _collect(self, seats: list[_WorkerPlace]) -> list[tuple[int, Rollout]]:
-        """Wait a moment for the calls of `seats`, and deal with those that ended or are overdue."""
-        refs = [seat.ref for seat in seats]
+    def _collect(self, posts: list[_Post]) -> list[tuple[int, Rollout]]:
+        """Wait a moment for the calls of `posts`, and deal with those that ended or are overdue."""
+        refs = [post.ref for post in posts]
         ray.wait(refs, timeout=0.25)
         ready, found = ray.wait(refs, num_returns=len(refs), timeout=0)[0], []
-        for seat in seats:
-            if seat.ref not in ready:
-                if time.monotonic() > seat.deadline:
+        for post in posts:
+            if post.ref not in ready:
+                if time.monotonic() > post.deadline:
                     self._replace(
-                        seat,
+                        post,
                         "it gave no answer in time "
                         f"(worker_timeout={self._settings.worker_timeout:g})",
                     )
                 continue
             try:
-                result = ray.get(seat.ref, timeout=self._settings.worker_timeout)
+                result = ray.get(post.ref, timeout=self._settings.worker_timeout)
             except ray.exceptions.RayError as error:
                 if isinstance(cause := getattr(error, "cause", None), UsageError):
-                    raise type(cause)(f"Worker {seat.number}: {cause}") from None
-                self._replace(seat, getattr(error, "traceback_str", None) or str(error))
+                    raise type(cause)(f"Worker {post.number}: {cause}") from None
+                self._replace(post, getattr(error, "traceback_str", None) or str(error))
                 continue
-            call, seat.call = seat.call, None
+            call, post.call = post.call, None
             if call == "wait":
-                seconds = max(self._settings.worker_timeout, START_SECONDS)
+                post.expect("start", max(self._settings.worker_timeout, START_SECONDS))
                 # The first has the seed of a trainer that samples by itself, and so the same steps.
-                key, seat.starts = (seat.number, seat.starts), seat.starts + 1
+                key, post.starts = (post.number, post.starts), post.starts + 1
                 seed = np.random.SeedSequence(self._entropy, spawn_key=key * any(key))
-                facts = sys.path, self._plan, seed, seat.number, [read() for read in self._calls]
-                self._ask(seat, "start", seconds, *facts)
+                calls = [read() for read in self._calls]
+                post.ref = self._pool.start(post.number, seed, post.number, calls)
             elif call == "sample":
-                seat.failures = 0
+                post.failures = 0
                 if self._settings.learners:
-                    result[0].reference, seat.rollout = seat.rollout, None
-                found.append((seat.number, result[0]))
-                self._running[seat.number] = list(result[0]._clocks_after)
+                    result[0].reference, post.rollout = post.rollout, None
+                found.append((post.number, result[0]))
+                self._running[post.number] = list(result[0]._clocks_after)
                 for name, record in unpacked(result[1]).items():
                     if name not in self._policy_set.policies:
                         self._policy_set.build(name, spaces_in(record), trial_input_in(record))
         return found
 
-    def _replace(self, seat: _WorkerPlace, cause: str) -> None:
+    def _replace(self, post: _Post, cause: str) -> None:
         """What it sampled in earlier rounds ends at a cut, so its episodes count as truncated."""
-        seat.place.vacate()
-        self._faults["lost_steps"] += seat.steps * (seat.call == "sample")
-        self._abandoned += self._running.pop(seat.number, [])
-        seat.failures, seat.version = seat.failures + 1, 0
-        if seat.failures > self._settings.max_restarts:
+        self._pool.vacate(post.number)
+        self._faults["lost_steps"] += post.steps * (post.call == "sample")
+        self._abandoned += self._running.pop(post.number, [])
+        post.failures, post.version = post.failures + 1, 0
+        if post.failures > self._settings.max_restarts:
             last = cause if cause.startswith("it ") else f"with this error:\n{cause}"
             raise UsageError(
-                f"Worker {seat.number} failed {seat.failures} times in a row, so the run stops. "
+                f"Worker {post.number} failed {post.failures} times in a row, so the run stops. "
                 f"The last time, {last}"
             )
         self._faults["restarts"] += 1
-        warnings.warn(
-            f"Worker {seat.number} is being replaced: {cause.strip().splitlines()[-1]}",
-            stacklevel=2,
-        )
-        self._hire(seat)
+        self._pool.warn_of_replacing(post.number, cause.strip().splitlines()[-1])
+        self._hire(post)
 
     def faults(self) -> dict[str, int]:
         counts, self._faults = dict(self._faults), Counter()
@@ -220,13 +211,10 @@ class ClusterSource(Source):
         episodes, self._abandoned = self._abandoned, []
         return episodes
 
-    def _dismiss(self) -> None:
-        hired = [seat for seat in self._seats if seat.place and ray.is_initialized()]
-        sound = (None,) if self._awaited else (None, "sample")
-        if closing := [seat.place.actor.close.remote() for seat in hired if seat.call in sound]:
-            ray.wait(closing, num_returns=len(closing), timeout=5)
-        for seat in hired:
-            seat.place.vacate()
-
     def close(self) -> None:
-        self._stack.close()
+        sound = (None,) if self._awaited else (None, "sample")
+        hired = [x for x in self._pool.places if ray.is_initialized()]
+        with closing(self._pool):
+            calls = [self._pool.call(x, "close") for x in hired if self._posts[x].call in sound]
+            if calls:
+                ray.wait(calls, num_returns=len(calls), timeout=5)

@@ -1,6 +1,5 @@
-"""The Ray actor: one collector, with its own copy of the policies."""
+"""A worker: one collector, with its own copy of the policies."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,8 +24,7 @@ def unpacked(message: tuple[Any, dict[str, Any]]) -> Any:
 
 
 class Worker:
-    def start(self, paths: list[str], plan: bytes, seed: Any, number: int, calls: Any) -> None:
-        sys.path += [path for path in paths if path not in sys.path]
+    def __init__(self, plan: bytes, seed: Any, number: int, calls: Any) -> None:
         torch.set_num_threads(1)
         factory, self._policy_set = built_from(plan, "worker")
         with imports_reported("worker"):
@@ -41,7 +39,7 @@ class Worker:
     def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any], apart: bool) -> Any:
         """A rollout, and the records of any policies that the trainer does not know yet.
 
-        With `apart`, those come with a receipt, and the rollout is a second result.
+        With `apart`, those come with a summary, and the rollout is a second result.
         """
         policy_set, state = self._policy_set, unpacked(message)
         policy_set.adopt(state["policies"])
