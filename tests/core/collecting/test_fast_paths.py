@@ -8,7 +8,6 @@ import torch
 import everyturn as et
 from everyturn.core.models.actions import ILLEGAL
 from everyturn.core.models.distributions import log_sum_exp
-from everyturn.core.models.tanh import tanh_
 
 
 @pytest.mark.parametrize("rows", [1, 36, 37, 500])
@@ -45,26 +44,6 @@ def test_the_latest_item_equals_a_batch_of_it(getter, steps, lookback):
     )
     get = getattr(episode, getter)
     assert [get(-1)] == get([-1])
-
-
-@pytest.mark.parametrize("rows", [3, 1000])
-def test_tanh_has_torchs_values_and_two_derivatives_at_every_size(rows):
-    x = (3 * torch.randn(rows, 64, generator=torch.Generator().manual_seed(0))).requires_grad_()
-
-    def derivatives(function):
-        y = function(x.clone())
-        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-        return y, first, *torch.autograd.grad(first.sum(), x)
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        found, transformed = derivatives(tanh_), torch.func.grad(lambda x: tanh_(x + 0).sum())(x)
-    finally:
-        torch.set_num_threads(threads)
-    assert ("NumPy" in found[0].grad_fn.name()) == (rows == 1000)
-    torch.testing.assert_close(found, derivatives(torch.tanh))
-    torch.testing.assert_close(transformed, found[1])
 
 
 def test_acting_in_numpy_keeps_to_the_threads_of_the_run():

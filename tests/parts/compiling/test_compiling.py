@@ -20,24 +20,19 @@ def whole_numbers(*shape):
 @pytest.mark.slow
 def test_compiled_products_equal_those_of_torch():
     torch.manual_seed(0)
-    bias, stack, wide = whole_numbers(131), whole_numbers(3, 9, 131), whole_numbers(70, 131)
-    inputs = [bias, stack, wide, whole_numbers(7, 9), whole_numbers(5, 64), whole_numbers(2, 9)]
+    inputs = [whole_numbers(131), whole_numbers(3, 9, 131), whole_numbers(2, 9)]
 
-    def multiplied(bias, stack, wide, short, tile, thin):
+    def multiplied(bias, stack, thin):
         return [
-            tile[:, :5] @ tile,  # one tile wide, from a slice
-            torch.addmm(bias, short, stack[1]),  # both sides end in part of a tile
-            stack[2] @ wide.T,
-            wide.T @ wide,
-            torch.baddbmm(bias, short.expand(3, -1, -1), stack),
-            stack.mT @ stack,
-            thin @ stack[0],  # fused as a sum
-            short @ short.T,  # too narrow for the kernel
-            torch.addmm(bias, short, stack[0], beta=2, alpha=3),
+            thin @ stack[0],
+            torch.addmm(bias, thin, stack[1]),
+            torch.baddbmm(bias, thin.expand(3, -1, -1), stack),
+            stack.mT @ stack,  # not thin
+            torch.addmm(bias, thin, stack[0], beta=2, alpha=3),
         ]
 
     traced = make_fx(multiplied, products.DECOMPOSITIONS)(*inputs)
-    assert traced.code.count("everyturn.small_bmm") == 6
+    assert traced.code.count("aten.sum") == 3
     found = compiled(multiplied, inputs)(list(inputs))
     torch.testing.assert_close(found, multiplied(*inputs), rtol=0, atol=0)
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from everyturn.core.models.modules import array_of, dtype_of
-from everyturn.core.models.tanh import tanh_
 from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
 
@@ -69,7 +68,7 @@ class MLP(nn.Module):
         x = x.expand(self.copies, -1, -1) if self.copies else x
         for i in range(0, len(tensors) - 2, 2):
             x = affine(tensors[i + 1], x, tensors[i])
-            x = tanh_(x) if self.tanh else x.relu_()
+            x = x.tanh_() if self.tanh else x.relu_()
         return affine(tensors[-1], x, tensors[-2])
 
     def in_numpy(self, x: Array) -> Array | None:

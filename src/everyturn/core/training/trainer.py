@@ -115,12 +115,18 @@ class Trainer:
         self._learners = kind(policy_set, self._settings, start, make_env)
         self._metrics, self._rounds = Metrics(), Rounds(policy_set, self._settings)
         self._env, self._starts = env, 0
-        self._calls, self._score = (
-            EnvCalls(self._metrics.note_change),
-            Score(self._settings, self._metrics),
+        self._calls = EnvCalls(self._metrics.note_change)
+        self._score = Score(self._settings, self._metrics)
+        self._saver = Saver(
+            env,
+            self._settings,
+            policy_set,
+            self._learners,
+            self._metrics,
+            self._calls,
+            self._rounds,
+            self._score,
         )
-        parts = policy_set, self._learners, self._metrics, self._calls, self._rounds, self._score
-        self._saver = Saver(env, self._settings, *parts)
         self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
         self._sampling = ExitStack()
@@ -384,8 +390,16 @@ class Trainer:
             own = factory_of(self._factory())
             env, env_args = own.env, {**own.args, **(env_args or {})}
         factory = dataclasses.replace(factory_of(env, env_args), copies=settings.num_envs)
-        how = episodes, opponent, explore, seed or 0, exploitability, settings.hooks
-        return seams.evaluate(policy_set.searching(simulations), factory, *how)
+        return seams.evaluate(
+            policy_set.searching(simulations),
+            factory,
+            episodes,
+            opponent=opponent,
+            explore=explore,
+            seed=seed or 0,
+            exploitability=exploitability,
+            hooks=settings.hooks,
+        )
 
     def _evaluate_as_set(self, episodes: int) -> dict[str, Any]:
         settings = self._settings

@@ -39,7 +39,7 @@ def _library(function: Function, inputs: list[Tensor], scratch: Path) -> Path:
     """Loading a damaged library kills the process, so a file's name ends with its checksum."""
     cpu = platform.machine(), __cpu_features__, torch.backends.cpu.get_cpu_capability()
     machine = torch.__version__, cpu, platform.libc_ver(), torch.get_num_threads()
-    sources = [Path(each).read_bytes() for each in (__file__, products.__file__, products.KERNEL)]
+    sources = [Path(each).read_bytes() for each in (__file__, products.__file__)]
     key = _digest(repr((_transcript(function, inputs), machine, sources)).encode())
     folder = Path(os.environ.get("EVERYTURN_CACHE") or user_cache_path("everyturn"))
 
@@ -114,9 +114,6 @@ def _build(function: Function, inputs: list[Tensor], path: Path) -> Path:
     options: dict[str, Any] = {"aot_inductor.output_path": str(path)}
     options["cpp.use_decompose_tanh"] = True  # through exp, at half the cost
     options["emulate_precision_casts"] = True  # or it skips the rounding that `round_into` measures
-    # Inductor pastes the kernel where it expects the operator's declaration.
-    shims = {products.small_bmm: [products.KERNEL.read_text()]}
-    options["aot_inductor.custom_ops_to_c_shims"] = shims
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own, about torch's own code
         return Path(aot_compile(traced, tuple(inputs), options=options))  # type: ignore[arg-type]
