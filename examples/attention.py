@@ -83,7 +83,8 @@ class AttentionAgent(et.Algorithm):
         outputs = net.attend(*parts, visible).transpose(0, 1).flatten(0, 1)
         policy = tk.Distribution(net.actions, outputs[:, :-1], batch.get("action_mask"))
         errors = batch["returns"] - outputs[:, -1]
-        return batch.mean(0.5 * errors.square() - errors.detach() * policy.log_prob(batch))
+        gain = errors.detach() * policy.log_prob(batch) + 0.05 * policy.entropy()
+        return batch.mean(0.5 * errors.square() - gain)
 
 
 class Recall(gymnasium.Env):
@@ -103,10 +104,10 @@ class Recall(gymnasium.Env):
 
 
 def trainer(**settings):
-    return et.Trainer(Recall, AttentionAgent(lr=1e-2, gamma=0.5, hidden=(32,)), **settings)
+    return et.Trainer(Recall, AttentionAgent(lr=3e-3, gamma=0.5, hidden=(32,)), **settings)
 
 
-def main(steps=40_000, seed=0):
+def main(steps=60_000, seed=0):
     with trainer(seed=seed) as run:
         run.train(steps)
         print("return", run.evaluate(200)["return"])

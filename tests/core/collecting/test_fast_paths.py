@@ -49,7 +49,7 @@ def test_the_latest_item_equals_a_batch_of_it(getter, steps, lookback):
 def test_acting_in_numpy_keeps_to_the_threads_of_the_run():
     def numpys():
         pools = threadpoolctl.threadpool_info()
-        return {each["num_threads"] for each in pools if "numpy" in each["filepath"]}
+        return {each["num_threads"] for each in pools if each["user_api"] == "blas"}
 
     during = []
     with threadpoolctl.threadpool_limits(2, "blas"):

@@ -46,9 +46,11 @@ class RecallWithState(Recall):
 
 
 def test_memory_ids_and_a_central_critic_solve_a_task_that_needs_the_first_two(tmp_path):
-    mappo = et.PPO(central_critic=True, lstm=8, hidden=16, rollout_steps=12, epochs=4, lr=0.02)
-    trainer = et.Trainer(Recall, mappo, observe_id=True, num_envs=16)
-    trainer.train(5000)
+    mappo = et.PPO(
+        central_critic=True, lstm=16, hidden=32, rollout_steps=12, epochs=4, lr=0.01, entropy=0.05
+    )
+    trainer = et.Trainer(Recall, mappo, observe_id=True, num_envs=16, stochastic=False)
+    trainer.train(8000)
     assert trainer.evaluate(20)["returns"] == {"a": 1, "b": 1, "c": 1}
     policy = loaded(trainer, tmp_path, name="a")
     for cue in (0, 1):
