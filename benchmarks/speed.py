@@ -40,7 +40,7 @@ class System(NamedTuple):
 def serve(pipe, workload, system, cache):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    sys.path.insert(0, str(system.source))
+    sys.path[:0] = str(system.source), str(system.source.parent)  # a revision has its own examples
     os.environ["EVERYTURN_CACHE"] = str(cache / "-".join(system.source.parts[-2:]))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "torch")
     os.environ["NUMBA_CACHE_DIR"] = str(cache / "numba")
@@ -152,9 +152,10 @@ def against_revision(options, cache):
 
 
 def extract(revision, folder):
-    """Writes a git revision's `src` into `folder`, and returns its path."""
+    """Writes a git revision's `src` and `examples` into `folder`, and returns the former."""
     archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", "--end-of-options", revision, "src"], stdout=subprocess.PIPE
+        ["git", "-C", ROOT, "archive", "--end-of-options", revision, "src", "examples"],
+        stdout=subprocess.PIPE,
     )
     if archive.returncode:
         sys.exit(f"git cannot read the revision {revision!r}.")
