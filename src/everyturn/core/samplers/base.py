@@ -31,10 +31,8 @@ class NewSteps:
         unfinished: int = 0,
     ) -> None:
         self.logs, self.env_steps, self.new_env_steps = logs, env_steps, new_env_steps
-        self._batcher, self._unfinished = (
-            batcher,
-            unfinished,
-        )  # steps that wait for their episode's end
+        self._batcher = batcher
+        self._unfinished = unfinished  # steps that wait for their episode's end
         self._connected: list[Arrays | None] = []
         self._prepared: list[Batch | None] = []
         if batcher.policy.pipelines.has_statistics:  # they take in each step, whatever is sampled
