@@ -21,12 +21,10 @@ _HOW_IT_LEARNS = attrgetter("requires_grad", "_backward_hooks")
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 
-def hooked(*modules: nn.Module) -> bool:
-    """Whether calling any of the modules may do anything but run the `forward` of its class."""
-    for each in modules:
-        if each._forward_hooks or each._forward_pre_hooks or "forward" in each.__dict__:
-            return True
-    return bool(GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
+def hooked(module: nn.Module) -> bool:
+    """Whether calling the module may do anything but run the `forward` of its class."""
+    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(own or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
 
 
 def copy_of(network: _Module) -> _Module:

@@ -182,15 +182,13 @@ _FORWARD, _CALL, _FEATURES = Network.forward, Network.__call__, Network.features
 
 def sole_mlp(network: Any) -> MLP | None:
     """The head, if that is all that calling the network computes at this moment."""
-    kind = type(network)
-    if not isinstance(network, Network) or network.state_size or "features" in network.__dict__:
-        return None
-    if kind.forward is not _FORWARD or kind.__call__ is not _CALL or kind.features is not _FEATURES:
+    if not (isinstance(network, Network) and network._is_plain()) or network.state_size:
         return None
     encoder, head = network._modules.get("encoder"), network._modules.get("actor")
-    if type(encoder) is not LeafEncoder or type(head) is not MLP:
+    if type(encoder) is not LeafEncoder or type(head) is not MLP or hooked(encoder) or hooked(head):
         return None
-    return head if encoder.weightless and not hooked(network, encoder, head) else None
+    plain = type(network).features is _FEATURES and "features" not in vars(network)
+    return head if plain and encoder.weightless else None
 
 
 class StochasticNetwork(Network):

@@ -298,8 +298,5 @@ def is_still_greedy(taken: Any, best: Any, action_logp: Any) -> Any:
 
 
 def _has_huge_numbers(log: Log) -> bool:
-    """It may also be true for many large ones. The sum of squares is one quick call."""
-    for column in (log.rewards, *log.obs):
-        if column.dtype.char in "fd" and np.vdot(x := column[: log.size], x) > _LARGEST**2:
-            return True
-    return False
+    floats = (each[: log.size] for each in (log.rewards, *log.obs) if each.dtype.kind == "f")
+    return any(float(np.abs(each).max(initial=0)) > _LARGEST for each in floats)
