@@ -13,7 +13,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from everyturn.core.envs.infos import numbers_in
 from everyturn.core.envs.methods import MethodCall, attribute_of
-from everyturn.core.envs.tick import Agent, Info
+from everyturn.core.envs.tick import Agent, Envs, Info
 from everyturn.core.spaces.layout import Array, Space, Tree, copied, snapshot
 from everyturn.core.spaces.masks import MASK, MASKS
 from everyturn.errors import EnvError
@@ -244,3 +244,24 @@ def behind_make(env: Any) -> tuple[Any, float]:
     while type(env) in (OrderEnforcing, PassiveEnvChecker, TimeLimit):
         limit, env = min(limit, getattr(env, "_max_episode_steps", limit)), env.env
     return env, limit
+
+
+class GroupedEnvs(Envs):
+    """Environments whose `group` answers all that is no step or reset."""
+
+    group: AdapterGroup
+
+    def states(self, envs: Array) -> list[Any]:
+        return self.group.states(envs)
+
+    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
+        return self.group.last_infos(envs, whole)
+
+    def call(self, method: MethodCall) -> list[Any]:
+        return self.group.invoke(method)
+
+    def render(self) -> Any:
+        return self.group.adapters[0].render()
+
+    def close(self) -> None:
+        self.group.close()

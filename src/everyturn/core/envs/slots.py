@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.core.envs.adapter import NOT_AGENTS, AdapterGroup, Answer
-from everyturn.core.envs.methods import MethodCall
+from everyturn.core.envs.adapter import NOT_AGENTS, AdapterGroup, Answer, GroupedEnvs
 from everyturn.core.envs.tick import (
     Actions,
     Agent,
     ContractError,
-    Envs,
     Info,
     Observations,
     SeedOf,
@@ -45,7 +43,7 @@ class _Seating:
             self.free.append(self.places.pop(self.leaving.popleft()[1]))
 
 
-class SlottedEnvs(Envs):
+class SlottedEnvs(GroupedEnvs):
     """A slot is reused `patience` ticks after its agent ends, as that can be paid until then."""
 
     def __init__(self, group: AdapterGroup, keep_infos: bool, patience: int) -> None:
@@ -160,18 +158,3 @@ class SlottedEnvs(Envs):
         except BadValueError as error:
             place = places[error.index]
             raise ContractError(place % self.size, self._agent_at[place], error) from None
-
-    def states(self, envs: Array) -> list[Any]:
-        return self.group.states(envs)
-
-    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
-        return self.group.last_infos(envs, whole)
-
-    def call(self, method: MethodCall) -> list[Any]:
-        return self.group.invoke(method)
-
-    def render(self) -> Any:
-        return self.group.adapters[0].render()
-
-    def close(self) -> None:
-        self.group.close()

@@ -11,6 +11,7 @@ from everyturn.core.envs.adapter import (
     Adapter,
     AdapterGroup,
     Agent,
+    GroupedEnvs,
     Info,
     checked_flag,
     copy_info,
@@ -18,7 +19,6 @@ from everyturn.core.envs.adapter import (
     unpack,
     with_mask,
 )
-from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.single_agent import SingleAgentEnvs
 from everyturn.core.envs.tick import Actions, SeedOf, Tick
 from everyturn.core.envs.time_limits import out_of_time
@@ -71,7 +71,7 @@ class GymAdapter(Adapter):
         return with_mask(copied, self._action_masks()) if self._action_masks else copied
 
 
-class GymEnvs(SingleAgentEnvs):
+class GymEnvs(GroupedEnvs, SingleAgentEnvs):
     """Plain Gymnasium environments: a group of `GymAdapter`s."""
 
     def __init__(self, group: AdapterGroup, keep_infos: bool) -> None:
@@ -104,18 +104,3 @@ class GymEnvs(SingleAgentEnvs):
         terminated = np.array(ends, bool) if any(ends) else self._none_ended
         truncated = np.array(cuts, bool) if any(cuts) else self._none_ended
         return self._later(envs, obs, infos, False, paid, terminated, truncated)
-
-    def states(self, envs: Array) -> list[Any]:
-        return self.group.states(envs)
-
-    def last_infos(self, envs: Array, whole: bool) -> list[Any]:
-        return self.group.last_infos(envs, whole)
-
-    def call(self, method: MethodCall) -> list[Any]:
-        return self.group.invoke(method)
-
-    def render(self) -> Any:
-        return self.group.adapters[0].render()
-
-    def close(self) -> None:
-        self.group.close()

@@ -36,7 +36,7 @@ class Place:
     """
 
     def __init__(self, needs: Mapping[str, float], role: str) -> None:
-        self._group, kind = None, _RemoteHost
+        self._group = None
         others = dict(needs)
         options = {"num_cpus": others.pop("CPU"), "num_gpus": others.pop("GPU", 0)}
         options |= {"memory": others.pop("memory")} if "memory" in others else {}
@@ -44,14 +44,14 @@ class Place:
         inherits = ray.get_runtime_context().should_capture_child_tasks_in_placement_group
         provided = inherits and ray.util.get_current_placement_group()
         try:
-            kind.options(**options, resources=others)  # checks the amounts before any is reserved
+            _RemoteHost.options(**options, resources=others)  # checks the amounts first
             if (bundle := {name: x for name, x in needs.items() if x}) and not provided:
                 self._group = ray.util.placement_group([bundle])
                 strategies = ray.util.scheduling_strategies
                 options["scheduling_strategy"] = strategies.PlacementGroupSchedulingStrategy(
                     self._group
                 )
-            self.actor = kind.options(**options, resources=others).remote()
+            self.actor = _RemoteHost.options(**options, resources=others).remote()
         except ValueError as error:
             self._release()
             reason = "".join(map(str, error.args))
