@@ -50,7 +50,7 @@ def test_an_example_uses_public_names_alone(path):
 def test_an_example_with_its_own_loop_resumes_and_loads(name, tmp_path):
     with runpy.run_path(str(EXAMPLES / f"{name}.py"))["trainer"](out=tmp_path) as trainer:
         trainer.train(1024)
-    (algorithm,) = trainer._policy_set.algorithms.values()
+    (algorithm,) = trainer._builder.algorithms.values()
     code = {"env": trainer._env, "algorithm": type(algorithm)}
     again = et.Trainer.load(tmp_path, **code, **({"assign": str} if name == "happo" else {}))
     if name == "self_imitation":

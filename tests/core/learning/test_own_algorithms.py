@@ -350,7 +350,7 @@ def test_a_leagues_snapshots_leave_a_shared_trunk_alone():
     first = trunk.weight.detach().clone()
     trainer = et.Trainer(Crowd, et.PPO(**QUICK), model=lambda: trunk, league=True)
     trainer.train(256)
-    snapshot = trainer._policy_set.matches._actors[0]["policy"].network.encoder.model
+    snapshot = trainer._builder.matches._actors[0]["policy"].network.encoder.model
     assert torch.equal(snapshot.weight, first)
     assert not torch.equal(trunk.weight, first)
 

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 import everyturn as et
-from everyturn.core.policies import training_set
+from everyturn.core.policies import builder
 from tests.toys import Crowd
 
 BOX = spaces.Box(-1, 1, (1,))
@@ -38,10 +38,10 @@ def test_memory_grows_linearly_with_the_agents():
     assert peak(800) < 5 * peak(200)  # 4 times if linear, and 16 times if quadratic
 
 
-@pytest.mark.parametrize("version", [2, training_set.MODEL_VERSION])
+@pytest.mark.parametrize("version", [2, builder.MODEL_VERSION])
 def test_each_agent_has_its_own_action_live_loaded_and_started_from(version, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(training_set, "MODEL_VERSION", version)
+        patch.setattr(builder, "MODEL_VERSION", version)
         trainer = trainer_of(130)
     trainer.train(2)
     trainer.save(tmp_path)

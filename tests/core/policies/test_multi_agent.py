@@ -159,7 +159,7 @@ def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
     trainer = et.Trainer(
         GAME, et.PPO(**QUICK), num_envs=2, league=et.League(size=9, snapshot_every=32)
     )
-    pool, early = trainer._policy_set.matches, {}
+    pool, early = trainer._builder.matches, {}
     for _ in range(3):
         steps = trainer.train(32)["env_steps"]
         early[steps] = hashlib.sha256(weights_of(trainer)).digest()
@@ -175,7 +175,7 @@ def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
     assert [each["step"] for each in league["snapshots"]] == list(range(64, 321, 32))
     trainer.save(tmp_path)
     again = et.Trainer.load(tmp_path)
-    assert (again.train(0)["league"], snapshot_hashes(again._policy_set.matches)) == (
+    assert (again.train(0)["league"], snapshot_hashes(again._builder.matches)) == (
         league,
         snapshot_hashes(pool),
     )
@@ -201,7 +201,7 @@ def test_hard_opponents_are_drawn_more_often_and_ratings_follow_results():
     trainer = et.Trainer(
         GAME, et.PPO(**QUICK), league={"opponents": "hardest", "snapshot_every": 1}
     )
-    league, rng = trainer._policy_set.matches.matchmaker, np.random.default_rng(0)
+    league, rng = trainer._builder.matches.matchmaker, np.random.default_rng(0)
     assert league.keep(1) == [0, 1]
 
     def play(step, score):

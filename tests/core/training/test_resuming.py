@@ -319,7 +319,7 @@ def test_each_policy_starts_from_its_own_run(cli):
     with pytest.raises(et.UsageError, match="names 'b', but no policy that learns"):
         et.Trainer(Pair, {"a": et.PPO(), "b": "random"}, start_from={"b": "two"})
 
-    hidden = list(one._policy_set.algorithms["policy"].hidden)
+    hidden = list(one._builder.algorithms["policy"].hidden)
     config = f'env = "{__name__}:Pair"\nlr = 0\nsteps = 8\nhidden = {hidden}\n'
     Path("a.toml").write_text(config + '[policies.a]\n[policies.b]\nstart_from = "two"\n')
     for number, pair in enumerate(

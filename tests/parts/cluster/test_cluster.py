@@ -194,7 +194,7 @@ class TestOnOneNode:
             def look(worker):
                 states = {
                     step: each["policy"].get_state()
-                    for step, each in worker._guest._policy_set.matches._actors.items()
+                    for step, each in worker._guest._builder.matches._actors.items()
                 }
                 return {
                     step: hashlib.sha256(b"".join(map(bytes, each["weights"].values()))).digest()

@@ -425,7 +425,7 @@ class TestOwnLoops:
             first = trainer.train(1024)["policies"]
             code = {
                 "env": trainer._env,
-                "algorithm": type(trainer._policy_set.algorithms["policy"]),
+                "algorithm": type(trainer._builder.algorithms["policy"]),
             }
         if name == "happo":
             code["assign"] = str

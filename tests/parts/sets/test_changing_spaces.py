@@ -12,7 +12,7 @@ import everyturn as et
 from benchmarks.space_tasks import AnyPasses, TwoHops
 from everyturn.core.models.batches import CPU, as_tensors
 from everyturn.core.models.ragged import laid_out
-from everyturn.core.policies import training_set
+from everyturn.core.policies import builder
 from everyturn.core.spaces.layout import Layout
 from everyturn.core.training.learners import has_compiler
 from everyturn.errors import EnvError
@@ -304,7 +304,7 @@ def test_a_part_that_moves_keeps_its_space(parts, settings, read, tmp_path):
 def test_a_run_that_read_a_moved_part_with_the_wrong_space_still_opens(tmp_path, monkeypatch):
     parts = [spaces.Discrete(7), spaces.Discrete(5)]
     with monkeypatch.context() as patch:
-        patch.setattr(training_set, "MODEL_VERSION", 1)
+        patch.setattr(builder, "MODEL_VERSION", 1)
         trainer = et.Trainer(showing(spaces.Tuple(parts)), drop_obs="0")
         trainer.save(tmp_path)
     policy = et.load_policy(tmp_path)
@@ -321,7 +321,7 @@ def test_a_small_grid_of_bytes_is_read_as_codes_unless_its_run_is_older(tmp_path
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert session.run(["action"], {"obs": grid[None]})[0] == trainer.policy().act(grid)
     with monkeypatch.context() as patch:
-        patch.setattr(training_set, "MODEL_VERSION", 1)
+        patch.setattr(builder, "MODEL_VERSION", 1)
         et.Trainer(env).save(old := tmp_path / "old")
     for each in (et.Trainer.load(old, env=env), et.Trainer(env, start_from=old)):
         assert features(each, [grid])[0] == pytest.approx(np.log([4, 201]))

@@ -11,12 +11,13 @@ from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.rollout import EpisodeResult
 from everyturn.core.envs.tick import Agent
 from everyturn.core.policies.matchmaker import Match, Matchmaker
+from everyturn.core.policies.players import seated
 from everyturn.core.policies.scoring import team_returns
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.errors import UsageError, suggest
 
 if TYPE_CHECKING:
-    from everyturn.core.policies.training_set import TrainingSet
+    from everyturn.core.policies.builder import PolicyBuilder
 
 _MOST_LOGGED = 8  # entries of a list, in a row of the metrics file
 
@@ -31,12 +32,9 @@ class Snapshot(NamedTuple):
 class Matches:
     """`snapshots` has the state of each policy, by the step at which it was taken."""
 
-    def __init__(self, matchmaker: Matchmaker, policy_set: "TrainingSet") -> None:
-        self._given, self._policy_set, self._name = (
-            matchmaker,
-            policy_set,
-            type(matchmaker).__name__,
-        )
+    def __init__(self, matchmaker: Matchmaker, builder: "PolicyBuilder") -> None:
+        self._given, self._name = matchmaker, type(matchmaker).__name__
+        self._builder, self._policy_set = builder, builder.policy_set
         self.snapshots: dict[int, dict[str, Any]] = {}
         self._actors: dict[int, dict[str, Actor]] = {}
         self._begun = False
@@ -53,7 +51,7 @@ class Matches:
                 "A league needs an environment that declares two or more agents (possible_agents) "
                 f"for the learner to play. This one has {policy_set.agents}."
             )
-        return self._given._started(teams, list(policy_set.seats(policy_set.agents)))
+        return self._given._started(teams, list(policy_set.with_trained_members(teams)))
 
     def begin(self, env_steps: int) -> None:
         """A restored matchmaker has been asked for this step already."""
@@ -85,25 +83,27 @@ class Matches:
 
     def mapping(self, turn: int, rng: np.random.Generator) -> PolicyMapping:
         """Who plays each agent of one episode."""
-        policy_set = self._policy_set
         if not isinstance(
             picked := self.matchmaker.pick(turn, rng) if self._begun else {}, Mapping
         ):
             raise UsageError(f"{self._name}.pick must return a dict by team, not {picked!r:.60}.")
         if not (picked := dict(picked)):
-            return policy_set.actor
+            return self._builder.actor
         for team in picked.keys() - self.matchmaker.teams.keys():
             hint = suggest(team, self.matchmaker.teams)
             raise UsageError(f"{self._name}.pick gave the unknown team {team!r}. {hint}")
-        # Built now, since a snapshot may be dropped before a late agent joins.
-        actors = {x: self._actors_of(x) for x in picked.values() if not isinstance(x, str)}
+        taken = {team: self._mapping_of(player) for team, player in picked.items()}
+        return seated(taken, self._policy_set.teams.of, self._builder.actor)
+
+    def _mapping_of(self, player: int | str) -> PolicyMapping:
+        """`player` is the step of a snapshot, or the name of a policy."""
+        if isinstance(player, str):
+            return functools.partial(self._builder.actor_named, player, source=f"{self._name}.pick")
+        actors = self._actors_of(player)  # now, since it may be dropped before a late agent joins
 
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
-            player = picked.get(policy_set.teams.of(agent))
-            if isinstance(player, str):
-                return policy_set.actor_named(player, agent, spaces, f"{self._name}.pick")
-            actor = policy_set.actor(agent, spaces)
-            return actor if player is None else actors[player].get(actor.name, actor)
+            usual = self._builder.actor(agent, spaces)
+            return actors.get(usual.name, usual)
 
         return mapping
 

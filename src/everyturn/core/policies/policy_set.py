@@ -1,15 +1,9 @@
 """Several policies, and which agent each one plays."""
 
-import copy
-import functools
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from everyturn.core import seams
-from everyturn.core.collecting.actors import Actor, PolicyMapping
-from everyturn.core.collecting.runner import mapping_of
 from everyturn.core.connectors.pipelines import LISTS
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import ALL, Team, Teams
@@ -32,29 +26,31 @@ from everyturn.core.storage.codec import UserCode
 from everyturn.core.storage.files import FilePath
 from everyturn.errors import UsageError, suggest
 
-TRAINED = "trained"
-
 
 class PolicySet:
-    """`assign` maps patterns of agent ids to the names of `policies` and of `frozen` players.
+    """`assign` gives the name of one of `policies` or of the `frozen` players for an agent.
 
-    A frozen player is "random", a policy set or a function. Without a pattern, spaces decide.
+    It maps patterns of ids to names, or it is a function. Without a name, spaces decide. A frozen
+    player is "random", a policy set or a function.
     """
-
-    simulations: int | None = None  # for each move of the policies that can search
 
     def __init__(
         self,
         policies: dict[str, Policy],
         frozen: Mapping[str, Any],
-        assign: Mapping[Any, str],
+        assign: Mapping[Any, str] | Callable[[Agent], str],
         teams: Teams,
     ) -> None:
         self.policies, self.frozen, self.teams = policies, dict(frozen), teams
-        self.patterns = {storable(pattern): name for pattern, name in assign.items()}
+        self.choose: Callable[[Agent], str] | None = assign if callable(assign) else None
+        patterns = {} if callable(assign) else assign
+        self.patterns = {storable(pattern): name for pattern, name in patterns.items()}
+        self.agents: list[Agent] = []  # those that the environment of training declares
 
     def assigned(self, agent: Agent) -> str | None:
         """An exact id goes before patterns, and an earlier pattern before a later one."""
+        if self.choose:
+            return self.choose(agent)
         if exact := self.patterns.get(storable(agent)) or self.patterns.get(text := str(agent)):
             return exact
         alike = (name for each, name in self.patterns.items() if str(each) == text)
@@ -77,57 +73,16 @@ class PolicySet:
             )
         return fitting[0]
 
-    def seats(self, agents: Iterable[Agent]) -> dict[Team, list[Agent]]:
-        """The teams of `agents` that have a member whom no frozen player plays."""
+    def with_trained_members(self, teams: Mapping[Team, list[Agent]]) -> dict[Team, list[Agent]]:
+        """Those of `teams` that have a member whom no frozen player plays."""
         return {
             team: members
-            for team, members in self.teams.among(agents).items()
+            for team, members in teams.items()
             if any(self.assigned(agent) not in self.frozen for agent in members)
         }
 
-    def in_teams(self, teams: Teams) -> "PolicySet":
-        """The same policies, to be judged by other teams."""
-        other = copy.copy(self)
-        other.teams = teams
-        return other
-
-    def searching(self, simulations: int | None) -> "PolicySet":
-        """The same policies, which search before each move unless `simulations` is None."""
-        if simulations is None:
-            return self
-        other, games = copy.copy(self), [policy.game for policy in self.policies.values()]
-        other.simulations = seams.require_searching(games, simulations)
-        return other
-
-    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
-        """The trained policies play every agent, as actors called `name`.
-
-        With `explore=None`, each acts as it is served.
-        """
-        variants: dict[tuple[Policy, str], Actor] = {}
-
-        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
-            policy = self.trained_for(agent, spaces)
-            if (key := (policy, spaces.key)) not in variants:
-                samples = policy.stochastic if explore is None else explore
-                variants[key] = policy.resized(spaces).variant(name, samples, self.simulations)
-            return variants[key]
-
-        return mapping
-
-    def seated(self, explore: bool | None) -> PolicyMapping:
-        """As in training: frozen players keep their agents. The other actors are called TRAINED."""
-        trained = self._mapping(TRAINED, explore)
-        frozen = functools.cache(lambda name: mapping_of(self.player(name), "frozen", explore))
-
-        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
-            name = self.assigned(agent)
-            return (frozen(name) if name in self.frozen else trained)(agent, spaces)
-
-        return mapping
-
-    def player(self, name: str) -> Any:
-        """A frozen player, which is restored when it is first needed."""
+    def frozen_player(self, name: str) -> Any:
+        """A stored one is restored when it is first needed."""
         player = self.frozen[name]
         if isinstance(player, Mapping):
             if code := config_io.code_in(player):
@@ -155,7 +110,11 @@ class PolicySet:
         )
 
     def _stored_teams(self) -> Any:
-        return ALL if self.teams.everyone else self.teams.listed or self.teams.function
+        """A saved run cannot call a function, so it keeps the answers for the declared agents."""
+        teams = self.teams
+        if teams.function:
+            return teams.among(self.agents) or teams.function
+        return ALL if teams.everyone else teams.listed
 
     @staticmethod
     def restored(
@@ -208,21 +167,6 @@ def load_policy_set(folder: FilePath, name: str | None = None, **code: Any) -> P
             hint = suggest(name, record["policies"])
             raise UsageError(f"{folder} has no trained policy {name!r}. {hint}")
         return PolicySet.restored(record, code, name)
-
-
-def player_of(source: Any) -> Any:
-    """A run folder, a loaded policy or a trainer as a policy set. "random" and functions stay."""
-    if isinstance(source, str | os.PathLike):
-        return source if source == "random" else load_policy_set(source)
-    player = getattr(source, "_policy_set", source)
-    if not (isinstance(player, PolicySet) or (callable(player) and not isinstance(player, type))):
-        raise UsageError(
-            f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
-            "folder, a loaded policy, or a function (agent_id, obs) -> action."
-            + " For a table of actions, give a function that looks them up. For an algorithm, give "
-            "an object such as et.PPO(lr=3e-4)." * isinstance(source, Mapping)
-        )
-    return player
 
 
 def settings_for(name: str, settings: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

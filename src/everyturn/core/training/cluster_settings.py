@@ -64,3 +64,7 @@ class ClusterSettings(PolicySettings):
         """That all actors reserve."""
         for_workers = self.workers * self.worker_resources.get("CPU", 1)
         return for_workers + self.learners * self.learner_resources.get("CPU", 1)
+
+    def _worker_needs(self) -> dict[str, float]:
+        """The resources of one worker."""
+        return {"CPU": 1.0} | self.worker_resources

@@ -23,7 +23,7 @@ from everyturn.core.learning.learner import Learner, Round
 from everyturn.core.learning.updater import Updater
 from everyturn.core.models.policy import Policy
 from everyturn.core.models.seeds import seed_for
-from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.samplers.peers import ALONE, Peers
 from everyturn.core.samplers.replay import Replay
 from everyturn.core.samplers.stored import undeclared
@@ -78,7 +78,7 @@ class Learners(dict[str, Learner]):
 
     def __init__(
         self,
-        policy_set: TrainingSet,
+        builder: PolicyBuilder,
         settings: RunSettings,
         start: seams.StartingRuns | None,
         make_env: Callable[[], Any],
@@ -86,19 +86,19 @@ class Learners(dict[str, Learner]):
     ) -> None:
         self._peers = peers
         self._goal_env = functools.cache(make_env)  # a copy that only computes rewards
-        self._policy_set, self._settings, self._start = policy_set, settings, start
+        self._builder, self._settings, self._start = builder, settings, start
         if start:  # as in a resumed run, what was trained apart stays apart
-            policy_set.owners.separate = start.separate
-            policy_set.model_version = start.model_version
+            builder.owners.separate = start.separate
+            builder.model_version = start.model_version
         self._planned = 0  # environment steps in this call of `train`
         self.non_finite_by_design: dict[str, set[Place]] = {}
         self.teams: list[seams.TeamLearner] = []  # of the policies that learn from joint steps
 
     def catch_up(self) -> None:
         """Give a learner to each policy that has appeared."""
-        if len(self) == len(self._policy_set.policies):
+        if len(self) == len(self._builder.policies):
             return
-        new = [each for name, each in self._policy_set.policies.items() if name not in self]
+        new = [each for name, each in self._builder.policies.items() if name not in self]
         if self._start:  # first, so that a target network is a copy of these weights
             trained = [each.policy for each in self.values() if each.updater.updates]
             for policy in new:
@@ -116,11 +116,11 @@ class Learners(dict[str, Learner]):
         return [
             seams.TeamLearner(
                 members,
-                self._policy_set.state_width,
+                self._builder.state_width,
                 seed_for(self._settings.seed, f"team {number}"),
                 self._peers,
             )
-            for number, members in enumerate(self._policy_set.joint_teams())
+            for number, members in enumerate(self._builder.joint_teams())
         ]
 
     def _new_learner(self, policy: Policy, teams: Sequence[seams.TeamLearner]) -> Learner:

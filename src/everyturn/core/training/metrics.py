@@ -13,7 +13,7 @@ from typing import Any
 from everyturn.core.collecting.rollout import EpisodeResult, Rollout
 from everyturn.core.envs.infos import means_of
 from everyturn.core.envs.tick import Agent
-from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.storage.files import FilePath
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.storage.ownership import METRICS
@@ -58,12 +58,12 @@ class Metrics:
         self._ticks = 0  # since the environments were started
         self._biased_until = -1  # until this step, only the shorter first episodes had ended
 
-    def count(self, rollouts: Sequence[Rollout], policy_set: TrainingSet, copies: int) -> None:
+    def count(self, rollouts: Sequence[Rollout], builder: PolicyBuilder, copies: int) -> None:
         """Add a round of `copies` environments.
 
         A league's snapshots, which come and go, count in `agent_steps` alone.
         """
-        trained, frozen, before = policy_set.policies, policy_set.frozen, self.env_steps
+        trained, frozen, before = builder.policies, builder.policy_set.frozen, self.env_steps
         self.env_steps = now = before + sum(rollout.env_steps for rollout in rollouts)
         self._ticks += (now - before) // copies
         if any(max(each._clocks_after.values(), default=0) >= self._ticks for each in rollouts):
@@ -75,17 +75,17 @@ class Metrics:
                 if actor in trained or actor in frozen:
                     self._steps[actor] += steps
             for result in rollout._results[-4 * _MOST_EPISODES :]:
-                self._count_episode(result, policy_set)
+                self._count_episode(result, builder)
                 changed_at = self._changed_at
                 if changed_at is not None and before - result.ticks * copies < changed_at:
                     self._mixed_until = now
 
-    def _count_episode(self, result: EpisodeResult, policy_set: TrainingSet) -> None:
+    def _count_episode(self, result: EpisodeResult, builder: PolicyBuilder) -> None:
         now, returns, learning = self.env_steps, defaultdict(list), []
         for agent, name in result.actors.items():
-            if name in policy_set.policies:
+            if name in builder.policies:
                 learning.append(agent)
-            elif name not in policy_set.frozen:
+            elif name not in builder.policy_set.frozen:
                 continue
             returns[name].append(result.returns[agent])
         for name, values in returns.items():
@@ -93,7 +93,7 @@ class Metrics:
         if learning:
             self._returns.append((now, fmean([result.returns[agent] for agent in learning])))
         if len(learning) > 1 and not self.has_rivals:
-            self.has_rivals = not _one_team(learning, result.returns, policy_set)
+            self.has_rivals = not _one_team(learning, result.returns, builder)
         self._lengths.append((now, result.ticks))
         self._numbers.append((now, result.numbers))
 
@@ -179,11 +179,11 @@ class Metrics:
         self._changed_at, self._mixed_until = state["changed_at"], state["mixed_until"]
 
 
-def _one_team(agents: list[Agent], returns: Mapping[Agent, float], policy_set: TrainingSet) -> bool:
+def _one_team(agents: list[Agent], returns: Mapping[Agent, float], builder: PolicyBuilder) -> bool:
     """Without `teams`, those who are paid alike or learn from joint steps share a goal."""
-    if policy_set.teams.given:
-        return len(set(map(policy_set.teams.of, agents))) == 1
-    joint = all(each.joint for each in policy_set.data.values())
+    if (teams := builder.policy_set.teams).given:
+        return len(set(map(teams.of, agents))) == 1
+    joint = all(each.joint for each in builder.data.values())
     return joint or len({returns[agent] for agent in agents}) == 1
 
 

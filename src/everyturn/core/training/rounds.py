@@ -7,7 +7,7 @@ from typing import Any
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.learning.learner import Round
-from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.training.interrupts import Interrupts
 from everyturn.core.training.settings import RunSettings
 
@@ -19,14 +19,14 @@ class Rounds:
     latest update, with which the next call, or a resumed run, begins.
     """
 
-    def __init__(self, policy_set: TrainingSet, settings: RunSettings) -> None:
-        self._policy_set = policy_set
-        asked = all(each.overlap for each in policy_set.data.values())
+    def __init__(self, builder: PolicyBuilder, settings: RunSettings) -> None:
+        self._builder = builder
+        asked = all(each.overlap for each in builder.data.values())
         self.overlap = asked if settings.overlap is None else settings.overlap
-        on_policy = not all(each._replays for each in policy_set.data.values())
+        on_policy = not all(each._replays for each in builder.data.values())
         # A round trip to another process costs more than a few steps, unless they search.
         remote = settings.workers or settings.learners
-        self._least = 32 if remote and not (on_policy or policy_set.searches) else 1
+        self._least = 32 if remote and not (on_policy or builder.searches) else 1
         self.earlier_states: dict[str, Any] = {}
         self._begun: Source | None = None  # the source that has a round in flight
         self._ticks = 0
@@ -48,12 +48,12 @@ class Rounds:
                 self._begin(source, now.env_steps, goal)
         if self.overlap:
             self.earlier_states = {
-                name: x.get_state() for name, x in self._policy_set.policies.items()
+                name: x.get_state() for name, x in self._builder.policies.items()
             }
         return rollouts, now
 
     def _begin(self, source: Source, done: int, goal: int) -> None:
-        asked = min(each._ticks(source.size) for each in self._policy_set.data.values())
+        asked = min(each._ticks(source.size) for each in self._builder.data.values())
         usual, left = max(asked, self._least), -((done - goal) // source.size)
         self._ticks = usual if 2 * left >= 3 * usual else left  # a short remainder joins the last
         source.begin(self._ticks, goal - done)
@@ -61,7 +61,7 @@ class Rounds:
 
     @contextmanager
     def _as_before(self) -> Iterator[None]:
-        policies = self._policy_set.policies
+        policies = self._builder.policies
         present = {name: policies[name].get_state() for name in self.earlier_states}
         try:
             for name, state in self.earlier_states.items():

@@ -8,10 +8,10 @@ import optree
 
 from everyturn.core.connectors.base import EpisodeConnector
 from everyturn.core.policies import config_io
+from everyturn.core.policies.builder import SHARED, PolicyBuilder
 from everyturn.core.policies.config_io import is_algorithm, storable
 from everyturn.core.policies.policy_set import storable_teams
 from everyturn.core.policies.saved_env import env_form, same_env
-from everyturn.core.policies.training_set import SHARED, TrainingSet
 from everyturn.core.storage.checkpoints import checkpoint_files
 from everyturn.core.storage.codec import UserCode
 from everyturn.core.storage.json_text import json_text
@@ -19,15 +19,15 @@ from everyturn.core.training.settings import UNSTORED, RunSettings, names_a_run
 from everyturn.errors import UsageError
 
 
-def described(env: Any, policy_set: TrainingSet, settings: RunSettings) -> dict[str, Any]:
-    algorithm = policy_set.algorithms | dict.fromkeys(policy_set.frozen, "frozen")
+def described(env: Any, builder: PolicyBuilder, settings: RunSettings) -> dict[str, Any]:
+    algorithm = builder.algorithms | dict.fromkeys(builder.policy_set.frozen, "frozen")
     stored = {name: each for name, each in settings if name not in UNSTORED}
     if isinstance(settings.assign, dict):
         stored["assign"] = {storable(agent): name for agent, name in settings.assign.items()}
     stored["teams"] = storable_teams(settings.teams)
     return {
         "env": config_io.plain(env),
-        "algorithm": config_io.plain(algorithm if policy_set.named else algorithm[SHARED]),
+        "algorithm": config_io.plain(algorithm if builder.named else algorithm[SHARED]),
         "settings": config_io.plain(stored)
         | {name: config_io.plain_arguments(stored[name]) for name in ("env_args", "eval_env_args")},
     }
@@ -125,15 +125,15 @@ def _retuned(algorithm: Any, given: dict[str, Any]) -> Any:
     return players if several else players[""]
 
 
-def offline_name(policy_set: TrainingSet) -> str | None:
+def offline_name(builder: PolicyBuilder) -> str | None:
     """The name of an algorithm of the run that learns from a dataset alone."""
-    names = (name for name, data in policy_set.data.items() if data._offline)
-    return next((type(policy_set.algorithms[name]).__name__ for name in names), None)
+    names = (name for name, data in builder.data.items() if data._offline)
+    return next((type(builder.algorithms[name]).__name__ for name in names), None)
 
 
-def check(env: Any, policy_set: TrainingSet, settings: RunSettings) -> None:
+def check(env: Any, builder: PolicyBuilder, settings: RunSettings) -> None:
     """Refuse settings that do not go together."""
-    offline, samplers = offline_name(policy_set), policy_set.data.values()
+    offline, samplers = offline_name(builder), builder.data.values()
     learner = optree.tree_leaves(settings.learner)  # it may be a list, or a dict of them
     problems = {
         f"{offline} needs dataset= (--set dataset=DIR).": offline and not settings.dataset,
@@ -160,22 +160,20 @@ def check(env: Any, policy_set: TrainingSet, settings: RunSettings) -> None:
 
 
 def require_effects(
-    policy_set: TrainingSet, settings: RunSettings, given: Collection[str], resumed: bool
+    builder: PolicyBuilder, settings: RunSettings, given: Collection[str], resumed: bool
 ) -> None:
     """Refuse any of the settings `given` now that would be ignored.
 
     A resumed run may have stored settings that are idle, since their switch is off now.
     """
     settings._require_effects(given)
-    for each in policy_set.algorithms.values():
+    for each in builder.algorithms.values():
         if resumed:  # whose keywords include the algorithms' settings
             each._require_effects(given)
         if not resumed or "algorithm" in given:
             each._require_effects()
-    offline, asked = (
-        offline_name(policy_set),
-        [name for name in given if getattr(settings, name, 0)],
-    )
+    offline, chosen = offline_name(builder), dict(settings)
+    asked = [name for name in given if chosen.get(name)]
     if "best_by" in asked and not settings.out and settings.stop_at is None:
         raise UsageError("best_by has no effect without out or stop_at. Set one of them too.")
     for name in asked:

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.config_io import code_in
-from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.storage.checkpoints import (
     INDEX,
     checkpoint_digest,
@@ -56,7 +56,7 @@ class Saver:
         self,
         env: Any,
         settings: RunSettings,
-        policy_set: TrainingSet,
+        builder: PolicyBuilder,
         learners: Learners,
         metrics: Metrics,
         calls: EnvCalls,
@@ -64,7 +64,7 @@ class Saver:
         score: Score,
     ) -> None:
         self._rounds, self._score = rounds, score
-        self._env, self._settings, self._policy_set = env, settings, policy_set
+        self._env, self._settings, self._builder = env, settings, builder
         self._learners, self._metrics, self._calls = learners, metrics, calls
         self.folder: RunFolder | None = None
         self.goal = 0  # the step at which the latest call of `train` ends
@@ -83,7 +83,7 @@ class Saver:
         saved = loaded.saved
         with damage_reported(loaded.path):
             training = saved["training"]
-            stored_weights.adopt(self._policy_set, saved["policies"]["policies"])
+            stored_weights.adopt(self._builder, saved["policies"]["policies"])
             self._metrics.set_state(training["metrics"])
             self.goal = training["goal"]
             self._calls.set_state(training["env_calls"])
@@ -104,7 +104,7 @@ class Saver:
             kinds = [
                 code_in(run["settings"]["league"]) for run in (saved["run"], self._described())
             ]
-            if (matches := self._policy_set.matches) and (state := saved["training"]["league"]):
+            if (matches := self._builder.matches) and (state := saved["training"]["league"]):
                 if kinds[0] != kinds[1]:
                     raise UsageError(
                         "The run was trained with another kind of league, whose state this one "
@@ -291,19 +291,19 @@ class Saver:
         self._own[folder.path] = checkpoint_digest(folder.path)
 
     def _described(self) -> dict[str, Any]:
-        return runs.described(self._env, self._policy_set, self._settings)
+        return runs.described(self._env, self._builder, self._settings)
 
     def _sections(self, buffers: bool) -> dict[str, Any]:
-        policy_set, learners = self._policy_set, self._learners
+        builder, learners = self._builder, self._learners
         learners.catch_up()
         learners.require_finite()
         sections = {
             "run": self._described(),
-            "policies": policy_set.record(),
+            "policies": builder.policy_set.record(),
             "training": {
                 "learners": learners.get_state(),
                 "metrics": self._metrics.get_state(),
-                "league": policy_set.matches.get_state() if policy_set.matches else None,
+                "league": builder.matches.get_state() if builder.matches else None,
                 "goal": self.goal,
                 "best": self._score.bar,
                 "env_calls": self._calls.get_state(),

@@ -8,14 +8,14 @@ import numpy as np
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.envs.methods import MethodCall
-from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.policies.builder import PolicyBuilder
 
 
 class LocalSource(Source):
     def __init__(
-        self, factory: Callable[[], Any], policy_set: TrainingSet, seed: np.random.SeedSequence
+        self, factory: Callable[[], Any], builder: PolicyBuilder, seed: np.random.SeedSequence
     ) -> None:
-        self.collector = policy_set.collector(factory, seed)
+        self.collector = builder.collector(factory, seed)
         self.size = self.collector.size
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:

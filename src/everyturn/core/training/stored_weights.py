@@ -8,6 +8,7 @@ from everyturn.core.experience.columns import GLOBAL_STATE
 from everyturn.core.learning.algorithm import data_of
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.records import (
     are_separate,
     game_in,
@@ -18,7 +19,6 @@ from everyturn.core.policies.records import (
     spaces_in,
     trial_input_in,
 )
-from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.settings import fixed_settings
 from everyturn.core.training.changed_settings import (
     INPUTS,
@@ -31,23 +31,23 @@ from everyturn.errors import UsageError
 _RESUMING = (*INPUTS, "module_to_env", "without_connectors")
 
 
-def adopt(policy_set: TrainingSet, stored: Mapping[str, Any]) -> None:
+def adopt(builder: PolicyBuilder, stored: Mapping[str, Any]) -> None:
     """Give a run the stored policies, unless its settings would change how they act."""
     records = read_records(stored)
-    policy_set.owners.separate = are_separate(records)
-    for name in records.keys() & policy_set.frozen.keys():
+    builder.owners.separate = are_separate(records)
+    for name in records.keys() & builder.policy_set.frozen.keys():
         raise UsageError(
             f"A resumed run cannot freeze its trained policy {name!r}. Begin a new run with that "
             "frozen policy, and give this one as start_from=."
         )
     for name, record in records.items():
-        policy_set.state_width = record["state_width"]
-        policy_set.game = game_in(record) or policy_set.game
-        policy = policy_set.build(name, spaces_in(record), trial_input_in(record))
+        builder.state_width = record["state_width"]
+        builder.game = game_in(record) or builder.game
+        policy = builder.build(name, spaces_in(record), trial_input_in(record))
         _require_same_network(record, policy)
-    policy_set.adopt(records)
-    require_distinct(records, policy_set.policies)
-    require_shared(records, policy_set.policies)
+    builder.adopt(records)
+    require_distinct(records, builder.policies)
+    require_shared(records, builder.policies)
 
 
 def _require_same_network(record: Mapping[str, Any], policy: Policy) -> None:
@@ -76,33 +76,33 @@ def _require_same_network(record: Mapping[str, Any], policy: Policy) -> None:
         )
 
 
-def _require_same_state(policy_set: TrainingSet) -> None:
-    for name, policy in policy_set.policies.items():
+def _require_same_state(builder: PolicyBuilder) -> None:
+    for name, policy in builder.policies.items():
         central = GLOBAL_STATE in data_of(policy.algorithm).columns
-        if central and policy.state_width != policy_set.state_width:
+        if central and policy.state_width != builder.state_width:
             raise UsageError(
                 f"Policy {name!r} was trained on a global state of {policy.state_width:,} numbers, "
-                f"but this environment's has {policy_set.state_width:,}, as with another number of "
+                f"but this environment's has {builder.state_width:,}, as with another number of "
                 "agents. To keep the actor, begin a new run with start_from=."
             )
 
 
-def require_known_policies(policy_set: TrainingSet, saved: Mapping[str, Any]) -> None:
+def require_known_policies(builder: PolicyBuilder, saved: Mapping[str, Any]) -> None:
     """The stored policies must fit the agents that a resumed run has met.
 
     A new name in `assign` must not take an agent from its trained policy to an untrained one.
     """
-    _require_same_state(policy_set)
-    if policy_set.named:  # each name was given an algorithm on purpose
+    _require_same_state(builder)
+    if builder.named:  # each name was given an algorithm on purpose
         return
     before, stored = saved["policies"]["assign"], saved["policies"]["policies"]
     if config_io.code_in(saved["run"]["settings"]["assign"]):  # a function may meet new agents
         met = set(map(str, before))
-        names = [name for agent, name in policy_set.patterns.items() if str(agent) in met]
+        names = [name for agent, name in builder.policy_set.patterns.items() if str(agent) in met]
     else:
         names = (
-            [*policy_set.patterns.values(), *policy_set.policies]
-            if policy_set.settings.assign
+            [*builder.policy_set.patterns.values(), *builder.policies]
+            if builder.settings.assign
             else []
         )
     for name in names:

@@ -17,8 +17,9 @@ from everyturn.core.envs.ids import EnvSource, factory_of, indexed
 from everyturn.core.envs.making import require_size
 from everyturn.core.envs.methods import MethodCall
 from everyturn.core.learning.algorithm import Algorithm
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.matches import logged
-from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.policies.players import HasPolicies, SetPlayer, Style
 from everyturn.core.storage.checkpoints import damage_reported
 from everyturn.core.storage.files import FilePath
 from everyturn.core.training import runs
@@ -39,7 +40,7 @@ from everyturn.errors import UsageError, noted, suggest, whole_number
 Callback = Callable[["Trainer", dict[str, Any]], bool | None]
 
 
-class Trainer:
+class Trainer(HasPolicies):
     """Trains policies on an [environment](environments.md).
 
     `env` is an id or a function that makes an environment. `algorithm` is one algorithm for all
@@ -94,33 +95,34 @@ class Trainer:
         loaded: LoadedCheckpoint | None = None,
     ) -> None:
         """`given` names the settings that the user chose now. `loaded` has stored the others."""
-        self._policy_set = policy_set = TrainingSet(algorithm, settings, usable(settings, given))
-        self._offline = bool(runs.offline_name(policy_set))
-        runs.check(env, policy_set, settings)
-        runs.require_effects(policy_set, settings, given, loaded is not None)
+        self._builder = builder = PolicyBuilder(algorithm, settings, usable(settings, given))
+        self._policy_set = policy_set = builder.policy_set
+        self._offline = bool(runs.offline_name(builder))
+        runs.check(env, builder, settings)
+        runs.require_effects(builder, settings, given, loaded is not None)
         if loaded and "algorithm" not in given:  # its network refuses what would be idle
-            algorithms = policy_set.algorithms.items()
-            policy_set.algorithms = {name: each._as_if_given(given) for name, each in algorithms}
+            algorithms = builder.algorithms.items()
+            builder.algorithms = {name: each._as_if_given(given) for name, each in algorithms}
         if env is None and settings.dataset and not loaded:
             env, settings = seams.env_of_dataset(settings)
         if settings.views is None and not loaded:
             settings = settings.model_copy(update={"views": default_views(env, settings.env_args)})
-        num_envs = settings.num_envs or max(x.num_envs for x in policy_set.data.values())
-        self._settings = policy_set.settings = settings.model_copy(update={"num_envs": num_envs})
+        num_envs = settings.num_envs or max(x.num_envs for x in builder.data.values())
+        self._settings = builder.settings = settings.model_copy(update={"num_envs": num_envs})
         start = (
             seams.StartingRuns(settings.start_from) if settings.start_from and not loaded else None
         )
         make_env = functools.partial(_new_env, env, settings.env_args)
         kind: Callable[..., Learners] = seams.RemoteLearners if settings.learners else Learners
-        self._learners = kind(policy_set, self._settings, start, make_env)
-        self._metrics, self._rounds = Metrics(), Rounds(policy_set, self._settings)
+        self._learners = kind(builder, self._settings, start, make_env)
+        self._metrics, self._rounds = Metrics(), Rounds(builder, self._settings)
         self._env, self._starts = env, 0
         self._calls = EnvCalls(self._metrics.note_change)
         self._score = Score(self._settings, self._metrics)
         self._saver = Saver(
             env,
             self._settings,
-            policy_set,
+            builder,
             self._learners,
             self._metrics,
             self._calls,
@@ -141,17 +143,17 @@ class Trainer:
             if policy_set.teams.given and env is not None:
                 require_members(policy_set.teams, policy_set.agents, self._factory())
             if start:
-                start.require_policies(policy_set)
+                start.require_policies(builder)
             self._learners.catch_up()
             if loaded:
-                require_known_policies(policy_set, loaded.saved)
+                require_known_policies(builder, loaded.saved)
                 self._saver.restore_learners(loaded)
             else:
                 self._learners.fill_buffers(self._dataset_source)
-            if policy_set.matches:
-                policy_set.matches.begin(self._metrics.env_steps)
+            if builder.matches:
+                builder.matches.begin(self._metrics.env_steps)
             unusual = settings.eval_opponent or settings.eval_simulations
-            elsewhere = (settings.eval_env or settings.eval_env_args) and policy_set.policies
+            elsewhere = (settings.eval_env or settings.eval_env_args) and builder.policies
             if settings.eval_every and (unusual or elsewhere):
                 with noted(
                     "This was in a trial evaluation, with the settings that begin with eval_."
@@ -165,37 +167,37 @@ class Trainer:
 
     def _meet_agents(self, num_envs: int | None) -> None:
         """`num_envs` is what the user asked for, if anything."""
-        policy_set, settings = self._policy_set, self._settings
+        builder, settings = self._builder, self._settings
         if self._offline:
-            seated = any(x.joint or "agent" in x.columns for x in policy_set.data.values())
-            if seated or not policy_set.policies:
+            seated = any(x.joint or "agent" in x.columns for x in builder.data.values())
+            if seated or not builder.policies:
                 source = self._dataset_source()
-                policy_set.state_width = source.state_width() if policy_set.central else 0
-                policy_set.declare(source.agents, complete=seated)
+                builder.state_width = source.state_width() if builder.central else 0
+                builder.declare(source.agents, complete=seated)
             if self._env is not None:
                 look = facts_of(self._factory())
                 self._dataset_source().require_fit(look.agents)
-                policy_set.settle_sampling(look.must_mix)
+                builder.settle_sampling(look.must_mix)
             return
-        if policy_set.searches and settings.processes:
+        if builder.searches and settings.processes:
             raise UsageError(
                 "Search copies the games of its own process, so it takes no processes=. To use "
                 "more cores, give workers=."
             )
-        if policy_set.central or policy_set.searches or settings.workers:
-            look = facts_of(self._factory(), policy_set.central, policy_set.searches)
-            policy_set.state_width, policy_set.game = look.state_width, look.game
+        if builder.central or builder.searches or settings.workers:
+            look = facts_of(self._factory(), builder.central, builder.searches)
+            builder.state_width, builder.game = look.state_width, look.game
             if settings.workers:
-                policy_set.settle_sampling(look.must_mix)
+                builder.settle_sampling(look.must_mix)
                 require_size(look.size if look.size > 1 else num_envs, num_envs)
-                policy_set.declare(look.agents, look.declared)
+                builder.declare(look.agents, look.declared)
                 self._worker_envs = look.size if look.size > 1 else settings.num_envs or 1
                 return
         collector = self._start_sampling().collector
-        policy_set.settle_sampling(collector.envs.must_mix)
+        builder.settle_sampling(collector.envs.must_mix)
         require_size(collector.size, num_envs)
-        policy_set.declare(declared(collector), True)
-        if not policy_set.agents:
+        builder.declare(declared(collector), True)
+        if not self._policy_set.agents:
             collector.advance(0)
 
     def _factory(self) -> Callable[[], Any]:
@@ -212,17 +214,17 @@ class Trainer:
         )
 
     def _dataset_source(self) -> "seams.DatasetSource":
-        return seams.DatasetSource(self._settings.dataset, self._policy_set, self._seed())
+        return seams.DatasetSource(self._settings.dataset, self._builder, self._seed())
 
     def _start_sampling(self) -> Any:
         if self._offline:
             self._source = self._dataset_source()
         elif self._settings.workers:
             self._source = seams.ClusterSource(
-                self._factory(), self._policy_set, self._seed(), self._worker_envs
+                self._factory(), self._builder, self._seed(), self._worker_envs
             )
         else:
-            self._source = LocalSource(self._factory(), self._policy_set, self._seed())
+            self._source = LocalSource(self._factory(), self._builder, self._seed())
         source, self._source = self._sampling.enter_context(closing(self._source)), None
         self._calls.repeat(source)
         self._source = source
@@ -321,7 +323,7 @@ class Trainer:
 
     def _round(self, interrupts: Interrupts) -> bool:
         """Sample and learn once. Returns whether that reached the goal."""
-        metrics, policy_set, goal = self._metrics, self._policy_set, self._saver.goal
+        metrics, builder, goal = self._metrics, self._builder, self._saver.goal
         if not (source := self._source):
             with interrupts.allowed():
                 source = self._running_source()
@@ -338,21 +340,21 @@ class Trainer:
                 metrics.faults.update(faults)
         if abandoned := source.abandoned():
             self._learners.abandon(abandoned)
-        metrics.count(rollouts, policy_set, source.size)
-        if policy_set.matches:
-            policy_set.matches.record(each for one in rollouts for each in one._results)
-            policy_set.matches.keep_up(metrics.env_steps)
+        metrics.count(rollouts, builder, source.size)
+        if builder.matches:
+            builder.matches.record(each for one in rollouts for each in one._results)
+            builder.matches.keep_up(metrics.env_steps)
         metrics.seconds += time.perf_counter() - began
         return metrics.env_steps >= goal
 
     @generators_restored()  # an algorithm's `metrics` may draw
     def _row(self) -> dict[str, Any]:
-        policy_set = self._policy_set
+        builder = self._builder
         idle: dict[str, Any] = {
-            name: {} for name in [*policy_set.algorithms, *policy_set.frozen] if policy_set.named
+            name: {} for name in [*builder.algorithms, *self._policy_set.frozen] if builder.named
         }
         row = self._metrics.row(idle | self._learners.metrics())
-        return row | {"league": policy_set.matches.metrics()} if policy_set.matches else row
+        return row | {"league": builder.matches.metrics()} if builder.matches else row
 
     def evaluate(
         self,
@@ -385,21 +387,25 @@ class Trainer:
         settings = self._settings
         if not isinstance(env_args or {}, Mapping):
             raise UsageError(f"env_args is a dict of arguments, not {env_args!r:.60}.")
-        policy_set = self._policy_set.closed() if env or env_args else self._policy_set
+        style = Style(explore, simulations)
+        # The agents of another environment must not get new policies.
+        player = SetPlayer(self._policy_set, style) if env or env_args else self._player(style)
         if env is None:
             own = factory_of(self._factory())
             env, env_args = own.env, {**own.args, **(env_args or {})}
         factory = dataclasses.replace(factory_of(env, env_args), copies=settings.num_envs)
         return seams.evaluate(
-            policy_set.searching(simulations),
+            player,
             factory,
             episodes,
             opponent=opponent,
-            explore=explore,
             seed=seed or 0,
             exploitability=exploitability,
             hooks=settings.hooks,
         )
+
+    def _player(self, style: Style) -> SetPlayer:
+        return SetPlayer(self._policy_set, style._replace(scratch=self._builder.scratch_finder()))
 
     def _evaluate_as_set(self, episodes: int) -> dict[str, Any]:
         settings = self._settings

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -33,6 +33,9 @@ from everyturn.parts.cli.display import (
     table,
     tournament_text,
 )
+
+if TYPE_CHECKING:
+    from everyturn.core.policies.players import SetPlayer
 
 app = typer.Typer(
     help="Single- and multi-agent reinforcement learning that delivers every decision once.",
@@ -243,7 +246,7 @@ def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> Non
     name += f", algorithm={own[1].rpartition(':')[2]}" if own else ""
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
     say(f"  Evaluate it:  everyturn eval {quoted}{' --env ENV' * (trainer._env is None)}")
-    if trainer._policy_set.game and trainer._policy_set.game.num_players > 1:
+    if trainer._builder.game and trainer._builder.game.num_players > 1:
         say(f"  Play it:      everyturn play {quoted} --simulations 200")
     say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
 
@@ -277,16 +280,21 @@ def evaluate(
     if gif:
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
-        policy_set, (source, args) = (
-            _policy_set(folder, code, "teams", "hooks").searching(simulations),
-            saved_env(folder, env, _args(env_args)),
-        )
-        hooks = PolicySettings(hooks=_code(code, "teams", "hooks").get("hooks", ())).hooks
+        given = _code(code, "teams", "hooks")
+        player = _player(folder, given, explore, simulations)
+        source, args = saved_env(folder, env, _args(env_args))
+        hooks = PolicySettings(hooks=given.get("hooks", ())).hooks
         if gif:
-            video.record_video(policy_set, source, args, gif, opponent, explore, seed)
+            video.record_video(player, source, args, gif, opponent, seed)
         factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))
         report = reports.evaluate(
-            policy_set, factory, episodes, opponent, explore, seed, exploitability, hooks
+            player,
+            factory,
+            episodes,
+            opponent=opponent,
+            seed=seed,
+            exploitability=exploitability,
+            hooks=hooks,
         )
     say(json_text(report, indent=1) if as_json else report_text(report))
 
@@ -326,8 +334,9 @@ def play(
     from everyturn.core.policies.saved_env import saved_env
     from everyturn.parts.cli.playing import play_game
 
-    policy_set = _policy_set(folder, code, "teams").searching(simulations)
-    play_game(policy_set, *saved_env(folder, env, _args(env_args)), seat, explore, seed)
+    player = _player(folder, _code(code, "teams"), explore, simulations)
+    source, args = saved_env(folder, env, _args(env_args))
+    play_game(player, source, args, seat, seed)
 
 
 @app.command()
@@ -342,16 +351,16 @@ def record(
     code: Code = None,
 ) -> None:
     """Record episodes as a dataset."""
-    from everyturn.parts.datasets.recording import record
+    from everyturn.core.collecting.runner import mapping_of
+    from everyturn.parts.datasets.recording import record_mapping
 
-    policy, args = None, _args(env_args)
+    mapping, args = mapping_of("random"), _args(env_args)
     if Path(source).is_dir():
         from everyturn.core.policies.saved_env import saved_env
 
-        policy, (source, args) = _policy_set(Path(source), code), saved_env(source, env, args)
-    dataset = record(
-        findable(source), out, episodes, policy=policy, explore=explore, seed=seed, env_args=args
-    )
+        mapping = _player(Path(source), _code(code), explore).lineup()
+        source, args = saved_env(source, env, args)
+    dataset = record_mapping(findable(source), out, episodes, mapping, seed=seed, env_args=args)
     say(f"Recorded {len(dataset):,} episodes with {dataset.agent_steps:,} steps in {out}.")
 
 
@@ -418,13 +427,17 @@ def _code(pairs: list[str] | None, *more: str) -> dict[str, Any]:
     return code
 
 
-def _policy_set(folder: Path, pairs: list[str] | None, *more: str) -> Any:
+def _player(
+    folder: Path, given: dict[str, Any], explore: bool | None, simulations: int | None = None
+) -> "SetPlayer":
+    """`given` is what `_code` returned."""
     from everyturn.core.experience.teams import Teams
+    from everyturn.core.policies.players import SetPlayer, Style
     from everyturn.core.policies.policy_set import load_policy_set
 
-    code = _code(pairs, *more)
-    policy_set = load_policy_set(folder, **{key: code[key] for key in code if key not in more})
-    return policy_set.in_teams(Teams(code["teams"])) if "teams" in code else policy_set
+    code = {key: each for key, each in given.items() if key not in ("teams", "hooks")}
+    teams = Teams(given["teams"]) if "teams" in given else None
+    return SetPlayer(load_policy_set(folder, **code), Style(explore, simulations, teams))
 
 
 @contextlib.contextmanager

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from everyturn.core.collecting.actors import Actor, Choice
+from everyturn.core.collecting.actors import Actor, Choice, PolicyMapping
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.envs.game import Game
 from everyturn.core.envs.ids import factory_of
 from everyturn.core.envs.slots import SlottedEnvs
 from everyturn.core.envs.tick import Envs
 from everyturn.core.experience.log import Log
-from everyturn.core.policies.policy_set import PolicySet
+from everyturn.core.policies.players import Player, seated
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
@@ -91,22 +91,10 @@ def _ask() -> str:
     return entry
 
 
-def play_game(
-    policy_set: PolicySet,
-    env: Any,
-    args: dict[str, Any],
-    seat: str,
-    explore: bool | None,
-    seed: int | None,
-) -> None:
-    machine, factory = policy_set._mapping("policy", explore), factory_of(env, args)
-
-    def mapping(agent: Any, spaces: AgentSpaces) -> Actor:
-        return person if agent == you else machine(agent, spaces)
-
-    with closing(
-        Collector(factory, lambda *_: mapping, 1, np.random.SeedSequence(seed), late_rewards=False)
-    ) as collector:
+def play_game(player: Player, env: Any, args: dict[str, Any], seat: str, seed: int | None) -> None:
+    seeds = np.random.SeedSequence(seed)
+    collector = Collector(factory_of(env, args), lambda *_: mapping, 1, seeds, late_rewards=False)
+    with closing(collector):
         if len(collector.agents) < 2:
             raise UsageError("play needs a game that declares two or more agents.")
         seats = {str(place): agent for place, agent in enumerate(collector.agents)}
@@ -114,8 +102,11 @@ def play_game(
         if seat not in seats:
             raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
         you = seats[seat]
-        team = policy_set.teams.of(you)
+        team = player.teams.of(you)
         person = _Person(collector.spaces(you), collector.envs)
+        mapping: PolicyMapping = seated(
+            {you: lambda agent, spaces: person}, lambda agent: agent, player.mapping("policy")
+        )
 
         def show_the_end() -> None:
             log = collector.writer_of(person).log
@@ -130,5 +121,5 @@ def play_game(
             say("\nYou left the game.")
             return
     returns = collector.results[0].returns
-    say(("You lose.", "A draw.", "You win.")[policy_set.teams.result(returns, team)])
+    say(("You lose.", "A draw.", "You win.")[player.teams.result(returns, team)])
     say("Returns: " + ", ".join(f"{agent} {number(value)}" for agent, value in returns.items()))

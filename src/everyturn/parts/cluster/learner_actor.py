@@ -45,10 +45,10 @@ class Report(NamedTuple):
 
 class LearnerActor:
     def __init__(self, plan: bytes, rank: int) -> None:
-        make_env, self._policy_set = built_from(plan, "learner")
-        self._settings = settings = cast(RunSettings, self._policy_set.settings)
+        make_env, self._builder = built_from(plan, "learner")
+        self._settings = settings = cast(RunSettings, self._builder.settings)
         self._peers = Peers(rank, settings.learners, torch.device(settings.device))
-        self._learners = Learners(self._policy_set, settings, None, make_env, self._peers)
+        self._learners = Learners(self._builder, settings, None, make_env, self._peers)
         self._number = self._planned = -1
         self._held: Any = None  # the steps that waited when the latest round began
         self._store: Any = None
@@ -102,7 +102,7 @@ class LearnerActor:
 
     def adopt(self, states: Any) -> None:
         records, learners = unpacked(states)
-        self._policy_set.adopt(records)
+        self._builder.adopt(records)
         self._learners.catch_up()
         self._learners.set_state(learners)
 
@@ -139,7 +139,7 @@ class LearnerActor:
     def _states(self) -> Any:
         if self._peers.rank:
             return None
-        policies = {name: x.get_state() for name, x in self._policy_set.policies.items()}
+        policies = {name: x.get_state() for name, x in self._builder.policies.items()}
         return packed((policies, self._learners.get_state()))
 
     def preload(self, parts: Sequence[tuple[str, Log]]) -> Any:

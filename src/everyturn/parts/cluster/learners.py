@@ -15,8 +15,8 @@ from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.connectors.base import name_of
 from everyturn.core.experience.log import Log
 from everyturn.core.learning.learner import Round
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.records import record_of
-from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.replay.shards import SHARDS
 from everyturn.core.samplers.peers import Peers
 from everyturn.core.storage.checkpoints import StoredArray
@@ -39,12 +39,12 @@ class RemoteLearners(Learners):
 
     def __init__(
         self,
-        policy_set: TrainingSet,
+        builder: PolicyBuilder,
         settings: RunSettings,
         start: StartingRuns | None,
         make_env: Callable[[], Any],
     ) -> None:
-        super().__init__(policy_set, settings, start, make_env, Peers(0, settings.learners))
+        super().__init__(builder, settings, start, make_env, Peers(0, settings.learners))
         self._make_env, self._rounds = make_env, 0
         self._group: Group | None = None
         self._in_step = False  # whether the actors are together, and at the last whole round
@@ -87,7 +87,7 @@ class RemoteLearners(Learners):
     def _take_on(self, states: Any) -> None:
         policies, self._states = unpacked(states)
         for name, state in policies.items():
-            self._policy_set.policies[name].set_state(state)
+            self._builder.policies[name].set_state(state)
 
     def _together(self, attempt: Callable[[Group], _T]) -> _T:
         """Make the `attempt` with a whole group, and again after each failure."""
@@ -114,9 +114,9 @@ class RemoteLearners(Learners):
         """Those who survive keep their shards of the replay buffers."""
         settings = self._settings
         if not self._group:
-            hindsight = any(getattr(x, "hindsight", 0) for x in self._policy_set.data.values())
+            hindsight = any(getattr(x, "hindsight", 0) for x in self._builder.data.values())
             make_env = self._make_env if hindsight else object  # which no other learner calls
-            plan = plan_for(make_env, self._policy_set, "learner")
+            plan = plan_for(make_env, self._builder, "learner")
             needs = {"CPU": 1.0} | ({"GPU": 1.0} if settings.device == "cuda" else {})
             make = functools.partial(LearnerActor, plan)
             self._group = Group(make, settings, needs | settings.learner_resources)
@@ -135,7 +135,7 @@ class RemoteLearners(Learners):
         return group
 
     def _message(self, names: Collection[str], learners: bool = True) -> Any:
-        records = {name: record_of(self._policy_set.policies[name]) for name in names}
+        records = {name: record_of(self._builder.policies[name]) for name in names}
         states = self.get_state() if learners else {}
         return ray.put(packed((records, {name: states[name] for name in states if name in names})))
 
@@ -147,7 +147,7 @@ class RemoteLearners(Learners):
             self[name].policy.scheduled |= values
 
     def catch_up(self) -> None:
-        if len(self) < len(self._policy_set.policies):
+        if len(self) < len(self._builder.policies):
             self._take_on_states()
             super().catch_up()
             for each in (

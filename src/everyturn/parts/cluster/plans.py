@@ -3,29 +3,35 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
 from everyturn.core.envs.registrations import packed_registry, unpack_registry
 from everyturn.core.models.acting import Inference
-from everyturn.core.policies.training_set import SHARED, TrainingSet
+from everyturn.core.policies.builder import SHARED, Findings, PolicyBuilder
 from everyturn.errors import UsageError
 
-_FACTS = ("agents", "_played", "state_width", "model_version")
+
+class _Plan(NamedTuple):
+    factory: Any
+    registry: Any
+    algorithm: Any
+    settings: Any
+    findings: Findings
 
 
-def plan_for(factory: Any, policy_set: TrainingSet, role: str = "worker") -> bytes:
+def plan_for(factory: Any, builder: PolicyBuilder, role: str = "worker") -> bytes:
     """An id that was registered here is registered there."""
     algorithm = (
-        policy_set.algorithms | policy_set.frozen
-        if policy_set.named
-        else policy_set.algorithms[SHARED]
+        builder.algorithms | builder.policy_set.frozen
+        if builder.named
+        else builder.algorithms[SHARED]
     )
     parts = {
         "environment": factory,
-        "algorithm, model, connectors or policies": (algorithm, policy_set.settings),
+        "algorithm, model, connectors or policies": (algorithm, builder.settings),
     }
     for name, part in parts.items():
         try:
@@ -36,22 +42,19 @@ def plan_for(factory: Any, policy_set: TrainingSet, role: str = "worker") -> byt
                 "connections inside the function or class, not before it, or give env as "
                 '"module:name".'
             ) from error
-    facts = {name: getattr(policy_set, name) for name in _FACTS}
-    separate = policy_set.owners.separate
-    return pickled((factory, packed_registry(), algorithm, policy_set.settings, facts, separate))
+    plan = _Plan(factory, packed_registry(), algorithm, builder.settings, builder.findings())
+    return pickled(plan)
 
 
-def built_from(plan: bytes, role: str) -> tuple[Any, TrainingSet]:
-    """The factory of the environments, and the set of policies, which has none yet."""
+def built_from(sent: bytes, role: str) -> tuple[Any, PolicyBuilder]:
+    """The factory of the environments, and a builder that has no policies yet."""
     with imports_reported(role):
-        factory, registry, algorithm, settings, facts, separate = cloudpickle.loads(plan)
-        unpack_registry(registry)
-        policy_set = TrainingSet(
-            algorithm, settings, settings.device if role == "learner" else "cpu"
-        )
-    vars(policy_set).update(facts)
-    policy_set.owners.separate = separate
-    return factory, policy_set
+        plan: _Plan = cloudpickle.loads(sent)
+        unpack_registry(plan.registry)
+        device = plan.settings.device if role == "learner" else "cpu"
+        builder = PolicyBuilder(plan.algorithm, plan.settings, device)
+    builder.take_on(plan.findings)
+    return plan.factory, builder
 
 
 @contextmanager

@@ -137,7 +137,7 @@ def require_room(settings: ClusterSettings, needs: Mapping[str, float]) -> None:
     has, private = ray.cluster_resources(), is_private()
     if settings.placement_timeout > PLACEMENT_SECONDS and not private:
         return
-    beside = {"CPU": 1.0} | settings.worker_resources
+    beside = settings._worker_needs()
     if private:  # which has more room for workers than there are cores
         has["CPU"], beside["CPU"] = os.cpu_count() or 1, 0
     for name, each in needs.items():

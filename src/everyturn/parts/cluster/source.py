@@ -6,21 +6,21 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.envs.methods import MethodCall
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.records import record_of, spaces_in, trial_input_in
-from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.training.cluster_settings import START_SECONDS, ClusterSettings
 from everyturn.errors import UsageError
 from everyturn.parts.cluster.plans import plan_for
 from everyturn.parts.cluster.pool import Pool
 from everyturn.parts.cluster.session import ray
-from everyturn.parts.cluster.worker import Worker, packed, unpacked
+from everyturn.parts.cluster.worker import Sampled, Worker, packed, unpacked
 
 _FOREVER = float("inf")
 
@@ -43,18 +43,26 @@ class _Post:
         self.call, self.deadline = call, time.monotonic() + seconds
 
 
+class _Request(NamedTuple):
+    """What the present round asks of the workers."""
+
+    ticks: int
+    wanted: int  # environment steps
+    state: Any  # a reference to the policies and the league, in Ray's store
+
+
 class ClusterSource(Source):
     def __init__(
         self,
         factory: Callable[[], Any],
-        policy_set: TrainingSet,
+        builder: PolicyBuilder,
         seed: np.random.SeedSequence,
         envs: int,
     ) -> None:
         """`envs` is the number of environments in each worker."""
-        settings = cast(ClusterSettings, policy_set.settings)
-        self._policy_set, self._settings = policy_set, settings
-        make = functools.partial(Worker, plan_for(factory, policy_set))
+        settings = cast(ClusterSettings, builder.settings)
+        self._builder, self._settings = builder, settings
+        make = functools.partial(Worker, plan_for(factory, builder))
         self._calls: list[Callable[[], MethodCall]] = []  # which a replacement makes too
         self._envs, self.size = envs, envs * settings.workers
         self._posts, self._entropy = [*map(_Post, range(settings.workers))], seed.entropy
@@ -62,7 +70,7 @@ class ClusterSource(Source):
         self._version, self._snapshots = 0, dict[int, Any]()
         self._faults = Counter(restarts=0, lost_steps=0)
         self._running, self._abandoned = dict[int, list[str]](), list[str]()  # episodes' ids
-        self._pool = Pool("worker", make, {"CPU": 1.0} | settings.worker_resources, settings)
+        self._pool = Pool("worker", make, settings._worker_needs(), settings)
         try:
             for post in self._posts:
                 self._hire(post)
@@ -79,12 +87,13 @@ class ClusterSource(Source):
 
     def begin(self, ticks: int, wanted: int) -> None:
         self._version += 1
-        self._round = ticks, wanted, self._publish()
+        self._request = _Request(ticks, wanted, self._publish())
         self._hand_out(0)
 
     def _hand_out(self, taken: int) -> None:
         """Ask the idle workers for what the round lacks. It has `taken` steps so far."""
-        (ticks, wanted, state), settings, lag = self._round, self._settings, self._settings.max_lag
+        ticks, wanted, state = self._request
+        settings, lag = self._settings, self._settings.max_lag
         for post in self._posts:
             busy = sum(each.steps for each in self._posts if each.call == "sample")
             again = post.version == self._version
@@ -99,7 +108,8 @@ class ClusterSource(Source):
 
     def finish(self) -> list[Rollout]:
         """A round has one rollout per worker. With a lag, they come from whoever is quickest."""
-        wanted, lag, found = self._round[1], self._settings.max_lag, list[tuple[int, Rollout]]()
+        wanted, lag = self._request.wanted, self._settings.max_lag
+        found: list[tuple[int, Rollout]] = []
         self._awaited = True
         while True:
             self._hand_out(taken := sum(rollout.env_steps for _, rollout in found))
@@ -138,13 +148,13 @@ class ClusterSource(Source):
 
     def _publish(self) -> Any:
         """Put the weights in Ray's store once per version, and each snapshot once."""
-        policy_set = self._policy_set
-        league = policy_set.matches.get_state() if policy_set.matches else {"snapshots": {}}
+        builder = self._builder
+        league = builder.matches.get_state() if builder.matches else {"snapshots": {}}
         self._snapshots = {
             step: self._snapshots.get(step) or ray.put(packed(snapshot))
             for step, snapshot in league.pop("snapshots").items()
         }
-        records = {name: record_of(policy) for name, policy in policy_set.policies.items()}
+        records = {name: record_of(policy) for name, policy in builder.policies.items()}
         return ray.put(packed({"policies": records, "league": league}))
 
     def _collect(self, posts: list[_Post]) -> list[tuple[int, Rollout]]:
@@ -163,10 +173,13 @@ class ClusterSource(Source):
                 continue
             try:
                 result = ray.get(post.ref, timeout=self._settings.worker_timeout)
-            except ray.exceptions.RayError as error:
-                if isinstance(cause := getattr(error, "cause", None), UsageError):
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(cause := error.cause, UsageError):
                     raise type(cause)(f"Worker {post.number}: {cause}") from None
-                self._replace(post, getattr(error, "traceback_str", None) or str(error))
+                self._replace(post, error.traceback_str or str(error))
+                continue
+            except ray.exceptions.RayError as error:
+                self._replace(post, str(error))
                 continue
             call, post.call = post.call, None
             if call == "wait":
@@ -177,15 +190,18 @@ class ClusterSource(Source):
                 calls = [read() for read in self._calls]
                 post.ref = self._pool.start(post.number, seed, post.number, calls)
             elif call == "sample":
-                post.failures = 0
-                if self._settings.learners:
-                    result[0].reference, post.rollout = post.rollout, None
-                found.append((post.number, result[0]))
-                self._running[post.number] = list(result[0]._clocks_after)
-                for name, record in unpacked(result[1]).items():
-                    if name not in self._policy_set.policies:
-                        self._policy_set.build(name, spaces_in(record), trial_input_in(record))
+                found.append((post.number, self._received(post, result)))
         return found
+
+    def _received(self, post: _Post, sampled: Sampled) -> Rollout:
+        post.failures, rollout = 0, sampled.rollout
+        if self._settings.learners:
+            rollout.reference, post.rollout = post.rollout, None
+        self._running[post.number] = list(rollout._clocks_after)
+        for name, record in unpacked(sampled.new_policies).items():
+            if name not in self._builder.policies:
+                self._builder.build(name, spaces_in(record), trial_input_in(record))
+        return rollout
 
     def _replace(self, post: _Post, cause: str) -> None:
         """What it sampled in earlier rounds ends at a cut, so its episodes count as truncated."""

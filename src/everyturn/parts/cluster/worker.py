@@ -1,7 +1,7 @@
 """A worker: one collector, with its own copy of the policies."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,23 +13,34 @@ from everyturn.parts.cluster.session import ray
 from everyturn.parts.cluster.summaries import RolloutSummary
 
 
-def packed(value: Any) -> tuple[Any, dict[str, Any]]:
-    """A message: JSON data, and the arrays that it names, which Ray shares without a copy."""
+class Message(NamedTuple):
+    """JSON data, and the arrays that it names, which Ray shares without a copy."""
+
+    data: Any
+    arrays: dict[str, Any]
+
+
+class Sampled(NamedTuple):
+    rollout: Any  # or its summary
+    new_policies: Message  # the records of those that the trainer does not know yet
+
+
+def packed(value: Any) -> Message:
     arrays: dict[str, Any] = {}
-    return encode(value, arrays), arrays
+    return Message(encode(value, arrays), arrays)
 
 
-def unpacked(message: tuple[Any, dict[str, Any]]) -> Any:
-    return decode(*message)
+def unpacked(message: Message) -> Any:
+    return decode(message.data, message.arrays)
 
 
 class Worker:
     def __init__(self, plan: bytes, seed: Any, number: int, calls: Any) -> None:
         torch.set_num_threads(1)
-        factory, self._policy_set = built_from(plan, "worker")
+        factory, self._builder = built_from(plan, "worker")
         with imports_reported("worker"):
             factory = indexed(factory, worker_index=number + 1)
-            self._collector = self._policy_set.collector(factory, seed)
+            self._collector = self._builder.collector(factory, seed)
         for method in calls:
             self.call(method)
 
@@ -37,22 +48,21 @@ class Worker:
         return self._collector.call(method)
 
     def sample(self, ticks: int, message: Any, snapshots: Mapping[int, Any], apart: bool) -> Any:
-        """A rollout, and the records of any policies that the trainer does not know yet.
-
-        With `apart`, those come with a summary, and the rollout is a second result.
-        """
-        policy_set, state = self._policy_set, unpacked(message)
-        policy_set.adopt(state["policies"])
-        if matches := policy_set.matches:
+        """A `Sampled`. With `apart`, that has a summary, and the rollout is a second result."""
+        builder, state = self._builder, unpacked(message)
+        builder.adopt(state["policies"])
+        if matches := builder.matches:
             states = {
                 step: None if step in matches.snapshots else unpacked(ray.get(ref))
                 for step, ref in snapshots.items()
             }
             matches.set_state(state["league"] | {"snapshots": states})
         rollout = self._collector.sample(ticks)
-        unknown = policy_set.policies.keys() - state["policies"].keys()
-        records = packed({name: record_of(policy_set.policies[name]) for name in sorted(unknown)})
-        return ((RolloutSummary(rollout), records), rollout) if apart else (rollout, records)
+        unknown = builder.policies.keys() - state["policies"].keys()
+        records = packed({name: record_of(builder.policies[name]) for name in sorted(unknown)})
+        if apart:
+            return Sampled(RolloutSummary(rollout), records), rollout
+        return Sampled(rollout, records)
 
     def close(self) -> None:
         self._collector.close()

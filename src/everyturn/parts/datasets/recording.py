@@ -43,9 +43,30 @@ def record(
     The dataset names its environment if `env` is an id, and `env_args` are made of numbers, text,
     arrays, tuples, lists and dicts.
     """
-    mapping = (
-        policy.seated(explore) if hasattr(policy, "seated") else mapping_of(policy, explore=explore)
+    return record_mapping(
+        env,
+        out,
+        episodes,
+        mapping_of(policy, explore=explore),
+        seed=seed,
+        env_args=env_args,
+        late_rewards=late_rewards,
+        state=state,
     )
+
+
+def record_mapping(
+    env: EnvSource,
+    out: FilePath,
+    episodes: int,
+    mapping: PolicyMapping,
+    *,
+    seed: int,
+    env_args: Mapping[str, Any] | None,
+    late_rewards: bool | int = True,
+    state: bool = False,
+) -> Dataset:
+    """`record`, where each agent may have another player."""
     played = play(factory_of(env, env_args), mapping, episodes, seed, late_rewards, state)
     named = isinstance(env, str) and _storable(env_args or {})
     env_id, args = (env, env_args or {}) if named else (None, {})

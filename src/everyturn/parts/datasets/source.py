@@ -14,9 +14,10 @@ from everyturn.core.experience.columns import GLOBAL_STATE, INFOS
 from everyturn.core.experience.log import Log
 from everyturn.core.learning.algorithm import data_of
 from everyturn.core.models.policy import Policy
-from everyturn.core.policies.training_set import TrainingSet
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.samplers.columns import info_columns, with_infos
 from everyturn.core.samplers.replay import Replay
+from everyturn.core.samplers.rollouts import Offline
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array
 from everyturn.core.training.env_facts import facts_of
@@ -29,11 +30,11 @@ from everyturn.parts.datasets.parquet import read_dataset
 class DatasetSource(Source):
     """Passes over a dataset without end. Each round is a sample of all of it."""
 
-    def __init__(self, folder: Any, policy_set: TrainingSet, seed: np.random.SeedSequence) -> None:
-        self._folder, self._dataset, self._policy_set = folder, read_dataset(folder), policy_set
+    def __init__(self, folder: Any, builder: PolicyBuilder, seed: np.random.SeedSequence) -> None:
+        self._folder, self._dataset, self._builder = folder, read_dataset(folder), builder
         self.agents, self._rng = self._dataset._agents(), np.random.default_rng(seed)
         self._shuffler: Shuffler | None = None
-        self.require_fit({name: policy.spaces for name, policy in policy_set.policies.items()})
+        self.require_fit({name: policy.spaces for name, policy in builder.policies.items()})
 
     def require_fit(self, agents: Mapping[Any, AgentSpaces]) -> None:
         """Some agent of the dataset must have the spaces of one of `agents`."""
@@ -54,7 +55,7 @@ class DatasetSource(Source):
 
     def once(self) -> Iterator[list[tuple[str, Log]]]:
         """Each file's steps by policy, or an even sample of them for a smaller replay buffer."""
-        steps, policies = self._dataset.agent_steps, self._policy_set.policies
+        steps, policies = self._dataset.agent_steps, self._builder.policies
 
         def room(name: str) -> int:
             data = data_of(policies[name].algorithm)
@@ -69,7 +70,7 @@ class DatasetSource(Source):
         """A sample of each policy's steps would tear joint steps apart. Returns their number."""
         moments: set[tuple[str, int]] = set()
         for part in parts:
-            data = data_of(self._policy_set.policies[part.policy].algorithm)
+            data = data_of(self._builder.policies[part.policy].algorithm)
             if isinstance(data, Replay) and data.joint:
                 moments.update(
                     zip(part.log.eps_id(part.rows), part.log.tick[part.rows], strict=True)
@@ -82,7 +83,7 @@ class DatasetSource(Source):
         return len(moments)
 
     def _files(self) -> Iterator[list[Part]]:
-        blocks = self._dataset._blocks(self._policy_set.reads_infos)
+        blocks = self._dataset._blocks(self._builder.reads_infos)
         return (list(self._parts(logs)) for logs in blocks)
 
     def _parts(self, logs: list[Log]) -> Iterator[Part]:
@@ -91,9 +92,9 @@ class DatasetSource(Source):
             spaces = AgentSpaces.shared(log.obs_layout.space, log.action_layout.space)  # type: ignore[arg-type]
             rows = log.closed()
             agents = log.agent_id(rows)
-            owners = {x: self._policy_set.actor(x, spaces).name for x in dict.fromkeys(agents)}
+            owners = {x: self._builder.actor(x, spaces).name for x in dict.fromkeys(agents)}
             names = np.array([owners[agent] for agent in agents])
-            for name, policy in self._policy_set.policies.items():
+            for name, policy in self._builder.policies.items():
                 if name in owners.values():
                     yield self._part(policy, log, rows[names == name])
 
@@ -110,7 +111,7 @@ class DatasetSource(Source):
         policy.check_recorded(log, rows)
         policy.require_reproduced(recorded, log, rows)
         # Of whole episodes, the sampler shuffles the rows or the sequences afterwards.
-        in_sequences = policy.state_size or getattr(data, "sequences", False)
+        in_sequences = policy.state_size or (isinstance(data, Offline) and data.sequences)
         whole = bool(policy.algorithm._prepares() or in_sequences or data.joint)
         return Part(policy.name, log, rows, policy.history, whole)
 
@@ -139,7 +140,7 @@ class DatasetSource(Source):
             raise UsageError(f"{self._dataset} has no steps for the policies to learn from.")
         logs = []
         for part in parts:
-            if (policy := self._policy_set.policies[part.policy]).state_size:
+            if (policy := self._builder.policies[part.policy]).state_size:
                 policy.recall(part.log, part.rows)  # with the weights as they are now
             logs.append(ActorLog(part.policy, part.log, policy.reader))
         return [Rollout(logs, sum(len(part.rows) for part in parts), [], [], {}, {}, False)]

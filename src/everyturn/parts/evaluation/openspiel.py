@@ -8,9 +8,9 @@ import numpy as np
 from everyturn.core.collecting.actors import Actor, Choice, PerSpaces, PolicyMapping
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.envs.slots import SlottedEnvs
-from everyturn.core.envs.tick import Agent
+from everyturn.core.envs.tick import Agent, Envs
 from everyturn.core.experience.log import Log
-from everyturn.core.policies.policy_set import PolicySet
+from everyturn.core.policies.players import Player, SetPlayer
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
@@ -22,8 +22,7 @@ from everyturn.parts.serving.policy import SavedPolicy
 MOST_POSITIONS = 1_000_000
 
 
-def _adapters(collector: Any, purpose: str, others: str = "") -> list[OpenSpielAdapter]:
-    envs = collector.envs
+def _adapters(envs: Envs, purpose: str, others: str = "") -> list[OpenSpielAdapter]:
     adapters: list[Any] = envs.group.adapters if isinstance(envs, SlottedEnvs) else [None]
     if not isinstance(adapters[0], OpenSpielAdapter):
         raise UsageError(
@@ -34,11 +33,11 @@ def _adapters(collector: Any, purpose: str, others: str = "") -> list[OpenSpielA
     return adapters
 
 
-def _positions(collector: Collector) -> tuple[Any, Callable[[int], Any]]:
+def _positions(envs: Envs) -> tuple[Any, Callable[[int], Any]]:
     """OpenSpiel's game, and a function from an environment's index to its position in that."""
-    own = collector.envs.objects[0]
+    own = envs.objects[0]
     if not isinstance(own, ConnectFour):
-        adapters = _adapters(collector, "The MCTS opponent", ", or everyturn:connect_four")
+        adapters = _adapters(envs, "The MCTS opponent", ", or everyturn:connect_four")
         return adapters[0].env, lambda env: adapters[env].position
     game = load_game("connect_four")
 
@@ -52,11 +51,21 @@ def _positions(collector: Collector) -> tuple[Any, Callable[[int], Any]]:
 
 
 class _Searcher(Actor):
-    def __init__(
-        self, spaces: AgentSpaces, game: Any, position_in: Callable[[int], Any], simulations: int
-    ) -> None:
-        super().__init__("opponent", spaces)
-        self._game, self._position_in, self._simulations = game, position_in, simulations
+    def __init__(self, name: str, spaces: AgentSpaces, simulations: int) -> None:
+        super().__init__(name, spaces)
+        self._simulations = simulations
+        self._game: Any
+        self._position_in: Callable[[int], Any]
+
+    def playing_in(self, envs: Envs) -> Actor:
+        other = _Searcher(self.name, self.spaces, self._simulations)
+        other._game, other._position_in = _positions(envs)
+        kind = other._game.get_type()
+        if kind.information.name != "PERFECT_INFORMATION" or kind.reward_model.name != "TERMINAL":
+            raise UsageError(
+                "The MCTS opponent needs a game with nothing hidden, which pays at its end."
+            )
+        return other
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         import pyspiel
@@ -73,40 +82,37 @@ def names_mcts(opponent: Any) -> bool:
     return isinstance(opponent, str) and opponent.partition(":")[0] == "mcts"
 
 
-def searcher(name: str, collector: Collector) -> PolicyMapping:
-    """`name` is "mcts" or "mcts:SIMULATIONS". The bot values a leaf by one random playout."""
-    game, position_in = _positions(collector)
-    simulations = name.partition(":")[2] or "100"
-    if not simulations.isdecimal() or not 2 <= int(simulations) <= 10**7:
-        raise UsageError(f"Write mcts, or mcts:N with 2 to 10,000,000 simulations, not {name!r}.")
-    kind = game.get_type()
-    if kind.information.name != "PERFECT_INFORMATION" or kind.reward_model.name != "TERMINAL":
-        raise UsageError(
-            "The MCTS opponent needs a game with nothing hidden, which pays at its end."
-        )
-    return PerSpaces(lambda spaces: _Searcher(spaces, game, position_in, int(simulations)))
+class Mcts(Player):
+    """`text` is "mcts" or "mcts:SIMULATIONS". The bot values a leaf by one random playout."""
+
+    def __init__(self, text: str) -> None:
+        simulations = text.partition(":")[2] or "100"
+        if not simulations.isdecimal() or not 2 <= int(simulations) <= 10**7:
+            raise UsageError(
+                f"Write mcts, or mcts:N with 2 to 10,000,000 simulations, not {text!r}."
+            )
+        self._simulations = int(simulations)
+
+    def mapping(self, name: str) -> PolicyMapping:
+        return PerSpaces(lambda spaces: _Searcher(name, spaces, self._simulations))
 
 
-def exploitability(policy_set: PolicySet, collector: Collector, explore: bool | None) -> float:
-    """What a player gains on average by a best response to the others: 0 at an equilibrium.
-
-    With `explore=None`, the others act as they are served.
-    """
-    adapter = _adapters(collector, "Exploitability")[0]
+def exploitability(player: SetPlayer, collector: Collector) -> float:
+    """What a seat gains on average by a best response to the others: 0 at an equilibrium."""
+    adapter = _adapters(collector.envs, "Exploitability")[0]
     game = adapter.env
     if not game.get_type().provides_information_state_string:
         raise UsageError("Exploitability needs a game that has information states.")
-    trained = [policy_set.trained_for(agent, collector.spaces(agent)) for agent in adapter.agents]
+    trained = [player.policy_for(agent, collector.spaces(agent)) for agent in adapter.agents]
     if any(policy.history for policy in trained):
         raise UsageError("Exploitability needs policies without views or memory.")
-    if policy_set.simulations:
+    if player.style.simulations:
         raise UsageError("Exploitability is that of the bare network. Leave out simulations.")
     decisions, table = _decisions(game), dict[str, list[tuple[int, float]]]()
     for seat, (agent, policy) in enumerate(zip(adapter.agents, trained, strict=True)):
         own = {key: each for key, each in decisions.items() if each.current_player() == seat}
         seen = [adapter.observe(position, seat) for position in own.values()]
-        samples = policy.stochastic if explore is None else explore
-        odds = _odds(SavedPolicy(policy), agent, seen, samples)
+        odds = _odds(SavedPolicy(policy), agent, seen, player.style.samples(policy))
         for (key, position), row in zip(own.items(), odds, strict=True):
             table[key] = [(move, float(row[move])) for move in position.legal_actions()]
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -14,17 +14,17 @@ from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.collecting.hooks import Hook
 from everyturn.core.collecting.rollout import EpisodeResult
-from everyturn.core.collecting.runner import mapping_of, require_an_end
+from everyturn.core.collecting.runner import require_an_end
 from everyturn.core.envs.infos import means_of
 from everyturn.core.envs.tick import Agent
-from everyturn.core.experience.teams import Team, Teams
+from everyturn.core.experience.teams import Team
+from everyturn.core.models.policy import Policy
 from everyturn.core.models.seeds import seed_for
-from everyturn.core.policies.policy_set import TRAINED, PolicySet, player_of
-from everyturn.core.spaces.agent import AgentSpaces
-from everyturn.core.training.env_facts import facts_of, require_members
+from everyturn.core.policies.players import TRAINED, SetPlayer
 from everyturn.core.training.generators import generators_restored
-from everyturn.errors import UsageError, whole_number
+from everyturn.errors import whole_number
 from everyturn.parts.evaluation import openspiel
+from everyturn.parts.evaluation.seating import Seating, opponent_of
 from everyturn.parts.evaluation.seeding import SeededByEpisode, below
 
 _RATES = ("loss_rate", "draw_rate", "win_rate")
@@ -35,94 +35,69 @@ class Match(NamedTuple):
     """The episodes of an evaluation, in the order of their seeds."""
 
     outcomes: list[EpisodeResult]
-    seats: dict[Team, list[Agent]]  # those that the policies played in turn, against an opponent
-    exploitability: float | None
-
-    def seat_in(self, outcome: EpisodeResult) -> Team:
-        return _seat(self.seats, outcome.number)
+    seating: Seating
+    measured: float | None
 
 
+@generators_restored()  # loading an opponent may draw
 def evaluate(
-    policy_set: PolicySet,
+    player: SetPlayer,
     factory: Callable[[], Any],
     episodes: int,
+    *,
     opponent: Any = None,
-    explore: bool | None = None,
     seed: int = 0,
     exploitability: bool = False,
     hooks: Sequence[Hook] = (),
 ) -> dict[str, Any]:
-    """Play a match, and return its report. With `explore=None`, policies act as they are served."""
-    match = play_match(
-        policy_set, factory, episodes, opponent, explore, seed, exploitability, hooks
-    )
-    report = _report(match.outcomes, policy_set.teams, match.seats)
-    return report | {"exploitability": match.exploitability} if exploitability else report
+    """Play a match, and return its report. The opponent explores as the player does."""
+    seating = Seating(player, opponent_of(opponent, player.style.explore))
+    measure = functools.partial(openspiel.exploitability, player) if exploitability else None
+    match = play_match(seating, factory, episodes, seed, hooks=hooks, measure=measure)
+    report = _report(match.outcomes, seating)
+    return report | {"exploitability": match.measured} if exploitability else report
 
 
 @generators_restored()
 def play_match(
-    policy_set: PolicySet,
+    seating: Seating,
     factory: Callable[[], Any],
     episodes: int,
-    opponent: Any,
-    explore: bool | None,
     seed: int,
-    exploitability: bool = False,
+    *,
     hooks: Sequence[Hook] = (),
+    measure: Callable[[Collector], float] | None = None,
 ) -> Match:
+    """`measure` is called before the first episode, so that it can refuse at once."""
     episodes = whole_number("episodes", episodes, 1)
     seeds = seed_for(whole_number("seed", seed), "evaluate")
-    searching = openspiel.names_mcts(opponent)
-    rival = opponent if opponent is None or searching else player_of(opponent)
-    own, teams, seats = policy_set.seated(explore), policy_set.teams, dict[Team, list[Agent]]()
 
-    seeded = functools.cache(lambda actor: SeededByEpisode(actor, seeds, collector.size))
+    @functools.cache
+    def seeded(actor: Actor) -> Actor:
+        greedy = isinstance(actor, Policy) and not actor.explore
+        return actor if greedy else SeededByEpisode(actor, seeds, collector.size)
 
     def matchmaker(number: int, rng: np.random.Generator) -> PolicyMapping:
-        seat = _seat(seats, number) if seats else None
-
-        def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
-            opposes = seats and teams.of(agent) != seat
-            actor = (others if opposes else own)(agent, spaces)
-            return seeded(actor) if getattr(actor, "explore", True) else actor
-
-        return mapping
+        mapping = seating.mapping(number)
+        return lambda agent, spaces: seeded(mapping(agent, spaces))
 
     def episode_seed(number: int) -> int:
         return int(below(seeds, number).generate_state(1)[0] >> 1)  # 31 bits suit every simulator
 
-    # A return counts a late reward either way, and no step needs it here.
-    options: Any = {"late_rewards": False, "keep_infos": False, "episode_seed": episode_seed}
-    options["hooks"] = hooks
-    with closing(
-        Collector(factory, matchmaker, math.isqrt(min(episodes, 256)), seeds, **options)
-    ) as collector:
-        if rival is not None:
-            seats |= seats_against_opponent(policy_set, collector, factory)
-            others = (
-                openspiel.searcher(rival, collector)
-                if searching
-                else mapping_of(rival, "opponent", explore)
-            )
-        gain = openspiel.exploitability(policy_set, collector, explore) if exploitability else None
-        return Match(_play(collector, episodes), seats, gain)
-
-
-def seats_against_opponent(
-    policy_set: PolicySet, collector: Collector, factory: Callable[[], Any]
-) -> dict[Team, list[Agent]]:
-    """The teams that the policies play in turn, each with the members that are known."""
-    teams, agents = policy_set.teams, collector.agents or list(facts_of(factory).agents)
-    require_members(teams, agents, factory)
-    if len(everyone := teams.among(agents)) < 2:
-        kind = "team" if teams.given else "agent"
-        raise UsageError(f"The environment has only one {kind}, so it takes no opponent.")
-    return policy_set.seats(agents) or everyone
-
-
-def _seat(seats: Mapping[Team, Any], episode: int) -> Team:
-    return list(seats)[episode % len(seats)]
+    collector = Collector(
+        factory,
+        matchmaker,
+        math.isqrt(min(episodes, 256)),
+        seeds,
+        late_rewards=False,  # a return counts a late reward either way, and no step needs it here
+        keep_infos=False,
+        episode_seed=episode_seed,
+        hooks=hooks,
+    )
+    with closing(collector):
+        seating.meet(collector, factory)
+        measured = measure(collector) if measure else None
+        return Match(_play(collector, episodes), seating, measured)
 
 
 def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
@@ -140,15 +115,14 @@ def _play(collector: Collector, episodes: int) -> list[EpisodeResult]:
     return [found[number] for number in range(episodes)]
 
 
-def _report(
-    outcomes: Sequence[EpisodeResult], teams: Teams, seats: Mapping[Team, list[Agent]]
-) -> dict[str, Any]:
+def _report(outcomes: Sequence[EpisodeResult], seating: Seating) -> dict[str, Any]:
+    teams, seats = seating.teams, seating.seats
     returns: dict[Agent, list[float]] = defaultdict(list)
     results: dict[Team, list[int]] = defaultdict(list)
     means = []
     for outcome in outcomes:
         if seats:
-            seat = _seat(seats, outcome.number)
+            seat = seating.seat(outcome.number)
             own = listed = [x for x in outcome.returns if teams.of(x) == seat] or seats[seat]
             results[seat].append(teams.result(outcome.returns, seat))
         else:

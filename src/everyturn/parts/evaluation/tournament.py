@@ -13,7 +13,8 @@ from everyturn.core.envs.ids import EnvSource, factory_of
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import Teams
 from everyturn.core.policies import config_io
-from everyturn.core.policies.policy_set import PolicySet, load_policy_set, player_of
+from everyturn.core.policies.players import Player, SetPlayer, Style, player_of
+from everyturn.core.policies.policy_set import load_policy_set
 from everyturn.core.policies.saved_env import saved_env
 from everyturn.core.policies.scoring import score, team_returns
 from everyturn.core.spaces.agent import AgentSpaces
@@ -22,6 +23,7 @@ from everyturn.core.training.env_facts import facts_of
 from everyturn.core.training.generators import generators_restored
 from everyturn.errors import UsageError, whole_number
 from everyturn.parts.evaluation.reports import Match, play_match
+from everyturn.parts.evaluation.seating import Seating
 
 
 @generators_restored()
@@ -58,12 +60,10 @@ def round_robin(
         "module_to_env": module_to_env,
         "algorithm": algorithm,
     }
-    entrants = {name: _entrant(run, code) for name, run in named.items()}
+    entrants = {name: player_of(_loaded(run, code), Style(explore)) for name, run in named.items()}
     if len(entrants) < 2:
         raise UsageError("A round robin needs two or more trained runs.")
-    for name in (
-        name for name, policy_set in entrants.items() if not isinstance(policy_set, PolicySet)
-    ):
+    for name in (name for name, each in entrants.items() if not isinstance(each, SetPlayer)):
         raise UsageError(f"A round robin is between trained runs, and {name!r} is none.")
     if folders := [run for run in named.values() if _is_folder(run)]:
         env, env_args = saved_env(folders[0], env, env_args)
@@ -78,13 +78,13 @@ def round_robin(
 
     def play(one: str, other: str | None) -> Match:
         rival = None if other is None else players[other]
-        return play_match(players[one], factory, each_way, rival, explore, seed)
+        return play_match(Seating(players[one], rival), factory, each_way, seed)
 
     table: dict[str, dict[str, float]] = {name: {} for name in entrants}
     return_table: dict[str, dict[str, float]] = {name: {} for name in entrants}
     for one, other in combinations(entrants, 2):
         # Each faces the other on the same seeds, so that their order in the list decides nothing.
-        first, second = (_figures(play(*x), sides) for x in ((one, other), (other, one)))
+        first, second = _figures(play(one, other), sides), _figures(play(other, one), sides)
         for a, b, mine, theirs in ((one, other, first, second), (other, one, second, first)):
             table[a][b] = 0.5 + (mine.score - theirs.score) / 2
             return_table[a][b] = (mine.own_return + theirs.rivals_return) / 2
@@ -104,15 +104,14 @@ def round_robin(
     }
 
 
-class _InEverySeat(PolicySet):
+class _InEverySeat(Player):
     """A run without its frozen players, so that all entrants are judged on the same seats."""
 
-    def __init__(self, name: str, run: PolicySet, teams: Teams) -> None:
-        super().__init__(run.policies, {}, {}, teams)
-        self._name, self._run = name, run
+    def __init__(self, name: str, run: Player, teams: Teams) -> None:
+        self._name, self._run, self.teams = name, run, teams
 
-    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
-        trained = self._run._mapping(name, explore)
+    def mapping(self, name: str) -> PolicyMapping:
+        trained = self._run.mapping(name)
 
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
             try:
@@ -138,7 +137,7 @@ def _figures(match: Match, teams: Teams) -> _Figures:
     rows = []
     for outcome in match.outcomes:
         returns = team_returns(outcome.returns, teams)
-        own = returns.pop(match.seat_in(outcome), 0.0)
+        own = returns.pop(match.seating.seat(outcome.number), 0.0)
         others = list(returns.values()) or [0.0]
         rows.append((score(own, others), own, fmean(others)))
     return _Figures(*map(fmean, zip(*rows, strict=True)))
@@ -150,7 +149,7 @@ def _return_alone(match: Match, teams: Teams) -> float:
     return fmean(fmean(each.values() or [0.0]) for each in returns)
 
 
-def _common_teams(entrants: Mapping[str, PolicySet]) -> Teams:
+def _common_teams(entrants: Mapping[str, Player]) -> Teams:
     """A run without teams takes those of the others. A function cannot be compared."""
     given = {name: each.teams for name, each in entrants.items() if each.teams.given}
     listed = {
@@ -184,10 +183,10 @@ def _named(runs: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _entrant(run: Any, code: Mapping[str, Any]) -> Any:
+def _loaded(run: Any, code: Mapping[str, Any]) -> Any:
     """A run gets only the code that it names, so that it can meet runs of the default model."""
     if not _is_folder(run):
-        return player_of(run)
+        return run
     saved = read_checkpoint(run, "policies")
     with damage_reported(run):
         specs = [record["recipe"] for record in saved["policies"]["policies"].values()]

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from everyturn.core.models.acting import Chosen, Decision, Inference
 from everyturn.core.models.actions import CONTINUOUS, DISCRETE, ActionCode
+from everyturn.core.models.encoders import Encoder
 from everyturn.core.spaces.layout import Array, Tree, tree_map
 from everyturn.parts.export.tracing import ROWS, Traced
 
@@ -18,8 +19,10 @@ class GraphInference(Inference):
 
     tracing = True
 
-    def __init__(self, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(
+        self, algorithm: Any, network: nn.Module, encoder: Encoder, actions: ActionCode
+    ) -> None:
+        super().__init__(algorithm, network, encoder, actions)
         self._own_actor, self.actor = self.actor, self._act_legally
 
     def tensors(self, arrays: Tree) -> Tree:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +13,7 @@ from everyturn.core.collecting.writer import LogWriter
 from everyturn.core.envs.tick import Agent, Observations, checked_reward
 from everyturn.core.experience.columns import SINGLE_AGENT
 from everyturn.core.models.policy import Policy
+from everyturn.core.policies.players import HasPolicies, SetPlayer, Style
 from everyturn.core.policies.policy_set import PolicySet, load_policy_set
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, BadValueError, Tree, snapshot
@@ -28,6 +29,17 @@ from everyturn.parts.sets.resizing import reaching, spaces_for_masks
 
 Infos: TypeAlias = Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class _Seen(NamedTuple):
+    """N observations, and the rewards [N] that came with them."""
+
+    obs: Observations
+    rewards: Array
+
+
+def _agents_of(agent_id: Agent) -> list[Agent]:
+    return [SINGLE_AGENT if agent_id is None else agent_id]
 
 
 def _all_or_nothing(method: _Method) -> _Method:
@@ -76,7 +88,7 @@ def load_policy(
     return SavedPolicy(policy, seed, Path(folder).expanduser().absolute())
 
 
-class SavedPolicy:
+class SavedPolicy(HasPolicies):
     """A trained policy, as `load_policy` and `Trainer.policy` return it.
 
     It acts on the observations that you give it, and keeps each agent's history. Its spaces are
@@ -85,7 +97,6 @@ class SavedPolicy:
 
     def __init__(self, policy: Policy, seed: int | None = None, folder: Path | None = None) -> None:
         self._policy, self._folder = policy, folder
-        self._policy_set = PolicySet({policy.name: policy}, {}, {}, policy.teams)
         self._actor = policy.variant(policy.name, explore=False)
         self._rng = np.random.default_rng(seed)
         self._copies: dict[str, Policy] = {}
@@ -127,8 +138,9 @@ class SavedPolicy:
         `reward` is the sum of the agent's rewards since its last action, and only views read it. If
         the observation has no `action_mask`, pass the mask in `info`.
         """
-        agents, *given = self._one(obs, agent_id, reward, info)
-        sent = self._act(self._histories, self._histories.observe(agents, *given), explore)
+        agents, seen = _agents_of(agent_id), self._one(obs, reward, info)
+        rows = self._histories.observe(agents, seen.obs, seen.rewards)
+        sent = self._act(self._histories, rows, explore)
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
     @_all_or_nothing
@@ -240,9 +252,9 @@ class SavedPolicy:
             raise UsageError(
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
-        agents, *given = self._one(obs, agent_id, reward, info)
+        agents, seen = _agents_of(agent_id), self._one(obs, reward, info)
         histories = self._histories.trial(agents)
-        rows, trial = histories.observe(agents, *given), histories.writer
+        rows, trial = histories.observe(agents, seen.obs, seen.rewards), histories.writer
         odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))[0]
         if self._actor.pointing:
             size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].item()
@@ -277,11 +289,9 @@ class SavedPolicy:
         with exporting(self._folder, Path(path).expanduser()) as place:
             return export(self._policy, place)
 
-    def _one(self, obs: Tree, agent_id: Agent, reward: Any, info: Any) -> Any:
-        """The arguments of `Histories.observe`."""
+    def _one(self, obs: Tree, reward: Any, info: Any) -> _Seen:
         self._follow_masks(obs, info, False)
-        agent = SINGLE_AGENT if agent_id is None else agent_id
-        return [agent], *self._checked([obs], [reward], [info], False)
+        return self._checked([obs], [reward], [info], False)
 
     def _many(
         self, obs: Tree, agent_ids: Any, rewards: Any, infos: Infos, keep: bool
@@ -307,8 +317,7 @@ class SavedPolicy:
         histories = self._histories if keep and remembers else self._histories.trial(agents)
         return histories, histories.observe(agents, seen, paid)
 
-    def _checked(self, obs: Any, rewards: Any, infos: Any, batched: bool) -> tuple[Any, Array]:
-        """N observations, and their rewards [N]."""
+    def _checked(self, obs: Any, rewards: Any, infos: Any, batched: bool) -> _Seen:
         spaces = self._actor.spaces
         try:
             columns = spaces.stack(snapshot(obs) if spaces.changing else obs, batched)
@@ -340,7 +349,12 @@ class SavedPolicy:
                 f"Policy {self._actor.name!r} was trained with action masks, and could choose an "
                 f"illegal action without one. Pass info{'s' * batched}={{{MASK!r}: ...}}."
             )
-        return Observations(spaces, paid, columns, masks), paid
+        return _Seen(Observations(spaces, paid, columns, masks), paid)
+
+    def _player(self, style: Style) -> SetPlayer:
+        policy = self._policy
+        return SetPlayer(PolicySet({policy.name: policy}, {}, {}, policy.teams), style)
 
     def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
-        return self._policy_set._mapping(name, explore)
+        """What `Runner` and `record` ask for."""
+        return self._player(Style(explore)).mapping(name)

@@ -8,13 +8,13 @@ import numpy as np
 
 from everyturn.core.connectors.trial_input import MODEL_VERSION
 from everyturn.core.models.policy import Policy
+from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.records import (
     are_separate,
     read_records,
     spaces_in,
     trial_input_in,
 )
-from everyturn.core.policies.training_set import TrainingSet
 from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.errors import UsageError, suggest
 from everyturn.parts.warm_start.carrying import Carrying
@@ -32,10 +32,13 @@ class StartingRuns:
         probes = [trial_input_in(each) for run in runs.values() for each in run._records.values()]
         self.model_version = min((x.model_version for x in probes), default=MODEL_VERSION)
 
-    def require_policies(self, policy_set: TrainingSet) -> None:
+    def require_policies(self, builder: PolicyBuilder) -> None:
         """Call it once the run has met its agents."""
-        names = {*policy_set.patterns.values(), *policy_set.policies} - policy_set.frozen.keys()
-        names |= policy_set.algorithms.keys() if policy_set.named else set()
+        names = {
+            *builder.policy_set.patterns.values(),
+            *builder.policies,
+        } - builder.policy_set.frozen.keys()
+        names |= builder.algorithms.keys() if builder.named else set()
         for name in (name for name in self._runs if name is not None and name not in names):
             hint = suggest(name, names) if names else "Name the policies with assign=."
             raise UsageError(

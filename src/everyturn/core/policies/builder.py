@@ -1,4 +1,4 @@
-"""The policies of a training run. They are built as their agents appear."""
+"""Builds the policies of a training run from its settings, as their agents appear."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ import torch
 from everyturn.core import seams
 from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.collector import Collector
-from everyturn.core.collecting.runner import mapping_of
 from everyturn.core.connectors.trial_input import MODEL_VERSION, TrialInput
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.columns import GLOBAL_STATE
@@ -26,7 +25,8 @@ from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
 from everyturn.core.policies.config_io import storable
 from everyturn.core.policies.matches import Matches
-from everyturn.core.policies.policy_set import PolicySet, by_policy, player_of, settings_for
+from everyturn.core.policies.players import PolicyFinder, SetPlayer, player_of
+from everyturn.core.policies.policy_set import PolicySet, by_policy, settings_for
 from everyturn.core.policies.recipe import Recipe, UserObjects
 from everyturn.core.policies.records import game_in, spaces_in, trial_input_in
 from everyturn.core.policies.settings import PolicySettings
@@ -41,8 +41,22 @@ _MOST_POLICIES = 1000
 _BY_POLICY = [key for key in Recipe.model_fields if key != "algorithm"]
 
 
-class TrainingSet(PolicySet):
-    """`algorithm` is one for all policies, or a dict of algorithms and frozen players by name."""
+class Findings(NamedTuple):
+    """What a builder has found out besides its settings, which one in another process needs."""
+
+    agents: list[Agent]
+    played: dict[Agent, str]
+    state_width: int
+    model_version: int
+    separate: bool
+    sampled_before: dict[str, bool]
+
+
+class PolicyBuilder:
+    """Fills `policy_set`, and says who plays in training.
+
+    `algorithm` is one for all policies, or a dict of algorithms and frozen players by name.
+    """
 
     def __init__(self, algorithm: Any, settings: PolicySettings, device: str = "cpu") -> None:
         self.named = isinstance(algorithm, Mapping) and not config_io.is_algorithm(algorithm)
@@ -54,7 +68,7 @@ class TrainingSet(PolicySet):
         }
         self.data = {name: data_of(each) for name, each in self.algorithms.items()}
         frozen = {
-            name: each if _is_stored_player(each) else player_of(each)
+            name: _frozen_form(each)
             for name, each in players.items()
             if name not in self.algorithms
         }
@@ -63,23 +77,23 @@ class TrainingSet(PolicySet):
         assign = settings.assign
         if assign is None and self.named:
             assign = {"*": next(iter(players))} if len(players) == 1 else {n: n for n in players}
-        teams = Teams(settings.teams)
-        super().__init__({}, frozen, assign if isinstance(assign, dict) else {}, teams)
+        self.policies: dict[str, Policy] = {}  # those of `policy_set`
+        self.policy_set = PolicySet(self.policies, frozen, assign or {}, Teams(settings.teams))
         self.settings, self._device = settings, torch.device(device)
-        self._choose = assign if callable(assign) else None
         self._by_spaces: dict[str, str] | None = {} if assign is None else None
-        self._names = list(players) if self.named else list(self.patterns.values())
-        self._frozen_mappings = {name: mapping_of(self.player(name), name, None) for name in frozen}
+        self._names = list(players) if self.named else list(self.policy_set.patterns.values())
+        self._frozen_mappings = {
+            name: player_of(self.policy_set.frozen_player(name)).mapping(name) for name in frozen
+        }
         self.owners = UserObjects()
-        self.agents: list[Agent] = []  # those that the environment declares
-        self._played: dict[Agent, str] = {}  # the policy or frozen player of each of them
-        self.state_width, self._closed, self._watching = 0, False, False
+        self._played: dict[Agent, str] = {}  # the policy or frozen player of each declared agent
+        self.state_width = 0
         self.game: seams.GameSpec | None = None
         self._must_mix: bool | None = False
         self._sampled_before: dict[str, bool] = {}  # by the policies of a resumed run
         self.model_version = MODEL_VERSION  # of new policies
         self.matches = Matches(settings.league, self) if settings.league else None
-        for name in self.patterns.values():
+        for name in self.policy_set.patterns.values():
             self._require_known(name, "assign=")
         for name in self.algorithms:
             self._recipe(name)
@@ -115,13 +129,10 @@ class TrainingSet(PolicySet):
             return self.actor
         return self.matches.mapping(sum(divmod(number, self.settings.num_envs or 1)), rng)
 
-    def assigned(self, agent: Agent) -> str | None:
-        return self._choose(agent) if self._choose else super().assigned(agent)
-
     def actor(self, agent: Agent, spaces: AgentSpaces) -> Actor:
-        if self.teams.given:
-            self.teams.of(agent)  # it must have one
-        return self._actor(self._name(agent, spaces), agent, spaces)
+        if self.policy_set.teams.given:
+            self.policy_set.teams.of(agent)  # it must have one
+        return self._actor(self._name(agent, spaces, self._by_spaces), agent, spaces)
 
     def actor_named(self, name: str, agent: Agent, spaces: AgentSpaces, source: str) -> Actor:
         """A policy or a frozen player in another seat than its usual ones."""
@@ -133,50 +144,45 @@ class TrainingSet(PolicySet):
         return self._actor(name, agent, spaces)
 
     def _actor(self, name: str, agent: Agent, spaces: AgentSpaces) -> Actor:
-        if name in self.frozen:
+        if name in self._frozen_mappings:
             return self._frozen_mappings[name](agent, spaces)
-        policy = self.policies.get(name) or self.build(
-            name, spaces, TrialInput(agent, (), True, self.agents, self.model_version)
-        )
-        if not policy.spaces.fits(spaces):
-            raise UsageError(
-                f"Agent {agent!r} has {spaces}, but its policy {name!r} has {policy.spaces}. "
-                "Agents with different spaces need different policies."
-            )
-        return policy
+        policy = self.policies.get(name) or self.build(name, spaces, self._trial_input(agent))
+        return _fitting(policy, agent, spaces)
 
-    def closed(self) -> TrainingSet:
-        """The same policies for another environment, whose agents must not get new ones."""
-        other = copy.copy(self)
-        other._closed = True
-        return other
+    def _trial_input(self, agent: Agent) -> TrialInput:
+        return TrialInput(agent, (), True, self.policy_set.agents, self.model_version)
 
-    def _mapping(self, name: str, explore: bool | None) -> PolicyMapping:
-        """An agent that training has not met gets a policy that training never sees."""
-        scratch = copy.copy(self)
-        scratch.policies, scratch._by_spaces = dict(self.policies), copy.copy(self._by_spaces)
-        scratch._watching = True
-        return PolicySet._mapping(scratch, name, explore)
+    def scratch_finder(self) -> PolicyFinder:
+        """For an evaluation. An agent that is new gets a policy that training never sees."""
+        policies, by_spaces = dict(self.policies), copy.copy(self._by_spaces)
 
-    def trained_for(self, agent: Agent, spaces: AgentSpaces) -> Policy:
-        if self._closed:
-            return super().trained_for(agent, spaces)
-        actor = self.actor(agent, spaces)
-        mine = self.policies.get(actor.name)
-        return mine or super().trained_for(agent, spaces)
+        def find(agent: Agent, spaces: AgentSpaces) -> Policy:
+            self.policy_set.teams.of(agent)  # it must have one
+            if (name := self._name(agent, spaces, by_spaces)) in self.policy_set.frozen:
+                return self.policy_set.trained_for(agent, spaces)
+            if name not in policies:
+                _require_room(policies, name)
+                policies[name] = self._new_policy(name, spaces, self._trial_input(agent), None)
+                if by_spaces is not None:
+                    by_spaces[spaces.key] = name
+            return _fitting(policies[name], agent, spaces)
 
-    def _name(self, agent: Agent, spaces: AgentSpaces) -> str:
-        if self._by_spaces is not None:
-            if known := self._by_spaces.get(spaces.key) or self._by_spaces.get(spaces.outline):
+        return find
+
+    def _name(self, agent: Agent, spaces: AgentSpaces, by_spaces: Mapping[str, str] | None) -> str:
+        """`by_spaces` has the names given so far, in a run without `assign`."""
+        if by_spaces is not None:
+            if known := by_spaces.get(spaces.key) or by_spaces.get(spaces.outline):
                 return known
             # Workers meet undeclared agents in any order, and must agree on the name.
             digest = hashlib.sha256(spaces.key.encode()).hexdigest()
-            return f"{SHARED}_{digest[:6]}" if self.policies else SHARED
-        name = self.assigned(agent)
-        if name is None and not self._choose:
+            return f"{SHARED}_{digest[:6]}" if by_spaces else SHARED
+        name = self.policy_set.assigned(agent)
+        if name is None and not self.policy_set.choose:
             raise UsageError(
                 f"Agent {agent!r} has no policy: it matches none of the patterns "
-                f"{list(self.patterns)}. Add one to assign=, for one of the policies {self._names}."
+                f"{list(self.policy_set.patterns)}. Add one to assign=, for one of the policies "
+                f"{self._names}."
             )
         self._require_known(name, f"For agent {agent!r}, assign=")
         return str(name)
@@ -193,9 +199,15 @@ class TrainingSet(PolicySet):
         return Recipe(algorithm=self.algorithms[name if self.named else SHARED], **mine)
 
     def build(self, name: str, spaces: AgentSpaces, trial_input: TrialInput) -> Policy:
-        if len(self.policies) >= _MOST_POLICIES:
-            raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
-        owners = None if self._watching else self.owners
+        _require_room(self.policies, name)
+        self.policies[name] = policy = self._new_policy(name, spaces, trial_input, self.owners)
+        if self._by_spaces is not None:
+            self._by_spaces[spaces.key] = name
+        return policy
+
+    def _new_policy(
+        self, name: str, spaces: AgentSpaces, trial_input: TrialInput, owners: UserObjects | None
+    ) -> Policy:
         policy = Policy(
             name,
             spaces,
@@ -207,10 +219,8 @@ class TrainingSet(PolicySet):
             seed=self.settings.seed,
         )
         policy.inference.place(self._device)
-        policy.teams, policy.masked, policy.stochastic = self.teams, None, self._samples(policy)
-        self.policies[name] = policy
-        if self._by_spaces is not None:
-            self._by_spaces[spaces.key] = name
+        policy.teams, policy.masked = self.policy_set.teams, None
+        policy.stochastic = self._samples(policy)
         return policy
 
     def settle_sampling(self, must_mix: bool | None) -> None:
@@ -234,10 +244,11 @@ class TrainingSet(PolicySet):
 
     def declare(self, agents: Mapping[Agent, AgentSpaces], complete: bool = False) -> None:
         """Meet some or all of the agents, so that mistakes show before training starts."""
-        self.agents, resumed = list(agents) if complete else [], bool(self.policies)
+        self.policy_set.agents, resumed = list(agents) if complete else [], bool(self.policies)
         if self._by_spaces is not None and self.policies:
             for agent, spaces in agents.items():  # a loaded run must fit the environment
-                if not (policy := PolicySet.trained_for(self, agent, spaces)).spaces.fits(spaces):
+                policy = self.policy_set.trained_for(agent, spaces)
+                if not policy.spaces.fits(spaces):
                     raise UsageError(
                         f"Agent {agent!r} has {spaces.actions.space}, but the run has pointers of "
                         f"the sizes {policy.spaces.actions.space}. To train on other sizes, begin "
@@ -254,17 +265,18 @@ class TrainingSet(PolicySet):
         for agent, spaces in agents.items():
             self.actor(agent, spaces)
             if complete:
-                self._played[agent] = self._name(agent, spaces)
-            if self._choose:  # a saved run cannot call it
-                self.patterns[storable(agent)] = self._choose(agent)
-        if self.agents and self.settings.assign:
+                self._played[agent] = self._name(agent, spaces, self._by_spaces)
+            if self.policy_set.choose:  # a saved run cannot call it
+                self.policy_set.patterns[storable(agent)] = self.policy_set.choose(agent)
+        if self.policy_set.agents and self.settings.assign:
             self._require_patterns_used(resumed)
-        if self.policies and (self.agents or self._names):
+        if self.policies and (self.policy_set.agents or self._names):
             self._require_policies_for_settings()
 
     def _require_patterns_used(self, resumed: bool) -> None:
-        ids, exact = list(map(str, self.agents)), set(map(storable, self.agents))
-        for pattern, name in self.patterns.items():
+        agents = self.policy_set.agents
+        ids, exact = list(map(str, agents)), set(map(storable, agents))
+        for pattern, name in self.policy_set.patterns.items():
             text = str(pattern)
             if pattern in exact or text in ids or any(fnmatchcase(x, text) for x in ids):
                 continue
@@ -285,12 +297,13 @@ class TrainingSet(PolicySet):
         """
         joint = [n for n, x in self.policies.items() if data_of(x.algorithm).joint]
         members = {a: self.policies[name] for a, name in self._played.items() if name in joint}
-        if members and self.matches and not self.teams.given:
+        sides = self.policy_set.teams
+        if members and self.matches and not sides.given:
             raise UsageError(
                 f"{type(self.policies[joint[0]].algorithm).__name__} makes one team of all its "
                 "agents, but a league sets them against each other. Name the sides with teams=."
             )
-        teams = self.teams.among(members).values() if self.teams.given else [list(members)]
+        teams = sides.among(members).values() if sides.given else [list(members)]
         found = ({a: members[a] for a in team if a in members} for team in teams)
         return [team for team in found if team]
 
@@ -304,10 +317,20 @@ class TrainingSet(PolicySet):
                         f"{suggest(name, names)}"
                     )
 
-    def _stored_teams(self) -> Any:
-        """A saved run cannot call a function, so it keeps the answers for the declared agents."""
-        answers = self.teams.function and self.teams.among(self.agents)
-        return answers or super()._stored_teams()
+    def findings(self) -> Findings:
+        return Findings(
+            agents=self.policy_set.agents,
+            played=self._played,
+            state_width=self.state_width,
+            model_version=self.model_version,
+            separate=self.owners.separate,
+            sampled_before=self._sampled_before,
+        )
+
+    def take_on(self, findings: Findings) -> None:
+        self.policy_set.agents, self._played = findings.agents, findings.played
+        self.state_width, self.model_version = findings.state_width, findings.model_version
+        self.owners.separate, self._sampled_before = findings.separate, findings.sampled_before
 
     def adopt(self, records: Mapping[str, Any]) -> None:
         """Take on the states of these records of policies, building any that are new."""
@@ -321,7 +344,23 @@ class TrainingSet(PolicySet):
                 policy.stochastic = self._samples(policy)
 
 
-def _is_stored_player(player: Any) -> bool:
-    """Whether it is a checkpoint's form of a frozen run or function."""
-    keys = player.keys() if isinstance(player, Mapping) else set()
-    return keys >= {"policies", "frozen", "assign"} or isinstance(player, UserCode)
+def _frozen_form(source: Any) -> Any:
+    """A player as a set keeps it. A checkpoint's form of a run or a function stays as it is."""
+    keys = source.keys() if isinstance(source, Mapping) else set()
+    if keys >= {"policies", "frozen", "assign"} or isinstance(source, UserCode):
+        return source
+    return player.policy_set if isinstance(player := player_of(source), SetPlayer) else source
+
+
+def _require_room(policies: Mapping[str, Policy], name: str) -> None:
+    if len(policies) >= _MOST_POLICIES:
+        raise UsageError(f"A run can have {_MOST_POLICIES:,} policies. {name!r} is one more.")
+
+
+def _fitting(policy: Policy, agent: Agent, spaces: AgentSpaces) -> Policy:
+    if not policy.spaces.fits(spaces):
+        raise UsageError(
+            f"Agent {agent!r} has {spaces}, but its policy {policy.name!r} has {policy.spaces}. "
+            "Agents with different spaces need different policies."
+        )
+    return policy
