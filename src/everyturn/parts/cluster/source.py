@@ -173,12 +173,10 @@ class ClusterSource(Source):
                 continue
             try:
                 result = ray.get(post.ref, timeout=self._settings.worker_timeout)
-            except ray.exceptions.RayTaskError as error:
-                if isinstance(cause := error.cause, UsageError):
-                    raise type(cause)(f"Worker {post.number}: {cause}") from None
-                self._replace(post, error.traceback_str or str(error))
-                continue
             except ray.exceptions.RayError as error:
+                raised = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
+                if isinstance(raised, UsageError):
+                    raise type(raised)(f"Worker {post.number}: {raised}") from None
                 self._replace(post, str(error))
                 continue
             call, post.call = post.call, None
