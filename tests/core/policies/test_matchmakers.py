@@ -1,6 +1,7 @@
 """A matchmaker of the user's own picks snapshots and named policies, and is saved with the run."""
 
 import pytest
+from gymnasium import spaces
 
 import everyturn as et
 from everyturn import toolkit as tk
@@ -89,3 +90,20 @@ def test_a_policy_of_joint_steps_keeps_its_own_agents():
     )
     with pytest.raises(et.UsageError, match="cannot give it the agent 'b'"):
         trainer.train(64)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "stochastic", "varies"),
+    [
+        (et.DQN(hidden=(8,), epsilon=1.0), None, False),
+        (et.DQN(hidden=(8,), epsilon=1.0), True, True),
+        (et.PPO(**QUICK), None, True),
+    ],
+)
+def test_a_snapshot_makes_no_moves_that_only_explore(algorithm, stochastic, varies):
+    def env():
+        return Crowd(obs=spaces.Discrete(1), length=1)
+
+    league = Rotating(players=[0])
+    trainer = et.Trainer(env, algorithm, league=league, num_envs=1, stochastic=stochastic)
+    assert len(set(trainer.train(64)["league"]["0"])) == 1 + varies  # each is paid its action

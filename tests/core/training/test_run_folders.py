@@ -19,6 +19,7 @@ import torch
 
 import everyturn as et
 from everyturn.core.learning.updater import Updater
+from everyturn.core.training.folders import RunFolder
 from tests.toys import QUICK, Toy, weights_of
 
 FIRST_RELEASE = Path(__file__).parents[2] / "samples" / "release-0.1.0" / "run-folder"
@@ -492,3 +493,18 @@ def test_no_sequence_of_commands_loses_a_file_a_row_or_a_run(tmp_path, seed):
         trainer.close()
     assert any(workspace.rows.values())
     assert all(saved_steps(folder) > 0 for folder in workspace.loadable)
+
+
+def test_each_later_call_of_train_writes_the_replay_buffer_once(tmp_path, monkeypatch):
+    written, save = [], RunFolder.save
+
+    def noting(folder, sections):
+        written.append((sections["training"]["goal"], "replay" in sections))
+        save(folder, sections)
+
+    with et.Trainer(Toy, et.DQN(hidden=(8,)), out=tmp_path) as trainer:
+        monkeypatch.setattr(RunFolder, "save", noting)
+        for _ in range(3):
+            trainer.train(8)
+    assert written == [(8, True), (8, True), (16, True), (24, True)]  # the first buffer is empty
+    assert et.Trainer.load(tmp_path, env=Toy).train(0)["policies"]["policy"]["buffer_steps"] == 24

@@ -1,5 +1,6 @@
 """What `start_from` carries over, and which settings a resumed run must keep."""
 
+import json
 from typing import Annotated
 
 import numpy as np
@@ -133,6 +134,61 @@ def test_an_actor_that_does_not_fit_is_refused_with_the_cause(algorithm, cause, 
     et.Trainer(costly(BOX), et.PPO(**QUICK)).save(tmp_path)
     with pytest.raises(et.UsageError, match=cause):
         et.Trainer(costly(BOX), algorithm, start_from=tmp_path)
+
+
+class Sarsa(et.DQN):
+    pass
+
+
+class Noting(et.PPO):
+    def actor(self, net):
+        usual = super().actor(net)
+        return lambda decision: usual(decision) | {"note": np.zeros(len(decision))}
+
+
+class Costs(et.Algorithm):
+    """Takes the action with the lowest output."""
+
+    def network(self, spec):
+        return tk.Network(spec, spec.require_discrete())
+
+    def actor(self, net):
+        return lambda decision: decision.epsilon_greedy(-decision.outputs, 0.1)
+
+    def loss(self, net, batch, update):
+        return net(batch).square().mean()
+
+
+ALIKE = {"hidden": (8,), "activation": "relu"}
+SAME_SHAPES = [
+    (et.PPO(**ALIKE), "logits"),
+    (Noting(**ALIKE), "logits"),
+    (et.DQN(**ALIKE, dueling=False), "values"),
+    (Sarsa(**ALIKE, dueling=False), "values"),
+    (Costs(**ALIKE), "costs"),
+]
+
+
+@pytest.mark.parametrize(("stored", "meaning"), SAME_SHAPES)
+def test_an_actor_of_the_same_shapes_must_have_the_same_meaning(stored, meaning, tmp_path):
+    (first := et.Trainer(Toy, stored, seed=1)).save(tmp_path)
+    for algorithm, other in SAME_SHAPES:
+        if other == meaning:
+            assert same(first, et.Trainer(Toy, algorithm, start_from=tmp_path), "actor")
+            continue
+        cause = f"another meaning: {type(stored).__name__} reads.*and {type(algorithm).__name__} "
+        with pytest.raises(et.UsageError, match=cause):
+            et.Trainer(Toy, algorithm, start_from=tmp_path)
+
+
+def test_an_older_run_of_an_unknown_class_is_not_taken_in_silence(tmp_path):
+    et.Trainer(Toy, Costs(**ALIKE)).save(tmp_path)
+    index = json.loads((path := tmp_path / "checkpoint.json").read_text())
+    del index["sections"]["policies"]["data"]["policies"]["policy"]["outputs"]
+    path.write_text(json.dumps(index))
+    et.Trainer(Toy, Costs(**ALIKE), start_from=tmp_path)
+    with pytest.warns(UserWarning, match="weights of Costs.*too old to say"):
+        et.Trainer(Toy, et.PPO(**ALIKE), start_from=tmp_path)
 
 
 class Layered(torch.nn.Module):

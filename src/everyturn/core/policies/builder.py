@@ -20,12 +20,11 @@ from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.columns import GLOBAL_STATE
 from everyturn.core.experience.teams import Teams
 from everyturn.core.learning.algorithm import data_of
-from everyturn.core.models.networks import StochasticNetwork
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
 from everyturn.core.policies.config_io import storable
 from everyturn.core.policies.matches import Matches
-from everyturn.core.policies.players import PolicyFinder, SetPlayer, player_of
+from everyturn.core.policies.players import PolicyFinder, SetPlayer, learns_to_mix, player_of
 from everyturn.core.policies.policy_set import PolicySet, by_policy, settings_for
 from everyturn.core.policies.recipe import Recipe, UserObjects
 from everyturn.core.policies.records import game_in, spaces_in, trial_input_in
@@ -236,11 +235,9 @@ class PolicyBuilder:
             return given
         if policy.name in self._sampled_before:
             return self._sampled_before[policy.name]
-        mixes = bool(policy.algorithm.mixes())
         if self._must_mix is None:
-            return mixes
-        # The random moves with which a network of values explores are no strategy.
-        return self._must_mix and (mixes or isinstance(policy.network, StochasticNetwork))
+            return bool(policy.algorithm.mixes())
+        return self._must_mix and learns_to_mix(policy)
 
     def declare(self, agents: Mapping[Agent, AgentSpaces], complete: bool = False) -> None:
         """Meet some or all of the agents, so that mistakes show before training starts."""

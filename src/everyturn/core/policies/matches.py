@@ -11,7 +11,7 @@ from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.rollout import EpisodeResult
 from everyturn.core.envs.tick import Agent
 from everyturn.core.policies.matchmaker import Match, Matchmaker
-from everyturn.core.policies.players import seated
+from everyturn.core.policies.players import learns_to_mix, seated
 from everyturn.core.policies.scoring import team_returns
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.errors import UsageError, suggest
@@ -114,6 +114,9 @@ class Matches:
             for name, actor in actors.items():
                 actor.set_state(states[name])
                 actor.name, actor.transient = Snapshot(name, step), True
+                # A snapshot learns nothing, so it has no use for moves that only explore.
+                live = policies[name]
+                actor.explore = live.stochastic or learns_to_mix(live) or bool(live.game)
             self._actors[step] = actors
         return self._actors[step]
 

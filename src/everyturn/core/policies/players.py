@@ -11,6 +11,7 @@ from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.runner import mapping_of
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import Team, Teams
+from everyturn.core.models.networks import StochasticNetwork
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies.policy_set import PolicySet, load_policy_set
 from everyturn.core.spaces.agent import AgentSpaces
@@ -33,6 +34,11 @@ class Style(NamedTuple):
 
 
 AS_SERVED = Style()
+
+
+def learns_to_mix(policy: Policy) -> bool:
+    """Whether its draws are a strategy. The random moves of a network of values only explore."""
+    return bool(policy.algorithm.mixes()) or isinstance(policy.network, StochasticNetwork)
 
 
 class Player(ABC):

@@ -13,7 +13,9 @@ from everyturn.core.connectors.pipelines import LISTS
 from everyturn.core.connectors.rewards import NormalizeRewards
 from everyturn.core.connectors.trial_input import TrialInput
 from everyturn.core.experience.columns import SINGLE_AGENT
+from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.models.batches import CPU
+from everyturn.core.models.networks import StochasticNetwork
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
 from everyturn.core.policies.recipe import Recipe, UserObjects
@@ -21,10 +23,12 @@ from everyturn.core.settings import fixed_settings
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.codec import decode_space, encode_space
 from everyturn.core.spaces.layout import space_of
+from everyturn.core.storage.codec import UserCode
 from everyturn.core.storage.json_text import json_text
 from everyturn.errors import UsageError
 
 SAME_AS = "same_as"
+DISTRIBUTION = "a distribution"
 
 
 def record_of(policy: Policy) -> dict[str, Any]:
@@ -39,6 +43,8 @@ def record_of(policy: Policy) -> dict[str, Any]:
         record["agents"] = list(map(config_io.storable, policy.trial_input.agents))
     if (scale := policy.reward_scale()) != 1:
         record["reward_scale"] = scale
+    if not config_io.is_builtin(type(policy.algorithm)):  # its class is not there to be asked
+        record["outputs"] = outputs_of(policy)
     if policy.game:
         record["game"] = dataclasses.asdict(policy.game)
     if config_io.code_in(record["recipe"]["env_to_module"]):
@@ -96,6 +102,25 @@ def reward_scale_in(record: Mapping[str, Any]) -> float:
             normalizer.set_state(state)
             scale *= normalizer.scale
     return scale
+
+
+def outputs_of(policy: Policy) -> str:
+    """What its actor reads the network's outputs as. Only equal ones can share their weights."""
+    stochastic = isinstance(policy.network, StochasticNetwork)
+    return DISTRIBUTION if stochastic else _outputs_for(type(policy.algorithm))
+
+
+def outputs_in(record: Mapping[str, Any]) -> str | None:
+    """None for an algorithm of the user's, in a checkpoint that does not say."""
+    if isinstance(algorithm := record["recipe"]["algorithm"], UserCode):
+        return record.get("outputs")
+    return _outputs_for(config_io.class_of(algorithm["algo"]))
+
+
+def _outputs_for(kind: type[Algorithm]) -> str:
+    """The first class that replaces the default actor sets their meaning for its subclasses."""
+    owners = [each for each in kind.__mro__ if "actor" in vars(each) and each is not Algorithm]
+    return f"{owners[-1].__name__}'s outputs" if owners else DISTRIBUTION
 
 
 def spaces_in(record: Mapping[str, Any]) -> AgentSpaces:

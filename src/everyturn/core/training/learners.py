@@ -260,6 +260,11 @@ class Learners(dict[str, Learner]):
     def metrics(self) -> dict[str, dict[str, Any]]:
         return {name: learner.metrics() for name, learner in self.items()}
 
+    @property
+    def replay(self) -> bool:
+        """Whether any has a replay buffer."""
+        return bool(self._buffered())
+
     def _buffered(self) -> dict[str, Replay]:
         return {name: x.sampler for name, x in self.items() if isinstance(x.sampler, Replay)}
 

@@ -168,9 +168,9 @@ class Saver:
         """Save at both ends of a call of `train`. An error gets a note of what is saved."""
         if self._settings.out and not self.folder:
             self._open_again(self._settings.out)
+        if self.folder and (self.folder.lost or self._begun):
+            self._record_goal(self.folder)
         self._trained = True
-        if self._begun or (self.folder and self.folder.lost):
-            self.checkpoint()  # records the goal
         try:
             yield
         except BaseException as error:
@@ -183,6 +183,16 @@ class Saver:
             raise
         self._write_best()
         self.checkpoint()
+
+    def _record_goal(self, folder: RunFolder) -> None:
+        """The goal alone is not worth writing the replay buffers that the last call has saved."""
+        bulky = self._settings.save_buffer and self._learners.replay
+        saved = self._trained and self.saved_steps == self._metrics.env_steps and not folder.lost
+        if bulky and saved:
+            due = time.monotonic() + self._settings.checkpoint_seconds
+            self._checkpoint_due = max(self._checkpoint_due, due)
+        else:
+            self.checkpoint()
 
     def status(self) -> str:
         if not self.folder or self.folder.lost or self.saved_steps is None:

@@ -16,7 +16,12 @@ from everyturn.core.models.layers import MLP, PopArt
 from everyturn.core.models.modules import weights_of
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
-from everyturn.core.policies.records import learner_connectors_in, reward_scale_in
+from everyturn.core.policies.records import (
+    learner_connectors_in,
+    outputs_in,
+    outputs_of,
+    reward_scale_in,
+)
 from everyturn.core.settings import fixed_settings
 from everyturn.core.training.changed_settings import (
     INPUTS,
@@ -49,6 +54,7 @@ class Carrying:
             raise self._refusal(change)
         self._require_same_agents()
         self._leave_misfits()
+        self._require_same_outputs()
         self._obey_fixed_settings()
         self._match_units()
 
@@ -104,19 +110,46 @@ class Carrying:
         for name in (name for name in mine if name in acting and name not in stored):
             self._leave(_part_of(name, stored), f"{self._folder} has no weights of that name.")
 
+    def _require_same_outputs(self) -> None:
+        """Equal shapes do not make logits of Q-values. A model's features suit any algorithm."""
+        policy, theirs = self._policy, self._stored_class()
+        name = type(policy.algorithm).__name__
+        old, new = outputs_in(self._record), outputs_of(policy)
+        if old == new or (old is None and theirs == name):
+            return
+        tensors = policy.network.state_dict(keep_vars=True)
+        in_model = set(policy.encoder.state_dict(keep_vars=True).values())
+        if all(tensors[x] in in_model for x in self.taken & trials.read_by_actor(policy)):
+            return
+        if old is None:
+            self._notes["actor"] = (
+                f"has the weights of {theirs}, and {self._folder} is too old to say whether that "
+                f"read its outputs as {name} does. Load and save that run to have it checked."
+            )
+            return
+        raise UsageError(
+            f"start_from: the actor of policy {policy.name!r} has the shapes of that in "
+            f"{self._folder}, but another meaning: {theirs} reads the network as {old}, and {name} "
+            f"reads it as {new}. Two algorithms fit if both have a tk.StochasticNetwork, or if "
+            "they inherit their actor from one class."
+        )
+
+    def _stored_class(self) -> str:
+        stored = self._record["recipe"]["algorithm"]
+        return (config_io.code_in(stored) or [config_io.class_of(stored["algo"]).__name__])[0]
+
     def _cause(self) -> str:
         """Why the actor has other shapes."""
-        algorithm, stored = self._policy.algorithm, self._record["recipe"]["algorithm"]
-        theirs = config_io.code_in(stored) or [config_io.class_of(stored["algo"]).__name__]
+        algorithm, theirs = self._policy.algorithm, self._stored_class()
         fixed = algorithm_changes(self._record, self._policy, fixed_settings(type(algorithm)))
         old, new = (
             f"{name}({', '.join(f'{each.key}={each[side]}' for each in fixed)})"
-            for name, side in ((theirs[0], 1), (type(algorithm).__name__, 2))
+            for name, side in ((theirs, 1), (type(algorithm).__name__, 2))
         )
         if old == new:
             return "Give it the same model and network as that run had."
         cause = f"That run has {old}, and this one has {new}."
-        if theirs[0] == type(algorithm).__name__:
+        if theirs == type(algorithm).__name__:
             return cause
         return f"{cause} Two algorithms fit only if their actors also give the same outputs."
 
