@@ -18,6 +18,7 @@ from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError, suggest
+from everyturn.parts.adapters.openspiel import OpenSpielAdapter
 from everyturn.parts.cli.display import number, say, table
 
 
@@ -29,7 +30,8 @@ class _Person(Actor):
     def __init__(self, spaces: AgentSpaces, envs: Envs) -> None:
         super().__init__("you", spaces)
         self._envs, self._space = envs, spaces.actions.space
-        self._adapter = envs.group.adapters[0] if isinstance(envs, SlottedEnvs) else None
+        adapter = envs.group.adapters[0] if isinstance(envs, SlottedEnvs) else None
+        self._openspiel = adapter if isinstance(adapter, OpenSpielAdapter) else None
         self._game = game = getattr(envs.objects[0], "unwrapped", envs.objects[0])
         if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
             game.render_mode = "ansi"
@@ -40,7 +42,7 @@ class _Person(Actor):
         space: Any = self._space
         allowed = log.read(MASK, rows)[0] if MASK in log.extras else np.ones(space.n)
         legal = (np.flatnonzero(allowed) + space.start).tolist()
-        position = getattr(self._adapter, "position", None)
+        position = self._openspiel.position if self._openspiel else None
         seat = self._envs.agents.index(log.agent_id(rows[0]))
         names = {
             str(move): position.action_to_string(seat, move) if position else "" for move in legal
@@ -60,7 +62,7 @@ class _Person(Actor):
 
     def board(self, log: Log, rows: Array) -> str:
         """The game's own text if it has one, or else the observation."""
-        draws = hasattr(self._game, "render") or hasattr(self._adapter, "position")
+        draws = hasattr(self._game, "render") or self._openspiel is not None
         draws |= isinstance(self._game, Game)
         if draws and getattr(self._game, "render_mode", "ansi") == "ansi":
             with suppress(NotImplementedError):
