@@ -8,6 +8,7 @@ nav:
       - Monitor and steer a run: monitoring.md
       - Serve a policy: serving.md
       - Environments: environments.md
+      - Compiled simulators: simulators.md
       - Array environments: arrays.md
       - Spaces and models: spaces.md
       - Views and memory: views.md

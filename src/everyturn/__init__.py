@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from everyturn.core.connectors.rewards import NormalizeRewards as NormalizeRewards
     from everyturn.core.envs.array_env import ArrayEnv as ArrayEnv
     from everyturn.core.envs.array_env import ArrayTick as ArrayTick
+    from everyturn.core.envs.compiled import compiled as compiled
     from everyturn.core.envs.game import Game as Game
     from everyturn.core.experience.views import View as View
     from everyturn.core.learning.algorithm import Algorithm as Algorithm
@@ -57,6 +58,7 @@ _HOMES = {
     "parts.episodes.records": ["to_batch"],
     "core.replay.buffer": ["ReplayBuffer"],
     "core.envs.array_env": ["ArrayEnv", "ArrayTick"],
+    "core.envs.compiled": ["compiled"],
     "core.envs.game": ["Game"],
     "core.connectors.observations": [
         "DropObservations",

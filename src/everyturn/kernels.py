@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
+from llvmlite import ir
+from numba.core import caching, serialize, types
+from numba.extending import intrinsic
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,6 +22,17 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     with contextlib.suppress(Exception):  # as where no folder can be written
         compiled._cache = _OptionalCache(function)
     return compiled
+
+
+@intrinsic
+def call_at(_: Any, function: Any, first: Any, second: Any) -> Any:
+    """For kernels: call the C function `int32 f(void *, void *)`. All three are addresses."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [each.type for each in args[1:]])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.int32(types.intp, types.intp, types.intp), emit
 
 
 class _OptionalCache(caching.FunctionCache):

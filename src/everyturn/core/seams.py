@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from everyturn.parts.episodes.rollouts import records_of as records_of
     from everyturn.parts.evaluation.reports import evaluate as evaluate
     from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
+    from everyturn.parts.games.control import CartPole as CartPole
+    from everyturn.parts.games.control import Pendulum as Pendulum
     from everyturn.parts.hindsight.relabelling import Hindsight as Hindsight
     from everyturn.parts.league.league import League as League
     from everyturn.parts.search.games import Games as Games
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from everyturn.parts.sets.encoders import encoder_of as encoder_of
     from everyturn.parts.sets.pointers import MaskMissingItems as MaskMissingItems
     from everyturn.parts.sets.resizing import takes_other_sizes as takes_other_sizes
+    from everyturn.parts.simulators.envs import CompiledEnvs as CompiledEnvs
     from everyturn.parts.teams.learners import MemberLearner as MemberLearner
     from everyturn.parts.teams.learners import TeamLearner as TeamLearner
     from everyturn.parts.warm_start.runs import StartingRuns as StartingRuns
@@ -89,6 +92,7 @@ __getattr__ = lazy.attributes(
         "episodes.rollouts": ["episodes_in", "records_of"],
         "evaluation.reports": ["evaluate"],
         "games.connect_four": ["ConnectFour"],
+        "games.control": ["CartPole", "Pendulum"],
         "hindsight.relabelling": ["Hindsight"],
         "league.league": ["League"],
         "search.games": ["Games"],
@@ -101,6 +105,7 @@ __getattr__ = lazy.attributes(
         "sets.encoders": ["encoder_of"],
         "sets.resizing": ["takes_other_sizes"],
         "sets.pointers": ["MaskMissingItems"],
+        "simulators.envs": ["CompiledEnvs"],
         "teams.learners": ["MemberLearner", "TeamLearner"],
         "warm_start.runs": ["StartingRuns"],
     },

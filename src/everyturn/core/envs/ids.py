@@ -34,7 +34,7 @@ _REGISTRARS = {
 }
 # Gymnasium's own families that need an extra, by their entry points.
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
-_GAMES = {"connect_four": "ConnectFour"}
+_GAMES = {"cartpole": "CartPole", "connect_four": "ConnectFour", "pendulum": "Pendulum"}
 
 
 class UnknownEnvError(UsageError):
@@ -218,7 +218,7 @@ def _pettingzoo(name: str) -> Callable[..., Any]:
 
 def _own_game(name: str) -> Callable[..., Any]:
     if name not in _GAMES:
-        raise UsageError(f"everyturn has no game {name!r}. {suggest(name, _GAMES)}")
+        raise UsageError(f"everyturn has no environment {name!r}. {suggest(name, _GAMES)}")
     return getattr(seams, _GAMES[name])
 
 

@@ -10,6 +10,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from everyturn.core import seams
 from everyturn.core.envs.adapter import Adapter, AdapterGroup, behind_make
 from everyturn.core.envs.array_env import ArrayEnv
+from everyturn.core.envs.compiled import is_compiled
 from everyturn.core.envs.game import Game
 from everyturn.core.envs.ids import factory_of, indexed
 from everyturn.core.envs.mask_members import unread_mask_member
@@ -45,7 +46,8 @@ def _protocol(env: Any) -> type[Adapter]:
             return seams.GymTuplesAdapter if several else seams.GymAdapter
     raise UsageError(
         f"{env!r:.100} is not an environment. It needs reset(), step() and spaces, as in "
-        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv or et.Game."
+        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv, an et.Game "
+        "or a class with @et.compiled."
     )
 
 
@@ -59,15 +61,18 @@ def make_envs(
 ) -> Envs:
     """`count` environments, added to `in_use`. A vector environment brings its own number."""
     first = _made(factory, EnvsInUse() if processes else in_use)  # subprocesses get copies
-    if processes and isinstance(first, ArrayEnv):
+    if processes and (isinstance(first, ArrayEnv) or is_compiled(first)):
+        kind = "A compiled simulator" if is_compiled(first) else "An array environment"
         raise UsageError(
-            "An array environment steps all its copies at once, so it takes no processes=. "
+            f"{kind} steps all its copies at once, so it takes no processes=. "
             "To use more cores, give workers=."
         )
     if processes and isinstance(first, VectorEnv):
         raise UsageError("A vector environment steps itself, so it takes no processes=.")
     envs: Envs
-    if isinstance(first, ArrayEnv):
+    if is_compiled(first):
+        envs = seams.CompiledEnvs(first, count, keep_infos)
+    elif isinstance(first, ArrayEnv):
         envs = seams.ArrayEnvs(first, count, keep_infos)
     elif isinstance(first, VectorEnv) and not _is_plain_list(first):
         envs = seams.VectorEnvs(first, keep_infos)
@@ -82,7 +87,8 @@ def make_envs(
             seams.GymEnvs(group, keep_infos) if single else SlottedEnvs(group, keep_infos, patience)
         )
     envs.must_mix = must_mix(first, envs)
-    envs.mask_member = unread_mask_member(first, isinstance(envs, SingleAgentEnvs))
+    if not is_compiled(first):  # which refuses a mask that it would not read
+        envs.mask_member = unread_mask_member(first, isinstance(envs, SingleAgentEnvs))
     return envs
 
 

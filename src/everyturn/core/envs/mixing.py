@@ -3,6 +3,7 @@
 from typing import Any
 
 from everyturn.core.envs.array_env import ArrayEnv
+from everyturn.core.envs.compiled import is_compiled
 from everyturn.core.envs.game import Game
 from everyturn.core.envs.tick import Envs
 
@@ -20,8 +21,8 @@ def must_mix(env: Any, envs: Envs) -> bool | None:
     """
     if envs.single_agent or len(envs.agents) == 1:
         return False
-    if isinstance(env, Game | ArrayEnv):
-        return env.hidden_information
+    if isinstance(env, Game | ArrayEnv) or is_compiled(env):
+        return getattr(env, "hidden_information", None)
     if hasattr(env, "new_initial_state"):
         kind = env.get_type()
         if (kind.information.name, kind.dynamics.name) == ("PERFECT_INFORMATION", "SEQUENTIAL"):

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from everyturn.core.envs.frames import Frames
 from everyturn.core.envs.methods import MethodCall
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, BadValueError, Tree, objects
@@ -21,7 +22,9 @@ Agent: TypeAlias = Hashable
 Info: TypeAlias = Mapping[str, Any]
 # What N agents with equal spaces do: their spaces, their places, and [N, ...] for each leaf.
 Actions: TypeAlias = tuple[AgentSpaces, Array, list[Array]]
-SeedOf: TypeAlias = Callable[[int], int | None]  # of the episode that an environment begins next
+# The seed of the episode that an environment begins next. Where each episode has a seed, asking
+# again gives it again. Otherwise an environment gets one seed, and None from then on.
+SeedOf: TypeAlias = Callable[[int], int | None]
 
 
 class ContractError(EnvError):
@@ -108,6 +111,7 @@ class Envs(ABC):
     one_seed = False  # whether they take seeds only when all are reset
     must_mix: bool | None = None  # whether good play must be random; None if the game does not say
     mask_member: str | None = None  # a method or property that offers a mask, and is not read
+    frames: Frames | None = None  # where machine code can step them
 
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...

@@ -16,13 +16,7 @@ from everyturn.errors import EnvError
 class GameAdapter(Adapter):
     def __init__(self, env: Game, keep_infos: bool = True) -> None:
         super().__init__(env, keep_infos)
-        for name in ("num_players", "num_actions"):
-            if not _within(count := getattr(env, name, None), 1, np.inf):
-                raise _broken(env, f"{name} is {count!r}, not a whole number above 0")
-        if not (env.max_moves is None or _within(env.max_moves, 1, np.inf)):
-            raise _broken(env, f"max_moves is {env.max_moves!r}, not a whole number above 0")
-        if not isinstance(env.hidden_information, bool | np.bool_ | None):
-            raise _broken(env, f"hidden_information is {env.hidden_information!r}, not a bool")
+        require_settings(env)
         self._players = [f"player_{seat}" for seat in range(env.num_players)]
         self._rng = np.random.default_rng()
         self.moves, self._undrawn = 0, progress_of(self._rng)  # of the game that is being played
@@ -34,9 +28,8 @@ class GameAdapter(Adapter):
         return list(self._players)
 
     def spaces(self, agent: Agent) -> tuple[Space, Space]:
-        moves, seen = self.env.num_actions, spaces.Box(-np.inf, np.inf, self.shape, np.float32)
-        obs = spaces.Dict({"observation": seen, MASK: spaces.Box(0, 1, (moves,), np.int8)})
-        return obs, spaces.Discrete(moves)
+        seen = spaces.Box(-np.inf, np.inf, self.shape, np.float32)
+        return game_spaces(seen, self.env.num_actions)
 
     def reset(self, seed: int | None) -> Answer:
         if seed is not None:
@@ -64,6 +57,22 @@ class GameAdapter(Adapter):
 
     def render(self) -> str | None:
         return None if type(self.env).__str__ is object.__str__ else str(self.env)
+
+
+def require_settings(game: Game) -> None:
+    for name in ("num_players", "num_actions"):
+        if not _within(count := getattr(game, name, None), 1, np.inf):
+            raise _broken(game, f"{name} is {count!r}, not a whole number above 0")
+    if not (game.max_moves is None or _within(game.max_moves, 1, np.inf)):
+        raise _broken(game, f"max_moves is {game.max_moves!r}, not a whole number above 0")
+    if not isinstance(game.hidden_information, bool | np.bool_ | None):
+        raise _broken(game, f"hidden_information is {game.hidden_information!r}, not a bool")
+
+
+def game_spaces(seen: Space, moves: int) -> tuple[Space, Space]:
+    """A player's observation space and action space, for a game whose `observation()` is `seen`."""
+    obs = spaces.Dict({"observation": seen, MASK: spaces.Box(0, 1, (moves,), np.int8)})
+    return obs, spaces.Discrete(moves)
 
 
 def checked_turn(game: Game, shape: tuple[int, ...]) -> tuple[int, dict[str, Array] | None]:
