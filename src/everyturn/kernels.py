@@ -24,15 +24,16 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return compiled
 
 
-@intrinsic
-def call_at(_: Any, function: Any, first: Any, second: Any) -> Any:
-    """For kernels: call the C function `int32 f(void *, void *)`. All three are addresses."""
-
+def _call_at(_: Any, function: Any, first: Any, second: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.IntType(32), [each.type for each in args[1:]])
         return builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
 
     return types.int32(types.intp, types.intp, types.intp), emit
+
+
+call_at: Any = intrinsic(_call_at)
+"""For kernels: `call_at(f, a, b)` calls the C function `int32 f(void *, void *)` by address."""
 
 
 class _OptionalCache(caching.FunctionCache):

@@ -9,7 +9,6 @@ from everyturn.core.envs.ids import factory_of
 from everyturn.parts.simulators.envs import CompiledEnvs
 
 
-
 @pytest.mark.parametrize(
     ("ours", "theirs", "fields", "args"),
     [

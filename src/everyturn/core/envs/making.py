@@ -46,8 +46,8 @@ def _protocol(env: Any) -> type[Adapter]:
             return seams.GymTuplesAdapter if several else seams.GymAdapter
     raise UsageError(
         f"{env!r:.100} is not an environment. It needs reset(), step() and spaces, as in "
-        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv, an et.Game "
-        "or a class with @et.compiled."
+        "Gymnasium, PettingZoo or RLlib's multi-agent protocol, or to be an et.ArrayEnv, an "
+        "et.Game or a class with @et.compiled."
     )
 
 

@@ -89,7 +89,8 @@ class _Code:
             return 0
 
         guarded.__qualname__ = f"{entry}_{self.key}"
-        function = ccallback.CFunc(guarded, ((types.intp, types.intp), types.int32), {}, {})
+        signature: Any = (types.intp, types.intp), types.int32
+        function: Any = ccallback.CFunc(guarded, signature, {}, {})
         if self._storable:
             function._cache = _StoredCode(f"{entry} {self.key}")
         try:

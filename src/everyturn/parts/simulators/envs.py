@@ -187,7 +187,9 @@ class CompiledEnvs(Envs):
         if method.purpose != "ask":
             old, new = self.program, Program(self.program.sim)
             if _layout_of(new) != _layout_of(old):
-                raise UsageError(f"{method} changed the spaces of {old.name}, or its state's shape.")
+                raise UsageError(
+                    f"{method} changed the spaces of {old.name}, or its state's shape."
+                )
             self.program = new
             try:
                 self._link()

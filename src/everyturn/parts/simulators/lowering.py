@@ -109,7 +109,7 @@ def _read(context: Any, builder: Any, place: Output, data: Any, readonly: bool =
 class _Members(templates.AttributeTemplate):
     key = Instance
 
-    def generic_resolve(self, kind: Instance, name: str) -> Any:
+    def generic_resolve(self, kind: Instance, name: str) -> Any:  # type: ignore[override]
         if name in kind.fields:
             return _type_of(kind.fields[name])
         match kind.members.get(name):
@@ -186,7 +186,8 @@ def _get(context: Any, builder: Any, kind: Instance, value: Any, name: str) -> A
 @functools.cache
 def dict_class(keys: tuple[Any, ...]) -> Any:
     """Compiled code holds a dict with fixed keys as a named tuple, which costs nothing."""
-    cls: Any = namedtuple("Dict", [f"entry{i}" for i in range(len(keys))])  # type: ignore[misc]
+    make: Any = namedtuple
+    cls = make("Dict", [f"entry{i}" for i in range(len(keys))])
     cls.dict_keys = keys
     return cls
 
@@ -206,7 +207,7 @@ def _entry_of_dict(entries: Any, key: Any) -> Any:
 
 
 class _Writer:
-    """Emits `Output.write`. A value of the wrong form fails when it is written, as it does there."""
+    """Emits `Output.write`. As there, a value of the wrong form fails only when it is written."""
 
     def __init__(self, context: Any, builder: Any, output: Output, data: Any) -> None:
         self._context, self._builder, self._output, self._data = context, builder, output, data
@@ -254,7 +255,7 @@ class _Writer:
         if isinstance(kind, _NUMBERS) and not shape:
             self._entry(index, kind, value)
         elif isinstance(kind, types.BaseTuple) and shape[:1] == (len(kind),) and not _keys_of(kind):
-            for i, part in enumerate(kind):
+            for i, part in enumerate(kind.types):  # type: ignore[attr-defined]
                 inner = within(index, shape[0], _INT(i))
                 self._block(inner, shape[1:], part, builder.extract_value(value, i))
         elif isinstance(kind, types.List) and shape:
@@ -392,7 +393,11 @@ def _joined(layout: Layout, leaves: Iterator[Any], pack: Callable[..., Any]) -> 
 def _scrambled(_: Any, counter: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         x = args[0]
-        for factor, shift in (draws.STRIDE, 30), (draws.FIRST_FACTOR, 27), (draws.SECOND_FACTOR, 31):
+        for factor, shift in (
+            (draws.STRIDE, 30),
+            (draws.FIRST_FACTOR, 27),
+            (draws.SECOND_FACTOR, 31),
+        ):
             x = builder.mul(x, _INT(factor))
             x = builder.xor(x, builder.lshr(x, _INT(shift)))
         return builder.lshr(x, _INT(2))
@@ -400,7 +405,8 @@ def _scrambled(_: Any, counter: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-_overload = functools.partial(extending.overload, jit_options={"boundscheck": True}, strict=False)
+_CHECKED: Any = {"boundscheck": True}
+_overload = functools.partial(extending.overload, jit_options=_CHECKED, strict=False)
 
 
 @_overload(draws.count_of)

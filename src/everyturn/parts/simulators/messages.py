@@ -6,6 +6,7 @@ import re
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
@@ -51,7 +52,7 @@ _OTHERWISE = (
 )
 
 
-def refusal(advice: str, loc: object = None) -> TypingError:
+def refusal(advice: str, loc: Any = None) -> TypingError:
     """An error to raise inside Numba, which reaches the user as it is."""
     return TypingError(f"«{advice}»", loc=loc)
 

@@ -129,18 +129,23 @@ class Program:
             refused |= {"observes": "Give the class possible_agents"} if self.alone else {}
         for name in filter(self._has, refused):
             raise EnvError(f"{self.name}.{name}() would never be called. {refused[name]}.")
-        for name, parameters in (needed | {k: x for k, x in optional.items() if self._has(k)}).items():
+        for name, parameters in (
+            needed | {k: x for k, x in optional.items() if self._has(k)}
+        ).items():
             try:
                 inspect.signature(getattr(self.sim, name)).bind(*parameters)
             except (AttributeError, TypeError):
                 wanted = f"{name}({', '.join(['self', *parameters])})"
-                raise EnvError(f"The compiled class {self.name} needs the method {wanted}.") from None
+                raise EnvError(
+                    f"The compiled class {self.name} needs the method {wanted}."
+                ) from None
 
     def _samples(self) -> dict[str, Any]:
         """A first result of each method whose names and shapes nothing else declares."""
         wanted = ["info", "global_state", MASK]
         if self.is_game:
-            wanted[-1:] = [] if hasattr(self.sim, "observation_space") else ["observation"]
+            declared = hasattr(self.sim, "observation_space") or self._has("observe")
+            wanted[-1:] = [] if declared else ["observation"]
         if not (wanted := list(filter(self._has, wanted))):
             return {}
         memory = self.initial.copy().view(np.uint8)
@@ -163,12 +168,13 @@ class Program:
 
     def _spaces(self, observation: Any) -> AgentSpaces:
         pair: Any = [getattr(self.sim, x, None) for x in ("observation_space", "action_space")]
+        seen = pair[0]
         if self.is_game:
-            if pair[0] is None and observation is not None and not self._has("observe"):
-                pair[0] = gym_spaces.Box(-np.inf, np.inf, np.shape(observation), np.float32)
-            if not isinstance(pair[0], gym_spaces.Box):
-                raise EnvError(f"{self.name}.observation_space is {pair[0]!r:.60}, not a Box.")
-            pair = game_spaces(pair[0], self.sim.num_actions)
+            if seen is None and observation is not None:
+                seen = gym_spaces.Box(-np.inf, np.inf, np.shape(observation), np.float32)
+            if not isinstance(seen, gym_spaces.Box):
+                raise EnvError(f"{self.name}.observation_space is {seen!r:.60}, not a Box.")
+            pair = game_spaces(seen, self.sim.num_actions)
         for name, space in zip(("observation_space", "action_space"), pair, strict=True):
             if not isinstance(space, gym_spaces.Space):
                 raise EnvError(
@@ -182,12 +188,11 @@ class Program:
                     f"The compiled class {self.name} cannot have the space {leaf.space}. Use Box "
                     "(not of float16), Discrete, MultiDiscrete and MultiBinary, in a Dict or Tuple."
                 )
-        if self._has("observe") and not self.is_game:
-            if spaces.obs.nested or not spaces.obs.leaves[0].shape:
-                raise EnvError(
-                    f"{self.name}.observe() fills one array, which {spaces.obs.space} is not. "
-                    "Return the observation from observation() instead."
-                )
+        if self._has("observe") and not seen.shape:
+            raise EnvError(
+                f"{self.name}.observe() fills one array, which {seen} is not. Return the "
+                "observation from observation() instead."
+            )
         return spaces
 
     def _parts_of_mask(self, sample: Tree) -> list[tuple[Path, tuple[int, ...]]]:
@@ -219,7 +224,9 @@ class Program:
         base = stepping.Players if self.is_game else base
         optional = {"_observes": "observes", "_ask_for_mask": MASK, "_numbers": "info"}
         optional |= {"_global_state": "global_state", "_show_the_end": "final_observation"}
-        members: dict[str, Any] = {k: base._nothing for k, x in optional.items() if not self._has(x)}
+        members: dict[str, Any] = {
+            k: base._nothing for k, x in optional.items() if not self._has(x)
+        }
         members |= {"_observe": base._fill} if self._has("observe") else {}
         members |= self._mask_tables(mask) if self._mask_parts else {"_mask": base._nothing}
         limit = getattr(self.sim, "max_episode_steps", None)

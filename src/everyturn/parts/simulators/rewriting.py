@@ -51,7 +51,8 @@ class _Rewrite(compiler_machinery.FunctionPass):
 
 
 def _rewritten(function: Any, scope: Any, statement: Any) -> Iterator[Any]:
-    value, loc = getattr(statement, "value", None), statement.loc
+    value: Any = getattr(statement, "value", None)
+    loc = statement.loc
     if isinstance(statement, ir.SetAttr):
         args = statement.target, statement.attr, value
         yield from _call(scope, loc, scope.make_temp(loc), lowering.assign, *args)

@@ -18,8 +18,8 @@ from everyturn.parts.simulators.lowering import NATIVE, Frozen, Method, dict_cla
 from everyturn.parts.simulators.rewriting import pipeline
 from everyturn.parts.simulators.schema import Schema, widened
 
-_KNOWN_TO_NUMBA = {"numpy", "numba", *sys.stdlib_module_names}
 _PLAIN = bool, int, float, complex, str, bytes, type(None), slice, range, np.generic, np.dtype
+_OPTIONS = "boundscheck", "forceinline", "no_cpython_wrapper", "no_cfunc_wrapper"
 _ABSENT = object()
 
 
@@ -36,14 +36,15 @@ class Sources:
         self.constants: dict[tuple[Schema, str], Any] = {}  # which are read through a pointer
         self.failures: list[tuple[str, int, Exception]] = []
         self.storable = True  # whether the key tells this code apart in other processes too
-        self._options = {"boundscheck": True, "pipeline_class": pipeline(self.failures)}
+        self._options: Any = dict.fromkeys(_OPTIONS, True)
+        self._options["pipeline_class"] = pipeline(self.failures)
         self._hash = hashlib.sha256(_own_digest())
         self._twins: dict[FunctionType, Any] = {}
         self._names: set[str] = set()
         for each in self.schemas:
-            inputs = each.inputs and (each.inputs[1:], [x.path for x in each.inputs.layout.leaves])
-            self._note(each.name, each.fields, each.outputs, inputs)
-            self._note(each.inputs and each.inputs.layout.join([0] * len(each.inputs.chosen)))
+            self._note(each.name, each.fields, each.outputs)
+            if inputs := each.inputs:
+                self._note(inputs[1:], inputs.layout.join([0] * len(inputs.chosen)))
             self._note({name: offset for name, (_, offset) in each.parts.items()})
         self._reach(entries)
         self.key = self._hash.hexdigest()[:32]
@@ -88,9 +89,7 @@ class Sources:
         twin = FunctionType(code, scope, function.__name__, defaults, cells)
         twin.__kwdefaults__ = function.__kwdefaults__
         self._frozen(function.__kwdefaults__, ())
-        self._twins[function] = compiled = numba.njit(
-            forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **self._options
-        )(twin)
+        self._twins[function] = compiled = numba.njit(twin, **self._options)
         names = tuple(dict.fromkeys(_names_in(code)))
         for name in filter(function.__globals__.__contains__, names):
             self._note(name)
@@ -105,7 +104,7 @@ class Sources:
         kind = type(value)
         self._note(kind.__name__)
         if isinstance(value, staticmethod | Dispatcher):
-            return self._frozen(value.__wrapped__, names)
+            return self._frozen(value.__wrapped__, names)  # type: ignore[union-attr]
         if isinstance(value, enum.Enum | enum.EnumType):
             members: Any = kind if isinstance(value, enum.Enum) else value
             self._note(value, [(each.name, each.value) for each in members])
@@ -135,10 +134,9 @@ class Sources:
         if isinstance(value, FunctionType) and value in NATIVE:
             self._note(value.__name__)
             return NATIVE[value]
-        if isinstance(value, np.ufunc) or str(home).partition(".")[0] in _KNOWN_TO_NUMBA:
-            if not _is_shadowed(home):
-                self._note(home, getattr(value, "__name__", id(value)))
-                return value
+        if isinstance(value, np.ufunc) or _is_library(str(home).partition(".")[0]):
+            self._note(home, getattr(value, "__name__", id(value)))
+            return value
         if isinstance(value, FunctionType):
             return self._twin(value)
         if is_class and issubclass(value, BaseException | tuple):
@@ -165,13 +163,12 @@ class Sources:
         self._note(id(value))
 
 
-def _is_shadowed(module: Any) -> bool:
-    """Whether a user's file has the name of one of Python's modules, as a `queue.py` may."""
-    name = str(module).partition(".")[0]
-    file = getattr(sys.modules.get(name), "__file__", None)
-    if not file or name in ("numpy", "numba"):
-        return False
-    return not Path(file).is_relative_to(Path(inspect.__file__).parents[1])
+def _is_library(package: str) -> bool:
+    """Whether Numba has its own version of the package's functions, if it has any."""
+    if package not in sys.stdlib_module_names:
+        return package in ("numpy", "numba")
+    file = getattr(sys.modules.get(package), "__file__", None) or ""  # a user may have a queue.py
+    return not file.endswith(".py") or Path(file).is_relative_to(Path(inspect.__file__).parent)
 
 
 def _contents(cell: CellType) -> Any:

@@ -15,9 +15,12 @@ from everyturn.parts.simulators.outputs import actions_of, store
 class Agents:
     """For an environment with `possible_agents`, whose methods take an agent's index."""
 
+    next_seed: int  # of the next episode, or -1 for the one that follows from its number
+
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def reset(self) -> None:
         self.stepping, self.blamed, self.clock = False, -1, 0
@@ -35,7 +38,7 @@ class Agents:
         self._show()
         self._go_on()
         self.episodes += 1
-        self.next_seed: int = -1
+        self.next_seed = -1
 
     def step(self) -> None:
         self.stepping, self.blamed = True, -1
