@@ -4,11 +4,15 @@ A run keeps the behaviour that it was trained with, so a setting that came later
 that stands for that behaviour.
 """
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from gymnasium.spaces import GraphInstance
+
 from everyturn.core.spaces.codec import decode_space
-from everyturn.core.spaces.layout import Layout
-from everyturn.core.storage import format1
+from everyturn.core.spaces.layout import Array, Layout, leaf_name, objects
 from everyturn.core.storage.codec import INHERITED, USER_CODE, UserCode
 
 # Of the trainer.
@@ -27,6 +31,9 @@ _LATER_OF_ALGORITHMS: dict[str, dict[str, Any]] = {
     "dqn": {"cut_traces": False},
     "alphazero": {"tie_gamma": 1.0},
 }
+# Of format 1: its tags, and the numbers that its replay buffers had for each row.
+_BUILDERS: dict[str, Any] = {"dict": dict, "graph": GraphInstance._make, "tuple": tuple}
+_NUMBERS = ("status", "prev", "next", "t", "tick", "order", "rank", "rewards")
 
 
 def upgraded(sections: dict[str, Any]) -> dict[str, Any]:
@@ -43,8 +50,8 @@ def _buffer(state: dict[str, Any], policy: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored the columns of the log by position."""
     if "columns" not in (ring := state.get("ring", {})):
         return state
-    layouts = (Layout(decode_space(each)) for each in policy["spaces"])
-    return state | {"ring": ring | {"log": format1.log_state(ring, *layouts)}}
+    obs, actions = (Layout(decode_space(each)) for each in policy["spaces"])
+    return state | {"ring": ring | {"log": _log_state(ring, obs, actions)}}
 
 
 def _run(run: dict[str, Any]) -> dict[str, Any]:
@@ -165,3 +172,62 @@ def _learner(state: dict[str, Any]) -> dict[str, Any]:
         state = state | {"optimizer": old | {"optimizers": [adam]}}
     replay = {name: state[name] for name in ("prepared", "refilled_at") if name in state}
     return state | {"sampler": {"prepared": [], "refilled_at": 0} | replay}
+
+
+def untagged(data: Any) -> Any:
+    """A value of format 1, in a dataset or in a replay buffer. Each list begins with a tag."""
+    if isinstance(data, dict):
+        return {key: untagged(item) for key, item in data.items()}
+    if not isinstance(data, list):
+        return data
+    kind, *parts = data
+    if kind in ("array", "scalar"):
+        array = np.array(parts[0], parts[1]).reshape(parts[2])
+        return array if kind == "array" else array[()]
+    return _BUILDERS.get(kind, list)(map(untagged, parts))
+
+
+def _log_state(ring: Mapping[str, Any], obs: Layout, actions: Layout) -> dict[str, Any]:
+    """The state of a replay buffer's log, from columns that were stored by position.
+
+    They are eight numbers and three objects for each row, the leaves, and the extra columns.
+    """
+    stored = [ring["columns"][str(i)] for i in range(len(ring["columns"]))]
+    numbers, texts, *values = (_objects(x) if isinstance(x, dict) else x for x in stored)
+    names = [leaf_name("obs", leaf.path) for leaf in obs.leaves]
+    names += [leaf_name("actions", leaf.path) for leaf in actions.leaves]
+    columns = dict(zip([*names, *(f"extras/{x}" for x in ring["extras"])], values, strict=True))
+    rows = dict(zip(_NUMBERS, np.asarray(numbers).T, strict=True))
+    rows["rewards"] = rows["rewards"].view(np.float64)
+    codes: dict[Any, int] = {None: 0}
+    for name, ids in (("episode", texts[:, 0]), ("agent", texts[:, 1])):
+        rows[name] = np.array([codes.setdefault(each, len(codes)) for each in ids])
+    rows["payment"], payments = _payments(texts[:, 2], rows["rewards"])
+    state = columns.pop("extras/global_state", None)  # each row had a copy
+    rows["joint"] = np.arange(len(texts)) * (state is not None)
+    for name in ("status", "rank", "episode", "agent", "payment", "joint"):
+        rows[name] = rows[name].astype(np.int32)
+    return {
+        "columns": columns | {f"rows/{name}": column for name, column in rows.items()},
+        "payments": payments,
+        "ids": list(codes),
+        "ticks": None if state is None else (state[1:], np.zeros((len(texts) - 1, 0), bool)),
+    }
+
+
+def _objects(packed: Mapping[str, Any]) -> Array:
+    table = objects([untagged(value) for value in json.loads(packed["table"].tobytes())])
+    return table[np.asarray(packed["codes"])]
+
+
+def _payments(delayed: Array, rewards: Array) -> tuple[Array, dict[str, Array]]:
+    """`delayed` has each row's list of (delay, amount), or None."""
+    latest, entries = np.zeros(len(delayed), np.int64), [(0, 0, 0.0, 0.0)]
+    for row in delayed.nonzero()[0]:
+        before = rewards[row] - sum(amount for _, amount in delayed[row])
+        for delay, amount in delayed[row]:
+            entries.append((latest[row], delay, amount, before))
+            latest[row], before = len(entries) - 1, before + amount
+    entries[0] = len(entries) - 1, 0, 0.0, 0.0
+    columns = map(np.array, zip(*entries, strict=True))
+    return latest, dict(zip(("earlier", "delay", "amount", "before"), columns, strict=True))

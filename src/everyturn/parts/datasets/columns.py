@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from everyturn.core.spaces.codec import plain_key
 from everyturn.core.spaces.layout import Array, BadValueError, Layout, Leaf, leaf_name, objects
-from everyturn.core.storage.codec import to_json
+from everyturn.core.storage.codec import from_json, to_json
 from everyturn.errors import UsageError, require
 
 pa: Any = require("pyarrow", "datasets")
@@ -55,7 +55,9 @@ def _leaf_to_arrow(leaf: Leaf, column: Array) -> Any:
     return pa.LargeListArray.from_arrays(np.arange(len(column) + 1) * leaf.size, flat)
 
 
-def from_arrow(layout: Layout, column: Any, name: str, decode: Callable[[str], Any]) -> list[Array]:
+def from_arrow(
+    layout: Layout, column: Any, name: str, decode: Callable[[str], Any] = from_json
+) -> list[Array]:
     """The inverse of `to_arrow`, checked. It takes any numeric types that hold the same values."""
     if not layout.nested:
         try:

@@ -24,9 +24,8 @@ from everyturn.core.spaces.codec import signature
 from everyturn.core.spaces.layout import Layout, children, leaf_name, objects, tree_map
 from everyturn.errors import UsageError, require
 from everyturn.parts.datasets.parquet import Dataset, read_dataset, write_chunks
-from everyturn.parts.episodes.agent_log import AgentLog
-from everyturn.parts.episodes.packing import infos_of
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord, records_as_sent
+from everyturn.parts.episodes.spans import Declared, Span
 
 
 def from_minari(source: Any, out: str | os.PathLike[str]) -> Dataset:
@@ -82,10 +81,13 @@ def _chunks_of(data: Any) -> Iterator[ChunkRecord]:
 
 
 def _chunk_of(episode: Any, data: Any) -> ChunkRecord:
-    given = data.observation_space, data.action_space
-    spaces, steps = AgentSpaces.shared(*given), len(episode.rewards)
+    declared = Declared(data.observation_space, data.action_space)
+    spaces, steps = (
+        AgentSpaces.shared(data.observation_space, data.action_space),
+        len(episode.rewards),
+    )
     log = Log(spaces.obs, spaces.actions, steps + 2)
-    log.size, rows = log.capacity, AgentLog(log, (), spaces, given)
+    log.size, span = log.capacity, Span(log, range(1, log.capacity), (), spaces, declared)
     for name, layout, columns, count in (
         ("observations", spaces.obs, log.obs, steps + 1),
         ("actions", spaces.actions, log.actions, steps),
@@ -96,12 +98,13 @@ def _chunk_of(episode: Any, data: Any) -> ChunkRecord:
             column[1 : count + 1] = leaf.column(part).reshape(count, *leaf.shape)
     for name in ("terminations", "truncations"):
         _require_length(name, getattr(episode, name), steps, steps)
-    infos = [_info_at(episode.infos or {}, t, steps) for t in range(steps + 1)]
-    log.write_extra(INFOS, slice(1, None), objects(infos))
+    if episode.infos:
+        infos = [_info_at(episode.infos, t, steps) for t in range(steps + 1)]
+        log.write_extra(INFOS, slice(1, None), objects(infos))
     rules.write_steps(log.rows, 1, np.array(episode.rewards, float).reshape(steps))
     terminated = bool(episode.terminations[-1:].any())
-    rows.end(rules.ending(terminated, True, False, False), steps)
-    agent = AgentRecord(rows, f"{data.id}-{episode.id}", None, None, None, *given)
+    log.status[span.head] = rules.TERMINATED if terminated else rules.TRUNCATED
+    agent = AgentRecord(span, declared, f"{data.id}-{episode.id}")
     return ChunkRecord(agent.id_, [agent], (terminated, not terminated))
 
 
@@ -179,7 +182,7 @@ def _layouts_of(chunk: ChunkRecord) -> tuple[Layout, Layout]:
             "Minari holds single-agent episodes only. For one agent's part, pass "
             "(episode.agent_episodes[agent] for episode in dataset)."
         )
-    layouts = Layout(chunk.agents[0].observation_space), Layout(chunk.agents[0].action_space)
+    layouts = Layout(chunk.agents[0].declared.obs), Layout(chunk.agents[0].declared.actions)
     for name, layout in zip(("obs", "actions"), layouts, strict=True):
         for leaf in layout.leaves:
             if not (leaf.numeric or isinstance(leaf.space, gymnasium.spaces.Text)):
@@ -218,7 +221,7 @@ def _fields_of(chunk: ChunkRecord) -> dict[str, Any]:
         "rewards": log.rewards[seen[:-1]],
         "terminations": last & terminated,
         "truncations": last & (not terminated),
-        "infos": _stacked(infos_of(log)[rows.first - 1 :]),
+        "infos": _stacked(rows.items(INFOS, slice(rows.first, rows.head + 1))),
     }
 
 

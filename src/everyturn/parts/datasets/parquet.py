@@ -14,7 +14,6 @@ from everyturn.core.experience.log import Log
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.codec import decode_space
 from everyturn.core.spaces.layout import Array
-from everyturn.core.storage import format1
 from everyturn.core.storage.codec import decode, encode
 from everyturn.core.storage.files import FilePath
 from everyturn.errors import UsageError, require
@@ -22,7 +21,8 @@ from everyturn.parts.datasets.columns import pa
 from everyturn.parts.datasets.folder import DatasetFolder
 from everyturn.parts.datasets.mixing import Part, thinned
 from everyturn.parts.datasets.reading import TableReader
-from everyturn.parts.datasets.schema import fixed_columns, widened
+from everyturn.parts.datasets.schema import StoredFile, fixed_columns, widened
+from everyturn.parts.datasets.upgrade import upgraded
 from everyturn.parts.datasets.writing import TableWriter
 from everyturn.parts.episodes.multi import Episode, episode_of
 from everyturn.parts.episodes.records import ChunkRecord, records_as_sent
@@ -135,15 +135,10 @@ class Dataset:
         self.agent_steps = self._bytes = 0
         known: dict[str, Any] = {}
         for file in self._files:
-            with _opened(file) as source:
-                metadata = _metadata(source.schema_arrow)
-                self.agent_steps += source.metadata.num_rows
-                self._bytes += max(
-                    _entries(source), sum(x.total_byte_size for x in _groups(source))
-                )
+            with _stored(file) as (metadata, _, steps, size):
+                self.agent_steps, self._bytes = self.agent_steps + steps, self._bytes + size
                 known |= {json.dumps(pair): pair for pair in metadata["spaces"]}
-                decoded = format1.decode_value if metadata["format_version"] == 1 else decode
-                self.env_id, self.env_args = metadata["env_id"], decoded(metadata["env_args"])
+                self.env_id, self.env_args = metadata["env_id"], decode(metadata["env_args"])
         self.spaces = [tuple(map(decode_space, pair)) for pair in known.values()]
         self._only_block: list[Log] | None = None
 
@@ -166,10 +161,9 @@ class Dataset:
         return map(episode_of, self._records())
 
     def _records(self) -> Iterator[ChunkRecord]:
+        """They are copies, so one that is kept does not keep its file's logs in memory."""
         for file in self._files:
-            records = _read(file).records()
-            with _blamed(file):
-                yield from records
+            yield from map(ChunkRecord.copy, _read(file).chunks)
 
     def _blocks(self, keep_infos: bool = False) -> Iterator[list[Log]]:
         """The logs of each file."""
@@ -200,19 +194,31 @@ class Dataset:
         """Those that act in the first file, in order of appearance."""
         found: list[Any] = []
         for log in next(self._blocks()):
-            pair: Any = log.obs_layout.space, log.action_layout.space
-            spaces, rows = AgentSpaces.shared(*pair), log.closed()
+            obs: Any = log.obs_layout.space
+            actions: Any = log.action_layout.space
+            spaces, rows = AgentSpaces.shared(obs, actions), log.closed()
             firsts = rows[np.unique(log.rows["agent"][rows], return_index=True)[1]]
-            found += [
-                (*log.rows[["order", "rank"]].item(x), log.agent_id(x), spaces) for x in firsts
-            ]
-        return {agent: spaces for *_, agent, spaces in sorted(found)}
+            places = log.rows[["order", "rank"]]
+            found += [(places.item(row), log.agent_id(row), spaces) for row in firsts]
+        return {agent: spaces for _, agent, spaces in sorted(found)}
 
 
 def _read(file: Path) -> TableReader:
+    with _stored(file) as stored:
+        return TableReader(stored)
+
+
+@contextmanager
+def _stored(file: Path) -> Iterator[StoredFile]:
+    """The file, in today's format."""
     with _opened(file) as source:
-        metadata = _metadata(source.schema_arrow)
-        return TableReader(lambda name: (x[name] for x in _batches(source, [name])), metadata)
+        stored = StoredFile(
+            _metadata(source.schema_arrow),
+            pieces=lambda name: (batch[name] for batch in _batches(source, [name])),
+            steps=source.metadata.num_rows,
+            bytes=max(_entries(source), sum(x.total_byte_size for x in _groups(source))),
+        )
+        yield upgraded(stored) if stored.metadata["format_version"] < FORMAT_VERSION else stored
 
 
 def _groups(source: Any) -> Iterator[Any]:

@@ -1,14 +1,13 @@
 """The columns of a dataset. All its files share them, though spaces and outputs may appear late."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from everyturn.core.experience.views import box_of
 from everyturn.core.spaces.codec import decode_space
 from everyturn.core.spaces.layout import Array, Layout, Space, objects
-from everyturn.core.storage.codec import from_json
 from everyturn.parts.datasets.columns import from_arrow, pa, to_arrow
 
 NESTED = ("obs", "actions", "new_obs")
@@ -17,7 +16,41 @@ NUMBERS: dict[str, Any] = {
     "rewards": np.float64,
     **dict.fromkeys(("terminateds", "truncateds"), np.bool_),
 }
-TEXTS = ("eps_id", "agent_id", "infos", "step_notes", "episode_notes")
+IDS, JSON = ("eps_id", "agent_id"), ("infos", "step_notes", "episode_notes")
+
+
+class StoredFile(NamedTuple):
+    """An open file. `pieces(name)` gives a column as Arrow arrays."""
+
+    metadata: dict[str, Any]
+    pieces: Callable[[str], Iterator[Any]]
+    steps: int
+    bytes: int  # about as many as it takes in memory
+
+
+class AgentNotes(NamedTuple):
+    """All about one agent but its closed steps. The fields are the keys in `episode_notes`."""
+
+    names: tuple[str, Any, Any, str | None]  # its own episode's id, its id, its module, the chunk's
+    spaces: int  # which of the file's pairs
+    given: list[bool]  # whether the observation space and the action space were declared
+    t: int  # of its first step
+    steps: int
+    outputs: tuple[str, ...] | None
+    rows: list[dict[str, Any]]  # its lookback, and its latest row unless it has never observed
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "AgentNotes":
+        return cls._make(stored[name] for name in cls._fields)
+
+    @property
+    def lookback(self) -> int:
+        return max(len(self.rows) - 1, 0)
+
+    @property
+    def length(self) -> int:
+        """The number of its rows in a log."""
+        return len(self.rows) + self.steps
 
 
 def suffixed(name: str, group: int) -> str:
@@ -26,7 +59,7 @@ def suffixed(name: str, group: int) -> str:
 
 
 def fixed_columns(groups: int) -> list[str]:
-    return [*NUMBERS, *TEXTS, *(suffixed(name, i) for i in range(groups) for name in NESTED)]
+    return [*NUMBERS, *IDS, *JSON, *(suffixed(name, i) for i in range(groups) for name in NESTED)]
 
 
 def output_space(parts: Sequence[Array]) -> Space | None:
@@ -57,6 +90,6 @@ def widened(table: Any, outputs: Mapping[str, Any], schema: Any, wider: Mapping[
         if space != wider[key]:
             rows = np.flatnonzero(table[key].is_valid().to_numpy())
             stored = table[key].drop_null().combine_chunks()
-            parts = [(rows, from_arrow(Layout(decode_space(space)), stored, key, from_json))]
+            parts = [(rows, from_arrow(Layout(decode_space(space)), stored, key))]
             columns[key] = spread(decode_space(wider[key]), parts if len(rows) else [], len(table))
     return pa.Table.from_pydict(columns, schema)

@@ -1,4 +1,4 @@
-"""Whole episodes as one Arrow table with a row per closed step.
+"""The spans of whole episodes as one Arrow table with a row per closed step.
 
 What is no step, such as an agent that only observed, is JSON in the column `episode_notes`, on the
 episode's first row. The manual's page on formats lists the columns.
@@ -6,28 +6,38 @@ episode's first row. The manual's page on formats lists the columns.
 
 import warnings
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from everyturn.core.experience import rules
+from everyturn.core.experience.columns import INFOS
 from everyturn.core.spaces.codec import encode_space
 from everyturn.core.spaces.layout import Array, Layout, Space
 from everyturn.core.storage.codec import decode, encode, to_json
 from everyturn.errors import UsageError
 from everyturn.parts.datasets import schema
 from everyturn.parts.datasets.columns import claim_name, pa
-from everyturn.parts.datasets.schema import NESTED, NUMBERS, TEXTS, suffixed
-from everyturn.parts.episodes.agent_log import AgentLog
-from everyturn.parts.episodes.packing import infos_of, is_blank
+from everyturn.parts.datasets.schema import IDS, JSON, NESTED, AgentNotes, suffixed
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord
 from everyturn.parts.episodes.row_dicts import notes_of, to_rows
+from everyturn.parts.episodes.spans import TIMING, Span, is_blank
+
+
+class _Agent(NamedTuple):
+    """The columns that are the same in all of an agent's steps."""
+
+    eps_id: str
+    agent_id: str
+    episode: int
+    agent: int
 
 
 class TableWriter:
     """Gathers episodes until `flush`. Each table has the columns of all earlier ones."""
 
     def __init__(self) -> None:
-        self._spaces: dict[str, list[Space]] = {}  # pairs, by their signature
+        self._spaces: dict[str, list[Space | None]] = {}  # pairs, by their signature
         self._outputs: dict[str, list[Array]] = {}  # a blank row of the kind of the earlier values
         self._agent_names: dict[Any, str] = {}
         self._taken_names: set[str] = set()
@@ -35,99 +45,141 @@ class TableWriter:
         self._clear()
 
     def _clear(self) -> None:
-        self._flat: dict[str, list[Any]] = defaultdict(list)
+        self._agents: list[_Agent] = []
+        self._log_rows: list[Array] = []  # of each of those: its steps, and the row after them
         self._nested: dict[str, list[tuple[Array, Any]]] = defaultdict(list)
+        self._cells: dict[str, dict[int, str]] = {name: {} for name in JSON}  # by row
         self._stepless: list[tuple[int, str]] = []
         self.episodes = self.rows = self.bytes = 0
 
     def add(self, chunk: ChunkRecord) -> None:
         """Raises before it adds any row."""
-        packed = [agent.packed() for agent in chunk.agents]
-        agents = list(map(self._notes_of, chunk.agents, packed))
-        keys = dict.fromkeys(key for rows in packed for key in rows.keys or ())
+        spans = [agent.packed() for agent in chunk.agents]
+        agents = list(map(self._notes_of, chunk.agents, spans))
+        keys = dict.fromkeys(key for span in spans for key in span.keys or ())
         for key in {*keys, *self._outputs}.intersection(schema.fixed_columns(len(self._spaces))):
             raise UsageError(f"The extra model output {key!r} has the name of a dataset's column.")
-        text, first = to_json(vars(chunk) | {"agents": agents}), self.rows
-        notes = [_step_texts(rows) for rows in packed]
+        text, first, cells = _episode_notes(chunk, agents), self.rows, list(map(_cells_of, spans))
         self._outputs |= {key: [] for key in keys if key not in self._outputs}
-        for rank, (agent, rows) in enumerate(zip(chunk.agents, packed, strict=True)):
+        for rank, (agent, span) in enumerate(zip(chunk.agents, spans, strict=True)):
             if agent.agent not in self._agent_names:
                 self._agent_names[agent.agent] = claim_name(agent.agent, self._taken_names)
-            same = {"episode": self._number, "agent": rank, "eps_id": str(chunk.id_)}
-            same |= {"agent_id": self._agent_names[agent.agent], "episode_notes": None}
-            flat = {name: [value] * rows.steps for name, value in same.items()} | notes[rank]
-            self._add_steps(rows, agents[rank]["spaces"], flat)
+            if span.steps:
+                name = self._agent_names[agent.agent]
+                self._agents.append(_Agent(str(chunk.id_), name, self._number, rank))
+                self._add_steps(span, agents[rank].spaces, cells[rank])
         if self.rows > first:
-            self._flat["episode_notes"][first] = text
+            self._cells["episode_notes"][first] = text
         else:
             self._stepless.append((self._number, text))
         self._number, self.episodes = self._number + 1, self.episodes + 1
 
-    def _notes_of(self, agent: AgentRecord, packed: AgentLog) -> dict[str, Any]:
-        """All about one agent but its steps."""
-        source, first, head, spaces = agent.rows, packed.first, packed.head, packed.spaces
-        assert spaces is not None
-        pairs: Any = zip(packed.given, (spaces.obs.space, spaces.actions.space), strict=True)
-        self._spaces.setdefault(spaces.key, [x if own is None else own for own, x in pairs])
-        rows = to_rows(source.window(first, first, first))[:-1] if first > 1 else []
-        rows += to_rows(source.window(head, head, 0)) if head else []
+    def _notes_of(self, agent: AgentRecord, span: Span) -> AgentNotes:
+        assert span.spaces is not None
+        obs, actions = span.declared
+        if span.spaces.key not in self._spaces:
+            self._spaces[span.spaces.key] = [
+                span.spaces.obs.space if obs is None else obs,
+                span.spaces.actions.space if actions is None else actions,
+            ]
+        rows = to_rows(agent.rows, [*range(span.start, span.first), span.head] if span.head else [])
         for row in rows:
-            row["infos"] = decode(encode(row["infos"], other=_as_text))
-        if packed.steps:
+            row[INFOS] = decode(encode(row[INFOS], other=_as_text))
+        if span.steps:
             del rows[-1]["obs"]  # it is the last `new_obs`
-        return {
-            "names": agent[1:5],
-            "spaces": list(self._spaces).index(spaces.key),
-            "given": [space is not None for space in packed.given],
-            "t": packed.t_started,
-            "steps": packed.steps,
-            "outputs": packed.keys,
-            "rows": rows,
-        }
+        return AgentNotes(
+            names=(agent.id_, agent.agent_id, agent.module_id, agent.multi_agent_episode_id),
+            spaces=list(self._spaces).index(span.spaces.key),
+            given=[obs is not None, actions is not None],
+            t=span.t_started,
+            steps=span.steps,
+            outputs=span.keys,
+            rows=rows,
+        )
 
-    def _add_steps(self, rows: AgentLog, group: int, flat: dict[str, list[Any]]) -> None:
-        log, steps = rows.log, np.arange(rows.first, rows.head)
-        places, self.rows = np.arange(self.rows, self.rows + len(steps)), self.rows + len(steps)
-        flat |= {name: log.rows[name][steps].tolist() for name in ("t", "tick", "rewards")}
-        flat |= {name: log.read(name, steps).tolist() for name in NUMBERS if name not in flat}
-        for name, values in flat.items():
-            self._flat[name] += values
-        seen = [column[rows.first : rows.head + 1].copy() for column in log.obs]
-        nested = [x[:-1] for x in seen], [x[steps] for x in log.actions], [x[1:] for x in seen]
+    def _add_steps(self, span: Span, group: int, cells: dict[str, dict[int, str]]) -> None:
+        log, steps, rows = span.log, slice(span.first, span.head), slice(span.first, span.head + 1)
+        self._log_rows.append(log.rows[rows].copy())
+        seen, actions = [x[rows].copy() for x in log.obs], [x[steps].copy() for x in log.actions]
+        nested = [x[:-1] for x in seen], actions, [x[1:] for x in seen]
         columns = {suffixed(name, group): x for name, x in zip(NESTED, nested, strict=True)}
-        columns |= {key: [column[steps]] for key, column in rows.outputs().items()}
-        for name, leaves in columns.items() if len(steps) else ():
+        columns |= {key: [column[steps].copy()] for key, column in span.outputs().items()}
+        places = np.arange(self.rows, self.rows + span.steps)
+        for name, leaves in columns.items():
             self._nested[name].append((places, leaves))
+        for name, texts in cells.items():
+            self._cells[name] |= {self.rows + step: text for step, text in texts.items()}
+        self.rows += span.steps
         self.bytes += sum(leaf.nbytes for leaves in nested for leaf in leaves)
-        self.bytes += sum(map(len, filter(None, flat["infos"])))
+        self.bytes += sum(map(len, cells[INFOS].values()))
 
     def flush(self) -> tuple[Any, dict[str, Any]]:
         """The table, and the metadata that reading it needs."""
-        texts = {name: pa.array(self._flat[name], pa.large_string()) for name in TEXTS}
-        columns, outputs = {name: texts[name] for name in TEXTS[:2]}, {}
+        counts = np.array([len(rows) - 1 for rows in self._log_rows], np.int64)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        columns, outputs = {}, {}
+        for name in IDS:
+            texts = [getattr(agent, name) for agent in self._agents]
+            columns[name] = pa.array(texts, pa.large_string()).take(owners)
         for group, (obs, actions) in enumerate(self._spaces.values()):
             for name, space in zip(NESTED, (obs, actions, obs), strict=True):
                 name = suffixed(name, group)
                 columns[name] = schema.spread(space, self._nested[name], self.rows)
-        columns |= {name: np.array(self._flat[name], dtype) for name, dtype in NUMBERS.items()}
+        columns |= self._numbers(owners)
         for key, earlier in self._outputs.items():
             parts = [*earlier, *(values for _, (values,) in self._nested[key])]
             kind = schema.output_space(parts) if parts else None
             self._outputs[key] = Layout(kind).zeros(1) if parts else []
             columns[key] = schema.spread(kind, self._nested[key], self.rows)
             outputs[key] = encode_space(kind)
+        for name, by_row in self._cells.items():
+            cells = np.empty(self.rows, object)
+            cells[list(by_row)] = np.array(list(by_row.values()), object)
+            columns[name] = pa.array(cells, pa.large_string())
         spaces = [list(map(encode_space, pair)) for pair in self._spaces.values()]
         metadata = {"spaces": spaces, "outputs": outputs, "stepless": self._stepless}
         self._clear()
-        return pa.table(columns | texts), metadata
+        return pa.table(columns), metadata
+
+    def _numbers(self, owners: Array) -> dict[str, Array]:
+        """The columns `schema.NUMBERS`. `owners` [rows] says whose step each row is."""
+        rows = np.concatenate([np.zeros(0, rules.ROW), *self._log_rows], dtype=rules.ROW)
+        steps = np.arange(self.rows) + owners  # each earlier agent has one row more than steps
+        return {
+            "episode": np.array([each.episode for each in self._agents], np.int64)[owners],
+            "agent": np.array([each.agent for each in self._agents], np.int64)[owners],
+            "t": rows["t"][steps],
+            "tick": rows["tick"][steps],
+            "durations": rows["tick"][steps + 1] - rows["tick"][steps],
+            "rewards": rows["rewards"][steps],
+            "terminateds": rows["status"][steps + 1] == rules.TERMINATED,
+            "truncateds": rows["status"][steps + 1] == rules.TRUNCATED,
+        }
 
 
-def _step_texts(rows: AgentLog) -> dict[str, list[Any]]:
-    infos = infos_of(rows.log)[rows.first - 1 : -1]
-    notes = (notes_of(rows, row) for row in range(rows.first, rows.head))
+def _episode_notes(chunk: ChunkRecord, agents: list[AgentNotes]) -> str:
+    notes = {
+        "id_": chunk.id_,
+        "agents": [agent._asdict() for agent in agents],
+        "end": chunk.end,
+        "clock": chunk.clock,
+        "uncredited": chunk.uncredited,
+        "custom_data": chunk.custom_data,
+    }
+    return to_json(notes)
+
+
+def _cells_of(span: Span) -> dict[str, dict[int, str]]:
+    """The JSON of those steps that have an info or notes, by their index in the chunk."""
+    log, steps = span.log, slice(span.first, span.head)
+    infos = enumerate(log.extras[INFOS][steps] if INFOS in log.extras else ())
+    noted = log.rows["payment"][steps] != 0
+    if TIMING in log.extras:
+        noted |= log.extras[TIMING][steps].astype(bool)
+    notes = {i: notes_of(span, span.first + i) for i in noted.nonzero()[0].tolist()}
     return {
-        "infos": [None if is_blank(x) else to_json(x, _as_text) for x in infos],
-        "step_notes": [to_json(each, _as_text) if each else None for each in notes],
+        INFOS: {i: to_json(info, _as_text) for i, info in infos if not is_blank(info)},
+        "step_notes": {i: to_json(each, _as_text) for i, each in notes.items()},
     }
 
 

@@ -1,5 +1,6 @@
 """A log that holds one agent's rows, in order: the store behind an episode object."""
 
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from typing import Any
@@ -9,30 +10,29 @@ import numpy as np
 from everyturn.core.experience import rules
 from everyturn.core.experience.columns import INFOS
 from everyturn.core.experience.log import Log
-from everyturn.core.spaces.agent import AgentSpaces
-from everyturn.core.spaces.layout import Array, BadValueError, copied, objects
-from everyturn.parts.episodes.packing import NO_IDS, OUTPUT, TIMING, pack, unpack, unpacked_log
+from everyturn.core.spaces.layout import Array, copied, objects
+from everyturn.parts.episodes.packing import pack, unpack, unpacked_log
+from everyturn.parts.episodes.spans import OUTPUT, TIMING, Declared, Span, copy_of
 
 OBSERVED = ("obs", INFOS)  # the other values come with an action
 PENDING = (*OBSERVED, "actions", "rewards")
+_UNDECLARED = Declared()
 
 
-class AgentLog:
-    """Row `first` is index 0 of the chunk, and those before it are lookback.
+class AgentLog(Span):
+    """A span that is alone in its log, and can be changed. Row `first` is index 0 of the chunk.
 
-    With `spaces`, the log is packed for the pair `given`. Reading or writing a value unpacks it.
+    With `spaces`, the log is packed for the `declared` ones. Reading or writing a value unpacks it.
     """
 
-    altered = False  # whether the environment got other actions than the ones here
-
-    def __init__(
-        self, log: Log | None = None, keys: Any = None, spaces: Any = None, given: Any = None
-    ) -> None:
-        self._log, self.first, self.t_started = log or unpacked_log(), 1, 0
-        self.keys: tuple[str, ...] | None = keys  # of the outputs, once it has acted
-        self.spaces: AgentSpaces | None = spaces
-        self.given: Any = given
+    def __init__(self, log: Log | None = None, like: Span | None = None) -> None:
+        """It takes over `log`, which has the form of the span `like`. Without them it is empty."""
+        super().__init__(log or unpacked_log(), range(1, 1), None, None, _UNDECLARED)
         self.pending: list[Any] = []  # for each step still to be written: its outputs and `PENDING`
+        if like:
+            self.keys, self.spaces, self.declared = like.keys, like.spaces, like.declared
+            self.first, self.t_started = like.first - like.start + 1, like.t_started
+            self.altered = like.altered
 
     @property
     def log(self) -> Log:
@@ -52,29 +52,8 @@ class AgentLog:
         return self._log.size - 1 + (waiting and waiting // (len(self.keys or ()) + len(PENDING)))
 
     @property
-    def steps(self) -> int:
-        """The closed steps of this chunk."""
-        return max(self.head - self.first, 0)
-
-    @property
     def status(self) -> int:
         return rules.SEEN if self.pending else self._log.status.item(self._log.size - 1)
-
-    @property
-    def done(self) -> bool:
-        return self.status >= rules.TERMINATED
-
-    @property
-    def acted(self) -> int:
-        """The latest row that has an action, or 0."""
-        return max(self.head - (self.status != rules.OPEN), 0)
-
-    def output_names(self) -> list[str]:
-        return [f"{OUTPUT}{key}" for key in self.keys or ()]
-
-    def outputs(self) -> dict[str, Array]:
-        """A packed log's column for each of the `keys` that has values."""
-        return {key: self._log.extras[key] for key in self.keys or () if key in self._log.extras}
 
     def values(self, name: str) -> Array:
         """The column of one of `PENDING` or of the `output_names`."""
@@ -82,7 +61,7 @@ class AgentLog:
         if name == "rewards":
             return log.rewards
         if self.spaces:
-            log, self.spaces = unpack(log, self.given, self.keys or ()), None
+            log, self.spaces = unpack(self), None
             self._log = log
         if name == "obs" or name == "actions":
             return (log.obs if name == "obs" else log.actions)[0]
@@ -90,27 +69,18 @@ class AgentLog:
             log.extras[name] = np.empty(log.capacity, object)
         return log.extras[name]
 
-    def packed(self, given: tuple[Any, Any]) -> "AgentLog":
-        """This log if it is packed for `given`, or else a copy that is."""
-        for index in np.flatnonzero(~np.isfinite(self.log.rewards[1 : self.head + 1])).tolist():
-            raise BadValueError(index, (), "is not finite").within("the reward")
-        if self.spaces and given[0] is self.given[0] and given[1] is self.given[1]:
+    def items(self, name: str, rows: slice) -> list[Any]:
+        return super().items(name, rows) if self.spaces else self.values(name)[rows].tolist()
+
+    def packed(self, declared: Declared) -> "AgentLog":
+        """This log if it is packed for those spaces, or else a copy that is."""
+        super().packed(declared)
+        if self.spaces and all(map(operator.is_, declared, self.declared)):
             return self
-        source = unpack(self._log, self.given, self.keys or ()) if self.spaces else self._log
-        log, spaces = pack(source, self.acted, given, self.keys or ())
-        other = AgentLog(log, self.keys, spaces, given)
-        other.first, other.t_started, other.altered = self.first, self.t_started, self.altered
+        log, spaces = pack(self, declared)
+        other = AgentLog(log, self)
+        other.spaces, other.declared = spaces, declared
         return other
-
-    def timing(self, row: int) -> dict[str, Any]:
-        return (TIMING in self.log.extras and self._log.extras[TIMING][row]) or {}
-
-    def when(self, event: str, row: int) -> int:
-        """The tick at which `row` was "born", "acted" or "ended"."""
-        return self.timing(row).get(event, self._log.tick.item(row) + (event == "acted"))
-
-    def note(self, row: int, **timing: Any) -> None:
-        self.log.write_extra(TIMING, slice(row, row + 1), objects([self.timing(row) | timing]))
 
     def observe(self, obs: Any, info: Any, now: int) -> None:
         """An observation replaces an unanswered one."""
@@ -194,50 +164,26 @@ class AgentLog:
         log.status[1:first] = rules.HISTORY
         return self
 
-    def take(self, rows: Array, places: Array | None = None) -> "AgentLog":
-        """A copy of `rows`, which must then `begin_at`. `places` is scratch space [log.size]."""
-        log = Log(self.log.obs_layout, self._log.action_layout, len(rows) + 2, NO_IDS)
-        log.extras = {}  # pasting makes them, in their own dtypes
-        _append(log, self._log, rows, places)
-        other = AgentLog(log, self.keys, self.spaces, self.given)
-        other.altered = self.altered
-        return other
-
     def window(self, first: int, last: int, lookback: int, stride: int = 1) -> "AgentLog":
         """A copy of the rows `first` to `last`, with up to `lookback` before them."""
         lookback = min(lookback, first - 1)
         rows = np.arange(first - lookback, last + 1)
         if stride > 1:
             rows = rows[(rows < first) | (rows == last) | ((rows - first) % stride == 0)]
-        return self.take(rows).begin_at(lookback + 1, self.t_started + first - self.first)
+        other = AgentLog(copy_of(self.log, rows), self)
+        return other.begin_at(lookback + 1, self.t_started + first - self.first)
 
     def copy(self) -> "AgentLog":
         return self.window(self.first, self.head, self.first)
 
-    def extend(self, other: "AgentLog") -> None:
-        """Go on with a copy of the chunk `other`, whose index 0 takes the place of the head."""
+    def extend(self, other: Span) -> None:
         if not other.head:
             return
-        if self._kinds() != other._kinds():
-            other = other.copy()
+        if _kinds(self) != _kinds(other):
+            other = AgentLog(copy_of(other.log, other.rows), other)
             self.values("obs"), other.values("obs")  # unpacks both
-        source, self.log.size = other.log, max(self.head, 1)
-        _append(self._log, source, np.arange(other.first, source.size))
-        self.keys = self.keys if other.keys is None else other.keys
-        self.altered |= other.altered
+        super().extend(other)
         self.begin_at(self.first, self.t_started)
-
-    def redate_end(self, start: int) -> None:
-        """After joining chunks from tick `start` on, undo the delay that a cut gave to the end.
-
-        A last step that waits for late rewards closes in a later chunk than that of its end.
-        """
-        if self.steps and self.when("born", self.head) > (tick := self._log.tick.item(self.head)):
-            self.note(self.head, born=max(tick, start + 1), ended=max(tick, start + 1))
-
-    def _kinds(self) -> Any:
-        outputs = {key: (each.dtype, each.shape[1:]) for key, each in self.outputs().items()}
-        return self.spaces and (self.spaces, outputs)
 
     def rewind(self, tick: int) -> None:
         """Put the head back as it was after `tick`. Later rows must be gone."""
@@ -258,13 +204,6 @@ class AgentLog:
                 self._log.extras[TIMING][head] = kept
 
 
-def _append(log: Log, source: Log, rows: Array, places: Array | None = None) -> None:
-    places = np.zeros(source.size, np.int64) if places is None else places
-    new = slice(log.size, log.size + len(rows))
-    places[rows], log.ids = log.append(len(rows)), source.ids  # so that no id is translated
-    log.paste(source, rows, places)
-    log.ids = NO_IDS
-    log.rows["episode"][new] = log.rows["agent"][new] = log.rows["joint"][new] = 0
-    for column in (*log.obs, *log.actions, *log.extras.values()):
-        if column.dtype.hasobject:
-            column[new] = np.fromiter(map(copied, column[new]), object, len(rows))
+def _kinds(span: Span) -> Any:
+    outputs = {key: (each.dtype, each.shape[1:]) for key, each in span.outputs().items()}
+    return span.spaces and (span.spaces, outputs)

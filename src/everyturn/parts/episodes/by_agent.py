@@ -7,8 +7,8 @@ from everyturn.parts.episodes.agent_log import OBSERVED, AgentLog
 from everyturn.parts.episodes.chunk import Chunk
 from everyturn.parts.episodes.column import Column
 from everyturn.parts.episodes.getters import MISSING, select
-from everyturn.parts.episodes.packing import OUTPUT
 from everyturn.parts.episodes.single import SingleAgentEpisode
+from everyturn.parts.episodes.spans import OUTPUT
 
 ByAgent: TypeAlias = Mapping[Any, Any]
 

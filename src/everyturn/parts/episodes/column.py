@@ -10,7 +10,7 @@ from everyturn.core.experience import rules
 from everyturn.core.spaces.layout import copied, tree_map
 from everyturn.parts.episodes.agent_log import OBSERVED, AgentLog
 from everyturn.parts.episodes.getters import MISSING, as_in_space, filler, select
-from everyturn.parts.episodes.packing import OUTPUT
+from everyturn.parts.episodes.spans import OUTPUT
 from everyturn.parts.episodes.values import same, stack, unstack
 
 

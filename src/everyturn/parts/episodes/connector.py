@@ -12,6 +12,7 @@ from everyturn.errors import UsageError
 from everyturn.parts.episodes.multi import Episode
 from everyturn.parts.episodes.records import records_in, to_logs
 from everyturn.parts.episodes.single import SingleAgentEpisode
+from everyturn.parts.episodes.spans import Declared
 
 if TYPE_CHECKING:  # episodes need no torch
     from everyturn.core.models.policy import Policy
@@ -103,5 +104,5 @@ def logs_after(
     connectors: list[Any] = policy.pipelines.on_episodes
     for connector in connectors:
         episodes = rewritten(connector, episodes, sorted(needed), bool(policy.history))
-    spaces = policy.spaces.obs.space, policy.sampled.space
+    spaces = Declared(policy.spaces.obs.space, policy.sampled.space)
     return to_logs(records_in(episodes), spaces, keep_infos)

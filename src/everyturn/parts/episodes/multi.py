@@ -78,7 +78,7 @@ class MultiAgentEpisode(ChunkByAgent):
                 self.add_env_reset(observations=obs, infos=notes[0])
             for agent in obs:
                 if last_acted.get(agent, -1) < i == last_seen[agent] < steps:  # it left in silence
-                    self._end_agent(agent, ended.get(agent), stopped.get(agent), True, False)
+                    self._end_agent(agent, _ending(agent, ended, stopped) or rules.TERMINATED)
         self._end(ended, stopped)
         self._uncredited = [each for each in self._uncredited if each[0] > self.env_t_started]
         for agent, rows in self._agent_logs().items():
@@ -129,7 +129,7 @@ class MultiAgentEpisode(ChunkByAgent):
 
     def add_env_reset(self, *, observations: ByAgent, infos: ByAgent | None = None) -> None:
         self._require(not (self.is_reset or self.is_done), "it was reset already")
-        self._require_dicts(("observations", "infos"), observations, infos)
+        self._require_dicts(("observations", "infos"), (observations, infos))
         self.agent_episodes |= {agent: self._member(agent) for agent in observations}
         self._observe(observations, infos or {})
         self.is_reset, self._began = True, time.time()
@@ -147,23 +147,23 @@ class MultiAgentEpisode(ChunkByAgent):
         extra_model_outputs: ByAgent | None = None,
     ) -> None:
         """Store one environment step: the actions, their model outputs and the step's results."""
-        self._require_dicts(("terminateds", "truncateds"), terminateds, truncateds)
+        self._require_dicts(("terminateds", "truncateds"), (terminateds, truncateds))
         self._step(observations, actions, rewards, infos, extra_model_outputs)
         if (terminateds and any(terminateds.values())) or (truncateds and any(truncateds.values())):
             self._end(terminateds or {}, truncateds or {})
         self._latest = time.time()
 
-    def _require_dicts(self, names: Sequence[str], *given: Any) -> None:
-        for value in given:
+    def _require_dicts(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        for value in values:
             if not (value is None or type(value) is dict or isinstance(value, Mapping)):
-                name = next(name for name, each in zip(names, given, strict=True) if each is value)
+                name = next(name for name, each in zip(names, values, strict=True) if each is value)
                 raise self._error(f"{name} must be a dict by agent, not {value!r:.60}")
 
     def _step(
         self, seen: ByAgent, actions: ByAgent, rewards: ByAgent, infos: Any, outputs: Any
     ) -> None:
         """Everything is checked before anything is written."""
-        self._require_dicts(_STEP, seen, actions, rewards, infos, outputs)
+        self._require_dicts(_STEP, (seen, actions, rewards, infos, outputs))
         seen, actions, outputs = seen or {}, actions or {}, outputs or {}
         members, paid, joining = self.agent_episodes, [], {}
         if not self.is_reset or self.is_terminated or self.is_truncated:
@@ -220,21 +220,21 @@ class MultiAgentEpisode(ChunkByAgent):
         for agent, obs in observations.items():
             self.agent_episodes[agent]._rows.observe(obs, infos.get(agent), self.env_t)
 
-    def _end_agent(self, agent: Any, *flags: Any) -> None:
-        """`flags` are those of `rules.ending`."""
+    def _end_agent(self, agent: Any, status: int) -> None:
+        """A `status` of 0 ends nothing."""
         rows = self.agent_episodes[agent]._rows
-        if not rows.done and (status := rules.ending(*map(bool, flags))):
+        if status and not rows.done:
             rows.end(status, self.env_t)
 
     def _end(self, terminateds: ByAgent, truncateds: ByAgent) -> None:
-        members, for_all = self.agent_episodes.values(), (terminateds.get(ALL), truncateds.get(ALL))
+        members, for_all = self.agent_episodes.values(), _ending(ALL, terminateds, truncateds)
         for agent in self.agent_episodes.keys() & {*terminateds, *truncateds}:
-            self._end_agent(agent, terminateds.get(agent), truncateds.get(agent), False, False)
+            self._end_agent(agent, _ending(agent, terminateds, truncateds))
         everyone = bool(members) and all(each.is_done for each in members)
-        if everyone or any(for_all):
-            terminated = everyone or bool(for_all[0])
+        if everyone or for_all:
+            terminated = everyone or for_all == rules.TERMINATED
             for agent in self.agent_episodes:
-                self._end_agent(agent, False, False, *for_all)
+                self._end_agent(agent, for_all)
             # The agents' own flags outrank the one for all.
             only_truncated = bool(members) and all(each.is_truncated for each in members)
             self.is_terminated = terminated and not only_truncated
@@ -374,7 +374,7 @@ Episode = SingleAgentEpisode | MultiAgentEpisode
 
 
 def episode_of(record: ChunkRecord) -> Episode:
-    """The episode object that takes over the rows of `record`."""
+    """The episode object that takes over the logs of `record`, one for each agent."""
     members = {each.agent_id: member_of(each) for each in record.agents}
     if record.clock is None:
         (episode,) = members.values()
@@ -391,6 +391,10 @@ def episode_of(record: ChunkRecord) -> Episode:
         spaces = {agent: getattr(member, name) for agent, member in members.items()}
         setattr(multi, name, {agent: each for agent, each in spaces.items() if each is not None})
     return multi
+
+
+def _ending(agent: Any, terminateds: ByAgent, truncateds: ByAgent) -> int:
+    return rules.ending(bool(terminateds.get(agent)), bool(truncateds.get(agent)), False, False)
 
 
 def _default_module(agent: Any, episode: MultiAgentEpisode) -> str:

@@ -4,25 +4,17 @@ A **packed** log has the numeric columns of its spaces, as a rollout's log does.
 any value, so an **unpacked** log has a column of the user's own objects for each kind of value.
 """
 
-from collections.abc import Iterable
-from typing import Any
-
 import numpy as np
 
 from everyturn.core.experience.columns import INFOS
-from everyturn.core.experience.ids import Ids
 from everyturn.core.experience.log import Log
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import BadValueError, Layout, objects
 from everyturn.errors import UsageError
-from everyturn.parts.episodes.values import inferred_space, stack, unstack
+from everyturn.parts.episodes.spans import NO_IDS, OUTPUT, TIMING, Declared, Span, is_blank
+from everyturn.parts.episodes.values import inferred_space, stack
 
-OUTPUT = "output "  # before the key of an extra model output, in an unpacked log
-# None, or a dict of the ticks that the row's own tick does not imply. A slice needs them.
-#   born: when the step before it closed       acted: the env step that carried its action
-#   ended: the agent's end                     earlier: (tick, obs, info) of unanswered observations
-TIMING = "step_notes"
-NO_IDS, _OBJECTS = Ids(), Layout(None)  # an episode object has the ids of its rows
+_OBJECTS = Layout(None)
 
 
 def unpacked_log(capacity: int = 16) -> Log:
@@ -31,26 +23,18 @@ def unpacked_log(capacity: int = 16) -> Log:
     return log
 
 
-def is_blank(info: Any) -> bool:
-    return info is None or (type(info) is dict and not info)
-
-
-def infos_of(log: Log) -> list[Any]:
-    """Those of the rows from 1, in either form."""
-    items = log.extras[INFOS][1 : log.size] if INFOS in log.extras else [None] * (log.size - 1)
-    return [{} if each is None else each for each in items]
-
-
-def pack(source: Log, acted: int, given: Any, keys: Iterable[str]) -> tuple[Log, AgentSpaces]:
-    """A copy in the `given` pair of spaces, or inferred ones for None. `acted` rows have actions.
+def pack(source: Span, declared: Declared) -> tuple[Log, AgentSpaces]:
+    """A packed copy of the log that has just `source`, and its spaces.
 
     A value that does not fit raises BadValueError, whose index counts from row 1.
     """
-    seen, steps = slice(1, source.size), slice(1, acted + 1)
-    obs, actions = source.obs[0][seen].tolist(), source.actions[0][steps].tolist()
-    pairs = zip(given, (obs, actions), strict=True)
-    spaces = AgentSpaces.shared(*(inferred_space(x) if own is None else own for own, x in pairs))
-    log = _with_rows_of(source, Log(spaces.obs, spaces.actions, source.size + 1, NO_IDS))
+    seen, steps = slice(1, source.head + 1), slice(1, source.acted + 1)
+    obs, actions = source.items("obs", seen), source.items("actions", steps)
+    spaces = AgentSpaces.shared(
+        inferred_space(obs) if declared.obs is None else declared.obs,
+        inferred_space(actions) if declared.actions is None else declared.actions,
+    )
+    log = _with_rows_of(source.log, Log(spaces.obs, spaces.actions, source.head + 2, NO_IDS))
     for column, values in zip(log.obs, spaces.stack(obs), strict=True):
         column[seen] = values
     try:
@@ -58,32 +42,26 @@ def pack(source: Log, acted: int, given: Any, keys: Iterable[str]) -> tuple[Log,
             column[steps] = values
     except BadValueError as error:
         raise error.within("actions") from None
-    if not all(map(is_blank, infos := source.extras[INFOS][seen])):
-        log.write_extra(INFOS, seen, infos)
-    for key in keys if acted else ():
+    if not all(map(is_blank, infos := source.items(INFOS, seen))):
+        log.write_extra(INFOS, seen, objects(infos))
+    for key in (source.keys or ()) if source.acted else ():
         if key in (INFOS, TIMING):
             raise UsageError(f"The extra model output {key!r} has the name of a column.")
-        items = source.extras[f"{OUTPUT}{key}"][steps]
-        column = stack(items.tolist())
+        items = source.items(f"{OUTPUT}{key}", steps)
+        column = stack(items)
         log.extras.pop(key, None)  # so that `action_logp` too keeps its dtype
-        log.write_extra(key, steps, column if isinstance(column, np.ndarray) else items)
+        log.write_extra(key, steps, column if isinstance(column, np.ndarray) else objects(items))
     return log, spaces
 
 
-def unpack(source: Log, given: Any, keys: Iterable[str]) -> Log:
+def unpack(source: Span) -> Log:
     """The inverse of `pack`. The values are views of the columns of `source`."""
-    log, rows = _with_rows_of(source, unpacked_log(source.capacity)), slice(1, source.size)
-    for layout, space, leaves, (column,) in (
-        (source.obs_layout, given[0], source.obs, log.obs),
-        (source.action_layout, given[1], source.actions, log.actions),
-    ):
-        parts, count = [leaf[rows] for leaf in leaves], source.size - 1
-        plain = space is None  # only a space can ask for arrays without dimensions
-        items = unstack(layout.join(parts), count) if plain else layout.unstack(parts, count)
-        column[rows] = objects(items)
-    log.extras[INFOS][rows] = objects(infos_of(source))
-    for key in source.extras.keys() & keys:
-        log.write_extra(f"{OUTPUT}{key}", rows, objects(list(source.extras[key][rows])))
+    log = _with_rows_of(source.log, unpacked_log(source.log.capacity))
+    rows = slice(1, log.size)
+    log.obs[0][rows] = objects(source.items("obs", rows))
+    log.actions[0][rows] = objects(source.items("actions", rows))
+    for name in (INFOS, *(f"{OUTPUT}{key}" for key in source.outputs())):
+        log.write_extra(name, rows, objects(source.items(name, rows)))
     return log
 
 

@@ -1,7 +1,7 @@
-"""Chunks as plain data, which rollouts, datasets and episodes exchange, and their batches."""
+"""Chunks as spans of logs with their names and ends, and the logs and batches to learn from."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,35 +12,40 @@ from everyturn.core.experience.log import Log
 from everyturn.core.experience.returns import state_durations
 from everyturn.core.experience.ticks import TickTable
 from everyturn.core.experience.views import RESERVED, View, Views, box_of, spaces_of_extras
-from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import BadValueError, Layout
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
-from everyturn.parts.episodes.agent_log import AgentLog
-from everyturn.parts.episodes.packing import TIMING
+from everyturn.parts.episodes.spans import TIMING, Declared, Span, append_rows
 
 
 class AgentRecord(NamedTuple):
     """One agent's rows, and the attributes of its `SingleAgentEpisode`."""
 
-    rows: AgentLog
+    rows: Span
+    declared: Declared
     id_: str
     agent_id: Any = None
     module_id: Any = None
     multi_agent_episode_id: str | None = None
-    observation_space: Any = None
-    action_space: Any = None
 
     @property
     def agent(self) -> Any:
         return SINGLE_AGENT if self.agent_id is None else self.agent_id
 
-    def packed(self, spaces: tuple[Any, Any] | None = None) -> AgentLog:
+    def packed(self, spaces: Declared | None = None) -> Span:
         try:
-            return self.rows.packed(spaces or (self.observation_space, self.action_space))
+            return self.rows.packed(spaces or self.declared)
         except BadValueError as error:
-            t = self.rows.log.t[1 + error.index]
+            t = self.rows.log.t[self.rows.start + error.index]
             raise _misfit(self.agent, t, self.id_, error) from None
+
+
+class Member(NamedTuple):
+    """An agent, and its place in a batch."""
+
+    order: int  # of its chunk
+    rank: int  # among the agents of that
+    agent: AgentRecord
 
 
 @dataclass
@@ -52,6 +57,10 @@ class ChunkRecord:
     clock: tuple[int, int, int, bool] | None = None
     uncredited: list[tuple[int, Any, float]] = field(default_factory=list)  # tick, agent, reward
     custom_data: dict[Any, Any] = field(default_factory=dict)
+
+    def copy(self) -> "ChunkRecord":
+        """The same chunk, with a log of its own for each agent."""
+        return replace(self, agents=[each._replace(rows=each.rows.copy()) for each in self.agents])
 
 
 def records_in(source: Any) -> Iterator[ChunkRecord]:
@@ -98,39 +107,40 @@ def to_batch(chunks: Any, views: Mapping[str, View] | None = None, agent_ids: An
 
 
 def to_logs(
-    chunks: Iterable[ChunkRecord], spaces: tuple[Any, Any] | None = None, keep_infos: bool = False
+    chunks: Iterable[ChunkRecord], spaces: Declared | None = None, keep_infos: bool = False
 ) -> list[Log]:
     """One log to learn from for each pair of spaces. `spaces` replaces those of the agents."""
-    agents = [(i, j, each) for i, chunk in enumerate(chunks) for j, each in enumerate(chunk.agents)]
-    groups: dict[Any, list[tuple[int, int, AgentRecord, Log]]] = {}
-    for order, rank, agent in [each for each in agents if each[2].rows.steps] or agents[:1]:
-        packed = agent.packed(spaces)
-        part = state_durations(packed.log)  # before pasting, since only some may state them
-        groups.setdefault(packed.spaces, []).append((order, rank, agent, part))
+    everyone = [
+        Member(i, j, x) for i, chunk in enumerate(chunks) for j, x in enumerate(chunk.agents)
+    ]
+    groups: dict[Any, list[Member]] = {}
+    for order, rank, agent in [each for each in everyone if each.agent.rows.steps] or everyone[:1]:
+        span = agent.packed(spaces)
+        groups.setdefault(span.spaces, []).append(Member(order, rank, agent._replace(rows=span)))
     logs = []
-    for pair, parts in groups.items():
-        log = Log(pair.obs, pair.actions, 1 + sum(part.size - 1 for *_, part in parts))
-        for order, rank, agent, part in parts:
-            places = np.arange(log.size - 1, log.size - 1 + part.size)
-            rows, places[0] = slice(log.size, log.size + part.size - 1), 0
-            log.size = rows.stop
-            log.paste(part, np.arange(1, part.size), places)
-            identify(log, rows, order, rank, agent)
-        logs.append(for_learning(log, pair, keep_infos))
+    for pair, members in groups.items():
+        spans = [member.agent.rows for member in members]
+        log = Log(pair.obs, pair.actions, 1 + sum(x.head + 1 - x.start for x in spans))
+        for span in spans:
+            append_rows(log, state_durations(span.log), span.rows)  # only some may state them
+        logs.append(for_learning(log, members, keep_infos))
     return logs
 
 
-def identify(log: Log, rows: slice, order: int, rank: int, agent: AgentRecord) -> None:
-    codes = map(log.ids.code, (agent.multi_agent_episode_id or agent.id_, agent.agent))
-    for name, value in zip(
-        ("order", "rank", "episode", "agent"), (order, rank, *codes), strict=True
-    ):
-        log.rows[name][rows] = value
+def for_learning(log: Log, members: Sequence[Member], keep_infos: bool = False) -> Log:
+    """Complete a full `log` that has the rows of `members`, one after another.
 
-
-def for_learning(log: Log, spaces: AgentSpaces, keep_infos: bool = False) -> Log:
-    """Give a full `log` the masks and global states in its infos, in place of those infos."""
-    log = state_durations(log)
+    It gets their ids, and the masks and global states of its infos in place of those infos.
+    """
+    code, spaces = log.ids.code, members[0].agent.rows.spaces
+    assert spaces is not None
+    who = [
+        (order, rank, code(agent.multi_agent_episode_id or agent.id_), code(agent.agent))
+        for order, rank, agent in members
+    ]
+    counts = [agent.rows.head + 1 - agent.rows.start for *_, agent in members]
+    for name, values in zip(("order", "rank", "episode", "agent"), np.transpose(who), strict=True):
+        log.rows[name][1:] = np.repeat(values, counts)
     log.extras.pop(TIMING, None)
     log.extras[LOGP] = log.extras[LOGP].astype(np.float32, copy=False)
     column = (log.extras.get if keep_infos else log.extras.pop)(INFOS, [None])

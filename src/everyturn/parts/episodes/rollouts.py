@@ -1,7 +1,8 @@
-"""A rollout as episode objects."""
+"""A rollout as records of its episodes, and as episode objects."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,47 +14,71 @@ from everyturn.core.experience.log import Log
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import objects
 from everyturn.core.spaces.masks import MASK
-from everyturn.parts.episodes.agent_log import AgentLog
 from everyturn.parts.episodes.multi import episode_of
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord
+from everyturn.parts.episodes.spans import Declared, Span, excerpt
 
 
 def episodes_in(rollout: Rollout) -> list[Any]:
-    return list(map(episode_of, records_of(rollout)))
+    return [episode_of(record.copy()) for record in records_of(rollout)]
 
 
 def records_of(rollout: Rollout) -> Iterator[ChunkRecord]:
     """One for each episode that moved on, in the order of `batch()`."""
     found, uncredited = defaultdict(list), defaultdict(list)
     for actor, log, _, altered in rollout._parts:
-        for row, rows in _agent_logs(log):
-            rows.altered = altered
+        for row, span in _spans(log):
+            span.altered = altered
             eps_id, rank = log.eps_id(row), log.rows["rank"].item(row)
-            names: Any = f"{eps_id}-{rank}", log.agent_id(row), actor, eps_id
-            names = (eps_id, None, None, None) if rollout._single_agent else names
-            record = AgentRecord(rows, *names, *rows.given)
-            found[log.rows["order"][row], eps_id].append((rank, record))
+            if rollout._single_agent:
+                record = AgentRecord(span, span.declared, eps_id)
+            else:
+                own_id, agent = f"{eps_id}-{rank}", log.agent_id(row)
+                record = AgentRecord(span, span.declared, own_id, agent, actor, eps_id)
+            found[log.rows["order"].item(row), eps_id].append((rank, record))
     for eps_id, agent, tick, reward in rollout._uncredited:
         uncredited[eps_id].append((max(tick, 1), agent, reward))
     results = {each.eps_id: each for each in rollout._results}
     for (_, eps_id), ranked in sorted(found.items()):
         agents, result = [record for _, record in sorted(ranked)], results.get(eps_id)
-        logs, start = [each.rows for each in agents], rollout._clocks_before.get(eps_id, 0)
+        spans, start = [each.rows for each in agents], rollout._clocks_before.get(eps_id, 0)
         end = (result.terminated, not result.terminated) if result else (False, False)
         if rollout._single_agent:
-            yield from [ChunkRecord(eps_id, agents, end)] * bool(logs[0].steps)
+            if spans[0].steps:
+                yield ChunkRecord(eps_id, agents, end)
             continue
-        for rows in logs:
-            if rows.steps and rows.when("born", rows.head) <= start:  # held for late rewards
-                rows.note(rows.head, born=start + 1, ended=start + 1)
-        latest = max(start, *(rows.log.tick.item(rows.head) for rows in logs))  # after an error
+        for span in spans:
+            if span.steps and span.when("born", span.head) <= start:  # held for late rewards
+                span.note(span.head, born=start + 1, ended=start + 1)
+        latest = max(start, *(span.log.tick.item(span.head) for span in spans))  # after an error
         now = result.ticks if result else rollout._clocks_after.get(eps_id, latest)
         if now > start or result or uncredited[eps_id]:
             yield ChunkRecord(eps_id, agents, end, (start, now, 0, True), uncredited[eps_id])
 
 
-def _agent_logs(source: Log) -> Iterator[tuple[int, AgentLog]]:
-    """A copy of each agent's rows, and where the first lies. Infos take the global state."""
+def _spans(source: Log) -> Iterator[tuple[int, Span]]:
+    """Where each agent's first row lies in `source`, and its span in one sorted copy of that."""
+    rows = source.in_order(np.arange(1, source.size))
+    # With late rewards, an agent whose last step is still open has not ended yet.
+    rows = rows[(source.status[source.prev[rows]] != rules.OPEN) | (source.prev[rows] == 0)]
+    log = excerpt(_as_observed(source), rows)
+    obs: Any = log.obs_layout.space
+    actions: Any = log.action_layout.space
+    spaces, declared = AgentSpaces.shared(obs, actions), Declared(obs, actions)
+    keys = tuple(name for name in log.extras if name not in OBSERVED)
+    starts = np.flatnonzero(source.prev[rows] == 0) + 1
+    history = (log.status == rules.HISTORY).cumsum()
+    for start, stop in pairwise([*starts.tolist(), log.size]):
+        lookback = history.item(stop - 1) - history.item(start - 1)
+        t = log.t.item(start + lookback)
+        yield (
+            rows.item(start - 1),
+            Span(log, range(start, stop), keys, spaces, declared, lookback, t),
+        )
+
+
+def _as_observed(source: Log) -> Log:
+    """Without the masks, which the observations or infos have. The infos take the global state."""
     log = source.sharing()
     log.extras.pop(MASK, None)
     if source.ticks:
@@ -63,13 +88,4 @@ def _agent_logs(source: Log) -> Iterator[tuple[int, AgentLog]]:
         for state in states:  # so that the agents of a tick can share it
             state.flags.writeable = False
         log.extras[INFOS] = objects([{**(x or {}), GLOBAL_STATE: states[i]} for x, i in pairs])
-    given: Any = log.obs_layout.space, log.action_layout.space
-    keys = tuple(name for name in log.extras if name not in OBSERVED)
-    whole = AgentLog(log, keys, AgentSpaces.shared(*given), given)
-    places = np.zeros(log.size, np.int64)
-    rows = log.in_order(np.arange(1, log.size))
-    # With late rewards, an agent whose last step is still open has not ended yet.
-    rows = rows[(log.status[log.prev[rows]] != rules.OPEN) | (log.prev[rows] == 0)]
-    for own in np.split(rows, np.flatnonzero(log.prev[rows] == 0))[1:]:
-        lookback = int(np.count_nonzero(log.status[own] == rules.HISTORY))
-        yield own[0], whole.take(own, places).begin_at(lookback + 1, log.t.item(own[lookback]))
+    return log

@@ -14,8 +14,8 @@ from everyturn.errors import UsageError
 from everyturn.parts.episodes.agent_log import OBSERVED, PENDING, AgentLog
 from everyturn.parts.episodes.chunk import Bounds, Chunk
 from everyturn.parts.episodes.column import Column
-from everyturn.parts.episodes.packing import OUTPUT, TIMING
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord
+from everyturn.parts.episodes.spans import OUTPUT, TIMING, Declared
 from everyturn.parts.episodes.values import stack, unstack
 
 
@@ -62,8 +62,9 @@ class SingleAgentEpisode(Chunk):
         rows.keys = tuple(outputs) or None
         if seen:
             self.add_env_reset(seen[0], notes[0])
-        for i, step in enumerate(zip(seen[1:], moves, paid, notes[1:], strict=True)):
-            self.add_env_step(*step, extra_model_outputs={k: x[i] for k, x in outputs.items()})
+        for i, (action, reward) in enumerate(zip(moves, paid, strict=True)):
+            own = {key: each[i] for key, each in outputs.items()}
+            self.add_env_step(seen[i + 1], action, reward, notes[i + 1], extra_model_outputs=own)
         if lookback:
             rows.begin_at(lookback + 1, t_started or 0)
         self._set_end(terminated, truncated)
@@ -274,7 +275,7 @@ class SingleAgentEpisode(Chunk):
         self.is_numpy, rows = True, self._rows
         if rows.acted and not rows.spaces:
             with suppress(UsageError):  # values that packing would refuse or change stay unpacked
-                packed = self._agent_record().packed()
+                packed = rows.packed(self._agent_record().declared)
                 ends = {"obs": rows.head + 1, "actions": rows.acted + 1}
                 mine = [stack(rows.values(name)[1:end].tolist()) for name, end in ends.items()]
                 theirs = [packed.log.read(name, np.arange(0)) for name in ends]
@@ -320,7 +321,15 @@ class SingleAgentEpisode(Chunk):
         self._absorb(other)
 
     def _agent_record(self) -> AgentRecord:
-        return AgentRecord(self._rows, *(getattr(self, name) for name in AgentRecord._fields[1:]))
+        declared = Declared(self.observation_space, self.action_space)
+        return AgentRecord(
+            self._rows,
+            declared,
+            self.id_,
+            self.agent_id,
+            self.module_id,
+            self.multi_agent_episode_id,
+        )
 
     def _records(self) -> list[ChunkRecord]:
         self._require_steps()
@@ -329,10 +338,16 @@ class SingleAgentEpisode(Chunk):
 
 
 def member_of(record: AgentRecord) -> SingleAgentEpisode:
-    """The episode object that takes over the rows of `record`."""
-    attributes: Any = dict(zip(record._fields[1:], record[1:], strict=True))
-    episode = SingleAgentEpisode(**attributes)
-    episode._rows = record.rows
+    """The episode object that takes over the log of `record`, which no other span may share."""
+    episode = SingleAgentEpisode(
+        record.id_,
+        observation_space=record.declared.obs,
+        action_space=record.declared.actions,
+        agent_id=record.agent_id,
+        module_id=record.module_id,
+        multi_agent_episode_id=record.multi_agent_episode_id,
+    )
+    episode._rows = AgentLog(record.rows.log, record.rows)
     return episode
 
 

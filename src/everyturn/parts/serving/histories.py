@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from everyturn.core.spaces.layout import Array
 _MOST_ROWS = 1024  # of a log, beyond twice those that are still needed
 
 
+class _Before(NamedTuple):
+    """Some agents' latest rows before they observed, and what those rows held."""
+
+    agents: Sequence[Agent]
+    heads: list[int]
+    rows: Array
+
+
 class Histories:
     """A log, as the runner keeps one, so that views and memory are the same as in training."""
 
@@ -22,9 +31,9 @@ class Histories:
         self.writer = LogWriter(actor, None, Ids())
         self.heads: dict[Agent, int] = {}  # each agent's latest row
         self._now = 0
-        # For `undo`: the log's extra columns, and the agents with their heads and those rows.
+        # For `undo`: the log's extra columns, and the rows that the last `observe` changed.
         self._columns: set[str] = set()
-        self._before: tuple[Sequence[Agent], list[int], Array] = [], [], self.writer.log.rows[:0]
+        self._before = _Before([], [], self.writer.log.rows[:0])
 
     def trial(self, agents: Sequence[Agent]) -> "Histories":
         """A copy of what is known of `agents`, in which to try something."""
@@ -41,7 +50,7 @@ class Histories:
         self._columns = {*log.extras}
         if self.writer.actor.remembers:
             heads = [self.heads.get(agent, 0) for agent in agents]
-            self._before = agents, heads, log.rows.take(heads)
+            self._before = _Before(agents, heads, log.rows.take(heads))
         log.reserve(len(agents), len(agents))
         rows = log.append(len(agents))
         for agent, row, reward in zip(agents, rows.tolist(), rewards.tolist(), strict=True):
@@ -77,9 +86,6 @@ class Histories:
         writer.log, heads = writer.log.cut(heads, writer.history)
         self.heads = dict(zip(self.heads, heads.tolist(), strict=True))
         # Those that were forgotten must not pile up among the ids.
-        old, writer.log.ids, own = (
-            writer.log.ids,
-            Ids(),
-            writer.log.rows["agent"][: writer.log.size],
-        )
+        old, writer.log.ids = writer.log.ids, Ids()
+        own = writer.log.rows["agent"][: writer.log.size]
         own[1:] = [writer.log.ids.code(old.values[each]) for each in own[1:].tolist()]
