@@ -109,7 +109,7 @@ def read_checkpoint(folder: FilePath, *names: str, bulky: Collection[str] = ()) 
 class StoredArray:
     """An array in a safetensors file. A slice reads its rows, and holds no others in memory.
 
-    The safetensors library maps the whole file, which counts as memory while it is copied.
+    The safetensors library's slices raise the peak memory by the whole array, with each backend.
     """
 
     def __init__(self, file: "_TensorFile", entry: Mapping[str, Any]) -> None:

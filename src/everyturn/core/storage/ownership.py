@@ -32,6 +32,8 @@ _FIRST_KEY = b'{"env_steps": '
 _ROW_KEYS = (b"env_steps", b"agent_steps", b"steps_per_second")
 _GRAPH_NAMES = (b"pkg.torch.export", b"network.actor.weight0")
 
+_Entry = tuple[str, str | None]  # a file's name and its fingerprint
+
 
 class RunFiles:
     """Names are relative to the folder, with slashes."""
@@ -57,7 +59,7 @@ class RunFiles:
             return []
         recorded = [
             name
-            for name, fingerprint in self._read()["parts"].get(part, ())
+            for name, fingerprint in self._read().get(part, ())
             if ".." not in Path(name).parts
             and not Path(name).is_absolute()
             and _fingerprint(self.folder / name) == fingerprint
@@ -107,7 +109,7 @@ class RunFiles:
         others = [name for name in new if name not in old]
         self.require_room(part, [n for n in others if not _same_bytes(self.folder / n, new[n])])
         entries = [(name, _fingerprint(path)) for name, path in new.items()]
-        self._update({part: self._entries(old) + entries})
+        self._update(part, self._entries(old) + entries)
         for name, path in new.items():
             sync(path)
             (self.folder / name).parent.mkdir(exist_ok=True)
@@ -117,35 +119,35 @@ class RunFiles:
             if "/" in name:
                 with suppress(OSError):  # it holds other files
                     (self.folder / name).parent.rmdir()
-        self._update({part: entries})
+        self._update(part, entries)
 
     def claim(self, part: str, names: Iterable[str]) -> None:
         """Add files that a library has just made for the run."""
-        self._update({part: self._entries([*self.of(part), *names])})
+        self._update(part, self._entries([*self.of(part), *names]))
 
     def _best_is_taken(self) -> bool:
         """Whether `best` is a link, or a run of its own."""
         best = self.folder / BEST
         return best.is_symlink() or (best / _PRIVATE).exists() or _is_settings(best / SETTINGS)
 
-    def _entries(self, names: Iterable[str]) -> list[tuple[str, str | None]]:
+    def _entries(self, names: Iterable[str]) -> list[_Entry]:
         return [(name, _fingerprint(self.folder / name)) for name in names]
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self) -> dict[str, list[_Entry]]:
         record = _json_in(self._record)
         if isinstance(record, dict) and "parts" in record:
-            return record
-        return {"parts": {part: self._entries(self._recognized(part)) for part in EXTRAS}}
+            return record["parts"]
+        return {part: self._entries(self._recognized(part)) for part in EXTRAS}
 
-    def _update(self, parts: Mapping[str, Any]) -> None:
+    def _update(self, part: str, entries: list[_Entry]) -> None:
         self._record.parent.mkdir(exist_ok=True)
         with FileLock(self._record.with_suffix(".lock")):  # an export may come during training
-            record = {"parts": self._read()["parts"] | dict(parts)}
+            record = {"parts": self._read() | {part: entries}}
             with replacing(self._record) as path:
                 path.write_text(json.dumps(record, indent=1), "utf-8")
 
     def _recognized(self, part: str) -> list[str]:
-        """The files of a part, known by their content. Version 0.1 kept no record."""
+        """The files of a part, known by their content, since a folder may have no record."""
         path, checkpoint = self.folder / part, checkpoint_files(self.folder)
         if not checkpoint:
             torn = (self.folder / INDEX).is_file() and _json_in(self.folder / INDEX) is None

@@ -108,17 +108,18 @@ class _Worker:
             env={"OMP_NUM_THREADS": "1", **os.environ},
             start_new_session=True,  # out of reach of Ctrl-C: the parent decides when it ends
         )
-        self.pipes = cast(tuple[IO[bytes], IO[bytes]], (self.process.stdin, self.process.stdout))
+        self.requests = cast(IO[bytes], self.process.stdin)
+        self.answers = cast(IO[bytes], self.process.stdout)
 
     def send(self, request: Any) -> None:
         self.busy = True
         with contextlib.suppress(BrokenPipeError):  # `receive` reports the death
-            self.pipes[0].write(cloudpickle.dumps(request))
-            self.pipes[0].flush()
+            self.requests.write(cloudpickle.dumps(request))
+            self.requests.flush()
 
     def receive(self) -> Any:
         try:
-            answer = pickle.load(self.pipes[1])
+            answer = pickle.load(self.answers)
         except (EOFError, pickle.UnpicklingError):
             _stop([self])
             return EnvError(
@@ -132,7 +133,7 @@ class _Worker:
 def _stop(workers: Iterable[_Worker]) -> None:
     """A worker ends when its pipes close."""
     for worker in workers:
-        for pipe in reversed(worker.pipes):
+        for pipe in (worker.answers, worker.requests):
             with contextlib.suppress(BrokenPipeError):
                 pipe.close()
     deadline = time.monotonic() + _GRACE
@@ -155,11 +156,12 @@ def serve(parent: str) -> None:
             request = pickle.load(requests)
             try:
                 if group is None:
-                    make_adapter = pickle.loads(request[0])
-                    group = AdapterGroup([make_adapter(number) for number in request[1]])
+                    maker, envs = request
+                    group = AdapterGroup(list(map(pickle.loads(maker), envs)))
                     answer = _pickled((group.agents, group.single_agent))
                 else:
-                    answer = _pickled(group.call(*request))
+                    method, arguments = request
+                    answer = _pickled(group.call(method, arguments))
             except Exception as error:
                 answer = _pickled_error(error)
             answers.write(answer)

@@ -19,7 +19,7 @@ from everyturn.parts.datasets.columns import from_arrow
 from everyturn.parts.datasets.schema import NUMBERS, AgentNotes, StoredFile, suffixed
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord, Member, for_learning
 from everyturn.parts.episodes.row_dicts import write_rows
-from everyturn.parts.episodes.spans import Declared, Span, stack_outputs
+from everyturn.parts.episodes.spans import NO_IDS, Declared, Span, stack_outputs
 
 
 class _Agent(NamedTuple):
@@ -73,29 +73,26 @@ class TableReader:
         episodes, ranks, t = (self._numbers[x][self._sorted] for x in ("episode", "agent", "t"))
         numbers, starts, counts = np.unique(episodes, return_index=True, return_counts=True)
         texts = self._texts("episode_notes")[self._sorted[starts]]
+        places = np.stack([ranks, t - np.arange(len(t))], 1)  # equal in all of an agent's steps
         found = {number: (text, 0, 0) for number, text in stepless}
         found |= zip(numbers.tolist(), zip(texts, starts, counts, strict=True), strict=True)
-        # The number of breaks so far, where a row is not the next step of the same agent.
-        breaks = np.append(0, ((np.diff(ranks) != 0) | (np.diff(t) != 1)).cumsum())
         for order, (_, (text, start, count)) in enumerate(sorted(found.items())):
             if not text:
                 lost = f"the first step of episode {self._texts('eps_id')[self._sorted[start]]!r}"
                 raise UsageError(f"{lost}, or its episode_notes, is missing")
-            notes = from_json(text)
+            notes, offset = from_json(text), int(start)
             agents = [AgentNotes.of(each) for each in notes["agents"]]
-            steps, offset = sum(agent.steps for agent in agents), int(start)
+            steps = sum(agent.steps for agent in agents)
+            whole = steps == count
             for rank, agent in enumerate(agents):
-                if steps != count or (
-                    agent.steps
-                    and (ranks[offset], t[offset], breaks[offset + agent.steps - 1])
-                    != (rank, agent.t, breaks[offset])
-                ):
-                    raise UsageError(
-                        f"episode {notes['id_']!r} has {count} rows for its {steps} steps: rows "
-                        "are missing or doubled"
-                    )
                 yield _Agent(order, rank, agent, offset)
-                offset += agent.steps
+                own, offset = slice(offset, offset + agent.steps), offset + agent.steps
+                whole = whole and (places[own] == (rank, agent.t - own.start)).all()
+            if not whole:
+                raise UsageError(
+                    f"episode {notes['id_']!r} has {count} rows for its {steps} steps: rows are "
+                    "missing or doubled"
+                )
             chunk = ChunkRecord(notes["id_"], [], notes["end"], notes["clock"])
             chunk.uncredited, chunk.custom_data = notes["uncredited"], notes["custom_data"]
             self.chunks.append(chunk)
@@ -104,7 +101,7 @@ class TableReader:
         """One log with the rows of `agents`, which share their spaces, one after another."""
         obs, actions = self._spaces[agents[0].notes.spaces]
         spaces, size = AgentSpaces.shared(obs, actions), 1
-        log = Log(spaces.obs, spaces.actions, 1 + sum(agent.notes.length for agent in agents))
+        log = Log(spaces.obs, spaces.actions, 1 + sum(x.notes.length for x in agents), NO_IDS)
         members, dicts = [], dict[int, Mapping[str, Any]]()
         for order, rank, notes, _ in agents:
             rows, size = range(size, size + notes.length), size + notes.length

@@ -8,6 +8,7 @@ import numpy as np
 
 from everyturn.core.experience.batch import Arrays, gather
 from everyturn.core.experience.columns import GLOBAL_STATE, INFOS, LOGP, SINGLE_AGENT
+from everyturn.core.experience.ids import Ids
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.returns import state_durations
 from everyturn.core.experience.ticks import TickTable
@@ -132,6 +133,7 @@ def for_learning(log: Log, members: Sequence[Member], keep_infos: bool = False) 
 
     It gets their ids, and the masks and global states of its infos in place of those infos.
     """
+    log.ids = Ids()
     code, spaces = log.ids.code, members[0].agent.rows.spaces
     assert spaces is not None
     who = [

@@ -19,6 +19,7 @@ OUTPUT = "output "  # before the key of an extra model output, where it stands a
 #   ended: the agent's end                     earlier: (tick, obs, info) of unanswered observations
 TIMING = "step_notes"
 NO_IDS = Ids()  # the ids of a span's rows are in its record
+_FEW_ROWS = 4096
 
 
 class Declared(NamedTuple):
@@ -173,13 +174,17 @@ def stack_outputs(spans: Iterable[Span]) -> None:
 
 def append_rows(log: Log, source: Log, rows: Array) -> None:
     """Add `rows` of `source`, without their ids or their links to other rows."""
-    places = np.empty(source.size, np.int64)  # clearing all of it would cost more than few rows do
-    places[0] = places[source.prev[rows]] = places[source.next[rows]] = 0
+    if source.size <= _FEW_ROWS + len(rows):
+        places = np.zeros(source.size, np.int64)
+    else:  # clearing it all for each of its spans would take quadratic time
+        places = np.empty(source.size, np.int64)
+        places[0] = places[source.prev[rows]] = places[source.next[rows]] = 0
     new, ids = slice(log.size, log.size + len(rows)), log.ids
     places[rows], log.ids = log.append(len(rows)), source.ids  # so that no id is translated
     log.paste(source, rows, places)
     log.ids = ids
-    log.rows["episode"][new] = log.rows["agent"][new] = log.rows["joint"][new] = 0
+    if source.ids is not NO_IDS:
+        log.rows["episode"][new] = log.rows["agent"][new] = log.rows["joint"][new] = 0
 
 
 def excerpt(source: Log, rows: Array) -> Log:
