@@ -26,6 +26,7 @@ class UserCode(dict[str, Any]):
     """
 
 
+_AS_IS = {type(None), bool, int, str}
 _CONTAINERS: dict[str, Any] = {
     "$graph": GraphInstance,  # before tuple, since it is one
     "$tuple": tuple,
@@ -44,6 +45,8 @@ def encode(
 
     `other` gives a stand-in for an object of any other class. Without it, such objects are refused.
     """
+    if type(value) in _AS_IS:  # most values are, and the checks below take far longer
+        return value
 
     def part(item: Any, key: object) -> Any:
         return encode(item, arrays, other, f"{where}/{key}")
@@ -58,7 +61,7 @@ def encode(
         return {kind: name}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, int | float | str):
         return value
     if isinstance(value, Path):
         return {"$path": str(value)}
@@ -90,9 +93,14 @@ def decode(data: Any, arrays: Mapping[str, Any] | None = None) -> Any:
         return [decode(item, arrays) for item in data]
     if not isinstance(data, dict):
         return data
+    return _value_of({key: decode(item, arrays) for key, item in data.items()}, arrays)
+
+
+def _value_of(data: dict[str, Any], arrays: Mapping[str, Any] | None = None) -> Any:
+    """What a JSON object stands for, whose values are decoded already."""
     if len(data) != 1 or not (kind := next(iter(data))).startswith("$"):
-        return {key: decode(item, arrays) for key, item in data.items()}
-    content = decode(data[kind], arrays)
+        return data
+    content = data[kind]
     match kind:
         case "$array" | "$scalar":
             named = isinstance(content, str)
@@ -123,7 +131,7 @@ def to_json(value: Any, other: Callable[[Any], Any] | None = None) -> str:
 
 
 def from_json(text: str | bytes) -> Any:
-    return decode(json.loads(text))
+    return json.loads(text, object_hook=_value_of)
 
 
 def _packed(column: Array, other: Callable[[Any], Any] | None, where: str) -> list[Array]:
