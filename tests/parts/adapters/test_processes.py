@@ -14,6 +14,7 @@ import optree
 import pytest
 
 import everyturn as et
+from everyturn.parts.adapters import processes
 from tests.schedules import Schedule
 
 
@@ -151,8 +152,11 @@ def test_workers_may_start_behind_a_launcher(tmp_path, monkeypatch):
     launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
     launcher.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(launcher))
-    # The step outlasts the three seconds that a worker without a parent has left.
-    with et.Runner(acting(lambda t: time.sleep(3.7)), processes=1) as runner:
+    # The step outlasts the time that a worker without a parent has left.
+    hasty = processes._START.replace("m.serve", "m._GRACE = 0.1; m.serve")
+    assert hasty != processes._START
+    monkeypatch.setattr(processes, "_START", hasty)
+    with et.Runner(acting(lambda t: time.sleep(0.8)), processes=1) as runner:
         (pid,) = runner.sample(1).batch()["obs"]
     eventually(lambda: not running(pid))
 
@@ -160,15 +164,21 @@ def test_workers_may_start_behind_a_launcher(tmp_path, monkeypatch):
 def test_ids_registered_in_a_script_reach_the_subprocesses(python):
     code = """
 import threading, gymnasium as gym, everyturn as et
-from tests.toys import Toy
 
-class Short(Toy):
-    def __init__(self):
-        super().__init__(length=2)
+class Short(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        return self.t, 0.0, self.t == 2, False, {}
 
 gym.register("Short-v0", "__main__:Short")
 gym.register("Acrobot-v1", Short)
-gym.register("Locked-v0", lambda lock=threading.Lock(): Toy())
+gym.register("Locked-v0", lambda lock=threading.Lock(): Short())
 
 def make():
     gym.make("Short-v0").close()

@@ -100,6 +100,7 @@ def test_each_shipped_config_trains(cli, name):
     if name == "hindsight":
         env = ["tests.parts.hindsight.test_hindsight:pushed"]
     few = ["--set", "eval_episodes=2"] if "\neval_every = " in text else []
+    few += ["--set", "eval_simulations=2"] * ("\neval_simulations = " in text)
     output = cli("train", *env, "--config", name, "--steps", 32, *few)
     assert "Saved in runs/" in output
 

@@ -11,10 +11,16 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
+from everyturn.parts.datasets import parquet
 from tests.episode_model import plain
 from tests.toys import QUICK, Toy, loaded
 
-FULL_FILE = 32 * 2**20  # bytes of observations and infos
+FULL_FILE = 2**16  # bytes of observations and infos
+
+
+@pytest.fixture(autouse=True)
+def small_files(monkeypatch):
+    monkeypatch.setattr(parquet, "BYTES_PER_FILE", FULL_FILE)
 
 
 def episode(observations=(0, 1), outputs=None, **options):
@@ -134,7 +140,7 @@ def small_disk():
 
 
 def test_a_full_disk_is_named_and_the_finished_files_stay(tmp_path, small_disk):
-    noise = spaces.Box(0, 1, (100_000,))
+    noise = spaces.Box(0, 1, (10_000,))
     with pytest.raises(et.UsageError, match=r"Cannot write the dataset.*Nothing is kept"):
         et.record(lambda: Toy(noise, length=64), tmp_path / "none", 1)
     assert names(tmp_path) == []

@@ -16,6 +16,7 @@ import everyturn as et
 from everyturn.core.experience.batch import read_batch
 from everyturn.core.experience.views import Views
 from everyturn.parts.datasets import parquet
+from everyturn.parts.episodes.agent_log import AgentLog
 from everyturn.parts.episodes.records import records_in, to_logs
 from everyturn.parts.episodes.row_dicts import to_rows
 from tests.episode_model import Episodes, plain
@@ -149,6 +150,10 @@ def rewritten(path, **changes):
             "lacks the column rewards",
         ),
         (lambda path: pd.read_parquet(path).drop(index=2).to_parquet(path), "rows are missing"),
+        (
+            lambda path: pd.read_parquet(path).replace({"t": {2: 3}}).to_parquet(path),
+            "missing or doubled",
+        ),
         (
             lambda path: pd.read_parquet(path).assign(rewards=np.nan).to_parquet(path),
             "rewards has empty cells",
@@ -361,6 +366,15 @@ def test_an_episode_has_only_its_own_outputs(tmp_path):
     assert ("w" in et.to_batch(first), et.to_batch(second)["w"].tolist()) == (False, [3, 4])
 
 
+def test_lookback_keeps_outputs_of_another_type_than_the_steps_have(tmp_path):
+    data = {"observations": [0, 1, 2], "actions": [0, 1], "rewards": [1, 2]}
+    outputs = {"v": [0.5, 3], "w": [np.inf, 1.5]}
+    written = et.SingleAgentEpisode(**data, extra_model_outputs=outputs, len_lookback_buffer=1)
+    (read,) = et.write_dataset(written, tmp_path)
+    assert read.extra_model_outputs == written.extra_model_outputs
+    assert et.to_batch(read)["w"].tolist() == [1.5]
+
+
 def test_a_reward_that_is_not_finite_is_refused_when_it_is_written(tmp_path):
     episode = mixed_outputs()[0]
     episode.rewards[1] = np.nan
@@ -369,10 +383,11 @@ def test_a_reward_that_is_not_finite_is_refused_when_it_is_written(tmp_path):
 
 
 def test_recording_copying_and_learning_build_no_episode_object(tmp_path, monkeypatch):
-    for kind in (et.SingleAgentEpisode, et.MultiAgentEpisode):
+    for kind in (et.SingleAgentEpisode, et.MultiAgentEpisode, AgentLog):
         monkeypatch.setattr(kind, "__init__", lambda *_, **__: pytest.fail("It built an episode."))
     games = et.record("openspiel:tic_tac_toe", tmp_path / "games", 3)
     assert len(et.write_dataset(games, tmp_path / "copy")) == 3
+    assert et.write_dataset(et.Runner(Toy).sample(7), tmp_path / "rollout").agent_steps == 7
     et.to_minari(et.record(Toy, tmp_path / "toy", 2), "tests/direct-v0")
     dataset, buffer = et.from_minari("tests/direct-v0", tmp_path / "back"), et.ReplayBuffer()
     buffer.add(dataset)

@@ -288,7 +288,8 @@ def test_a_stochastic_graph_draws_as_the_policy_does(tmp_path):
 @pytest.mark.slow
 def test_a_graph_draws_dependent_parts_with_their_joint_odds_and_keeps_them_legal(tmp_path):
     seen = SEEN | {"action_mask": SEEN["action_mask"] | {"unit": np.int8([0, 1, 1, 0])}}
-    policy, session = session_of(stirred(et.Trainer(army, stochastic=True)), tmp_path)
+    trainer = stirred(et.Trainer(army, et.PPO(**QUICK), stochastic=True))  # no pair is rare
+    policy, session = session_of(trainer, tmp_path)
     masks = ports("obs.action_mask", policy.observation_space["action_mask"], seen["action_mask"])
     feed = {name: np.repeat(each[:1], DRAWS, 0) for name, each in masks.items()}
     feed["obs.units.items"] = np.array([seen["units"]] * DRAWS)
