@@ -13,6 +13,7 @@ PRINTS = {
     "attention": "return",
     "auxiliary_loss": "reward_error",
     "discrete_sac": "wins against random",
+    "dots_and_boxes": "against itself",
     "happo": "return",
     "merge_repeats": "return",
     "messages": "without messages",

@@ -32,14 +32,16 @@ if TYPE_CHECKING:
     from everyturn.parts.search.gumbel import search
     from everyturn.parts.search.residual import ResidualNetwork
     from everyturn.parts.search.simulator import GameSpec, Simulator, Turns
+    from everyturn.parts.simulators.chance import chance_outcomes
 
 __getattr__ = lazy.attributes(
     globals(),
-    "everyturn.parts.search",
+    "everyturn.parts",
     {
-        "gumbel": ["search"],
-        "residual": ["ResidualNetwork"],
-        "simulator": ["GameSpec", "Simulator", "Turns"],
+        "search.gumbel": ["search"],
+        "search.residual": ["ResidualNetwork"],
+        "search.simulator": ["GameSpec", "Simulator", "Turns"],
+        "simulators.chance": ["chance_outcomes"],
     },
 )
 
@@ -48,6 +50,6 @@ __all__ = [
     "Loss", "Match", "Matchmaker", "Needs", "Network", "NewSteps", "OffPolicy", "Offline",
     "PeriodicCopy", "Polyak", "Positive", "Replay", "ResidualNetwork", "Rollouts", "Sampler",
     "Schedule", "Share", "Simulator", "Spec", "Step", "Steps", "StochasticNetwork", "Turns",
-    "Update", "Whole", "gae", "is_still_greedy", "masked", "n_step", "search", "squashed_normal",
-    "td_lambda", "vtrace",
+    "Update", "Whole", "chance_outcomes", "gae", "is_still_greedy", "masked", "n_step", "search",
+    "squashed_normal", "td_lambda", "vtrace",
 ]  # fmt: skip

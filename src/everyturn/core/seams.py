@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
     from everyturn.parts.games.control import CartPole as CartPole
     from everyturn.parts.games.control import Pendulum as Pendulum
+    from everyturn.parts.games.leduc_poker import LeducPoker as LeducPoker
     from everyturn.parts.hindsight.relabelling import Hindsight as Hindsight
     from everyturn.parts.league.league import League as League
     from everyturn.parts.search.games import Games as Games
@@ -93,6 +94,7 @@ __getattr__ = lazy.attributes(
         "evaluation.reports": ["evaluate"],
         "games.connect_four": ["ConnectFour"],
         "games.control": ["CartPole", "Pendulum"],
+        "games.leduc_poker": ["LeducPoker"],
         "hindsight.relabelling": ["Hindsight"],
         "league.league": ["League"],
         "search.games": ["Games"],

@@ -9,7 +9,6 @@ import pytest
 import everyturn as et
 from everyturn.core.collecting.collector import Collector
 from everyturn.errors import EnvError
-from everyturn.parts.games.connect_four import ConnectFour
 from tests.array_toys import Echo, Herd, NamedBySlot, ScheduleArrays
 from tests.release.golden import columns_of
 from tests.schedules import Schedules, check_row, keys_of, plain
@@ -201,10 +200,10 @@ class Unseeded(Echo):
 
 
 def test_a_reset_that_gives_only_its_own_rows_is_named():
-    class Narrow(ConnectFour):
+    class Narrow(Echo):
         def reset(self, envs):
             tick = super().reset(envs)
-            return et.ArrayTick(tick.obs, observes=tick.observes[envs])
+            return et.ArrayTick(tick.obs, observes=np.ones((len(envs), len(self.possible_agents))))
 
     with pytest.raises(EnvError, match=r"observes has shape.*came from reset\(\)"):
         et.Runner(Narrow, num_envs=8).sample(50)
@@ -217,7 +216,7 @@ class ResetsAll(Echo):
 
 def test_inspect_checks_several_copies(cli):
     assert "ignore envs" in cli("inspect", f"{__name__}:ResetsAll")
-    assert "ignore envs" not in cli("inspect", "everyturn:connect_four")
+    assert "ignore" not in cli("inspect", "everyturn:connect_four")
     assert "an et.Game" in cli("inspect", "tests.game_toys:Nim")
     report = cli("inspect", "tests.array_toys:Echo")
     assert "an array environment" in report

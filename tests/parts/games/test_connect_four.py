@@ -33,23 +33,23 @@ def test_random_play_gives_the_rollouts_of_pettingzoo():
         ("01122323353", [1, -1]),
         ("65544343313", [1, -1]),
         (DRAW, [0, 0]),
-        ("0000000", [-1, 0]),  # into a full column
     ],
 )
 def test_each_kind_of_end_is_that_of_pettingzoo(moves, returns):
     ours, theirs = ConnectFour(), pettingzoo.make("aec", "classic/connect_four-v3")
-    ours.start(1, 0)
+    ours.reset(None)
     theirs.reset()
-    tick = ours.reset(np.arange(1))
     for number, move in enumerate(map(int, moves)):
-        seat = number % 2
-        assert not tick.terminated[0]
-        assert tick.observes[0].tolist() == [seat == 0, seat == 1]
-        np.testing.assert_equal({k: v[0, seat] for k, v in tick.obs.items()}, theirs.last()[0])
-        tick = ours.step(np.full((1, 2), move))
+        seen = theirs.last()[0]
+        assert ours.mover == number % 2
+        assert list(ours.legal_actions()) == np.flatnonzero(seen["action_mask"]).tolist()
+        np.testing.assert_equal(ours.observation(), seen["observation"])
+        rewards = ours.play(move, None)
         theirs.step(move)
-    assert tick.terminated[0]
-    assert tick.rewards[0].tolist() == list(theirs.rewards.values()) == returns
+    assert not list(ours.legal_actions())
+    ours.copies = [ours]
+    assert ours.history(0) == list(map(int, moves))
+    assert list(rewards) == list(theirs.rewards.values()) == returns
 
 
 def test_a_run_plays_on_both_games_against_mcts_on_film_and_in_the_terminal(cli, monkeypatch):

@@ -15,6 +15,7 @@ from everyturn.core.collecting.actors import PerSpaces, RandomActor
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.envs.ids import factory_of
 from everyturn.parts.search.making import positions_of, simulator_of
+from examples.dots_and_boxes import DotsAndBoxes
 from examples.three_in_a_row import ThreeInARow
 from tests.game_toys import Gamble, Nim, Tangle, started
 
@@ -26,6 +27,7 @@ SYMMETRIC = {
     "openspiel:go(board_size=5)": 8,
     "pgx:connect_four": 2,
     "pgx:tic_tac_toe": 8,
+    DotsAndBoxes: 8,
 }
 OTHERS = ["openspiel:mancala", "openspiel:cliff_walking", lambda: Tangle(players=3)]
 

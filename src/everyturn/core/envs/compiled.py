@@ -24,7 +24,7 @@ def compiled(cls: Class) -> Class:
     setattr(cls, _MARK, True)
     if issubclass(cls, Game):
         if hasattr(cls, "observe") and cls.observation is Game.observation:
-            cls.observation = _filled  # type: ignore[method-assign]
+            cls.observation = filled_observation  # type: ignore[method-assign]
         if cls.copy is Game.copy:
             cls.copy = _copied  # type: ignore[method-assign]
         abc.update_abstractmethods(cls)
@@ -35,7 +35,7 @@ def is_compiled(env: Any) -> bool:
     return getattr(type(env), _MARK, False)
 
 
-def _filled(self: Any) -> Any:
+def filled_observation(self: Any) -> Any:
     self.observe(out := np.zeros(self.observation_space.shape, self.observation_space.dtype))
     return out
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -49,6 +49,13 @@ class Game(ABC):
     @abstractmethod
     def observation(self) -> Any:
         """The position as the mover sees it: an array, and [rows, columns, planes] for a board."""
+
+    def information_state(self) -> Hashable | None:
+        """All that the mover has seen and done in this game, such as a string, or else None.
+
+        Two positions give equal values exactly if their mover cannot tell them apart.
+        """
+        return None
 
     def symmetries(self, obs: Array, moves: Array) -> Iterable[tuple[Array, Array]]:
         """Rearrangements of an observation and of an array by action that leave the rules alone."""

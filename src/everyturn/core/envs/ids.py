@@ -34,7 +34,12 @@ _REGISTRARS = {
 }
 # Gymnasium's own families that need an extra, by their entry points.
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
-_GAMES = {"cartpole": "CartPole", "connect_four": "ConnectFour", "pendulum": "Pendulum"}
+_GAMES = {
+    "cartpole": "CartPole",
+    "connect_four": "ConnectFour",
+    "leduc_poker": "LeducPoker",
+    "pendulum": "Pendulum",
+}
 
 
 class UnknownEnvError(UsageError):

@@ -1,1 +1,1 @@
-"""Games that come with everyturn, as array environments."""
+"""The environments and games that come with everyturn, written as any user's would be."""

@@ -120,8 +120,8 @@ class Search:
     def _play(self, chosen: Array, rng: np.random.Generator) -> Array | int:
         """Play the moves of the edges `chosen`. Returns `_repeats`, or -1 if all are new."""
         before = self._positions.take(self.edges["node"][chosen], axis=0)
-        after, rewards, by_chance = self._simulator.play(before, self.edges["action"][chosen], rng)
-        turns = self._simulator.turns(after)
+        actions = self.edges["action"][chosen]
+        after, rewards, by_chance, turns = self._simulator.play_and_look(before, actions, rng)
         if not by_chance.any():
             self._add(after, rewards, by_chance, chosen, turns)
             return -1

@@ -21,7 +21,12 @@ from everyturn.parts.search.simulator import (
     orders_of,
     refusal,
 )
-from everyturn.parts.search.trials import child_of, require_declaration, require_within_limit
+from everyturn.parts.search.trials import (
+    child_of,
+    require_declaration,
+    require_within_limit,
+    spec_of,
+)
 
 
 class _ObjectSimulator(Simulator):
@@ -96,12 +101,7 @@ class OpenSpielSimulator(_ObjectSimulator):
 class GameSimulator(_ObjectSimulator):
     def __init__(self, adapters: Sequence[GameAdapter]) -> None:
         self._adapters, self._shape, game = adapters, adapters[0].shape, adapters[0].env
-        if game.hidden_information:
-            raise hidden_information(type(game).__name__)
-        cells = cells_of(self._shape)
-        orders = orders_of(game.symmetries, cells, cells.size, game.num_actions)
-        board = cells if cells.ndim == 3 else None
-        self.spec = GameSpec(game.num_players, bool(game.zero_sum), board, *orders)
+        self.spec = spec_of(game, self._shape)
 
     def live(self, envs: Array) -> Array:
         adapters = [self._adapters[env] for env in envs.tolist()]

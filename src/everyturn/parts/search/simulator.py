@@ -65,6 +65,13 @@ class Simulator(ABC):
     def turns(self, positions: Array) -> Turns:
         """Return who moves in each position, and what the movers see."""
 
+    def play_and_look(
+        self, positions: Array, actions: Array, rng: np.random.Generator
+    ) -> tuple[Array, Array, Array, Turns]:
+        """Return the results of `play`, and the `turns` of the new positions."""
+        after, rewards, by_chance = self.play(positions, actions, rng)
+        return after, rewards, by_chance, self.turns(after)
+
     def live(self, envs: Array) -> Array:
         """Return the positions [N, ...] that the environments `envs` are in now."""
         raise UsageError(f"As an environment's simulator, {type(self).__name__} needs live(envs).")

@@ -13,7 +13,13 @@ from everyturn.core.envs.game import Game
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import EnvError
 from everyturn.parts.adapters.game import checked_play, checked_turn, progress_of
-from everyturn.parts.search.simulator import GameSpec, hidden_information, refusal
+from everyturn.parts.search.simulator import (
+    GameSpec,
+    cells_of,
+    hidden_information,
+    orders_of,
+    refusal,
+)
 
 DEFAULT_MAX_MOVES = 1000
 _GENERATORS = np.random.RandomState, np.random.BitGenerator, random.Random
@@ -26,6 +32,11 @@ class Trials:
         self._inspected: dict[
             int, Any
         ] = {}  # by id, so that a table that copies share is read once
+
+    def require_all(self, spec: GameSpec) -> None:
+        self.require_fair_copies()
+        self.require_true_symmetries(spec)
+        self.require_an_end()
 
     def require_fair_copies(self, starts: int = 32, moves: int = 100) -> None:
         """Positions that look alike after as many moves must stay alike under the same play."""
@@ -131,6 +142,16 @@ class Trials:
         if not seen:
             return (mover,)
         return mover, seen["observation"].ravel()[cells].tobytes(), seen[MASK][moves].tobytes()
+
+
+def spec_of(game: Game, shape: tuple[int, ...]) -> GameSpec:
+    """What `game` declares, given the `shape` of its observation. It must hide nothing."""
+    if game.hidden_information:
+        raise hidden_information(type(game).__name__)
+    cells = cells_of(shape)
+    orders = orders_of(game.symmetries, cells, cells.size, game.num_actions)
+    board = cells if cells.ndim == 3 else None
+    return GameSpec(game.num_players, bool(game.zero_sum), board, *orders)
 
 
 def child_of(game: Game, action: int, rng: np.random.Generator) -> tuple[Game, list[float], bool]:

@@ -13,7 +13,7 @@ from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, objects
 from everyturn.errors import UsageError
 from everyturn.kernels import call_at, kernel
-from everyturn.parts.simulators.program import Program
+from everyturn.parts.simulators.program import Copies, Program
 
 _SEEDS = 2**62
 _LONGEST_CALL = 0.05  # seconds, after which Python has its chance to hear Ctrl-C
@@ -28,19 +28,6 @@ def _run(function: int, records: int, size: int, envs: Array, constants: int) ->
     return -1
 
 
-class _Copies(Sequence[Any]):
-    """Each copy as an instance of the user's class, whose fields lie in its record."""
-
-    def __init__(self, envs: "CompiledEnvs") -> None:
-        self._envs = envs
-
-    def __len__(self) -> int:
-        return self._envs.size
-
-    def __getitem__(self, env: Any) -> Any:
-        return self._envs.program.view(self._envs.records["state"][env])
-
-
 class CompiledEnvs(Envs):
     lockstep = True
 
@@ -52,10 +39,10 @@ class CompiledEnvs(Envs):
         self.records = records = np.zeros(size, program.record)
         self._fields = {name: records[name] for name in program.record.names or ()}
         self._all, self._address = np.arange(size), records.ctypes.data
-        records["index"], records["copies"], records["next_seed"] = self._all, size, -1
+        records["index"], records["copy_count"], records["next_seed"] = self._all, size, -1
         records["state"] = program.initial
         self._seeds_each_episode, self._chunk = False, 1
-        self._copies = _Copies(self)
+        self._copies = Copies(program, records["state"])
         if not hasattr(sim, "copies"):
             vars(sim)["copies"] = self._copies
         self._link()

@@ -196,7 +196,7 @@ def _keys_of(kind: Any) -> tuple[Any, ...] | None:
     return getattr(getattr(kind, "instance_class", None), "dict_keys", None)
 
 
-@extending.overload(operator.getitem, prefer_literal=True)
+@extending.overload(operator.getitem, prefer_literal=True, strict=False)
 def _entry_of_dict(entries: Any, key: Any) -> Any:
     if (keys := _keys_of(entries)) is None or not isinstance(key, types.StringLiteral):
         return None

@@ -45,6 +45,8 @@ _ADVICE = {
         "Numba lacks that function, or lacks it for those arguments. Write it as a loop over "
         "single numbers, which is as fast"
     ),
+    r"operation: unknown operation": "In place of :=, assign on a line of its own",
+    r"IMPORT_NAME": "Import at the top of the file",
     r"format spec|f-string": "Give the message as plain text",
 }
 _OTHERWISE = (

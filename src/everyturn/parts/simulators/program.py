@@ -1,5 +1,6 @@
 """All that follows from one instance of a compiled class: its spaces, its record and its code."""
 
+import copy
 import functools
 import inspect
 import math
@@ -8,10 +9,12 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import cloudpickle
 import numba
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from everyturn.core.envs.compiled import filled_observation
 from everyturn.core.envs.frames import frame_fields
 from everyturn.core.envs.game import Game
 from everyturn.core.envs.tick import Agent
@@ -31,8 +34,21 @@ from everyturn.parts.simulators.schema import Schema, state_of
 SWITCH = "EVERYTURN_UNCOMPILED"
 _WORD = 8
 _MOST_REWARD = 3e38  # batches hold float32
-_COUNTERS = "index copies run_seed next_seed first_counter episodes clock blamed"
+_COUNTERS = "index copy_count run_seed next_seed first_counter episodes clock blamed"
 _FLAGS = "joined joins ended ends acts"  # `joins` and `ends` are for the latest step alone
+
+
+class Copies(Sequence[Any]):
+    """Each copy as an instance of the user's class, whose fields lie in its record."""
+
+    def __init__(self, program: "Program", states: Array) -> None:
+        self._program, self._states = program, states
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __getitem__(self, env: Any) -> Any:
+        return self._program.view(self._states[env])
 
 
 class Program:
@@ -63,6 +79,21 @@ class Program:
         state = np.zeros(1 + math.ceil(len(fields) / _WORD), np.int64)
         state.view(np.uint8)[_WORD : _WORD + len(fields)] = fields
         return state
+
+    def has_constants_of(self, other: Any) -> bool:
+        """Whether another instance of the class follows the same rules."""
+        own, theirs = vars(self.sim), vars(other)
+        names = (own.keys() | theirs.keys()) - {*self.schema.fields, "copies"}
+        pairs = [(own.get(name), theirs.get(name)) for name in names]
+        return all(x is y or _pickled(x) == _pickled(y) for x, y in pairs)
+
+    def ordinary(self, state: Array) -> Any:
+        """An instance of the user's class with a copy of a record's `state` in its attributes."""
+        instance, view = copy.copy(self.sim), self.view(state.copy())
+        vars(instance).update({name: getattr(view, name) for name in self.schema.fields})
+        if isinstance(vars(instance).get("copies"), Copies):
+            del instance.copies
+        return instance
 
     def view(self, state: Array) -> Any:
         """An instance of the user's class whose fields lie in a record's `state`."""
@@ -127,6 +158,10 @@ class Program:
             optional |= {MASK: agent, "observes": agent}
             refused |= {"state": "Call it global_state"}
             refused |= {"observes": "Give the class possible_agents"} if self.alone else {}
+        own = getattr(type(self.sim), "observation", None) is not filled_observation
+        refused |= (
+            {"observation": "Give it or observe(), not both"} if own and "observe" in seeing else {}
+        )
         for name in filter(self._has, refused):
             raise EnvError(f"{self.name}.{name}() would never be called. {refused[name]}.")
         for name, parameters in (
@@ -305,6 +340,10 @@ class Program:
         sources = powers @ (flat[1:] != flat[0])
         bans = (flat[0] & (sources > 0)).astype(np.int64)
         return {"mask_sources": sources, "mask_bans": bans, "choice_starts": masks.entries.starts}
+
+
+def _pickled(value: Any) -> bytes:
+    return b"" if isinstance(value, gym_spaces.Space) else cloudpickle.dumps(value)
 
 
 def _parts_in(tree: Tree) -> dict[Any, Tree] | None:

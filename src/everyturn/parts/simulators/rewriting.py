@@ -1,5 +1,6 @@
 """Numba's pipeline, with one more pass that makes plain Python safe and cheap to compile."""
 
+import operator
 import random
 import re
 from collections.abc import Iterator
@@ -43,11 +44,26 @@ class _Rewrite(compiler_machinery.FunctionPass):
         function = state.func_ir
         function._definitions = ir_utils.build_definitions(function.blocks)
         for block in function.blocks.values():
+            _settle_nones(function, block, state.args)
             block.body = [x for each in block.body for x in _rewritten(function, block.scope, each)]
         _count_turns(function)
         function._definitions = ir_utils.build_definitions(function.blocks)
         postproc.PostProcessor(function).run()
         return True
+
+
+def _settle_nones(function: Any, block: Any, arg_types: Any) -> None:
+    """Numba drops the other branch of `if arg is None` only where the argument is None."""
+    for statement in block.find_insts(ir.Assign):
+        test = statement.value
+        if getattr(test, "op", None) == "binop" and test.fn in (operator.is_, operator.is_not):
+            arg, other = (
+                ir_utils.guard(ir_utils.get_definition, function, x) for x in (test.lhs, test.rhs)
+            )
+            if isinstance(arg, ir.Arg) and isinstance(other, ir.Const) and other.value is None:
+                kind = arg_types[arg.index]
+                if not isinstance(kind, types.NoneType | types.Optional | types.Omitted):
+                    statement.value = ir.Const(test.fn is operator.is_not, statement.loc)
 
 
 def _rewritten(function: Any, scope: Any, statement: Any) -> Iterator[Any]:

@@ -24,7 +24,7 @@ class Agents:
 
     def reset(self) -> None:
         self.stepping, self.blamed, self.clock = False, -1, 0
-        number = self.episodes * self.copies + self.index
+        number = self.episodes * self.copy_count + self.index
         seed = self.next_seed if self.next_seed >= 0 else scrambled(self.run_seed) + number
         for i in range(len(self.state)):
             self.state[i] = self.initial[i]
@@ -152,6 +152,7 @@ class Players(Agents):
 
     def play(self) -> None:
         self._play(self.action0[0])
+        self.look()
 
     def _move(self) -> None:
         action = self.action0[self.sim.mover]
