@@ -201,9 +201,12 @@ class Unseeded(Echo):
 
 def test_a_reset_that_gives_only_its_own_rows_is_named():
     class Narrow(Echo):
+        resets = 0
+
         def reset(self, envs):
             tick = super().reset(envs)
-            return et.ArrayTick(tick.obs, observes=np.ones((len(envs), len(self.possible_agents))))
+            rows, self.resets = 1 if self.resets else len(envs), self.resets + 1
+            return et.ArrayTick(tick.obs, observes=np.ones((rows, len(self.possible_agents))))
 
     with pytest.raises(EnvError, match=r"observes has shape.*came from reset\(\)"):
         et.Runner(Narrow, num_envs=8).sample(50)

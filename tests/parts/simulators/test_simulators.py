@@ -130,11 +130,9 @@ def test_machine_code_and_python_give_the_same_steps(monkeypatch):
     def sampled():
         with collector_of(Market, state=True) as collector:
             rollout = collector.sample(25)
-            return (
-                bool(collector.envs.frames),
-                rollout.batch(),
-                [x.returns for x in rollout._results],
-            )
+        batch, returns = rollout.batch(), [x.returns for x in rollout._results]
+        batch |= {name: np.asarray(batch[name]) for name in ("global_state", "new_global_state")}
+        return bool(collector.envs.frames), batch, returns
 
     compiled = sampled()
     monkeypatch.setenv(SWITCH, "1")
@@ -146,7 +144,7 @@ def test_machine_code_and_python_give_the_same_steps(monkeypatch):
 
 def test_agents_join_wait_and_leave():
     with collector_of(Market, 1) as collector:
-        rollout = collector.sample(7)  # and days 4 and 5, on which nobody acts
+        rollout = collector.sample(6)  # and days 4, 5 and 7, on which nobody acts
     (result,), batch = rollout._results, rollout.batch()
     assert result.returns == {"a": 4.5, "b": 9, "c": 10}
     assert [x[1:] for x in rollout._uncredited] == [("b", 1, 1), ("c", 1, 10)]

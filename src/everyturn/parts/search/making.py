@@ -122,7 +122,7 @@ def _connect_four_after(given: Sequence[Any]) -> Positions:
 
 @functools.cache
 def _connect_four() -> Program:
-    return Program(ConnectFour())
+    return Program(ConnectFour())  # type: ignore[abstract]
 
 
 def _pgx_simulator(env: Pgx) -> Simulator:

@@ -1,6 +1,7 @@
 """The simulator of any compiled game. A position is the `state` of its record."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -133,4 +134,4 @@ class RecordSimulator(Simulator):
         """The Python of `_advance`, which calls the game's own Python in place of machine code."""
         loop = getattr(_advance, "py_func", _advance)
         run = {"call_at": lambda *_: self._program().run(entry, self._record, _WHERE)}
-        return type(loop)(loop.__code__, loop.__globals__ | run)
+        return FunctionType(loop.__code__, loop.__globals__ | run)
