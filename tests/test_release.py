@@ -76,7 +76,7 @@ def test_a_stored_policy_answers_the_same(folder):
 
 
 @pytest.mark.parametrize("folder", RUNS, indirect=True)
-def test_a_stored_run_resumes_with_its_settings_and_learns_the_same(folder):
+def test_a_stored_run_resumes_with_its_settings_and_learns_the_same(folder, draws_of_the_releases):
     found, pinned = checkpoints.resumed(folder, "again"), copy.deepcopy(RUNS[folder]["resumed"])
     now, then = settings_in("again"), settings_in(folder.partition("/")[0])
     if dataset := then["settings"]["dataset"]:

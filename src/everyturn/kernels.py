@@ -4,24 +4,33 @@ import contextlib
 import hashlib
 import pickle
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba.core import caching, serialize, types
+from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
+
+_SOURCES: dict[str, str] = {}  # by module: the versions of the files that its kernels consist of
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function`, and keep the result on disk if that is possible.
 
-    The cache notices changes to the function's own file alone, so kernels that call each other
-    stand in one file.
+    It runs without the GIL. The cache notices changes to the function's own file, and to the files
+    of kernels that this imports.
     """
-    compiled: Any = numba.njit(function)
+    compiled: Any = numba.njit(function, nogil=True)
     with contextlib.suppress(Exception):  # as where no folder can be written
         compiled._cache = _OptionalCache(function)
     return compiled
+
+
+def direct(compiled: Any, *like: Any) -> Callable[..., Any]:
+    """A kernel for arguments of just the types of `like`, which it then no longer looks at."""
+    return compiled.compile(tuple(map(numba.typeof, like)))
 
 
 def _call_at(_: Any, function: Any, first: Any, second: Any) -> Any:
@@ -36,12 +45,22 @@ call_at: Any = intrinsic(_call_at)
 """For kernels: `call_at(f, a, b)` calls the C function `int32 f(void *, void *)` by address."""
 
 
+def _home_of(value: Any) -> str:
+    return value.py_func.__module__ if isinstance(value, Dispatcher) else ""
+
+
 class _OptionalCache(caching.FunctionCache):
     """Where Numba's own cache raises an error, this one misses."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file: Any = _CheckedFiles(self._cache_file)
+        imported = function.__globals__.values()
+        names = {x.__name__ if isinstance(x, ModuleType) else _home_of(x) for x in imported}
+        others = [
+            _SOURCES[name] for name in sorted(names & _SOURCES.keys() - {function.__module__})
+        ]
+        _SOURCES[function.__module__] = sources = repr((self._cache_file._source_stamp, others))
+        self._cache_file: Any = _CheckedFiles(self._cache_file, sources)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -63,8 +82,8 @@ class _CheckedFiles:
     at a file that was written for others.
     """
 
-    def __init__(self, files: Any) -> None:
-        self._files, self.flush, self._source = files, files.flush, files._source_stamp
+    def __init__(self, files: Any, sources: str) -> None:
+        self._files, self.flush, self._source = files, files.flush, sources
 
     def _checksum(self, key: Any, content: bytes) -> bytes:
         return hashlib.sha256(repr((self._source, key)).encode() + content).digest()

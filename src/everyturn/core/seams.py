@@ -30,7 +30,10 @@ if TYPE_CHECKING:
     from everyturn.parts.algorithms.sac import SAC as SAC
     from everyturn.parts.cluster.learners import RemoteLearners as RemoteLearners
     from everyturn.parts.cluster.source import ClusterSource as ClusterSource
+    from everyturn.parts.compiling.actors import CompiledActor as CompiledActor
     from everyturn.parts.compiling.graphs import Graphs as Graphs
+    from everyturn.parts.compiling.rollouts import CompiledRollouts as CompiledRollouts
+    from everyturn.parts.compiling.samples import CompiledSamples as CompiledSamples
     from everyturn.parts.datasets.source import DatasetSource as DatasetSource
     from everyturn.parts.datasets.source import env_of_dataset as env_of_dataset
     from everyturn.parts.episodes.connector import logs_after as logs_after
@@ -41,7 +44,7 @@ if TYPE_CHECKING:
     from everyturn.parts.games.control import CartPole as CartPole
     from everyturn.parts.games.control import Pendulum as Pendulum
     from everyturn.parts.games.leduc_poker import LeducPoker as LeducPoker
-    from everyturn.parts.hindsight.relabelling import Hindsight as Hindsight
+    from everyturn.parts.hindsight.sampler import with_hindsight as with_hindsight
     from everyturn.parts.league.league import League as League
     from everyturn.parts.search.games import Games as Games
     from everyturn.parts.search.gumbel import SearchResult as SearchResult
@@ -87,7 +90,10 @@ __getattr__ = lazy.attributes(
         "algorithms.sac": ["SAC"],
         "cluster.learners": ["RemoteLearners"],
         "cluster.source": ["ClusterSource"],
+        "compiling.actors": ["CompiledActor"],
         "compiling.graphs": ["Graphs"],
+        "compiling.rollouts": ["CompiledRollouts"],
+        "compiling.samples": ["CompiledSamples"],
         "datasets.source": ["DatasetSource", "env_of_dataset"],
         "episodes.connector": ["logs_after"],
         "episodes.rollouts": ["episodes_in", "records_of"],
@@ -95,7 +101,7 @@ __getattr__ = lazy.attributes(
         "games.connect_four": ["ConnectFour"],
         "games.control": ["CartPole", "Pendulum"],
         "games.leduc_poker": ["LeducPoker"],
-        "hindsight.relabelling": ["Hindsight"],
+        "hindsight.sampler": ["with_hindsight"],
         "league.league": ["League"],
         "search.games": ["Games"],
         "search.gumbel": ["SearchResult"],

@@ -62,8 +62,13 @@ def value_at(schedule: Schedule, env_steps: int) -> float:
     """A schedule runs straight between its points, and is level before and after them."""
     if isinstance(schedule, float):
         return schedule
-    steps, values = zip(*schedule, strict=True)
-    return float(np.interp(env_steps, steps, values))
+    before, earlier = schedule[0]
+    for step, value in schedule:
+        if env_steps < step:
+            slope = (value - earlier) / (step - before) if step > before else 0
+            return float(earlier + slope * (env_steps - before))
+        before, earlier = step, value
+    return float(earlier)
 
 
 def is_schedule(field: Any) -> bool:

@@ -6,7 +6,6 @@ import pytest
 import everyturn as et
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.collecting.runner import mapping_of
-from everyturn.core.experience.returns import discounted_sums
 from everyturn.core.experience.ticks import SharedRows
 from tests.core.collecting.test_ledger import Script
 from tests.schedules import Schedule, Schedules, keys_of
@@ -78,11 +77,3 @@ def test_shared_rows_act_as_the_array_that_they_stand_for():
     shared[0] = plain[0] = -1  # the other rows of that tick keep their values
     np.testing.assert_array_equal(shared, plain)
     assert table.min() == 0
-
-
-@pytest.mark.parametrize("size", [0, 1, 200])
-def test_discounted_sums_equal_their_definition(size):
-    rng = np.random.default_rng(size)
-    values, factors = rng.normal(size=size), rng.random(size) * (rng.random(size) < 0.9)
-    expected = [sum(values[j] * factors[i:j].prod() for j in range(i, size)) for i in range(size)]
-    np.testing.assert_allclose(discounted_sums(values, factors), expected)

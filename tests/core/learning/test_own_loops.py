@@ -230,8 +230,8 @@ def test_training_goes_on_eagerly_where_torch_lacks_the_names_that_compiling_rea
     code = """import sys, warnings, everyturn as et
 from everyturn.core.learning import updater
 from everyturn.core.training import learners
-sys.modules["everyturn.parts.compiling.cpp"], updater._run_backward = None, None
-learners._UPDATES_WORTH_COMPILING, learners.has_compiler = 0, lambda: True
+sys.modules["everyturn.parts.compiling.tracing"], updater._run_backward = None, None
+learners._EAGER_UPDATES = 0
 with warnings.catch_warnings(record=True) as caught:
     print(et.Trainer("CartPole-v1").train(8)["policies"]["policy"]["updates"], caught[0].message)"""
     assert python(code).startswith("10 This everyturn cannot compile with torch")

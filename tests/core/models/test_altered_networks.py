@@ -165,16 +165,10 @@ def test_an_export_has_the_hooks_and_parametrizations(tmp_path):
 
 @pytest.fixture
 def built(monkeypatch):
-    """The graphs that were built. Each runs eagerly, so that no compiler is needed."""
-    found = []
-
-    def compiled(function, inputs):
-        found.append(function)
-        function(*[each.detach().clone() for each in inputs])
-        return lambda tensors: list(function(*tensors))
-
-    monkeypatch.setattr(graphs, "compiled", compiled)
-    monkeypatch.setenv("CXX", "python")  # any program that exists
+    """The programs that were built, from the first update on."""
+    found, program = [], graphs.Program
+    monkeypatch.setattr(graphs, "Program", lambda *given: found.append(1) or program(*given))
+    monkeypatch.setattr("everyturn.core.training.learners._EAGER_UPDATES", 0)
     return found
 
 

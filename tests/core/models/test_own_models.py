@@ -7,7 +7,6 @@ from gymnasium import spaces
 from torch import nn
 
 import everyturn as et
-from tests.parts.compiling.test_graphs import needs_compiler
 from tests.toys import QUICK, Crowd, Toy, target_of
 
 SAC = et.SAC(learning_starts=8, batch_size=8, hidden=4)
@@ -44,8 +43,6 @@ def test_the_target_follows_the_buffers(algorithm):
     assert target.written == target.replaced >= model.written - 2 > 70
 
 
-@needs_compiler
-@pytest.mark.slow
 def test_buffers_move_in_a_compiled_update_as_they_do_eagerly():
     def buffers(compile):
         trainer = et.Trainer(near_100(SAC), SAC, model=(model := Counting()), compile=compile)

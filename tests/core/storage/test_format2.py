@@ -45,7 +45,7 @@ def test_its_policies_answer_the_same():
     assert [dqn.act([x]) for x in (-9, 0, 9)] == [1, 1, 1]
 
 
-def test_it_resumes_with_its_trunk_optimizers_and_buffer():
+def test_it_resumes_with_its_trunk_optimizers_and_buffer(draws_of_the_releases):
     trainer = et.Trainer.load(SAMPLE, env=Crowd, model=(trunk := Trunk()), algorithm=Doubling)
     assert network_of(trainer, "a").encoder.model is network_of(trainer, "b").encoder.model is trunk
     metrics = trainer.train(16)["policies"]

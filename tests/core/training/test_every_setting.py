@@ -196,7 +196,7 @@ REFUSED = {
     et.SAC: {"hindsight"},
     et.QMIX: {"n_step", "hindsight"},
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
-    RunSettings: {"device", "compile", "dataset", "workers", "ray_address", *WORKERS}
+    RunSettings: {"device", "dataset", "workers", "ray_address", *WORKERS}
     | {"eval_simulations", "ordered_obs", "pointer", "action_order", "learners", *LEARNERS},
 }
 
@@ -271,7 +271,6 @@ def test_equal_settings_show_the_same(kind, inputs, tmp_path):
     ],
 )
 def test_a_setting_changes_something_or_is_refused(kind, name, inputs, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
     clock = SimpleNamespace(monotonic=itertools.count().__next__)  # each look takes a second
     monkeypatch.setattr("everyturn.core.training.saving.time", clock)
     tried = TRIES[kind][name]

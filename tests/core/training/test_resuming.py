@@ -133,7 +133,6 @@ def test_none_turns_a_stored_setting_off(tmp_path):
         ({"best_by": "return"}, "best_by has no effect without out"),
         ({"priority_alpha": 0.1}, "priority_alpha has no effect without prioritized"),
         ({"device": "cuda:99"}, "no such GPU"),
-        ({"compile": True}, "needs a C.. compiler"),
         ({"num_envs": 3}, "num_envs is 3, but the vector environment has 2"),
         ({"start_from": "missing"}, "start_from has no effect on a resumed|not a saved run"),
         ({"dataset": "missing"}, "dataset has no effect on a resumed|missing"),
@@ -143,7 +142,6 @@ def test_a_resumed_run_refuses_what_a_new_one_refuses(tmp_path, monkeypatch, set
     def env():
         return gymnasium.make_vec("CartPole-v1", 2)
 
-    monkeypatch.setenv("CXX", "no-such-compiler")
     of_dqn = settings if settings.keys() <= et.DQN.model_fields.keys() else {}
     with pytest.raises(et.UsageError, match=message):
         et.Trainer(env, et.DQN(**of_dqn), **({} if of_dqn else settings))

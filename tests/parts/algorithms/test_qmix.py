@@ -192,14 +192,12 @@ def test_a_team_learns_beside_other_algorithms_and_in_a_league():
     assert [len(team.steps) for team in trainer._learners.teams] == [24, 24]
 
 
-def test_a_team_is_compiled_by_default_only_if_each_members_model_would_be(monkeypatch):
-    monkeypatch.setattr("everyturn.core.training.learners.has_compiler", lambda: True)
+def test_a_team_is_compiled_by_default_only_if_each_members_model_would_be():
     assign, teams = {"a": "own", "b": "b", "*": "others"}, [["a", "b"], ["c", "d"]]
     learners = et.Trainer(
         FOUR, et.QMIX(), assign=assign, teams=teams, model={"own": Tally}
     )._learners
-    learners.plan(10**8)
-    assert [bool(team.updater.graph) for team in learners.teams] == [False, True]
+    assert [bool(team.updater.planned_graph) for team in learners.teams] == [False, True]
 
 
 def test_connectors_see_the_teams_reward_and_state():

@@ -22,7 +22,6 @@ from examples.novelty_bonus import CuriousPPO
 from tests.conformance import small, state_of, trainer_for
 from tests.parts.algorithms.test_conformance import KINDS, moved, own
 from tests.parts.cluster.test_cluster import STORE, claim, ends
-from tests.parts.compiling.test_graphs import needs_compiler
 from tests.toys import QUICK, Crowd, Toy, weights_of
 
 pytestmark = [
@@ -86,7 +85,7 @@ class TestOnOneNode:
         [
             {"learners": 2},
             pytest.param({"learners": 3}, marks=slow),
-            pytest.param({"learners": 2, "compile": True}, marks=[slow, needs_compiler]),
+            pytest.param({"learners": 2, "compile": True}, marks=slow),
         ],
     )
     def test_their_updates_equal_those_of_one_on_the_joined_rows(self, settings):

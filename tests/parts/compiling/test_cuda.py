@@ -10,7 +10,6 @@ from gymnasium import spaces
 from torch import nn
 
 import everyturn as et
-from everyturn.core.training.learners import has_compiler
 from everyturn.parts.cluster.plans import pickled
 from examples.novelty_bonus import CuriousPPO
 from examples.td3 import TD3
@@ -89,7 +88,6 @@ def test_sets_pointers_and_dependent_actions_learn_as_on_the_cpu(graph):
     assert_learned_alike(trained(compile=False), trained(device=LAST, compile=graph))
 
 
-@pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "td3"])
 def test_a_compiled_update_on_the_cpu_equals_a_cuda_graph(name, trained):
     assert_learned_alike(trained(name, compile=True), trained(name, device="cuda", compile=True))

@@ -8,16 +8,16 @@ import torch
 
 import everyturn as et
 from everyturn import toolkit as tk
-from everyturn.core.training.learners import has_compiler
-from everyturn.parts.compiling import cpp as compiling
-from everyturn.parts.compiling import graphs
+from everyturn.core.training import learners
 from tests.conformance import small, state_of
 from tests.toys import QUICK, Crowd
 
-needs_compiler = pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
+
+@pytest.fixture(autouse=True)
+def at_once(monkeypatch):
+    monkeypatch.setattr(learners, "_EAGER_UPDATES", 0)
 
 
-@needs_compiler
 def test_compiled_policies_share_a_trunk_and_step_a_torch_optimizer_as_eager_ones_do():
     class Momentum(et.DQN):
         def optimizer(self, net):
@@ -40,7 +40,6 @@ def test_compiled_policies_share_a_trunk_and_step_a_torch_optimizer_as_eager_one
     torch.testing.assert_close(trained(True), trained(False), atol=1e-4, rtol=1e-3)
 
 
-@needs_compiler
 @pytest.mark.parametrize(
     "leave", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, lambda _: random.random()]
 )
@@ -58,44 +57,8 @@ def test_a_loss_that_is_not_pure_is_named_and_runs_eagerly(leave):
         et.Trainer("CartPole-v1", Peeking(**QUICK), compile=True).train(128)
 
 
-@needs_compiler
-@pytest.mark.slow
-def test_a_damaged_library_is_built_again(python, tmp_path, monkeypatch):
-    monkeypatch.setenv("EVERYTURN_CACHE", str(tmp_path))
-    et.Trainer("CartPole-v1", et.PPO(hidden=()), compile=True).train(72)
-    (library,) = tmp_path.iterdir()
-    start = library.read_bytes()[:20_000]
-    library.unlink()  # this process may still map it
-    library.write_bytes(start)
-    code = (
-        "print(et.Trainer('CartPole-v1', et.PPO(hidden=()), compile=True).train(72)['env_steps'])"
-    )
-    assert python(f"import everyturn as et; {code}") == "72\n"
-    assert [path.stat().st_size > 20_000 for path in tmp_path.iterdir()] == [True]
-
-
-@needs_compiler
-def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("EVERYTURN_CACHE", str(tmp_path / "file"))
-    run = compiling.compiled(lambda x: (x + 1,), [torch.zeros(2)])
-    assert run([torch.ones(2)])[0].tolist() == [2, 2]
-
-
-@pytest.fixture
-def uncompiled(monkeypatch):
-    """A graph that runs its function once when it is built, and then on each call."""
-
-    def compiled(function, inputs):
-        function(*compiling._copies(inputs))
-        return lambda tensors: list(function(*tensors))
-
-    monkeypatch.setattr(graphs, "compiled", compiled)
-
-
-@needs_compiler
 @pytest.mark.parametrize("first", [float, np.array, torch.tensor, lambda x: [x]])
-def test_a_plain_attribute_that_changes_is_never_frozen(first, uncompiled):
+def test_a_plain_attribute_that_changes_is_never_frozen(first):
     class Doubling(et.PPO):
         pure_loss = True
 
@@ -116,8 +79,7 @@ def test_a_plain_attribute_that_changes_is_never_frozen(first, uncompiled):
         et.Trainer("CartPole-v1", Doubling(**QUICK), compile=True).train(256)
 
 
-@needs_compiler
-def test_a_model_may_keep_what_it_last_computed(uncompiled):
+def test_a_model_may_keep_what_it_last_computed():
     class Keeping(torch.nn.Linear):
         def forward(self, batch):
             self.last = super().forward(batch["obs"])
@@ -128,14 +90,15 @@ def test_a_model_may_keep_what_it_last_computed(uncompiled):
     assert trainer.train(256)["policies"]["policy"]["updates"] > 1
 
 
-def test_without_a_compiler_the_default_is_eager_and_compile_true_says_so(monkeypatch):
-    def mode(steps):
-        trainer = et.Trainer("CartPole-v1", et.PPO())
-        trainer._learners.plan(steps)
-        return bool(trainer._learners["policy"].updater.graph)
+def test_by_default_it_switches_at_a_fixed_update_whatever_the_calls_of_train(monkeypatch):
+    monkeypatch.setattr(learners, "_EAGER_UPDATES", 5)
 
-    assert (mode(10_000), mode(10**8)) == (False, has_compiler())
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not mode(10**8)
-    with pytest.raises(et.UsageError, match=r"needs a C\+\+ compiler"):
-        et.Trainer("CartPole-v1", et.PPO(), compile=True)
+    def trained(calls):
+        trainer = et.Trainer("CartPole-v1", small(et.PPO), num_envs=1, report_every=1)
+        updater, modes = trainer._learners["policy"].updater, []
+        for steps in calls:
+            trainer.train(steps, lambda *_: modes.append(bool(updater.graph)))
+        assert modes == [False, False, False, True, True]  # each round makes two updates
+        return state_of(trainer)
+
+    torch.testing.assert_close(trained([60]), trained([12, 36, 12]), atol=0, rtol=0)

@@ -14,7 +14,6 @@ from everyturn.core.models.batches import CPU, as_tensors
 from everyturn.core.models.ragged import laid_out
 from everyturn.core.policies import builder
 from everyturn.core.spaces.layout import Layout
-from everyturn.core.training.learners import has_compiler
 from everyturn.errors import EnvError
 from tests.conformance import assert_learned_alike
 from tests.drawn_spaces import (
@@ -127,7 +126,6 @@ def test_each_kind_of_learner_trains_the_encoders(algorithm, actions):
         assert weight.isfinite().all() and not torch.equal(weight, before[name]), name
 
 
-@pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
 @pytest.mark.slow
 def test_a_compiled_update_equals_the_eager_one():
     def trained(compile):

@@ -12,7 +12,6 @@ from gymnasium import spaces
 import everyturn as et
 from benchmarks.space_tasks import Largest
 from everyturn.core.models.batches import CPU, Batch, as_tensors
-from everyturn.core.training.learners import has_compiler
 from everyturn.errors import EnvError
 from tests.conformance import assert_learned_alike
 from tests.drawn_spaces import showing
@@ -142,7 +141,6 @@ def test_ppo_learns_a_unit_and_its_order_and_the_export_agrees(tmp_path):
             np.testing.assert_allclose(each[0], wanted, atol=1e-5)
 
 
-@pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
 @pytest.mark.slow
 def test_a_compiled_update_equals_the_eager_one():
     def trained(compile):

@@ -54,6 +54,10 @@ class Actor(ABC):
         """The actor to ask in `envs`. One that searches gives a copy that looks ahead in them."""
         return self
 
+    def compiled(self, log: Log, count: int) -> Any:
+        """A `CompiledActor` for about `count` rows at a time, or None if it cannot have one."""
+        return None
+
     @abstractmethod
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         """Answer the observations at `rows`."""

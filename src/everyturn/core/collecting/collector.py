@@ -48,6 +48,8 @@ class Collector:
     and a later reward is an error. True sets no limit. False credits such rewards to no step.
     """
 
+    _compile: bool | None = False  # its actors, as in `LogWriter`
+
     def __init__(
         self,
         factory: Callable[[], Any],
@@ -78,10 +80,11 @@ class Collector:
 
         for_envs, for_actors, for_ids = seed.spawn(3)
         self.rng, self._episode_seed = np.random.default_rng(for_actors), episode_seed
+        self._noise_seed = int(for_actors.spawn(1)[0].generate_state(1, np.uint64)[0] >> 1) | 1
         # 31 bits suit every simulator.
         self._first_seeds = dict(enumerate((for_envs.generate_state(self.size) >> 1).tolist()))
         self._run_id = f"{int(for_ids.generate_state(1, np.uint64)[0]):016x}"
-        self._begun = [0] * self.size
+        self._begun = np.zeros(self.size, np.int64)
 
         self.writers: dict[int, LogWriter] = {}  # by their numbers in `rules.SLOT`
         self._numbers: dict[Actor, int] = {}
@@ -92,6 +95,7 @@ class Collector:
         self._take_slots(np.zeros(0, rules.SLOT))
         self._clocks = np.zeros(self.size, rules.EPISODE)
         self._now, self._codes = self._clocks["now"], self._clocks["episode"]
+        self._orders = self._clocks["order"]
         self._now[:], self._resting = -1, self.size  # how many have no episode
         self._mappings: dict[int, PolicyMapping] = {}
         self._without_slot: dict[int, AgentsWithoutSlot] = defaultdict(AgentsWithoutSlot)
@@ -112,7 +116,9 @@ class Collector:
     def writer_of(self, actor: Actor) -> LogWriter:
         if actor not in self._numbers:
             number = next(each for each in itertools.count(1) if each not in self.writers)
-            self.writers[number] = LogWriter(actor.playing_in(self.envs), self._views, self._ids)
+            self.writers[number] = LogWriter(
+                actor.playing_in(self.envs), self._views, self._ids, self._noise_seed, self._compile
+            )
             self._numbers[actor], self._names = number, self._names | {number: actor.name}
             self._touched = np.zeros(max(self.writers) + 1, bool)
         return self.writers[self._numbers[actor]]
@@ -134,15 +140,24 @@ class Collector:
             if not running:
                 self._start()
             self._owed += steps * self.size
-            while self._owed > 0:
-                # Those that rest take a dummy step.
-                playing = (self._now >= 0).nonzero()[0] if self._resting else self._all
-                self._settle(self.envs.step(playing, self._act()), False)
-                self._owed -= len(playing)
-                self._env_steps += len(playing)
+            self._take_steps()
         except ContractError as error:
             raise error.at(self._now.item(error.env) + 1) from None
         self._running = True
+
+    def _take_steps(self) -> None:
+        while self._owed > 0:
+            playing = self._playing()
+            self._settle(self.envs.step(playing, self._act()), False)
+            self._count(len(playing))
+
+    def _playing(self) -> Array:
+        """The others rest, and take a dummy step."""
+        return (self._now >= 0).nonzero()[0] if self._resting else self._all
+
+    def _count(self, steps: int) -> None:
+        self._owed -= steps
+        self._env_steps += steps
 
     def _start(self) -> None:
         """Reset every environment. The open steps of running episodes are dropped."""
@@ -157,7 +172,7 @@ class Collector:
 
     def _seed_of(self, env: int) -> int | None:
         if self._episode_seed:
-            return self._episode_seed(self._begun[env] * self.size + env)
+            return self._episode_seed(self._begun.item(env) * self.size + env)
         return self._first_seeds.pop(env, None)
 
     def _act(self) -> list[Actions]:
@@ -194,8 +209,10 @@ class Collector:
         if beginning:
             self._begin(tick.envs)
         for env, agent, reward, late in tick.unplaced:
-            self._without_slot[env].pay(agent, reward)
-            self._note_uncredited(env, agent, reward, self._now.item(env) + 1, late)
+            self._without_slot[self._orders.item(env)].pay(agent, reward)
+            self._note_uncredited(
+                self._codes.item(env), agent, reward, self._now.item(env) + 1, late
+            )
         if tick.joined:
             self._join(tick.joined)
 
@@ -271,7 +288,8 @@ class Collector:
             slot, env = divmod(place, self.size)
             agent, now = self._ids.values[self._slots["agent"][place]], self._now.item(env)
             late = now > self._slots["closes"][place]  # or else it ended without ever acting
-            self._note_uncredited(env, agent, tick.rewards.item(env, slot), now, late)
+            reward = tick.rewards.item(env, slot)
+            self._note_uncredited(self._codes.item(env), agent, reward, now, late)
         return ready
 
     def _keep_state(self, tick: Tick, state: Array) -> None:
@@ -282,14 +300,16 @@ class Collector:
         self._clocks["joint"][tick.envs] = self.ticks.append(state, observers[tick.envs])
 
     def _begin(self, envs: Array) -> None:
-        orders = self._clocks["order"]
         for env in envs.tolist():
-            count = self._begun[env]
-            self._begun[env] += 1
+            count = self._begun.item(env)
+            self._begun[env] = count + 1
             self._mappings[env] = self._matchmaker(count * self.size + env, self.rng)
-            orders[env] = env << 32 | count
-            self._codes[env] = self._ids.code(f"{self._run_id}-{env}-{count}")
+            self._orders[env] = order = env << 32 | count
+            self._codes[env] = self._code_of(order)
         self._resting -= len(envs)
+
+    def _code_of(self, order: int) -> int:
+        return self._ids.code(f"{self._run_id}-{order >> 32}-{order & 0xFFFFFFFF}")
 
     def _join(self, joined: Sequence[tuple[int, Agent, AgentSpaces]]) -> None:
         joiners: list[int] = []
@@ -303,7 +323,8 @@ class Collector:
         rules.seat(self._slots, self._clocks, np.array(joiners).reshape(-1, 3))
 
     def _vacate(self, place: int) -> None:
-        slot, others = self._slots[place], self._without_slot[place % self.size]
+        slot = self._slots[place]
+        others = self._without_slot[self._orders.item(place % self.size)]
         agent = self._ids.values[slot["agent"]]
         others.pay(agent, slot["total"].item())
         others.played.append((slot["rank"].item(), agent, self._names[slot["writer"]]))
@@ -312,12 +333,9 @@ class Collector:
         episodes = np.empty(len(envs), rules.EPISODE)
         slots = np.empty((len(envs), len(self._slots) // self.size), rules.SLOT)
         rules.finish(self._slots, self._clocks, envs, episodes, slots)
-        others = {
-            env: self._without_slot.pop(env) for env in self._without_slot.keys() & envs.tolist()
-        }
-        ended = Ended(episodes, slots, others, self._ids, self._names, self.size, [])
-        if others and self.agents:
-            self._refuse_strangers(ended, envs)
+        ended = self._ended_with(episodes, slots, [])
+        if ended.without_slot and self.agents:
+            self._refuse_strangers(ended)
         infos = self.envs.last_infos(envs, bool(self._hooks))
         if self._hooks or any(infos):
             infos = infos or [{}] * len(envs)
@@ -330,19 +348,29 @@ class Collector:
         if self.before_restart:
             self.before_restart()
 
-    def _refuse_strangers(self, ended: Ended, envs: Array) -> None:
+    def _ended_with(self, episodes: Array, slots: Array, numbers: list[Any]) -> Ended:
+        known = self._without_slot
+        others = (
+            {x: known.pop(x) for x in known.keys() & episodes["order"].tolist()} if known else {}
+        )
+        return Ended(episodes, slots, others, self._ids, self._names, self.size, numbers)
+
+    def _refuse_strangers(self, ended: Ended) -> None:
         """Until its episode ends, an id that was paid may still be that of a newcomer."""
         declared = set(self.agents)
-        for env, others in ended.without_slot.items():
+        for order, others in ended.without_slot.items():
             if strangers := others.returns.keys() - declared:
-                for agent in strangers - ended.result(envs.tolist().index(env)).actors.keys():
+                index = ended.episodes["order"].tolist().index(order)
+                for agent in strangers - ended.result(index).actors.keys():
                     raise EnvError(
                         f"The environment paid {agent!r}, which never observed in that episode "
                         f"and is none of its agents, {self.agents!r:.100}. No step can learn from "
                         "that reward. Correct the id, or add it to possible_agents."
                     )
 
-    def _note_uncredited(self, env: int, agent: Agent, reward: float, now: int, late: bool) -> None:
+    def _note_uncredited(
+        self, code: int, agent: Agent, reward: float, now: int, late: bool
+    ) -> None:
         if late and not self._drops_late:
             raise UsageError(
                 f"Agent {agent!r} was paid {reward} at step {now:,} of its episode, more than "
@@ -350,16 +378,18 @@ class Collector:
                 "closed. Raise late_rewards, or set it to True to wait until the episode ends. "
                 "With False, no step learns from a reward after its agent's end."
             )
-        eps_id = self._ids.values[self._codes[env]]
-        self._uncredited.append(UncreditedReward(eps_id, agent, now, reward))
+        self._uncredited.append(UncreditedReward(self._ids.values[code], agent, now, reward))
 
     def cut(self) -> Rollout:
         """Hand over the logs, and go on with successors that hold the open steps and history."""
+        return self._rollout(self._cut_logs())
+
+    def _cut_logs(self) -> list[ActorLog]:
         parts = []
         for number, writer in list(self.writers.items()):
             places = (self._owners == number).nonzero()[0]
             log, self._heads[places] = writer.cut(self._heads[places])
-            parts.append(ActorLog(writer.actor.name, log, writer.views, writer.altered))
+            parts.append(writer.part(log))
             if writer.actor.transient and not len(places):
                 del self.writers[number]
                 self._numbers = {actor: n for actor, n in self._numbers.items() if n != number}
@@ -368,16 +398,21 @@ class Collector:
             self._ids = renewed_ids(self._ids, logs, self._slots, self._clocks)
             self._most_ids = 2 * len(self._ids) + 16
         self.ticks = self.ticks and renewed_ticks(self.ticks, logs)
-        before, ids = self._clocks_at_cut, self._ids.values
-        running = zip(self._codes.tolist(), self._now.tolist(), strict=True)
+        return parts
+
+    def _rollout(self, parts: list[ActorLog]) -> Rollout:
+        before, ids, alone = self._clocks_at_cut, self._ids.values, self.envs.single_agent
+        running = zip(self._codes.tolist(), self._now.tolist())  # noqa: B905 (a keyword is slow)
         self._clocks_at_cut = after = {ids[code]: now for code, now in running if now >= 0}
-        events = self._env_steps, self.results, self._uncredited
+        rollout = Rollout(
+            parts, self._env_steps, self.results, self._uncredited, before, after, alone
+        )
         self._env_steps, self.results, self._uncredited = 0, Results(), []
-        return Rollout(parts, *events, before, after, self.envs.single_agent)
+        return rollout
 
     def restart(self, count: int) -> None:
         """Drop the running episodes, and number the next as if each environment had had `count`."""
-        self._running, self._begun = False, [count] * self.size
+        self._running, self._begun[:] = False, count
 
     def close(self) -> None:
         self._running = False

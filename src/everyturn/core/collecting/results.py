@@ -23,11 +23,11 @@ class AgentsWithoutSlot:
 
 
 class Ended(NamedTuple):
-    """N episodes that ended at one tick, out of `num_envs`."""
+    """N episodes that ended, out of `num_envs`."""
 
     episodes: Array  # [N] of `rules.EPISODE`
     slots: Array  # [N, A] of `rules.SLOT`
-    without_slot: Mapping[int, AgentsWithoutSlot]  # by environment
+    without_slot: Mapping[int, AgentsWithoutSlot]  # by the `order` of their episodes
     ids: Ids
     actors: Mapping[int, str]  # by writer
     num_envs: int
@@ -36,7 +36,7 @@ class Ended(NamedTuple):
     def result(self, index: int) -> EpisodeResult:
         now, order, _, code, *_, terminated = self.episodes.item(index)
         env, count = divmod(order, 1 << 32)
-        others, ids = self.without_slot.get(env) or AgentsWithoutSlot(), self.ids.values
+        others, ids = self.without_slot.get(order) or AgentsWithoutSlot(), self.ids.values
         returns, played = dict(others.returns), list(others.played)
         for _, total, _, rank, _, agent, writer, *_ in self.slots[index].tolist():
             if writer:

@@ -1,11 +1,12 @@
 """The connector behind the setting `observe_id`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from everyturn.core.connectors.base import Connector
 from everyturn.core.experience.batch import Arrays
+from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
 
 AGENT_ONE_HOT, AGENT_INDEX = "agent_one_hot", "agent_index"
@@ -33,17 +34,20 @@ class ObserveId(Connector):
         self._reprs = {repr(x): i for x, i in self._places.items() if not isinstance(x, str)}
 
     def __call__(self, batch: Arrays) -> Arrays:
-        if AGENT_ONE_HOT in batch:  # an exported graph takes it as an input
+        if AGENT_ONE_HOT in batch:  # a graph takes it as an input
             if self.compact:
                 batch = dict(batch)
                 batch[AGENT_INDEX] = batch.pop(AGENT_ONE_HOT).argmax(axis=1)
             return batch
-        places = np.array([self._place(agent) for agent in batch["agent_id"]], np.int64)
+        places = self.places_of(batch["agent_id"])
         if self.compact:
             return batch | {AGENT_INDEX: places}
         one_hot = np.zeros((len(places), len(self._places)), np.float32)
         one_hot[np.arange(len(places)), places] = 1
         return batch | {AGENT_ONE_HOT: one_hot}
+
+    def places_of(self, agents: Iterable[Hashable]) -> Array:
+        return np.array([self._place(agent) for agent in agents], np.int64)
 
     def _place(self, agent: Hashable) -> int:
         place = self._places.get(agent if agent in self._places else str(agent))

@@ -11,6 +11,7 @@ class Moments:
     """Of all rows so far, entry by entry. Before the first row, the mean is 0 and `scale` is 1."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
+        self.centre, self.scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
         self.set_state({"count": 0, "mean": np.zeros(shape), "variance": np.ones(shape)})
 
     def update(self, rows: Array) -> None:
@@ -28,5 +29,7 @@ class Moments:
     def set_state(self, state: dict[str, Any]) -> None:
         self.count = state["count"]
         self.mean, self.variance = np.asarray(state["mean"]), np.asarray(state["variance"])
-        self.centre = self.mean.astype(np.float32)
-        self.scale = np.asarray(1 / np.sqrt(self.variance + 1e-8), np.float32)
+        if self.centre.shape != self.mean.shape:
+            self.centre, self.scale = np.zeros((2, *self.mean.shape), np.float32)
+        # In place, since compiled code reads them where they lie.
+        self.centre[...], self.scale[...] = self.mean, 1 / np.sqrt(self.variance + 1e-8)

@@ -17,7 +17,7 @@ from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
 
 Arrays: TypeAlias = dict[str, Any]
-_NO_TIME = np.zeros(0)
+NO_TIME = np.zeros(0)
 _IDS = ("eps_id", "agent_id")
 
 
@@ -50,7 +50,7 @@ def read_batch(
     discount = float(tick_discount or 0) if by_tick else float(gamma or 0)
     most = np.empty(len(rows), np.int64)
     most[:] = n_step
-    added = log.extras.get(TIME_ADDED, _NO_TIME)
+    added = log.extras.get(TIME_ADDED, NO_TIME)
     integers, floats, flags, durations = spans(
         log.rows, log.payments, added, rows, most, discount, by_tick
     )

@@ -36,8 +36,9 @@ class Ids:
         """[len(other)]: the code here for each code there."""
         latest, codes = self._translated
         if latest is not other or len(codes) < len(other._codes):
-            codes = np.fromiter(map(self.code, other._codes), np.int32, len(other))
-            self._translated = other, codes
+            known = codes if latest is other else codes[:0]
+            new = np.fromiter(map(self.code, other.values[len(known) : len(other)]), np.int32)
+            self._translated = other, (codes := np.concatenate([known, new]))
         return codes
 
     def absorb(self, other: "Ids", codes: Array) -> Array:

@@ -29,6 +29,8 @@ class Log:
     """
 
     actor_states: Sequence[Array] = ()  # see `actor_states.py`
+    lent_steps: Any = None  # its closed steps, while its writer lends it out
+    noise_seed = 0  # see `models/noise.py`; with 0, actions are drawn from a generator
     _carried_payments = 0  # by the latest cut that copied them
 
     def __init__(
@@ -85,6 +87,8 @@ class Log:
 
     def closed(self) -> Array:
         """The steps that this log delivers."""
+        if self.lent_steps is not None:
+            return self.lent_steps
         return (self.status[: self.size] == rules.CLOSED).nonzero()[0]
 
     def sort_keys(self, rows: Array) -> Array:
@@ -139,13 +143,14 @@ class Log:
         if delayed := source.payments.item(0)[0]:
             self.reserve(0, delayed)
         codes = _SAME_CODES if self.ids is source.ids else self.ids.translation(source.ids)
-        targets = places[rows]
-        _paste(source.rows, source.payments, rows, places, codes, self.rows, self.payments)
+        targets = _paste(
+            source.rows, source.payments, rows, places, codes, self.rows, self.payments
+        )
         if source.ticks and source.ticks is not self.ticks:
             self.ticks = self.ticks or TickTable(source.ticks.state.shape[1])
             joint = self.rows["joint"]
             joint[targets] = self.ticks.absorb(source.ticks, joint[targets])
-        for mine, theirs in zip(self.obs + self.actions, source.obs + source.actions, strict=True):
+        for mine, theirs in zip(self.obs + self.actions, source.obs + source.actions):  # noqa: B905
             mine[targets] = theirs.take(rows, axis=0)
         for name, column in source.extras.items():
             self.write_extra(name, targets, column.take(rows, axis=0))
@@ -182,7 +187,7 @@ class Log:
     def sharing(self) -> "Log":
         """A log with the same arrays, whose columns can be replaced without changing this one."""
         other = object.__new__(Log)
-        other.__dict__ = {**self.__dict__, "extras": dict(self.extras)}
+        other.__dict__ = {**self.__dict__, "extras": dict(self.extras), "lent_steps": None}
         return other
 
     def delivering(self, steps: Array) -> "Log":
@@ -350,7 +355,8 @@ def _paste(
     codes: Array,
     new_rows: Array,
     new_payments: Array,
-) -> None:
+) -> Array:
+    """Returns the places of the `chosen` rows."""
     for row in chosen:
         new_rows[places[row]] = rows[row]
         new = new_rows[places[row]]
@@ -368,3 +374,4 @@ def _paste(
                 new_payments[place] = payments[entry]
                 new_payments[place].earlier = place - 1 if back < count - 1 else 0
                 entry = payments[entry].earlier
+    return places[chosen]

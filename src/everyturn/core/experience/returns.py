@@ -56,30 +56,22 @@ def spans(
     """
     count = len(firsts)
     integers, flags = np.empty((5, count), np.int64), np.empty((2, count), np.bool_)
-    floats, later, durations = np.empty((2, count), np.float32), np.zeros(count), np.zeros(count)
-    lengths, following = np.zeros(count, np.int64), integers[0]
+    sums, following = _no_steps(count), integers[0]
     following[:] = firsts
     for done in range(len(rows)):  # outermost, so that the processor fetches many rows at once
         going_on = False
         for i in range(count):
-            if done >= most[i]:
-                continue
             step = rows[following[i]]
-            if done and step.status != CLOSED:
+            if done >= most[i] or (done and step.status != CLOSED):
                 continue
-            reward, entry = step.rewards, step.payment
+            reward, entry, after = step.rewards, step.payment, rows[step.next]
             while by_tick and entry:
                 reward += payments[entry].amount * (gamma ** payments[entry].delay - 1)
                 entry = payments[entry].earlier
-            if not done:
-                floats[0, i] = reward
-            elif by_tick:
-                later[i] += reward * gamma ** (durations[i] + step.tick - rows[firsts[i]].tick)
-            else:
-                later[i] += reward * gamma**done
-            if len(time_added):
-                durations[i] += time_added[following[i]]
-            following[i], lengths[i], going_on = step.next, done + 1, True
+            duration = after.tick - step.tick + (time_added[following[i]] if len(time_added) else 0)
+            discount = 0 if after.status == TERMINATED else gamma**duration if by_tick else gamma
+            _extend(sums, i, reward, discount, duration)
+            following[i], going_on = step.next, done + 1 < most[i] or going_on
         if not going_on:
             break
     for i in range(count):
@@ -87,27 +79,29 @@ def spans(
         integers[1, i], integers[2, i] = last.tick - first.tick, first.t
         integers[3, i], integers[4, i] = first.episode, first.agent
         flags[0, i], flags[1, i] = last.status == TERMINATED, last.status == TRUNCATED
-        floats[0, i] += later[i]
-        durations[i] += integers[1, i]
-        floats[1, i] = (
-            0 if flags[0, i] else gamma ** durations[i] if by_tick else gamma ** lengths[i]
-        )
-    return integers, floats, flags, durations
-
-
-def discounted_sums(values: Array, factors: Array) -> Array:
-    """Solve `sums[i] = values[i] + factors[i] * sums[i + 1]`, all of shape [N].
-
-    A factor of 0 ends a chain.
-    """
-    if values.shape != factors.shape:
-        raise ValueError(f"Values of shape {values.shape} got factors of shape {factors.shape}.")
-    return _summed_backwards(values.astype(np.float64), factors.astype(np.float64))
+    return integers, sums[:2].astype(np.float32), flags, sums[2]
 
 
 @kernel
-def _summed_backwards(sums: Array, factors: Array) -> Array:
-    for i in range(len(sums) - 2, -1, -1):
-        if factors[i]:
-            sums[i] += factors[i] * sums[i + 1]
+def added_up(steps: Array, firsts: Array, lasts: Array) -> Array:
+    """The reward, discount and duration [3, N] of each run of the `steps` [3, M] that have them."""
+    sums = _no_steps(len(firsts))
+    for i in range(len(firsts)):
+        for j in range(firsts[i], lasts[i] + 1):
+            _extend(sums, i, steps[0, j], steps[1, j], steps[2, j])
     return sums
+
+
+@kernel
+def _no_steps(count: int) -> Array:
+    sums = np.zeros((3, count))
+    sums[1] = 1
+    return sums
+
+
+@kernel
+def _extend(sums: Array, i: int, reward: float, discount: float, duration: float) -> None:
+    """Make the i-th n-step row one step longer."""
+    sums[0, i] += sums[1, i] * reward
+    sums[1, i] *= discount
+    sums[2, i] += duration

@@ -106,6 +106,8 @@ class Algorithm(Settings):
     # True declares that the loss reads only its arguments and settings, so that it may be compiled
     # by default. A subclass does not inherit the declaration.
     pure_loss: ClassVar[bool] = False
+    # The same for the actor and the network. A subclass that overrides neither inherits it.
+    pure_actor: ClassVar[bool] = True
 
     lr: Schedule = 1e-3
     """The learning rate."""
@@ -217,6 +219,11 @@ class Algorithm(Settings):
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
         """Return extra metrics to log, besides `lr` and those of `loss` and `prepare`."""
         return {}
+
+    def _has_pure_actor(self) -> bool:
+        concerned = {"pure_actor", "actor", "network"}
+        nearest = next(vars(each) for each in type(self).__mro__ if concerned & vars(each).keys())
+        return bool(nearest.get("pure_actor"))
 
     def _prepares(self) -> bool:
         return type(self).prepare is not Algorithm.prepare

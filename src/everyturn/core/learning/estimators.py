@@ -7,10 +7,16 @@ the same agent's next step. Where it is false, and in the last row, an estimate 
 `new_values`.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
+from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
+from everyturn.kernels import kernel
+
+_PLAIN = (torch.float32, torch.float64, torch.bool)
 
 
 def gae(
@@ -22,6 +28,9 @@ def gae(
     lam: float,
 ) -> Tensor:
     """Generalised advantage estimates: A[i] = td_error[i] + lam * discounts[i] * A[i + 1]."""
+    columns = rewards, values, new_values, discounts, continues
+    if _are_plain(columns) and not isinstance(lam, Tensor):
+        return torch.from_numpy(_advantages(*map(Tensor.numpy, columns), float(lam)))
     traces = lam * discounts * _linked(continues, rewards, values, new_values, discounts)
     return _summed(rewards + discounts * new_values - values, traces).to(values.dtype)
 
@@ -92,3 +101,24 @@ def _summed(values: Tensor, factors: Tensor) -> Tensor:
         sums = torch.addcmul(sums, factors, sums.roll(-reach, 0))
         factors, reach = factors * factors.roll(-reach, 0), 2 * reach
     return sums
+
+
+def _are_plain(columns: tuple[Tensor, ...]) -> bool:
+    """Whether they are vectors of one length on the CPU, and no gradient or graph is wanted."""
+    if has_torch_function(columns) or {*map(type, columns)} != {Tensor}:
+        return False
+    kinds = {(x.shape, x.is_cpu and not x.requires_grad and x.dtype in _PLAIN) for x in columns}
+    return kinds == {((columns[0].numel(),), True)}
+
+
+@kernel
+def _advantages(
+    rewards: Array, values: Array, new_values: Array, discounts: Array, linked: Array, lam: float
+) -> Array:
+    """`gae`, in one pass."""
+    advantages, later = np.empty_like(values), 0.0
+    for i in range(len(values) - 1, -1, -1):
+        later = lam * later if linked[i] else 0.0
+        later = rewards[i] + discounts[i] * (new_values[i] + later) - values[i]
+        advantages[i] = later
+    return advantages

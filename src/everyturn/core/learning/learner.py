@@ -41,6 +41,20 @@ class Round(NamedTuple):
     goal: int = 0  # the step at which that call ends
 
 
+class Waiting(NamedTuple):
+    """Of rounds that were too short for a policy, since another one learns more often."""
+
+    logs: list[Log]
+    new_steps: int
+    ticks: int
+
+    def joined(self, logs: list[Log], now: Round) -> tuple[list[Log], int, int]:
+        return self.logs + logs, self.new_steps + now.new_steps, self.ticks + now.ticks
+
+
+_NOTHING_WAITS = Waiting([], 0, 0)
+
+
 class Learner:
     """Improves one policy by its algorithm. `env()` gives a copy of the environment.
 
@@ -68,8 +82,7 @@ class Learner:
         self.batcher = Batcher(policy, data, seed, peers, self.updaters, env, members)
         self.sampler, self._infos = data._started(self.batcher), info_columns(data.columns)
         self._unfinished = Unfinished()
-        self._waiting: list[Log] = []  # rounds are shorter where another policy learns more often
-        self._waited = Round(0, 0, 0, False)
+        self._waiting = _NOTHING_WAITS
 
     @property
     def env_steps(self) -> int:
@@ -98,17 +111,16 @@ class Learner:
         if self.sampler.whole_episodes:
             ended = {x.eps_id for each in rollouts for x in each._results}
             logs = self._unfinished.finish(logs, ended)
-        logs, (_, new_steps, ticks, *_) = self._waiting + logs, self._waited
-        new_steps, ticks = new_steps + now.new_steps, ticks + now.ticks
+        logs, new_steps, ticks = self._waiting.joined(logs, now)
         if ticks < self.sampler.steps and not now.last:
-            self._waiting, self._waited = logs, Round(0, new_steps, ticks, False)
+            self._waiting = Waiting(logs, new_steps, ticks)
             return False
-        self._waiting, self._waited = [], Round(0, 0, 0, False)
-        unfinished = self._unfinished.steps
+        self._waiting, unfinished = _NOTHING_WAITS, self._unfinished.steps
         self.sampler.add(NewSteps(logs, self.batcher, now.env_steps, new_steps, unfinished))
         return True
 
     def run_loop(self, updater: Updater, batches: Batches) -> None:
+        updater.compile_if_due()
         before, seed = updater.updates, functools.partial(_seed_at, self._seed, self.env_steps)
         Step(updater, self.policy.scheduled, self.peers, seed)._run(
             updater.weights.network, batches
@@ -151,10 +163,10 @@ class Learner:
 
     def held(self) -> tuple[Any, ...]:
         """What it keeps between rounds, and no file stores."""
-        return copy.copy(self._unfinished), self._waiting, self._waited, self.sampler._held()
+        return copy.copy(self._unfinished), self._waiting, self.sampler._held()
 
     def hold(self, held: tuple[Any, ...]) -> None:
-        unfinished, self._waiting, self._waited, of_sampler = held
+        unfinished, self._waiting, of_sampler = held
         self._unfinished = copy.copy(unfinished)
         self.sampler._hold(of_sampler)
 

@@ -42,8 +42,8 @@ class Stepper:
     kind: str
     state: list[Tensor]
 
-    def numbers(self, lr: float, scale: float) -> dict[str, float]:
-        """What the next step needs to know. `scale` is `lr` over the peak of its schedule."""
+    def numbers(self, lr: float, scale: float, ahead: int) -> dict[str, float]:
+        """What the step after `ahead` more needs to know. `scale` is `lr` over its peak."""
         return {}
 
     def step(
@@ -77,8 +77,8 @@ class AdamStepper(Stepper):
         vectors = 2 + any(map(is_coarse, parts))  # the two moments, and any remainders
         self.state = [parts[0].new_zeros(size, dtype=working_dtype(parts)) for _ in range(vectors)]
 
-    def numbers(self, lr: float, scale: float) -> dict[str, float]:
-        adam, steps = self._adam, self._steps + 1
+    def numbers(self, lr: float, scale: float, ahead: int) -> dict[str, float]:
+        adam, steps = self._adam, self._steps + ahead + 1
         lr, bias = lr if adam.lr is None else adam.lr * scale, math.sqrt(1 - adam.betas[1] ** steps)
         return {
             self._rate: lr * bias / (1 - adam.betas[0] ** steps),

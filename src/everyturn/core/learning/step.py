@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.core.learning.updater import Result, Updater
+from everyturn.core.learning.updater import Result, Task, Updater
 from everyturn.core.models.batches import Batch, MethodError
 from everyturn.core.samplers.base import Batches
 from everyturn.core.samplers.peers import Peers
+from everyturn.core.samplers.runs import BatchRun, Pass
 from everyturn.errors import UsageError, suggest
 
 
@@ -54,21 +55,49 @@ class Step:
         parameters change. With `limits={"kl": 0.05}`, it stops after the first batch whose metric
         `kl` is above 0.05, and returns False. Otherwise `report=False` skips the metrics.
         """
-        updater, task = self._updater, self._updater.task_of(loss, optimizer)
-        for each in [batch] if isinstance(batch, Mapping) else batch:
-            rows = each if isinstance(each, Batch) else _as_batch(each)
-            if rows._gradient_weight and "weights" not in rows:
-                rows = rows | {"weights": rows.row_weights()}
-            reporting = report or bool(limits or rows._on_errors)
-            result = updater.step(rows, self.scheduled, reporting, rows._gradient_weight, task)
-            self._latest = (result, rows._gradient_weight) if reporting else None
-            self._stepped |= rows._gradient_weight > 0
-            if rows._on_errors and len(result.tensors) > 1:  # the learner reports divergence
-                rows._on_errors(np.nan_to_num(result.tensors[1].cpu().numpy()))
-                self._answered = True
-            if limits and self._is_over(limits):
+        task = self._updater.task_of(loss, optimizer)
+        batch = batch._one_pass() if isinstance(batch, Batches) else batch
+        pieces: Any = batch.pieces() if isinstance(batch, Pass) else batch
+        for piece in [batch] if isinstance(batch, Mapping) else pieces:
+            take: Any = self._take_run if type(piece) is BatchRun else self._take_batch
+            if not take(piece, task, limits or {}, report):
                 return False
         return True
+
+    def _take_batch(
+        self, batch: Any, task: Task, limits: Mapping[str, float], report: bool
+    ) -> bool:
+        rows = batch if isinstance(batch, Batch) else _as_batch(batch)
+        if rows._gradient_weight and "weights" not in rows:
+            rows = rows | {"weights": rows.row_weights()}
+        reporting = report or bool(limits or rows._on_errors)
+        result = self._updater.step(rows, self.scheduled, reporting, rows._gradient_weight, task)
+        self._note(result, reporting, rows._gradient_weight, rows._on_errors)
+        return not (limits and self._is_over(limits))
+
+    def _take_run(
+        self, run: BatchRun, task: Task, limits: Mapping[str, float], report: bool
+    ) -> bool:
+        """As many batches at a time as the updater can take."""
+        done, reporting = 0, report or bool(limits or run.on_errors)
+        while done < len(run.counts):
+            results = self._updater.steps(run, done, self.scheduled, reporting, task, limits)
+            if results:
+                done += len(results)
+                self._note(results[-1], reporting, run.counts[done - 1], run.on_errors)
+                within = not (limits and self._is_over(limits))
+            else:
+                within, done = self._take_batch(run.batch(done), task, limits, report), done + 1
+            if not within:
+                return False
+        return True
+
+    def _note(self, result: Result, reported: bool, weight: int, on_errors: Any) -> None:
+        self._latest = (result, weight) if reported else None
+        self._stepped |= weight > 0
+        if on_errors and len(result.tensors) > 1:  # the learner reports divergence
+            on_errors(np.nan_to_num(result.tensors[1].cpu().numpy()))
+            self._answered = True
 
     def metric(self, name: str) -> float:
         """Return a metric of the latest update's loss, as its mean over all learners."""

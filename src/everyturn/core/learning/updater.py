@@ -1,14 +1,17 @@
 """One update: loss, gradient, clipping, optimizers and target, as a pure function of tensors."""
 
+from __future__ import annotations
+
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from everyturn.core import seams
 from everyturn.core.learning.algorithm import Algorithm, Loss, PeriodicCopy, Polyak, Update
 from everyturn.core.learning.optimizers import (
     Adam,
@@ -31,13 +34,14 @@ from everyturn.core.models.encoders import CustomEncoder, Encoder, LeafEncoder
 from everyturn.core.models.layers import MLP, PopArt
 from everyturn.core.models.modules import Structure, copy_of, hooked, load_weights, weights_of
 from everyturn.core.samplers.peers import ALONE, Peers
+from everyturn.core.samplers.runs import BatchRun
 from everyturn.errors import UsageError, suggest
 
 
 class Result(NamedTuple):
     """Of one update. All but the tensors is the same each time that one graph runs."""
 
-    tensors: list[Tensor]  # if it reports: the total and the metrics [1 + M], and any priorities
+    tensors: list[Any]  # if it reports: the total and the metrics [1 + M], and any priorities
     metrics: tuple[str, ...]
     reached: list[bool]  # for each parameter, whether the loss depends on it
 
@@ -93,7 +97,9 @@ class Updater:
         self._whole = all(isinstance(each.stepper, AdamStepper) for each in self._groups)
         self.updates, self._dtype = 0, working_dtype(self.weights.parts)
         self.prioritized = False  # if so, the rows' weights add up to less than 1
-        self.graph: Callable[[dict[str, Any], dict[str, float]], Result] | None = None
+        self.graph: seams.Graphs | None = None
+        # What makes the graph, and how many updates must come before that.
+        self.planned_graph: tuple[Callable[[], seams.Graphs | None], int] | None = None
         self.task = self.task_of(algorithm.loss, None)  # of the latest update
         self._recent: dict[str, deque[Result]] = defaultdict(lambda: deque(maxlen=16))  # by metric
         self._latest: Result | None = None  # that reported
@@ -168,6 +174,11 @@ class Updater:
         name = next(name for name, part in self.weights.network.named_modules() if part is network)
         return self.target.network.get_submodule(name)
 
+    def compile_if_due(self) -> None:
+        """Between two rounds, since a graph's batches are padded."""
+        if self.planned_graph and self.updates >= self.planned_graph[1]:
+            self.graph, self.planned_graph = self.planned_graph[0](), None
+
     def step(
         self,
         batch: dict[str, Any],
@@ -197,10 +208,51 @@ class Updater:
             if not self._modeless:
                 network.eval()
         if reporting and rows:
-            for name in result.metrics:
-                self._recent[name].append(result)
-            self._latest = result
+            self._keep([result])
         return result
+
+    def steps(
+        self,
+        run: BatchRun,
+        first: int,
+        scheduled: Mapping[str, float],
+        reporting: bool,
+        task: Task,
+        limits: Mapping[str, float],
+    ) -> list[Result]:
+        """Updates on some batches of a run, from the `first` on, in one call of their graph.
+
+        It stops after one that is over `limits`. It makes none where `step` must make the next.
+        """
+        if not (self.graph and self._whole and self._peers.size == 1) or self.structure.changed():
+            return []
+        self.task = task
+        if not (graph := self.graph.for_run(run, now := self._begin(scheduled, True), limits)):
+            return []
+        numbers, lr = [now], scheduled["lr"]
+        if (left := len(run.counts) - first) > 1:
+            moving = [x.stepper for x in self._groups if True in graph.reached[x.parts]]
+            numbers += [self._numbers(scheduled, x, moving) for x in range(1, self._alike(left))]
+        results = self.graph.run(graph, run, first, numbers, limits)
+        self._finish(graph.reached, lr, len(results))
+        if reporting:
+            self._keep(results)
+        return results
+
+    def _alike(self, most: int) -> int:
+        """How many of the next updates have one graph, and nothing to be done between them."""
+        if self._polyak and self.weights.buffer_slots:
+            return 1
+        if isinstance(self._following, PeriodicCopy):
+            most = min(most, self._following.every - self.updates % self._following.every)
+        for period in (period for period in self.context._periods if period > 1):
+            most = min(most, -(self.updates + 1) % period or 1)
+        return most
+
+    def _keep(self, results: list[Result]) -> None:
+        self._latest = results[-1]
+        for name in self._latest.metrics:
+            self._recent[name].extend(results)
 
     def reported(self) -> dict[str, list[float]]:
         """Each metric in the last 16 updates that reported it."""
@@ -219,18 +271,7 @@ class Updater:
     def _step(
         self, batch: dict[str, Any], scheduled: Mapping[str, float], reporting: bool, rows: int
     ) -> Result:
-        self.weights.rebind()
-        self._share_units()
-        if isinstance(self._following, PeriodicCopy) and not self.updates % self._following.every:
-            self._copy_to_target()
-        self.context._number, self.context.reporting = (
-            self.updates + 1,
-            reporting or bool(self.graph),
-        )
-        lr, numbers = scheduled["lr"], dict(scheduled)
-        scale = lr / self._peak if self._peak else 1.0
-        for group in self._groups:
-            numbers |= group.stepper.numbers(lr, scale)
+        numbers = self._begin(scheduled, reporting or bool(self.graph))
         if not rows:
             nothing = torch.zeros_like(torch.cat(self.weights.blocks), dtype=self._dtype)
             result = Result([nothing], (), [False] * len(self.weights.parts))
@@ -240,20 +281,43 @@ class Updater:
             result = self.update(self.tensors, self.weights.parts, batch, numbers)
         if self._peers.size > 1:
             result = self._descend_together(result, rows, numbers)
-        if True not in result.reached:  # no learner had a row
-            return result
-        self.updates += 1
+        if True in result.reached:  # or else no learner had a row
+            self._finish(result.reached, scheduled["lr"], 1)
+        return result
+
+    def _begin(self, scheduled: Mapping[str, float], reporting: bool) -> dict[str, float]:
+        """Get ready for the next update, and return its numbers. A second call changes nothing."""
+        self.weights.rebind()
+        self._share_units()
+        if isinstance(self._following, PeriodicCopy) and not self.updates % self._following.every:
+            self._copy_to_target()
+        self.context._number, self.context.reporting = self.updates + 1, reporting
+        return self._numbers(scheduled, 0, ())
+
+    def _numbers(
+        self, scheduled: Mapping[str, float], ahead: int, moving: Collection[Stepper]
+    ) -> dict[str, float]:
+        """Of the update that follows `ahead` others, in which the `moving` optimizers stepped."""
+        lr, numbers = scheduled["lr"], dict(scheduled)
+        scale = lr / self._peak if self._peak else 1.0
         for group in self._groups:
-            if True in (reached := result.reached[group.parts]):
-                group.stepper.finish(reached, scale)
+            numbers |= group.stepper.numbers(lr, scale, ahead * (group.stepper in moving))
+        return numbers
+
+    def _finish(self, reached: list[bool], lr: float, count: int) -> None:
+        """What follows `count` updates, outside of their graph."""
+        self.updates += count
+        for group in self._groups:
+            if True in (own := reached[group.parts]):
+                for _ in range(count):
+                    group.stepper.finish(own, lr / self._peak if self._peak else 1.0)
         if not self._whole:
             self.weights.rebind()
         if self.target and self._polyak and not self.updates % self._polyak.every:
             if not self._whole:
                 self._move_target(self.tensors, self._polyak.tau)
-            if self._polyak.tau:
+            if self._polyak.tau and self.weights.buffer_slots:
                 self.target.copy_buffers(self.weights)
-        return result
 
     def settle_target(self) -> None:
         """Take account of what `prepare` did to the networks."""

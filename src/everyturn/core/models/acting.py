@@ -39,6 +39,7 @@ class Inference:
     """Runs a network on what some agents have seen, from arrays to arrays."""
 
     tracing = False  # whether the arrays are stand-ins, which have no values
+    in_numpy = True  # whether a plain MLP may run there
 
     def __init__(
         self, algorithm: Any, network: nn.Module, encoder: Encoder, actions: ActionCode
@@ -72,7 +73,7 @@ class Inference:
 
     def outputs(self, seen: Any) -> tuple[Array, Array | None]:
         """What the network gives for one step of N agents, and their next state."""
-        head = None if self.tracing else sole_mlp(self.network)
+        head = sole_mlp(self.network) if self.in_numpy else None
         if head and (found := head.in_numpy(self.encoder.inputs(seen)["flat"])) is not None:
             return found, None
         with torch.no_grad():
@@ -112,6 +113,7 @@ class Decision:
         self._inference, self._seen, self._rows, self.mask = inference, seen, rows, seen.get(MASK)
         self.rng: np.random.Generator = rng
         self.explore, self.scheduled = explore, scheduled
+        self._noise = rng  # for the methods below
 
     def __len__(self) -> int:
         return self._rows
@@ -143,7 +145,7 @@ class Decision:
 
         If `explore` is false, return its mode. With `squash`, Box entries go through tanh.
         """
-        inference, rng = self._inference, self.rng if self.explore else None
+        inference, rng = self._inference, self._noise if self.explore else None
         code, chosen, log_prob = inference.actions, {}, None
         if outputs.shape != (self._rows, code.logits + code.continuous):
             raise self._misshapen("gave sample outputs", outputs, code.logits + code.continuous)
@@ -152,7 +154,7 @@ class Decision:
                 raise MethodError(
                     "must sample from decision.outputs itself, for dependent actions."
                 )
-            drawn, joint = seams.draw_in_stages(inference.network, self.batch, rng)
+            drawn, joint = seams.draw_in_stages(inference.network, self.batch, rng and self.rng)
             chosen = {name: inference.array(each) for name, each in drawn.items()}
             return self._as_drawn(chosen, None if inference.tracing else inference.array(joint))
         if code.logits:
@@ -186,12 +188,13 @@ class Decision:
         best, self._values = code.by_choice(values, mask).argmax(axis=2), values
         if not self.explore:
             return self._as_drawn({DISCRETE: best}, None)
+        epsilon = min(epsilon, 1.0) if type(epsilon) is float else np.minimum(epsilon, 1.0)
         share = epsilon / (code.logits if mask is None else mask.sum(axis=1))
-        chances = self.rng.random(self._rows)
-        if min(chances.tolist()) >= epsilon:
+        chances = self._noise.random(self._rows)
+        if type(chances) is np.ndarray and min(chances.tolist()) >= epsilon:  # nobody strays
             chances[:] = np.log(share + 1 - epsilon)
             return self._as_drawn({DISCRETE: best}, chances)
-        drawn = code.by_choice(self.rng.random(values.shape), mask).argmax(axis=2)
+        drawn = code.by_choice(self._noise.random(values.shape), mask).argmax(axis=2)
         drawn = np.where(chances[:, None] < epsilon, drawn, best)
         return self._as_drawn(
             {DISCRETE: drawn}, np.log(share + (1 - epsilon) * (drawn == best)[:, 0])
@@ -204,11 +207,11 @@ class Decision:
             raise MethodError("called uniform, which does not obey a mask that depends on a part.")
         log_prob = np.full(self._rows, -code.continuous * np.log(2))
         if code.logits:
-            logits = code.by_choice(np.zeros((self._rows, code.logits)), self.mask)
-            chosen[DISCRETE], chance = draw_discrete(logits, self.rng)
-            log_prob += chance
+            logits = code.by_choice(np.zeros((self._rows, code.logits), np.float32), self.mask)
+            chosen[DISCRETE], chance = draw_discrete(logits, self._noise)
+            log_prob = log_prob + chance
         if code.continuous:
-            chosen[CONTINUOUS] = self.rng.uniform(-1, 1, (self._rows, code.continuous))
+            chosen[CONTINUOUS] = self._noise.uniform(-1, 1, (self._rows, code.continuous))
         return self._as_drawn(chosen, log_prob)
 
     def _as_drawn(self, chosen: Chosen, log_prob: Array | None) -> Chosen:

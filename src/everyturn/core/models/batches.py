@@ -160,6 +160,7 @@ class Steps(Batch, WithTarget):
     _rows: Tensor  # 0 to N - 1
     _piece: int  # how many rows `map` takes at once
     _spread: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]  # over the learners
+    _compiled: Callable[[Any, Batch, Tensor], Tensor | None]  # does the work of `map` if it can
 
     def __getitem__(self, name: str) -> Any:
         column = super().__getitem__(name)
@@ -171,7 +172,8 @@ class Steps(Batch, WithTarget):
     def map(self, function: Callable[[Batch], Tensor]) -> Tensor:
         """Return `function(batch)` for all rows, in chunks that need no more memory than an update.
 
-        With several learners, each computes a share of the rows.
+        With several learners, each computes a share of the rows. A method of the network is
+        compiled when the loss is, if it reads only what the agents have seen.
         """
         return self._map(function, self._rows)
 
@@ -180,16 +182,21 @@ class Steps(Batch, WithTarget):
 
         This costs about one forward pass. The second result is 0 after termination.
         """
-        now, continues = self.map(function), self["continues"]
-        later = now.roll(-1, 0)
-        later[~continues] = 0
-        has_future = ~self["terminateds"] | (self["discounts"] != 0)  # a connector may give one
-        if len(ends := (~continues & has_future).nonzero()[:, 0]):
+        now, lasts = self.map(function), np.flatnonzero(~self["continues"].numpy(force=True))
+        # A connector may give a terminated step a future.
+        ended, discounts = (self[x].numpy(force=True)[lasts] for x in ("terminateds", "discounts"))
+        has_future, later = ~ended | (discounts != 0), now.roll(-1, 0)
+        ends, without = as_tensors((lasts[has_future], lasts[~has_future]), now.device)
+        if len(without):
+            later[without] = 0
+        if len(ends):
             later[ends] = self.next._map(function, ends)
         return now, later
 
     def _map(self, function: Callable[[Batch], Tensor], rows: Tensor) -> Tensor:
         def in_pieces(own: Tensor) -> Tensor:
+            if (compiled := self._compiled(function, self, own)) is not None:
+                return compiled
             if len(own) <= self._piece:
                 return function(Batch(rows_of(self, own)))
             # Results that stayed alive among the pieces' large temporaries would fragment the heap.

@@ -101,24 +101,25 @@ def squashed_normal(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
 
 def log_sum_exp(logits: Array) -> Array:
     """[N, n] to [N]."""
-    if logits.size <= 256:  # one call, which is slow per entry
+    if type(logits) is np.ndarray and logits.size <= 256:  # one call, which is slow per entry
         return np.logaddexp.reduce(logits, 1)
     highest = logits.max(1)
     return highest + np.log(np.exp(logits - highest[:, None]).sum(1))
 
 
-def draw_discrete(logits: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
+def draw_discrete(logits: Array, rng: Any) -> tuple[Array, Array]:
     """Indices [N, K] from logits [N, K, widest], and log-probabilities [N]. Greedy without rng."""
     flat, choices = logits.reshape(-1, logits.shape[2]), logits.shape[1]
     drawn = (flat if rng is None else flat + rng.gumbel(size=flat.shape)).argmax(1)
-    log_prob = flat[np.arange(len(flat)), drawn] - log_sum_exp(flat)
+    if type(drawn) is np.ndarray:  # the same, but quicker
+        log_prob = flat[np.arange(len(flat)), drawn] - log_sum_exp(flat)
+    else:
+        log_prob = np.take_along_axis(flat, drawn[:, None], 1)[:, 0] - log_sum_exp(flat)
     log_prob = log_prob if choices == 1 else log_prob.reshape(-1, choices).sum(1)
     return drawn.reshape(-1, choices), log_prob
 
 
-def draw_normal(
-    mean: Array, log_std: Array, rng: np.random.Generator | None
-) -> tuple[Array, Array]:
+def draw_normal(mean: Array, log_std: Array, rng: Any) -> tuple[Array, Array]:
     """Normal draws [N, D], and their log-density [N]. The mean without rng."""
     noise = np.zeros_like(mean) if rng is None else rng.standard_normal(mean.shape, np.float32)
     return mean + np.exp(log_std) * noise, normal_log_prob(noise, log_std)

@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Mapping
-from itertools import chain
-from operator import attrgetter, is_, methodcaller
+from itertools import chain, repeat
+from operator import attrgetter, is_
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -15,8 +15,8 @@ from everyturn.core.spaces.layout import Array
 
 _Module = TypeVar("_Module", bound=nn.Module)
 GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
-_TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
-_OWN_FORWARD = methodcaller("get", "forward")
+_TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+_FORWARDS = repeat("forward")
 _HOW_IT_LEARNS = attrgetter("requires_grad", "_backward_hooks")
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
@@ -103,23 +103,28 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     module.load_state_dict(tensors)
 
 
+def outline_of(network: nn.Module) -> list[Any]:
+    """The class and the names of the attributes of each part."""
+    return [(type(each), *vars(each)) for each in network.modules()]
+
+
 class Structure:
-    """The parts, parameters and hooks of a network, as they are now."""
+    """The parts, parameters and hooks of a network, as they are now. It is asked at each update."""
 
     def __init__(self, network: nn.Module) -> None:
-        modules = list(network.modules())
-        tables = [*GLOBAL_HOOKS, *(vars(each)[name] for each in modules for name in _TABLES)]
-        self._tables, self._attributes = [x.values() for x in tables], [*map(vars, modules)]
-        self._parameters = list(network.parameters())
-        self._held = [*chain(*self._tables)]  # so that no other object gets one of their ids
+        self._attributes = [vars(each) for each in network.modules()]
+        self._tables = [*GLOBAL_HOOKS, *(x[name] for x in self._attributes for name in _TABLES)]
+        self._copies = [*map(dict, self._tables)]
+        self._views = [x["_parameters"].values() for x in self._attributes]
+        self._parameters = list(network.parameters())  # also so that nothing else gets their ids
         self._marks = self._now()
 
     def changed(self) -> bool:
-        return self._now() != self._marks
+        return self._tables != self._copies or self._now() != self._marks
 
     def _now(self) -> list[Any]:
         return [
-            *map(id, chain(*self._tables)),
-            *map(_OWN_FORWARD, self._attributes),
+            *map(id, chain(*self._views)),
+            *map(dict.get, self._attributes, _FORWARDS),
             *map(_HOW_IT_LEARNS, self._parameters),
         ]

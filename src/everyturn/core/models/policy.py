@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,8 +41,9 @@ from everyturn.core.models.actions import ActionCode
 from everyturn.core.models.batches import CPU
 from everyturn.core.models.encoders import CustomEncoder, Encoder, LeafEncoder
 from everyturn.core.models.layers import BatchHead, ItemReader
-from everyturn.core.models.modules import copy_of, load_weights, weights_of
+from everyturn.core.models.modules import copy_of, hooked, load_weights, outline_of, weights_of
 from everyturn.core.models.networks import Spec, StochasticNetwork
+from everyturn.core.models.noise import Noise
 from everyturn.core.models.seeds import seed_for
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.changing import changing_leaves, check_changing
@@ -149,6 +151,7 @@ class Policy(Actor):
             )
         self.network = (network if own else copy_of(network)).eval()
         self.inference = Inference(algorithm, self.network, self.encoder, self.actions)
+        self._as_built = outline_of(self.network)
 
     def _read_history(self, asked: Any) -> None:
         """What it and its sampler read besides the observation."""
@@ -237,6 +240,18 @@ class Policy(Actor):
         other._simulator = seams.simulator_of(envs)
         return other
 
+    def compiled(self, log: Log, count: int) -> Any:
+        """Only code that is declared pure, and that nobody has altered, is ever frozen."""
+        pipelines, network = self.pipelines, self.network
+        plain = self.algorithm._has_pure_actor() and self.encoder.weightless
+        plain = plain and not (self.remembers or self.identity or self.game or self.actions.staged)
+        plain = plain and all(map(is_shipped, pipelines.env_to_module + pipelines.module_to_env))
+        plain = plain and outline_of(network) == self._as_built and self.inference.device == CPU
+        if plain and log.noise_seed and not any(map(hooked, network.modules())):
+            with suppress(Exception):  # it acts as before, at the same speed
+                return seams.CompiledActor(self, log, count)
+        return None
+
     def search(self, positions: seams.Positions, rng: Any, simulations: int) -> seams.SearchResult:
         return seams.network_search(
             self.inference, self.game, positions, simulations, rng, self.explore
@@ -291,6 +306,8 @@ class Policy(Actor):
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         seen = self.see(log, rows)
         decision = self._decision(log, rows, seen, rng, self.explore)
+        if log.noise_seed:
+            decision._noise = Noise(log.noise_seed, log.rows, rows)
         if self._simulator:
             envs, counts = np.divmod(log.rows["order"][rows], 1 << 32)
             positions = seams.Positions(self._simulator, self._simulator.live(envs))

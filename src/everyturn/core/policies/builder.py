@@ -10,11 +10,13 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 
 from everyturn.core import seams
 from everyturn.core.collecting.actors import Actor, PolicyMapping
-from everyturn.core.collecting.collector import Collector
+from everyturn.core.collecting.shortcuts import QuickCollector
+from everyturn.core.connectors.base import EpisodeConnector
 from everyturn.core.connectors.trial_input import MODEL_VERSION, TrialInput
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.columns import GLOBAL_STATE
@@ -109,18 +111,26 @@ class PolicyBuilder:
     def reads_infos(self) -> bool:
         return any(info_columns(each.columns) for each in self.data.values())
 
-    def collector(self, factory: Callable[[], Any], seed: np.random.SeedSequence) -> Collector:
+    @property
+    def reads_episodes(self) -> bool:
+        connectors = optree.tree_leaves(self.settings.learner)
+        return any(isinstance(each, EpisodeConnector) for each in connectors)
+
+    def collector(self, factory: Callable[[], Any], seed: np.random.SeedSequence) -> QuickCollector:
         settings = self.settings
-        return Collector(
+        return QuickCollector(
             factory,
             self._match,
             settings.num_envs or 1,
             seed,
             late_rewards=settings.late_rewards,
-            keep_infos=self.reads_infos or bool(settings.learner),  # episode objects show them
+            keep_infos=self.reads_infos or self.reads_episodes,  # which show them
             state=self.central,
             processes=settings.processes,
             hooks=settings.hooks,
+            compile=settings.compile,
+            same_mapping=not settings.league,
+            threads=settings.threads or 1,
         )
 
     def _match(self, number: int, rng: np.random.Generator) -> PolicyMapping:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool
 
 from everyturn.core import seams
 from everyturn.core.experience.rules import LATE_REWARDS
@@ -102,4 +102,14 @@ class PolicySettings(Settings):
     hooks: Annotated[tuple[Callable[[Any], Any], ...], BeforeValidator(_hooks)] = ()
     """Functions that compute [your own numbers](monitoring.md#your-own-numbers) for
     `metrics["info"]`. Each takes a finished episode and returns a dict of numbers.
+    """
+    compile: bool | None = None
+    """By default, updates and actors that are known to be pure are [compiled](speed.md#compiling)
+    after the first few rounds. If true, every update is compiled from the start, and one that
+    cannot be is an error. If false, nothing is compiled.
+    """
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """The number of threads for training: those of torch and NumPy, and those that share the
+    rollouts of a [compiled simulator](simulators.md). By default torch has 1 if every network has
+    fewer than 300,000 weights and no convolution, and otherwise its own number.
     """

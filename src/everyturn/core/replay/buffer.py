@@ -1,5 +1,6 @@
 """The replay buffer: uniform or prioritized n-step samples of the newest steps."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal
@@ -12,9 +13,9 @@ from everyturn.core.experience.columns import INFOS
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.views import View, Views, history_of, spaces_of_extras
 from everyturn.core.replay.ring import Ring, check_memory, check_room
-from everyturn.core.replay.spans import Follows, span_grid
+from everyturn.core.replay.spans import Span, span_grid
 from everyturn.core.replay.sum_tree import SumTree
-from everyturn.core.spaces.codec import signature
+from everyturn.core.spaces.codec import decode_space, encode_space, signature
 from everyturn.core.spaces.layout import Array, Layout
 from everyturn.errors import UsageError, suggest, whole_number
 
@@ -50,7 +51,7 @@ class ReplayBuffer:
         self._priorities = SumTree(self._capacity, self._alpha) if alpha else None
 
     def __len__(self) -> int:
-        return 0 if self._ring is None else len(self._ring)
+        return 0 if self._ring is None else min(self._ring.added, self._ring.capacity)
 
     def __repr__(self) -> str:
         return f"ReplayBuffer({len(self):,} of {self._capacity:,} steps, alpha={self._alpha})"
@@ -90,32 +91,21 @@ class ReplayBuffer:
             raise UsageError(
                 f"Unknown discount_by={discount_by!r}. {suggest(discount_by, _CLOCKS)}"
             )
-        return unshared(self._sample_spans(n, n_step, gamma, beta, discount_by))
+        return unshared(self._sample_spans(n, beta, Span(n_step, gamma, discount_by == "env_step")))
 
-    def _sample_spans(
-        self,
-        n: int,
-        n_step: int,
-        gamma: float,
-        beta: float,
-        clock: str,
-        follows: Follows | None = None,
-    ) -> Arrays:
-        """`sample`, whose rows also end before a step that `follows` refuses."""
+    def _sample_spans(self, n: int, beta: float, span: Span) -> Arrays:
         log, views, rows, drawn = self._draw(n, beta)
-        most = (span_grid(log, rows, n_step, follows) > 0).sum(axis=1) if follows else n_step
-        by_tick = gamma if clock == "env_step" else None
-        return read_batch(log, rows, views, by_tick, most, gamma) | drawn
+        by_tick = span.gamma if span.by_tick else None
+        most = span.most(log, rows) if span.follows else span.n_step
+        return read_batch(log, rows, views, by_tick, most, span.gamma) | drawn
 
-    def _sample_steps(
-        self, n: int, n_step: int, gamma: float, beta: float, clock: str, follows: Follows | None
-    ) -> Arrays:
+    def _sample_steps(self, n: int, beta: float, span: Span) -> Arrays:
         """The steps of `n` spans, one per row, with the `places` that `spans.fold` reads."""
         log, views, rows, drawn = self._draw(n, beta)
-        grid = span_grid(log, rows, n_step, follows)
+        grid = span_grid(log, rows, span.n_step, span.follows)
         rows, places = grid[grid > 0], np.flatnonzero(grid)
-        steps = read_batch(log, rows, views, gamma if clock == "env_step" else None, 1, gamma)
-        return steps | take_rows(drawn, places // (n_step + 1)) | {"places": places}
+        steps = read_batch(log, rows, views, span.gamma if span.by_tick else None, 1, span.gamma)
+        return steps | take_rows(drawn, places // (span.n_step + 1)) | {"places": places}
 
     def _draw(self, n: int, beta: float) -> tuple[Log, Views, Array, Arrays]:
         """The rows [n] of some steps, and their `indexes` and `weights`."""
@@ -127,12 +117,13 @@ class ReplayBuffer:
 
         fractions = self._rng.random(n)
         if self._priorities is None:
-            slots, weights = (fractions * len(ring)).astype(np.int64), np.ones(n, np.float32)
+            (indexes, rows), weights = ring.drawn(fractions), np.empty(n, np.float32)
+            weights.fill(1)
         else:
             slots = self._priorities.find(fractions)
+            indexes, rows = ring.numbers(slots), ring.rows.take(slots)
             weights = self._priorities.weights(slots, beta)
-        drawn = {"indexes": ring.numbers(slots), "weights": weights}
-        return ring.log, self._views, ring.rows.take(slots), drawn
+        return ring.log, self._views, rows, {"indexes": indexes, "weights": weights}
 
     def update_priorities(self, indexes: ArrayLike, td_errors: ArrayLike) -> None:
         """Set the priorities of sampled steps. Steps that were replaced since are skipped."""
@@ -155,6 +146,21 @@ class ReplayBuffer:
         if self._priorities is not None:
             self._priorities.update(slots, errors)
 
+    def get_state(self) -> dict[str, Any]:
+        """Return a copy of all that it holds, which [a sampler](loops.md) can save with a run."""
+        log = None if self._ring is None else self._ring.log
+        spaces = log and [encode_space(x.space) for x in (log.obs_layout, log.action_layout)]
+        return {"spaces": spaces, "buffer": copy.deepcopy(self._get_state())}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Take on what `get_state` returned. With a smaller capacity, it keeps the newest steps."""
+        if state["spaces"]:
+            obs, actions = (Layout(decode_space(each)) for each in state["spaces"])
+            self._set_state(refitted(state["buffer"], self._capacity), obs, actions)
+        else:
+            self._ring = self._views = None
+            self._priorities = SumTree(self._capacity, self._alpha) if self._alpha else None
+
     def _place_of(self, indexes: Array) -> tuple[Log, Array]:
         """The log and the rows [N] of steps that were just drawn."""
         assert self._ring is not None
@@ -174,7 +180,8 @@ class ReplayBuffer:
             ring = Ring(self._capacity, self._history, first.obs_layout, first.action_layout)
         extras = dict(ring.log.extras)
         for log, steps in parts:
-            _check_fit(log, steps, ring.log, extras)
+            if not ring.follows(log):
+                _check_fit(log, steps, ring.log, extras)
         views = views or self._views_of(ring.log, extras)
         if self._history:
             ring.check_history(parts, views)

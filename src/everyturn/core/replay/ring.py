@@ -41,6 +41,8 @@ class Ring:
         self._free = np.arange(1, self.log.capacity)
         self.log.size = self.log.capacity
         self._most_ids = 0
+        # The rows of a lent log that keeps coming, its number of extras, and their places here.
+        self._followed: tuple[Array, int, Array] | None = None
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -51,6 +53,12 @@ class Ring:
             return slots
         return _numbers(slots, self.added, self.capacity)
 
+    def drawn(self, fractions: Array) -> tuple[Array, Array]:
+        """The numbers and the rows of the steps at `fractions` [N] of the slots."""
+        found = np.empty((2, len(fractions)), np.int64)
+        _draw(fractions, self.rows, self.added, found)
+        return found[0], found[1]
+
     def slots(self, numbers: Array) -> Array | None:
         """The slots of steps, with -1 for one since replaced. None if any was never added."""
         slots = numbers.astype(np.int64)
@@ -58,6 +66,9 @@ class Ring:
 
     def add(self, source: Log, steps: Array) -> None:
         """Store the closed `steps` of `source`, given oldest first."""
+        if self.follows(source) and self._added_on(source, steps):
+            return
+        self._note_tails()
         log = self.log
         copied, firsts, tails = _runs(source.rows, source.size, steps)
         joins, unjoined = [], []
@@ -75,8 +86,8 @@ class Ring:
         count = int(np.count_nonzero(copied))
         if count > len(self._free):
             self._reclaim(len(steps), count, [tail for _, _, tail, _ in joins])
-        places = np.zeros(source.size, np.int64)
-        places[copied], self._free = self._free[:count], self._free[count:]
+        places = np.zeros(source.capacity, np.int64)
+        places[: source.size][copied], self._free = self._free[:count], self._free[count:]
         for _, first, tail, _ in joins:
             places[first] = tail
         log.paste(source, places.nonzero()[0], places)
@@ -89,6 +100,31 @@ class Ring:
 
         _enter(self.rows, self.added, places, steps)
         self.added += len(steps)
+        if source.lent_steps is not None and not self.history:
+            self._followed = source.rows, len(source.extras), places
+
+    def follows(self, source: Log) -> bool:
+        """Whether `source` is the lent log that came last, with more rows and the same columns."""
+        known = self._followed
+        return known is not None and known[0] is source.rows and known[1] == len(source.extras)
+
+    def _added_on(self, source: Log, steps: Array) -> bool:
+        """Join `steps` to their tails by the places of those, unless one is unknown."""
+        assert self._followed
+        places = self._followed[2]
+        rows, taken = _placed(source.rows, steps, places, self._free, self.rows, self.added)
+        if taken >= 0:
+            self._free, self.added = self._free[taken:], self.added + len(steps)
+            self.log.paste(source, rows, places)
+        return taken >= 0
+
+    def _note_tails(self) -> None:
+        """Bring `_tails` up to date with the log that it has followed."""
+        if self._followed:
+            places, status, self._followed = self._followed[2], self.log.status, None
+            self._tails = {key: x for key, x in self._tails.items() if status[x] < rules.CLOSED}
+            for tail in places[(places > 0) & (status[places] < rules.CLOSED)].tolist():
+                self._tails[_key(self.log, tail)] = tail
 
     def grow(self, capacity: int) -> None:
         """Make room for at least so many steps. Those that were replaced stay lost."""
@@ -145,6 +181,7 @@ class Ring:
 
     def get_state(self) -> dict[str, Any]:
         """Named columns, which share memory with the ring."""
+        self._note_tails()
         log, taken = self.log, np.ones(self.log.capacity, bool)
         taken[self._free] = False
         taken[log.prev] = taken[log.next] = True  # even links that nothing follows stay in range
@@ -201,6 +238,40 @@ def _with_spare(rows: int) -> int:
 def _enter(rows: Array, added: int, places: Array, steps: Array) -> None:
     for i, step in enumerate(steps):
         rows[(added + i) % len(rows)] = places[step]
+
+
+@kernel
+def _placed(
+    rows: Array, steps: Array, places: Array, free: Array, ring: Array, added: int
+) -> tuple[Array, int]:
+    """Give `steps` and the rows after them `places` where they have none, and enter the steps.
+
+    Returns the rows to copy and the number of `free` rows taken, or -1 if it has done nothing.
+    """
+    for step in steps:
+        before = rows[step].prev
+        joined = (
+            places[step] or not rows[step].t or (before and rows[before].status == rules.CLOSED)
+        )
+        if not joined or len(free) < 2 * len(steps):
+            return steps[:0].copy(), -1
+    copied, count, taken = np.empty(2 * len(steps), np.int64), 0, 0
+    for step in steps:
+        for row in (step, rows[step].next):
+            if row == step or rows[row].status != rules.CLOSED:
+                copied[count], count = row, count + 1
+            if not places[row]:
+                places[row], taken = free[taken], taken + 1
+    _enter(ring, added, places, steps)
+    return copied[:count], taken
+
+
+@kernel
+def _draw(fractions: Array, rows: Array, added: int, found: Array) -> None:
+    slots = (fractions * min(added, len(rows))).astype(np.int64)
+    numbers = _numbers(slots, added, len(rows)) if added > len(rows) else slots
+    for i, slot in enumerate(slots):
+        found[0, i], found[1, i] = numbers[i], rows[slot]
 
 
 @kernel

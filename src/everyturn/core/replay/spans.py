@@ -1,7 +1,7 @@
 """Where n-step rows end, and how to add them up after learner connectors saw their single steps."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from everyturn.core.experience import rules
 from everyturn.core.experience.batch import Arrays, take_rows
 from everyturn.core.experience.columns import LATER_T
 from everyturn.core.experience.log import Log
-from everyturn.core.experience.returns import discounted_sums
+from everyturn.core.experience.returns import added_up
 from everyturn.core.spaces.layout import Array
 
 Follows: TypeAlias = Callable[[Log, Array], Array]  # which of some steps a span may go on into
@@ -35,18 +35,29 @@ def span_grid(log: Log, rows: Array, n_step: int, follows: Follows | None) -> Ar
 
 def fold(steps: Arrays, n_step: int) -> Arrays:
     """Single steps with their `places`, as spans. One ends before its first missing step."""
-    places, discounts = steps["places"], steps["discounts"]
-    linked = np.append(np.diff(places) == 1, False)
-    firsts, ends = np.flatnonzero(places % (n_step + 1) == 0), np.flatnonzero(~linked)
+    places, summed = steps["places"], ("rewards", "discounts", "durations")
+    ends = np.flatnonzero(np.append(np.diff(places) != 1, True))
+    firsts = np.flatnonzero(places % (n_step + 1) == 0)
+    lasts = ends[ends.searchsorted(firsts)]
     late = [name for name in steps if name.startswith("new_")] + ["terminateds", "truncateds"]
     late += [LATER_T] * (LATER_T in steps)
     spans = take_rows({name: steps[name] for name in steps if name not in late}, firsts)
-    spans |= take_rows({name: steps[name] for name in late}, ends[ends.searchsorted(firsts)])
-    for name, values, factors in (
-        ("rewards", steps["rewards"], discounts),
-        ("discounts", discounts * ~linked, discounts),
-        ("durations", steps["durations"], 1),
-    ):
-        sums = discounted_sums(values, factors * linked)[firsts]
-        spans[name] = sums.astype(values.dtype if name == "durations" else np.float32)
-    return spans
+    spans |= take_rows({name: steps[name] for name in late}, lasts)
+    sums = added_up(np.array([steps[name] for name in summed], float), firsts, lasts)
+    dtypes = np.float32, np.float32, steps["durations"].dtype
+    return spans | {x: each.astype(y) for x, each, y in zip(summed, sums, dtypes, strict=True)}
+
+
+class Span(NamedTuple):
+    """How many steps a replayed row adds up, and how it discounts them."""
+
+    n_step: int
+    gamma: float
+    by_tick: bool
+    follows: Follows | None = None
+
+    def most(self, log: Log, rows: Array) -> Array:
+        """[N]: a limit on the steps of the row that begins at each of `rows`."""
+        if self.follows:
+            return (span_grid(log, rows, self.n_step, self.follows) > 0).sum(axis=1)
+        return np.full(len(rows), self.n_step)

@@ -1,6 +1,6 @@
 """The protocol of every sampler: take new steps, give batches, save and restore."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -107,6 +107,16 @@ class Sampler(Stateful):
         """Return a copy that also requests these columns."""
         return self.replace(columns=tuple(dict.fromkeys(self.columns + names)))
 
+    @property
+    def reads_env(self) -> bool:
+        """Whether it asks a copy of the environment for something, wherever it learns."""
+        return False
+
+    @property
+    def _keeps_no_log(self) -> bool:
+        """Whether it is done with a round's logs when `add` returns."""
+        return False
+
     def start(self) -> None:
         """Create the sampler's state."""
 
@@ -144,7 +154,7 @@ class Sampler(Stateful):
         rows = np.arange(len(Batch(steps).row_weights()))
         if not len(rows):
             return ()
-        return _Repeatable(lambda: self._batcher.minibatches(steps, rows[:, None], size))
+        return self._batcher.minibatches(steps, rows[:, None], size)
 
     def for_loss(self, sample: Arrays) -> Batch:
         """Return a `ReplayBuffer`'s sample after the connectors, with the columns of a loss."""
@@ -171,23 +181,11 @@ class Sampler(Stateful):
         """How many steps each environment takes in one round of sampling."""
         return self.steps
 
-    def _updates_in(self, env_steps: int) -> float:
-        """The approximate number of updates in `env_steps` environment steps, if that is known."""
-        return 0
-
     def _held(self) -> Any:
         """What it keeps between rounds that no file stores, for learners that go back a round."""
 
     def _hold(self, held: Any) -> None:
         pass
-
-
-class _Repeatable:
-    def __init__(self, one_pass: Callable[[], Iterator[Batch]]) -> None:
-        self._one_pass = one_pass
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._one_pass()
 
 
 class Batches:
@@ -198,3 +196,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.sampler.batches())
+
+    def _one_pass(self) -> Iterable[Batch]:
+        """The sampler's own answer, which may have runs of batches."""
+        return self.sampler.batches()

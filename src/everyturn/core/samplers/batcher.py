@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from everyturn.core.connectors.pipelines import is_shipped
 from everyturn.core.experience.batch import (
     Arrays,
     concat_batches,
@@ -27,9 +28,10 @@ from everyturn.core.experience.log import Log
 from everyturn.core.experience.returns import require_durations
 from everyturn.core.experience.ticks import SharedRows
 from everyturn.core.models.actions import CONTINUOUS, DISCRETE
-from everyturn.core.models.batches import Batch, MethodError, Steps, as_tensors, rows_of
+from everyturn.core.models.batches import CPU, Batch, MethodError, Steps, as_tensors
 from everyturn.core.models.policy import Policy
 from everyturn.core.samplers.peers import Peers
+from everyturn.core.samplers.runs import NEW_STATE, BatchRun, Pass
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError, suggest
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from everyturn.core.learning.updater import Updater
     from everyturn.core.samplers.base import Sampler
 
-NEW_MASK, NEW_STATE = f"new_{MASK}", f"new_{STATE_IN}"
+NEW_MASK = f"new_{MASK}"
 _OPTIONAL = (MASK, NEW_MASK, STATE_IN, NEW_STATE)
 _FOR_PREPARE = ("new_inputs", "rewards", "discounts", "terminateds", "truncateds", "continues")
 _FOR_PREPARE += ("durations", "t", "eps_id", "agent_id", *_OPTIONAL)  # type: ignore[assignment]
@@ -86,6 +88,13 @@ class Batcher:
                 f"Policy {policy.name!r} reads the column {GROUP!r} and plays in several teams, "
                 "which act together but learn apart. Give each team its own policy with assign=."
             )
+
+    def is_plain(self) -> bool:
+        """Whether a loss gets single rows of the log, changed by our own code alone."""
+        policy, pipelines = self.policy, self.policy.pipelines
+        shipped = all(map(is_shipped, pipelines.env_to_module)) and not pipelines.on_batches
+        alone = not (policy.batch_views.views or policy.identity or self._central)
+        return shipped and alone and policy.encoder.weightless and self.device == CPU
 
     def read(self, logs: Sequence[Log], sources: bool = False) -> Arrays | None:
         """The steps of `logs`, each agent's in a row. `sources` adds each one's log and row."""
@@ -228,13 +237,14 @@ class Batcher:
         """
         names = dict.fromkeys((*self.columns, *_FOR_PREPARE, *self._central))
         before, policy = as_tensors(self.arrays(steps, names), self.device), self.policy
-        copies = {k: x.clone() for k, x in before.items() if isinstance(x, Tensor) and x.ndim == 1}
+        copies = {k: _content(x) for k, x in before.items() if type(x) is Tensor and x.ndim == 1}
         batch, rows, changed = Steps(before), len(steps["t"]), {}
         batch._target, batch.scheduled = (
             self.updaters[0].target_of(policy.network),
             policy.scheduled,
         )
         batch._rows, batch._spread = torch.arange(rows, device=self.device), self.peers.spread
+        batch._compiled = self._mapped
         batch._piece = max(self.piece, 8192 * (policy.encoder.weightless and not self._central))
         if GROUP in policy.identity:  # a piece would part the agents of one tick
             batch._piece, batch._spread = rows, lambda function, own: function(own)
@@ -245,7 +255,7 @@ class Batcher:
                 raise MethodError(f"must return a dict of columns, not {result!r:.60}.")
             for name, column in {**batch, **result}.items():
                 if column is before.get(name) and (
-                    name not in copies or column.equal(copies[name])
+                    name not in copies or _content(column) == copies[name]
                 ):
                     continue
                 if name != "inputs" and name != "new_inputs":
@@ -264,40 +274,51 @@ class Batcher:
             updater.settle_target()
         return batch | changed, changed
 
+    def _mapped(self, function: Any, batch: Batch, rows: Tensor) -> Tensor | None:
+        policy, graph = self.policy, self.updaters[0].graph
+        if getattr(function, "__self__", None) is not policy.network or policy.state_size:
+            return None
+        return graph.mapped(function, batch, rows) if graph and not policy.identity else None
+
     def dealt(self, grid: Array, size: int) -> tuple[Array, Array]:
         """Deal the sequences `grid` [S, T] of rows, at random, into M batches of up to `size` rows.
 
         Returns this learner's rows [M, T * width], by step and then by sequence, and which of them
-        are real. -1 in the grid is padding. A graph needs one shape, so it gets whole sequences of
-        padding.
+        are real. -1 in the grid is padding. Each shape needs its own graph, so graphs get whole
+        sequences of padding.
         """
         most, peers = max(1, size // grid.shape[1]), self.peers
         order, count = self.rng.permutation(len(grid)), -(-len(grid) // most)
-        width = most if any(each.graph for each in self.updaters) else -(-len(grid) // count)
+        width = -(-len(grid) // count)
+        if any(each.graph for each in self.updaters):
+            width = min(most, 1 << (width - 1).bit_length())
         width = peers.part_of(width)
+        if grid.shape[1] == 1 == peers.size and width * count == len(grid):  # the same, but quicker
+            return grid.take(order.reshape(width, count).T), np.ones((count, width), bool)
         rows = np.full((width * peers.size * count, grid.shape[1]), -1)
         rows[: len(grid)] = grid[order]
         # Dealt out like cards, so that sizes differ by one at most.
         rows = rows.reshape(width, peers.size, count, -1)[:, peers.rank]
-        rows = rows.transpose(1, 2, 0).reshape(count, -1)
+        rows = np.ascontiguousarray(rows.transpose(1, 2, 0).reshape(count, -1))
         real = rows >= 0
         if not real.all():  # varied padding, which does little harm to batch norm or a plain mean
             rows[~real] = np.resize(rows[real][::-1], rows.size - real.sum())
         return rows, real
 
-    def minibatches(self, tensors: Mapping[str, Any], grid: Array, size: int) -> Iterator[Batch]:
-        """One pass over the sequences `grid` [S, T] of the rows of `tensors`."""
-        rows, real = self.dealt(grid, size)
-        counts, width, tensors = real.sum(1), rows.shape[1] // grid.shape[1], dict(tensors)
-        shares = (real / counts[:, None].clip(1)).astype(np.float32)
-        tables = as_tensors((rows, shares), self.device)
-        for index, weights, count in zip(*tables, counts.tolist(), strict=True):
-            batch = Batch(rows_of(tensors, index))
-            for name in (STATE_IN, NEW_STATE) if STATE_IN in batch else ():
-                if name in batch:
-                    batch[name] = batch[name][:width]
-            batch["weights"], batch._gradient_weight = weights, count
-            yield batch
+    def minibatches(self, tensors: Mapping[str, Any], grid: Array, size: int) -> Pass:
+        """Each loop over the result is one pass over the sequences `grid` [S, T] of the rows."""
+
+        def one_pass() -> Iterator[BatchRun]:
+            rows, real = self.dealt(grid, size)
+            counts, width = np.count_nonzero(real, axis=1), rows.shape[1] // grid.shape[1]
+            shares = real * (1 / np.maximum(counts, 1)).astype(np.float32)[:, None]
+            yield BatchRun(dict(tensors), rows, shares, counts.tolist(), width, self.device)
+
+        return Pass(one_pass)
+
+
+def _content(column: Tensor) -> bytes:
+    return column.numpy(force=True).tobytes()
 
 
 def single_precision(column: Any) -> Any:
@@ -306,6 +327,8 @@ def single_precision(column: Any) -> Any:
 
 def sequences_of(linked: Array, length: int) -> Array:
     """[S, length]: rows that are `linked` to the next, in runs, padded with -1."""
+    if length == 1:
+        return np.arange(len(linked))[:, None]
     rows, starts = np.arange(len(linked)), _chain_starts(linked)
     places = (rows - np.repeat(starts, np.diff(starts, append=len(rows)))) % length
     runs = np.cumsum(places == 0) - 1

@@ -1,33 +1,36 @@
 """The sampler that keeps a replay buffer, and when it draws from that."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
 from everyturn.core import seams
-from everyturn.core.envs.methods import attribute_of
 from everyturn.core.experience.batch import Arrays
 from everyturn.core.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
 from everyturn.core.experience.log import Log
 from everyturn.core.models.acting import TAKEN
 from everyturn.core.models.actions import CONTINUOUS, DISCRETE
-from everyturn.core.models.batches import Batch, as_tensors
+from everyturn.core.models.batches import CPU, Batch, as_tensors
 from everyturn.core.models.encoders import LeafEncoder
 from everyturn.core.replay.buffer import refitted
 from everyturn.core.replay.shards import SHARDS, absorb
-from everyturn.core.replay.spans import fold
+from everyturn.core.replay.spans import Span, fold
 from everyturn.core.samplers.base import NewSteps, Sampler
-from everyturn.core.samplers.batcher import NEW_STATE
+from everyturn.core.samplers.runs import NEW_STATE, BatchRun, Pass
 from everyturn.core.samplers.stored import StoredSteps, mean_errors, sequence_columns
 from everyturn.core.settings import BatchSize, Count, Needs, Schedule, Share, Whole, value_at
 from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
+from everyturn.kernels import kernel
 
 _STRETCH = 1024  # ticks of an episode that one of several learners stores in a row
+_ROWS_IN_A_RUN = 8192
+_NO_COLUMN = np.zeros((0, 0), np.float32)
 _LARGEST = 1e15  # the square of a sum of such numbers still fits in single precision
 _MORE_THAN_HALF = -0.69  # as a log-probability
-_GOAL_METHODS = ("compute_reward", "compute_terminated")
 
 
 class Replay(Sampler):
@@ -69,21 +72,23 @@ class Replay(Sampler):
         sizes = {
             name: -(-getattr(self, name) // learners) for name in ("batch_size", "buffer_size")
         }
-        return self.replace(**sizes)
+        kind = seams.with_hindsight(type(self)) if self.hindsight else type(self)
+        return kind.like(self, **sizes)
 
     def _ticks(self, num_envs: int) -> int:
         return max(1, self.train_every // num_envs)
 
-    def _updates_in(self, env_steps: int) -> float:
-        return env_steps * self.updates * self.epochs / self.train_every
+    @property
+    def reads_env(self) -> bool:
+        return bool(self.hindsight)
+
+    @property
+    def _keeps_no_log(self) -> bool:
+        return type(self) is Replay and not (self.whole_episodes or self.joint)
 
     def start(self) -> None:
         batcher = self._batcher
         self._require_possible()
-        self._hindsight = None
-        if self.hindsight:
-            methods = (attribute_of(batcher.env(), name) for name in _GOAL_METHODS)
-            self._hindsight = seams.Hindsight(batcher.policy.spaces.obs, *methods)
         batcher.peers.set_apart(self.rng)
         for updater in batcher.updaters:
             updater.prioritized = self.prioritized
@@ -91,6 +96,11 @@ class Replay(Sampler):
         self._stored = StoredSteps(batcher, self.buffer_size * batcher.members, alpha, self.burn_in)
         self.buffer, self._length = self._stored.buffer, self.sequence_length or 1
         self._count = max(1, self.batch_size // self._length)  # of sequences in a batch
+        algorithm, cuts = batcher.algorithm, self.cut_traces and self.n_step > 1
+        by_tick, follows = algorithm.discount_by == "env_step", self._is_greedy if cuts else None
+        self._span = Span(self.n_step, float(algorithm.gamma), by_tick, follows)
+        self._compiled: Any = None
+        self._compiles = True  # until that has been tried
         self._due = 0  # updates in this round
         self._fresh = False  # whether steps came since the last update
         self._refilled_at = 0  # the step until which a lost buffer warms up again
@@ -116,11 +126,6 @@ class Replay(Sampler):
                 f"{name}.data has cut_traces, which asks the actor again at stored steps. That is "
                 "not possible for an actor with a state, so set cut_traces=False or n_step=1."
             )
-        if self.hindsight and (spans or self.sequence_length or self.joint or policy.history):
-            raise UsageError(
-                "hindsight replays single steps with a new goal, so it takes no n_step, no "
-                "sequences or memory, and no views."
-            )
         if spans and (self.sequence_length or self.joint):
             raise UsageError(
                 f"{name}.data has n_step={self.n_step}, but the rows of a sequence or of a "
@@ -128,15 +133,15 @@ class Replay(Sampler):
             )
 
     def add(self, new: NewSteps) -> None:
-        self._remember(new.logs)
+        fresh = self._remember(new.logs) or self._fresh
         start = max(
             new.env_steps - new.new_env_steps, self.learning_starts - 1, self._refilled_at - 1
         )
-        due, self._due = new.env_steps // self.train_every - start // self.train_every, 0
+        due = new.env_steps // self.train_every - start // self.train_every
         # Agents that wait for their turn keep learning. Those that are away leave the policy be.
-        present = self._fresh or new._unfinished or any(log.size > 1 for log in new.logs)
-        if due > 0 and present and self._has_enough(new._unfinished):
-            self._fresh, self._due = False, due * self.updates
+        present = fresh or new._unfinished or any(log.size > 1 for log in new.logs)
+        learns = due > 0 and present and self._has_enough(new._unfinished)
+        self._fresh, self._due = fresh and not learns, due * self.updates if learns else 0
 
     def _has_enough(self, waiting: int) -> bool:
         """While most steps wait for their episode's end, the buffer has only short episodes."""
@@ -147,17 +152,19 @@ class Replay(Sampler):
     def due(self) -> bool:
         return self._due > 0
 
-    def _remember(self, logs: Sequence[Log]) -> None:
+    def _remember(self, logs: Sequence[Log]) -> bool:
+        """Returns whether there were any steps."""
         batcher, peers = self._batcher, self._batcher.peers
         if batcher.prepares:
             logs = self._stored.with_prepared_columns(logs)
-        if any(map(_has_huge_numbers, logs)):
-            self._require_learnable(logs)
-        if self._hindsight and (new := batcher.read(logs)):
-            self._hindsight.check(new)
-        self._fresh = self._fresh or any(len(log.closed()) for log in logs)
+        self._check_new(logs)
         if not peers.repeating:
             self._stored.store(logs, self._keeps if peers.size > 1 else None)
+        return True in [len(log.closed()) > 0 for log in logs]
+
+    def _check_new(self, logs: Sequence[Log]) -> None:
+        if any(map(_has_huge_numbers, logs)):
+            self._require_learnable(logs)
 
     def _keeps(self, log: Log, rows: Array) -> Array:
         return self._batcher.peers.keeps(log, rows, None if self.joint else _STRETCH)
@@ -183,7 +190,7 @@ class Replay(Sampler):
     def _preload(self, new: NewSteps) -> None:
         """Remember steps of a dataset. The buffer would fill a column that they lack with zeros."""
         batcher, (log,) = self._batcher, new.logs
-        self._remember(new.logs)
+        self._fresh |= self._remember(new.logs)
         given = {*TAKEN - {GLOBAL_STATE}, *log.extras, *self._stored.prepared, DISCRETE, CONTINUOUS}
         given.update(batcher.policy.identity)
         others = [x for x in self.columns if x not in given and not x.startswith("new_")]
@@ -194,10 +201,48 @@ class Replay(Sampler):
                     "Leave out dataset=, or compute that column in prepare()."
                 )
 
-    def batches(self) -> Iterator[Batch]:
-        draw = self._sequences if self.sequence_length else self._steps
-        for _ in range(self._due):
-            yield draw() if len(self.buffer) else Batch.without_rows()
+    def batches(self) -> Iterable[Batch]:
+        return Pass(self._due_batches)
+
+    def _due_batches(self) -> Iterator[Batch | BatchRun]:
+        left = self._due
+        while left:
+            piece: Batch | BatchRun
+            if not len(self.buffer):
+                piece = Batch.without_rows()
+            elif self._is_compiled():
+                piece = self._run_of(min(left, len(self._places)))
+            else:
+                piece = self._sequences() if self.sequence_length else self._steps()
+            left -= len(piece.counts) if isinstance(piece, BatchRun) else 1
+            yield piece
+
+    def _is_compiled(self) -> bool:
+        """Once updates are compiled, so is the way to their batches, if only our code is on it."""
+        batcher, log = self._batcher, self._stored.sequences.ring.log
+        if self._compiled and not self._compiled.fits(log):
+            self._compiled, self._compiles = None, True
+        if self._compiles and batcher.updaters[0].graph:
+            self._compiles, size, span = False, self.batch_size, self._span
+            most = 1 if self.prioritized or span.follows else -(-_ROWS_IN_A_RUN // size)
+            self._places = np.arange(most * size).reshape(most, size)
+            self._shares = np.full((most, size), 1 / np.float32(size), np.float32)
+            if not self.sequence_length and batcher.is_plain():
+                names = [*batcher.replayed_columns, *self._stored.prepared]
+                with suppress(Exception):  # as for a column that no log holds
+                    self._compiled = seams.CompiledSamples(batcher, log, names, span, size, most)
+        return bool(self._compiled)
+
+    def _run_of(self, count: int) -> BatchRun:
+        """Batches that do not depend on the updates between them."""
+        size, buffer, shares, on_errors = self.batch_size, self.buffer, self._shares[:count], None
+        log, _, rows, drawn = buffer._draw(count * size, self._beta())
+        self._compiled.read(log, rows)
+        if self.prioritized:
+            shares = drawn["weights"][None] / np.float32(size)
+            on_errors = functools.partial(buffer.update_priorities, drawn["indexes"])
+        places, counts = self._places[:count], [size * len(buffer)] * count
+        return BatchRun(self._compiled.columns, places, shares, counts, size, CPU, on_errors)
 
     def _beta(self) -> float:
         return min(value_at(self.priority_beta, self._batcher.env_steps), 1.0)
@@ -213,20 +258,16 @@ class Replay(Sampler):
 
     def _sample(self) -> Arrays | None:
         """A batch after the connectors. Those of the learner see each step, not sums of them."""
-        batcher, algorithm, policy = self._batcher, self._batcher.algorithm, self._batcher.policy
-        wanted = self.batch_size, self.n_step, algorithm.gamma, self._beta(), algorithm.discount_by
-        if self._hindsight:
-            steps = self.buffer.sample(*wanted)
-            log, rows = self.buffer._place_of(steps["indexes"])
-            steps = self._hindsight.relabel(log, rows, steps, self.hindsight, self.rng)
-            steps["discounts"] = np.float32(batcher.discounts(steps))
-            return batcher.connect(steps)
-        follows = self._is_greedy if self.cut_traces and self.n_step > 1 else None
-        if self.n_step == 1 or not policy.pipelines.on_batches:
-            return batcher.connect(self.buffer._sample_spans(*wanted, follows))
-        single = batcher.connect(self.buffer._sample_steps(*wanted, follows))
+        batcher, buffer, size, beta = self._batcher, self.buffer, self.batch_size, self._beta()
+        if self.n_step == 1 or not batcher.policy.pipelines.on_batches:
+            return batcher.connect(self._drawn(buffer._sample_spans(size, beta, self._span)))
+        single = batcher.connect(buffer._sample_steps(size, beta, self._span))
         spans = single and fold(single, self.n_step)
         return spans if spans and len(spans["t"]) else None
+
+    def _drawn(self, steps: Arrays) -> Arrays:
+        """A sample before the connectors, for a subclass to change."""
+        return steps
 
     def _is_greedy(self, log: Log, rows: Array) -> Array:
         """[N]: whether the policy would now take the action of each step, without exploring."""
@@ -298,5 +339,17 @@ def is_still_greedy(taken: Any, best: Any, action_logp: Any) -> Any:
 
 
 def _has_huge_numbers(log: Log) -> bool:
-    floats = (each[: log.size] for each in (log.rewards, *log.obs) if each.dtype.kind == "f")
-    return any(float(np.abs(each).max(initial=0)) > _LARGEST for each in floats)
+    steps = log.closed()
+    floats = [each.reshape(len(each), -1) for each in log.obs if each.dtype.char in "fd"]
+    return True in [_is_huge(each, log.rows, steps) for each in floats or [_NO_COLUMN]]
+
+
+@kernel
+def _is_huge(column: Array, rows: Array, steps: Array) -> bool:
+    """Whether one of `steps` has a huge reward, or a huge number in `column` [rows, width]."""
+    huge = False
+    for step in steps:
+        huge |= abs(rows[step].rewards) > _LARGEST
+        for i in range(column.shape[1]):
+            huge |= max(abs(column[step, i]), abs(column[rows[step].next, i])) > _LARGEST
+    return huge

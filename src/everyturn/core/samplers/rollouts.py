@@ -1,6 +1,6 @@
 """Samplers that pass over each round's new steps: those of rollouts, or of a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -49,9 +49,9 @@ class _Passes(Sampler):
             raise UsageError(f"{type(self).__name__}.add must call super().add(new).")
         return self.joint or self._steps is not None
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterable[Batch]:
         if self._steps is None:
-            return iter(())
+            return ()
         return self._batcher.minibatches(self._steps, self._grid, self._rows_per_batch())
 
     def prepare_again(self) -> None:
@@ -63,9 +63,6 @@ class _Passes(Sampler):
     def _hold(self, held: Any) -> None:
         if self.joint:  # a new learner lacks the steps that waited, and all must have the same
             self._stored.abandon()
-
-    def _updates_in(self, env_steps: int) -> float:
-        return env_steps * self.epochs / self._rows_per_batch()
 
 
 class Rollouts(_Passes):

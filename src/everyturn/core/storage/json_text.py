@@ -10,6 +10,8 @@ from typing import Any
 
 def labels(ids: Collection[Any]) -> list[str]:
     """A distinct text for each id. Ids that print alike, such as 1 and "1", get their `repr`."""
+    if {*map(type, ids)} == {str} and len({*ids}) == len(ids):
+        return list(ids)
     counts, found = Counter(map(str, ids)), dict[str, None]()
     for each in ids:
         label = repr(each) if counts[str(each)] > 1 else str(each)

@@ -2,8 +2,6 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 
@@ -30,15 +28,9 @@ class Interrupts:
         if failure is None:
             self._check()
 
-    @contextmanager
-    def allowed(self) -> Iterator[None]:
+    def allowed(self) -> "_Allowed":
         """For code that leaves the learners alone, and may hang: environments and callbacks."""
-        self._held = False
-        try:
-            self._check()
-            yield
-        finally:
-            self._held = True
+        return _Allowed(self)
 
     def _handle(self, number: int, _: object) -> None:
         repeated, self._pending = self._pending == signal.SIGINT == number, number
@@ -49,3 +41,17 @@ class Interrupts:
         number, self._pending = self._pending, None
         if number is not None:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+class _Allowed:
+    def __init__(self, interrupts: Interrupts) -> None:
+        self._interrupts = interrupts
+
+    def __enter__(self) -> None:
+        self._interrupts._held = False
+        if self._interrupts._pending:
+            self._interrupts._held = True
+            self._interrupts._check()
+
+    def __exit__(self, *_: object) -> None:
+        self._interrupts._held = True

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import os
-import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,13 +29,8 @@ from everyturn.core.training.divergence import Place, non_finite
 from everyturn.core.training.settings import RunSettings
 from everyturn.errors import UsageError
 
-_UPDATES_WORTH_COMPILING = 40_000
+_EAGER_UPDATES = 128  # compiling takes about as long as these
 _SMALL_NETWORK = 300_000  # weights; below this, more threads cost more than they give
-
-
-def has_compiler() -> bool:
-    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    return any(map(shutil.which, names))
 
 
 def usable(settings: RunSettings, given: Collection[str]) -> str:
@@ -65,11 +58,6 @@ def usable(settings: RunSettings, given: Collection[str]) -> str:
             raise UsageError(f'{problem} Use device="cpu", or install a CUDA build of torch.')
         warnings.warn(f"{problem} The run goes on on the CPU.", stacklevel=4)
         return "cpu"
-    if settings.compile and kind == "cpu" and "compile" in given and not has_compiler():
-        raise UsageError(
-            "compile=True needs a C++ compiler, and none was found. Install g++ or clang++, name "
-            "one in the variable CXX, or leave compile unset."
-        )
     return device
 
 
@@ -90,7 +78,6 @@ class Learners(dict[str, Learner]):
         if start:  # as in a resumed run, what was trained apart stays apart
             builder.owners.separate = start.separate
             builder.model_version = start.model_version
-        self._planned = 0  # environment steps in this call of `train`
         self.non_finite_by_design: dict[str, set[Place]] = {}
         self.teams: list[seams.TeamLearner] = []  # of the policies that learn from joint steps
 
@@ -204,11 +191,8 @@ class Learners(dict[str, Learner]):
             names = [policy.name for policy in team.policies]
             team.preload([log for name, log in parts if name in names])
 
-    def plan(self, steps: int) -> None:
-        """Get ready for a call of `train`."""
-        self._planned = steps
-        for learner in self.values():
-            self._choose_mode(learner)
+    def get_ready(self) -> None:
+        """For a call of `train`."""
 
     @contextmanager
     def on_this_machine(self, env_steps: int) -> Iterator[None]:
@@ -234,20 +218,18 @@ class Learners(dict[str, Learner]):
             torch.set_num_threads(before)
 
     def _choose_mode(self, learner: Learner) -> None:
-        """The default rests on the length of the run, not on timing, so that seeds reproduce."""
-        wanted, policies = self._settings.compile, [learner.policy]
+        """The default rests on a count of updates, not on timing, so that seeds reproduce."""
+        wanted, policies, first = self._settings.compile, [learner.policy], 0
         if learner.teams:  # an update runs the networks of a whole team
             policies = [each for team in learner.teams for each in team.policies]
         if wanted is None and learner.batcher.device.type == "cuda":
             wanted = not any(each.item_encoders for each in policies)
         elif wanted is None:
-            long = learner.sampler._updates_in(self._planned) >= _UPDATES_WORTH_COMPILING
-            plain = all(each.encoder.weightless and not each.state_size for each in policies)
-            wanted = long and plain and has_compiler()
+            wanted, first = all(each.encoder.weightless for each in policies), _EAGER_UPDATES
         required = bool(self._settings.compile)
         for updater in learner.updaters if wanted else ():
-            if (required or updater.pure) and not updater.graph:
-                updater.graph = _graphs_for(updater, required)
+            if required or updater.pure:
+                updater.planned_graph = functools.partial(_graphs_for, updater, required), first
 
     def require_finite(self) -> None:
         """Weights that have diverged must not replace a checkpoint."""

@@ -1,6 +1,8 @@
 """The counts and recent returns of a run, and its rows of metrics."""
 
+import bisect
 import json
+import operator
 import os
 import tempfile
 import weakref
@@ -31,8 +33,9 @@ class _Window(deque[tuple[int, Any]]):
     def recent(self) -> list[tuple[int, Any]]:
         """A fixed number of episodes would be the whole of a short run."""
         since = self[-1][0] * (1 - _SHARE_OF_RUN) if self else 0
-        count = sum(step > since for step, _ in self)
-        return list(self)[-max(count, FEWEST_EPISODES) :]
+        entries = list(self)
+        first = bisect.bisect_right(entries, since, key=operator.itemgetter(0))
+        return entries[-max(len(entries) - first, FEWEST_EPISODES) :]
 
     def values(self) -> list[Any]:
         return [value for _, value in self.recent()]
@@ -64,11 +67,11 @@ class Metrics:
         A league's snapshots, which come and go, count in `agent_steps` alone.
         """
         trained, frozen, before = builder.policies, builder.policy_set.frozen, self.env_steps
-        self.env_steps = now = before + sum(rollout.env_steps for rollout in rollouts)
+        self.env_steps = now = before + sum([rollout.env_steps for rollout in rollouts])
         self._ticks += (now - before) // copies
-        if any(max(each._clocks_after.values(), default=0) >= self._ticks for each in rollouts):
-            self._biased_until = now
         for rollout in rollouts:
+            if max(rollout._clocks_after.values(), default=0) >= self._ticks:
+                self._biased_until = now
             self.episodes += len(rollout._results)
             for actor, steps in rollout._counts():
                 self.agent_steps += steps

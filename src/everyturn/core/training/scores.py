@@ -55,6 +55,8 @@ class Score:
         self._warned = False
 
     def of(self, row: Mapping[str, Any]) -> float | None:
+        if type(value := row.get(self._metric)) is float and self._metric in self._seen:
+            return self._sign * value if math.isfinite(value) else None
         found = scalars(json.loads(line_of(row)))  # as the file has them
         if self._metric not in self._seen:
             self._seen |= found.keys()

@@ -63,17 +63,6 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """
     device: Annotated[str, BeforeValidator(str)] = "cpu"
     """The device on which the networks learn: "cpu", "cuda" or "cuda:N"."""
-    compile: bool | None = None
-    """If true, each update is [compiled into one graph](speed.md#compiling). By default, that
-    happens only to an algorithm whose class declares `pure_loss`, without your own `model`. On the
-    CPU, a call of `train` must also plan 40,000 updates or more, the model must be the plain MLP,
-    and a C++ compiler must be present. On a GPU, the observation must have no sets, graphs, cases
-    or text.
-    """
-    threads: Annotated[Count, Field(le=1024)] | None = None
-    """The number of threads that torch and NumPy use during training. By default it is 1 if every
-    network has fewer than 300,000 weights and no convolution, and otherwise torch's own number.
-    """
     out: _Folder | None = None
     """The run folder, to which the trainer writes settings, metrics and checkpoints."""
     overwrite: Annotated[bool, Needs("out")] = False

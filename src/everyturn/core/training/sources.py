@@ -13,13 +13,21 @@ from everyturn.core.policies.builder import PolicyBuilder
 
 class LocalSource(Source):
     def __init__(
-        self, factory: Callable[[], Any], builder: PolicyBuilder, seed: np.random.SeedSequence
+        self,
+        factory: Callable[[], Any],
+        builder: PolicyBuilder,
+        seed: np.random.SeedSequence,
+        read_at_once: bool,
     ) -> None:
+        """`read_at_once` says that this process learns from each round before the next begins."""
+        copied = all(each._keeps_no_log for each in builder.data.values())
+        self._lends = read_at_once and copied and not (builder.reads_episodes or builder.matches)
         self.collector = builder.collector(factory, seed)
         self.size = self.collector.size
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
-        return [self.collector.sample(ticks)]
+        self.collector.advance(ticks)
+        return [self.collector.lend() if self._lends else self.collector.cut()]
 
     def call(self, method: MethodCall) -> list[Any]:
         return self.collector.call(method)

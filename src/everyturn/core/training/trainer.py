@@ -224,7 +224,8 @@ class Trainer(HasPolicies):
                 self._factory(), self._builder, self._seed(), self._worker_envs
             )
         else:
-            self._source = LocalSource(self._factory(), self._builder, self._seed())
+            at_once = not (self._rounds.overlap or self._settings.learners)
+            self._source = LocalSource(self._factory(), self._builder, self._seed(), at_once)
         source, self._source = self._sampling.enter_context(closing(self._source)), None
         self._calls.repeat(source)
         self._source = source
@@ -283,7 +284,7 @@ class Trainer(HasPolicies):
         if not steps:
             return row
         self._calls.require_made_again()
-        self._learners.plan(steps)
+        self._learners.get_ready()
         with (
             self._closing_failed_source(),
             Interrupts(bool(saver.folder)) as interrupts,
@@ -347,13 +348,14 @@ class Trainer(HasPolicies):
         metrics.seconds += time.perf_counter() - began
         return metrics.env_steps >= goal
 
-    @generators_restored()  # an algorithm's `metrics` may draw
     def _row(self) -> dict[str, Any]:
         builder = self._builder
         idle: dict[str, Any] = {
             name: {} for name in [*builder.algorithms, *self._policy_set.frozen] if builder.named
         }
-        row = self._metrics.row(idle | self._learners.metrics())
+        own = any(type(x).metrics is not Algorithm.metrics for x in builder.algorithms.values())
+        with generators_restored() if own else nullcontext():  # its `metrics` may draw
+            row = self._metrics.row(idle | self._learners.metrics())
         return row | {"league": builder.matches.metrics()} if builder.matches else row
 
     def evaluate(

@@ -97,8 +97,9 @@ class GymEnvs(GroupedEnvs, SingleAgentEnvs):
     def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
         given = [None] * self.size
         for spaces, places, columns in actions:
-            for index, action in enumerate(spaces.actions.unstack(columns, len(places))):
-                given[places.item(index)] = action
+            chosen = spaces.actions.unstack(columns, len(places))
+            for place, action in zip(places.tolist(), chosen):  # noqa: B905
+                given[place] = action
         answers = self.group.call("step", enumerate(given))
         obs, paid, ends, cuts, infos = zip(*answers)  # noqa: B905 (a keyword doubles its cost)
         terminated = np.array(ends, bool) if any(ends) else self._none_ended

@@ -31,13 +31,21 @@ class QNetwork(tk.Network):
         return advantages + (value - advantages.mean(1, keepdim=True))
 
 
+def _next_is_greedy(batch: tk.Batch, ranks: Tensor, sequences: int) -> Tensor:
+    """[N]: whether each step's successor takes the best action by `ranks` [N, n], or nearly."""
+    actions, greedy = batch["discrete"].roll(-sequences, 0), ranks.argmax(1, keepdim=True)
+    taken, top = (ranks.gather(1, each).squeeze(1) for each in (actions, greedy))
+    logp = batch.get("action_logp", 0 * top).roll(-sequences, 0)
+    return (actions == greedy).squeeze(1) | tk.is_still_greedy(taken, top, logp)
+
+
 class DQN(tk.OffPolicy):
     """Deep Q-learning, an off-policy algorithm for one `Discrete` action.
 
     See [its settings](settings.md#dqn).
     """
 
-    pure_loss = True
+    pure_loss = pure_actor = True
 
     max_grad_norm: tk.Positive | None = 10.0
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 128
@@ -111,24 +119,16 @@ class DQN(tk.OffPolicy):
             later = batch.next
             new_values = update.target.q(later)
             ranks = tk.masked(net.q(later) if self.double else new_values, later.get("action_mask"))
-            greedy = ranks.argmax(1, keepdim=True)
-            best = new_values.gather(1, greedy).squeeze(1)
+            best = new_values.gather(1, ranks.argmax(1, keepdim=True)).squeeze(1)
+            targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
             if "continues" in batch and (length := self._length()):
-                continues = batch["continues"]
+                continues, count = batch["continues"], len(best) // length
                 if self.cut_traces:
-                    next_actions = batch["discrete"].roll(-(len(best) // length), 0)
-                    logp = batch.get("action_logp", 0 * best).roll(-(len(best) // length), 0)
-                    taken, top = (ranks.gather(1, x).squeeze(1) for x in (next_actions, greedy))
-                    follows = (next_actions == greedy).squeeze(1) | tk.is_still_greedy(
-                        taken, top, logp
-                    )
-                    continues = continues & follows
+                    continues = continues & _next_is_greedy(batch, ranks, count)
                 columns = batch["rewards"], best, batch["discounts"], continues
-                rewards, best, discounts, continues = (each.view(length, -1) for each in columns)
-                targets = tk.n_step(rewards, best, discounts, continues, min(self.n_step, length))
-                targets = targets.flatten()
-            else:  # the buffer has added up the steps
-                targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
+                rewards, best, discounts, continues = (x.view(length, count) for x in columns)
+                n = min(self.n_step, length)
+                targets = tk.n_step(rewards, best, discounts, continues, n).flatten()
         errors = values - targets
         loss = batch.mean(errors.square())
         return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
@@ -142,7 +142,7 @@ class DQN(tk.OffPolicy):
                 ranks = ranks[:, :-1] + ranks[:, -1:] if dueling else ranks
             else:
                 ranks = net.q(decision.batch)
-            return decision.epsilon_greedy(ranks, min(decision.scheduled["epsilon"], 1.0))
+            return decision.epsilon_greedy(ranks, decision.scheduled["epsilon"])
 
         return act
 

@@ -25,6 +25,10 @@ class ActorCritic(tk.StochasticNetwork):
             inputs = torch.cat([inputs, batch["global_state"]], dim=1)
         return self.critic(inputs)
 
+    def expected_return(self, batch: tk.Batch) -> Tensor:
+        """[N], in the rewards' units."""
+        return self.critic.denormalize(self.value(batch))
+
 
 class PPO(Algorithm):
     """Proximal policy optimisation, an on-policy algorithm for any spaces.
@@ -32,7 +36,7 @@ class PPO(Algorithm):
     See [its settings](settings.md#ppo).
     """
 
-    pure_loss = True
+    pure_loss = pure_actor = True
 
     activation: Literal["tanh", "relu"] = "tanh"
     max_grad_norm: tk.Positive | None = 0.5
@@ -120,7 +124,10 @@ class PPO(Algorithm):
 
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """Standardised `advantages`, and `returns` in the critic's units."""
-        values, new_values = batch.now_and_next(lambda x: net.critic.denormalize(net.value(x)))
+        if isinstance(net, ActorCritic):  # a method of the network is compiled with the loss
+            values, new_values = batch.now_and_next(net.expected_return)
+        else:
+            values, new_values = batch.now_and_next(lambda x: net.critic.denormalize(net.value(x)))
         advantages = self.estimate_advantages(batch, values, new_values)
         returns = advantages + values
         net.critic.adapt(returns)
@@ -128,11 +135,13 @@ class PPO(Algorithm):
         if self.value_clip:
             found["old_values"] = net.critic.normalize(values)
         if len(spread := advantages.numpy(force=True)) > 1:
-            advantages = (advantages - spread.mean()) / (spread.std() + 1e-8)
-            if (deviation := returns.numpy(force=True).std()) <= 1e-3 * spread.std():
+            scatter, deviation = float(spread.std()), float(returns.numpy(force=True).std())
+            standardised = (spread - spread.mean()) / (scatter + 1e-8)
+            advantages = torch.from_numpy(standardised).to(advantages.device)
+            if deviation <= 1e-3 * scatter:
                 advantages *= 0  # all did equally well, so these are only the critic's errors
             else:
-                found["explained_variance"] = float(1 - (spread.std() / deviation) ** 2)
+                found["explained_variance"] = 1 - (scatter / deviation) ** 2
         return found | {"advantages": advantages}
 
     def estimate_advantages(self, batch: tk.Steps, values: Tensor, new_values: Tensor) -> Tensor:

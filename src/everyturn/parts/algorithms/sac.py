@@ -43,7 +43,7 @@ class SAC(tk.OffPolicy):
     See [its settings](settings.md#sac).
     """
 
-    pure_loss = True
+    pure_loss = pure_actor = True
 
     learning_starts: tk.Whole = 500
     tau: tk.Share = 0.005

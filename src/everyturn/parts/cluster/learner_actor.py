@@ -32,7 +32,6 @@ class Task:
     number: int
     rollouts: list[Any]  # references into Ray's store
     now: Round
-    planned: int  # the steps in this call of `train`
     abandoned: Sequence[list[str] | None]  # the arguments for `Learners.abandon`
 
 
@@ -49,7 +48,7 @@ class LearnerActor:
         self._settings = settings = cast(RunSettings, self._builder.settings)
         self._peers = Peers(rank, settings.learners, torch.device(settings.device))
         self._learners = Learners(self._builder, settings, None, make_env, self._peers)
-        self._number = self._planned = -1
+        self._number = -1
         self._held: Any = None  # the steps that waited when the latest round began
         self._store: Any = None
         self._gloo_interface = os.environ.get("GLOO_SOCKET_IFNAME")  # the user's, for several nodes
@@ -113,9 +112,6 @@ class LearnerActor:
         for episodes in task.abandoned:
             learners.abandon(episodes)
         self._held, delivered = learners.held(), []
-        if task.planned != self._planned:
-            learners.plan(task.planned)
-            self._planned = task.planned
         try:
             rollouts = list(map(_fetched, task.rollouts))
             missing = peers.totals([each is None for each in rollouts])

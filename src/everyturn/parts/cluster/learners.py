@@ -55,9 +55,8 @@ class RemoteLearners(Learners):
         self._faults = Counter(learner_restarts=0)
         self._kept: dict[str, Any] | None = None  # the replay buffers, since `keep_buffers`
 
-    def plan(self, steps: int) -> None:
+    def get_ready(self) -> None:
         """The user may have changed weights or connectors since the last call of `train`."""
-        self._planned = steps
         if self._kept:  # a closed trainer goes on, with new learners
             self._known = set()
             self.restore_buffers(self._kept)
@@ -67,7 +66,7 @@ class RemoteLearners(Learners):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
         self._rounds += 1
         stored = [x.reference if isinstance(x, RolloutSummary) else ray.put(x) for x in rollouts]
-        task = Task(self._rounds, stored, now, self._planned, self._abandoned)
+        task = Task(self._rounds, stored, now, self._abandoned)
 
         def attempt(group: Group) -> list[Report]:
             reports = list(group.ask("learn", task).values())
@@ -114,8 +113,8 @@ class RemoteLearners(Learners):
         """Those who survive keep their shards of the replay buffers."""
         settings = self._settings
         if not self._group:
-            hindsight = any(getattr(x, "hindsight", 0) for x in self._builder.data.values())
-            make_env = self._make_env if hindsight else object  # which no other learner calls
+            needed = any(x.reads_env for x in self._builder.data.values())
+            make_env = self._make_env if needed else object  # which no other learner calls
             plan = plan_for(make_env, self._builder, "learner")
             needs = {"CPU": 1.0} | ({"GPU": 1.0} if settings.device == "cuda" else {})
             make = functools.partial(LearnerActor, plan)

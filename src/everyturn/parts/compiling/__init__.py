@@ -1,1 +1,1 @@
-"""An update as one graph: C++ on the CPU, and a CUDA graph on a GPU."""
+"""Functions of tensors as one call: machine code on the CPU, and a CUDA graph on a GPU."""

@@ -1,5 +1,6 @@
 """The plain attributes of modules, which a graph holds as constants."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from everyturn.core.models.layers import MLP
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys()
 _WITH_CACHES = MLP | Encoder | nn.RNNBase  # their private attributes are their own business
+_GET: Any = dict.get
 _SIMPLE = {bool, int, float, str, type(None)}
 _CONTAINERS, _ARRAYS = (list, tuple, dict), (np.ndarray, np.generic)
 
@@ -27,8 +29,18 @@ class Attributes:
             and not isinstance(value, nn.Module)
             and not (name[0] == "_" and isinstance(module, _WITH_CACHES))
         ]
+        self._index()
+
+    def _index(self) -> None:
+        self._owners, self._names, self._values = ([x[i] for x in self._watched] for i in range(3))
+        self._mutable = any(
+            isinstance(each, (*_CONTAINERS, np.ndarray, Tensor)) for each in self._values
+        )
 
     def changed(self) -> list[str]:
+        now: Any = map(_GET, self._owners, self._names)
+        if not self._mutable and all(map(operator.is_, now, self._values)):
+            return []
         return [
             label
             for owner, name, value, mark, label in self._watched
@@ -39,6 +51,7 @@ class Attributes:
     def ignore_changed(self) -> None:
         changed = self.changed()
         self._watched = [each for each in self._watched if each[-1] not in changed]
+        self._index()
 
 
 def _mark(value: Any) -> Any:

@@ -1,9 +1,9 @@
-"""An update as one graph: compiled C++ on the CPU, a CUDA graph on a GPU."""
+"""An update as one graph: machine code on the CPU, a CUDA graph on a GPU."""
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,13 +11,17 @@ import optree
 import torch
 from torch import Tensor
 from torch.nn.utils.stateless import _reparametrize_module
-from torch.overrides import TorchFunctionMode
 
 from everyturn.core.learning.updater import Result, Updater
+from everyturn.core.models.batches import Batch
 from everyturn.core.models.ragged import Ragged, laid_out
+from everyturn.core.samplers.runs import BatchRun
 from everyturn.errors import UsageError
 from everyturn.parts.compiling.attributes import Attributes
-from everyturn.parts.compiling.cpp import compiled
+from everyturn.parts.compiling.maps import CompiledMap
+from everyturn.parts.compiling.program import Program, Workspace
+from everyturn.parts.compiling.runs import Feed, can_feed
+from everyturn.parts.compiling.tracing import KeptInTorch
 
 # From the leaves of a batch, followed by the numbers [K] that change between updates.
 Graph: TypeAlias = Callable[[list[Tensor]], Result]
@@ -36,9 +40,71 @@ class Graphs:
         self._graphs: dict[Any, Graph] = {}
         self._attributes, self._rooms = Attributes([]), dict[int, int]()
         self._structure = updater.structure
+        self._maps: dict[Any, CompiledMap | None] = {}
+        self._shapes: dict[Any, int] = {}
+        self._feed: Feed | None = None  # for the latest run
+
+    def for_run(
+        self, run: BatchRun, numbers: dict[str, float], limits: Mapping[str, float]
+    ) -> "OnCpu | None":
+        """The graph for the run's next update, if there is one yet and it takes whole runs."""
+        updater, feed = self._updater, self._feed
+        if self._structure is not updater.structure or self._attributes.changed():
+            return None
+        if not (feed and feed.reads(run)):
+            if not can_feed(run):
+                return None
+            leaves, structure = optree.tree_flatten(dict(run.batch(0)))  # type: ignore[arg-type,var-annotated]
+            key = self._number_of(structure, leaves)
+            self._feed = feed = Feed(run, [*leaves, torch.zeros(len(numbers))], key)
+            if not feed.reads(run):
+                return None
+        graph = self._graphs.get(self._variant(feed.key, numbers))
+        fits = isinstance(graph, OnCpu) and graph.takes_runs and len(numbers) == feed.numbers
+        return graph if fits and limits.keys() <= {*graph.metrics} else None  # type: ignore[return-value,union-attr]
+
+    def run(
+        self,
+        graph: "OnCpu",
+        run: BatchRun,
+        first: int,
+        numbers: list[dict[str, float]],
+        limits: Mapping[str, float],
+    ) -> list[Result]:
+        """An update for each of `numbers`, or fewer if one is over `limits`."""
+        assert self._feed
+        batches, workspace = slice(first, first + len(numbers)), graph.bound_to(self._feed.leaves)
+        most = graph.unlimited
+        if limits:
+            most = np.array([np.inf, *(limits.get(name, np.inf) for name in graph.metrics)])
+        table = np.array([[*each.values()] for each in numbers], np.float32)
+        reports = self._feed.run(workspace, run.rows[batches], run.weights[batches], table, most)
+        errors = workspace.outputs[1:] if run.on_errors else ()
+        return [Result([each, *errors], graph.metrics, graph.reached) for each in reports]
+
+    def mapped(self, method: Any, batch: Batch, rows: Tensor) -> Tensor | None:
+        """`method(batch.rows(rows))` for a method of the network, or None if torch must run it."""
+        updater = self._updater
+        changed = self._structure is not updater.structure or updater.structure.changed()
+        if changed or not self._graphs or self._attributes.changed() or not rows.is_cpu:
+            return None
+        if method not in self._maps:
+            self._maps[method] = None
+            with suppress(Exception):
+                self._maps[method] = CompiledMap(method, updater.weights.network, batch)
+        return compiled(batch, rows) if (compiled := self._maps[method]) else None
+
+    def _number_of(self, structure: Any, leaves: list[Tensor]) -> int:
+        """It stands for the shapes of a batch, and is quicker to look up."""
+        shapes = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+        return self._shapes.setdefault(shapes, len(self._shapes))
+
+    def _variant(self, shapes: int, numbers: dict[str, float]) -> Any:
+        context = self._updater.context
+        return self._updater.task.key, shapes, *numbers, *map(context.every, context._periods)
 
     def __call__(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
-        updater, context = self._updater, self._updater.context
+        updater = self._updater
         if not (self._required or updater.pure):
             updater.graph = None
             return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
@@ -53,6 +119,7 @@ class Graphs:
         batch = dict(batch)  # a subclass would count as one leaf
         if self._structure is not updater.structure:
             self._structure, self._graphs, self._attributes = updater.structure, {}, Attributes([])
+            self._maps = {}
         if changed := self._attributes.changed():
             self._give_up(
                 TypeError(
@@ -66,16 +133,11 @@ class Graphs:
             dense = self._padded(batch) if Ragged in kinds else batch
             leaves, structure = optree.tree_flatten(dense)  # type: ignore[arg-type]
             leaves = [torch.tensor(x) if isinstance(x, int | float) else x for x in leaves]
-        shapes = (
-            updater.task.key,
-            structure,
-            *numbers,
-            *[(leaf.shape, leaf.dtype) for leaf in leaves],
-        )
+        shapes = self._number_of(structure, leaves)
         leaves.append(torch.from_numpy(np.array(list(numbers.values()), np.float32)))
-        graph = self._graphs.get((shapes, *map(context.every, context._periods)))
+        graph = self._graphs.get(self._variant(shapes, numbers))
         if not graph:
-            build = _capture if updater.tensors[0].is_cuda else _compile
+            build = _capture if updater.tensors[0].is_cuda else OnCpu
             if not self._graphs:
                 both = filter(None, (updater.weights, updater.target))
                 self._attributes = Attributes([each.network for each in both])
@@ -90,9 +152,7 @@ class Graphs:
                 return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
             finally:
                 self._attributes.ignore_changed()  # what the update itself sets is no constant
-            self._graphs[shapes, *map(context.every, context._periods)] = (
-                graph  # they may have grown
-            )
+            self._graphs[self._variant(shapes, numbers)] = graph  # the periods may have grown
         return graph(leaves)
 
     def _padded(self, batch: dict[str, Any]) -> Any:
@@ -157,43 +217,54 @@ def _bring_back(slots: list[tuple[Any, str]], homes: list[Tensor]) -> None:
                 owner[key] = home.detach()
 
 
-class _KeptInTorch(TorchFunctionMode):
-    """Values that leave torch while tracing would be frozen into the graph."""
+class OnCpu:
+    """A `Graph` of machine code."""
 
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
-            raise TypeError(f"it reads the values of a tensor, with {function.__name__}")
-        return function(*args, **kwargs or {})
+    def __init__(
+        self, updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]
+    ) -> None:
+        own, count = len(updater.tensors), len(updater.weights.blocks)
+        kept, results = own + len(_others(updater)), []
 
+        def update(*inputs: Tensor) -> tuple[Tensor, ...]:
+            tensors, batch = list(inputs[:own]), structure.unflatten(inputs[kept:-1])
+            parts = [
+                part.detach().requires_grad_() for part in updater.weights.split(tensors[:count])
+            ]
+            swaps = [(updater.weights, parts)]
+            if updater.target:
+                swaps.append((updater.target, updater.target.split(tensors[count : 2 * count])))
+            with ExitStack() as stack:
+                stack.enter_context(_with_others(updater, list(inputs[own:kept])))
+                for weights, views in swaps:
+                    named = dict(zip(weights.names, views, strict=True))
+                    stack.enter_context(
+                        _reparametrize_module(weights.network, named, tie_weights=True)
+                    )
+                numbers = dict(zip(names, inputs[-1].unbind(), strict=True))
+                results.append(updater.update(tensors, parts, batch, numbers))
+            return tuple(results[-1].tensors)
 
-def _compile(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
-    own, count = len(updater.tensors), len(updater.weights.blocks)
-    kept, results = own + len(_others(updater)), []
+        self._workspace = Workspace(Program(update, updater.tensors + _others(updater) + leaves))
+        self._own, self._slots = updater.tensors, updater.other_slots()
+        (report, *_), self.metrics, self.reached = results[0]
+        self.takes_runs = report.dtype is torch.float32
+        self.unlimited = np.full(1 + len(self.metrics), np.inf)
 
-    def update(*inputs: Tensor) -> tuple[Tensor, ...]:
-        tensors, batch = list(inputs[:own]), structure.unflatten(inputs[kept:-1])
-        parts = [part.detach().requires_grad_() for part in updater.weights.split(tensors[:count])]
-        swaps = [(updater.weights, parts)]
-        if updater.target:
-            swaps.append((updater.target, updater.target.split(tensors[count : 2 * count])))
-        with ExitStack() as stack:
-            stack.enter_context(_with_others(updater, list(inputs[own:kept])))
-            for weights, views in swaps:
-                named = dict(zip(weights.names, views, strict=True))
-                stack.enter_context(_reparametrize_module(weights.network, named, tie_weights=True))
-            stack.enter_context(_KeptInTorch())
-            numbers = dict(zip(names, inputs[-1].unbind(), strict=True))
-            results.append(updater.update(tensors, parts, batch, numbers))
-        return tuple(results[-1].tensors)
+    def _inputs(self, leaves: list[Tensor]) -> list[Tensor]:
+        return self._own + [owner[key] for owner, key in self._slots] + leaves
 
-    run = compiled(update, updater.tensors + _others(updater) + leaves)
-    _, metrics, reached = results[0]
-    slots = updater.other_slots()
-    return lambda leaves: Result(
-        run(updater.tensors + [owner[key] for owner, key in slots] + leaves),
-        metrics,
-        reached,
-    )
+    def __call__(self, leaves: list[Tensor]) -> Result:
+        return Result(self._workspace(self._inputs(leaves)), self.metrics, self.reached)
+
+    def bound_to(self, leaves: list[Tensor]) -> Workspace:
+        """Its workspace, which then reads the batch from `leaves`."""
+        workspace = self._workspace
+        if self._slots or not workspace.inputs or workspace.inputs[-1] is not leaves[-1]:
+            for owner, key in self._slots:
+                owner[key].data = owner[key].contiguous()
+            workspace.bind(self._inputs(leaves))
+        return workspace
 
 
 def _capture(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:
@@ -206,7 +277,7 @@ def _capture(updater: Updater, structure: Any, names: list[str], leaves: list[Te
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(stream), _with_others(updater, others), _KeptInTorch():
+            with torch.cuda.stream(stream), _with_others(updater, others), KeptInTorch():
                 for _ in range(3):  # libraries allocate on their first calls
                     updater.update(updater.tensors, updater.weights.parts, batch, numbers)
             with torch.cuda.graph(graph, stream=stream), _with_others(updater, others):

@@ -11,13 +11,13 @@ from everyturn.core.models.acting import Chosen, Decision, Inference
 from everyturn.core.models.actions import CONTINUOUS, DISCRETE, ActionCode
 from everyturn.core.models.encoders import Encoder
 from everyturn.core.spaces.layout import Array, Tree, tree_map
-from everyturn.parts.export.tracing import ROWS, Traced
+from everyturn.parts.compiling.stand_ins import ROWS, Traced
 
 
 class GraphInference(Inference):
     """Runs the policy's own actor on stand-ins for arrays."""
 
-    tracing = True
+    tracing, in_numpy = True, False
 
     def __init__(
         self, algorithm: Any, network: nn.Module, encoder: Encoder, actions: ActionCode

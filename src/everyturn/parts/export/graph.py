@@ -24,9 +24,9 @@ from everyturn.core.spaces.layout import Array, Layout, Leaf, dotted, leaf_name,
 from everyturn.core.spaces.masks import MASK
 from everyturn.core.storage.files import replacing
 from everyturn.errors import UsageError, require
+from everyturn.parts.compiling.stand_ins import ROWS, Traced, torch_dtype
 from everyturn.parts.export.acting import GraphDecision, GraphInference
 from everyturn.parts.export.padded import ANY, Padded, padded_leaves
-from everyturn.parts.export.tracing import ROWS, Traced, torch_dtype
 
 _MASK_ROWS = f"{MASK}/rows"  # an optional mask, once it has a row for each observation
 _FORBIDDING = 0, 1  # in a mask with one entry per bit, 1 forbids a bit's 0; 2 allows all

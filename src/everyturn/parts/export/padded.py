@@ -9,7 +9,7 @@ from torch import Tensor
 
 from everyturn.core.spaces.changing import Changing, changing
 from everyturn.core.spaces.layout import Leaf, Path
-from everyturn.parts.export.tracing import Traced
+from everyturn.parts.compiling.stand_ins import Traced
 
 ANY = -1  # the length of an axis along which items lie
 

@@ -1,6 +1,6 @@
 """Batches of a team's joint steps, from the samplers of its members."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,11 +71,14 @@ class JointBatches(Batches):
         return len(self.steps) > 0
 
     def __iter__(self) -> Iterator[Batch]:
-        samples = self._drawn if isinstance(self.sampler, Replay) else self._one_pass
+        samples = self._drawn if isinstance(self.sampler, Replay) else self._dealt
         for sample, count in samples(self.sampler):
             batch = self._batch(sample) if sample else Batch.without_rows()
             batch._gradient_weight *= count
             yield batch
+
+    def _one_pass(self) -> Iterable[Batch]:
+        return self
 
     def _drawn(self, replay: Any) -> Iterator[tuple[JointSample | None, int]]:
         """Each sample, and how much it counts among several learners."""
@@ -86,7 +89,7 @@ class JointBatches(Batches):
                 len(self.steps),
             )
 
-    def _one_pass(self, sampler: Any) -> Iterator[tuple[JointSample | None, int]]:
+    def _dealt(self, sampler: Any) -> Iterator[tuple[JointSample | None, int]]:
         grid = sequences_of(self.steps.linked(), sampler._length) + 1
         count = max(1, sampler._rows_per_batch() // sampler._length)
         dealt = sampler._batcher.dealt(np.arange(len(grid))[:, None], count)

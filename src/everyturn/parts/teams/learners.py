@@ -142,7 +142,8 @@ class MemberLearner(Learner):
         super().abandon(episodes)
         # The joint steps of what still waits would never be whole.
         ended = {eps_id for team in self.teams for eps_id in team.ended}
-        self._waiting = [_without(log, episodes, ended) for log in self._waiting]
+        logs = [_without(log, episodes, ended) for log in self._waiting.logs]
+        self._waiting = self._waiting._replace(logs=logs)
         for team in self.led:
             team.steps.abandon(team.steps.episodes() - ended if episodes is None else episodes)
 

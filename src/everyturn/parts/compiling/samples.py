@@ -1,0 +1,108 @@
+"""Rows of a replay buffer as the columns of a loss, in one call."""
+
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+
+from everyturn.core.experience.batch import NO_TIME
+from everyturn.core.experience.columns import OBSERVED
+from everyturn.core.experience.log import Log
+from everyturn.core.experience.returns import TIME_ADDED, spans
+from everyturn.core.models.actions import CONTINUOUS
+from everyturn.core.replay.spans import Span
+from everyturn.core.samplers.batcher import Batcher
+from everyturn.core.spaces.layout import Array
+from everyturn.core.spaces.masks import MASK
+from everyturn.kernels import kernel
+from everyturn.parts.compiling import rows as moves
+from everyturn.parts.compiling.memory import address_of
+from everyturn.parts.compiling.rows import Plan, RowProgram
+
+_NOISES = ("noise", "new_noise")
+
+
+class CompiledSamples:
+    """Does what `batcher` does with rows of `log`, for `most` batches of `size` rows at once.
+
+    `names` are the columns to make. Each read overwrites `columns`, which are tensors
+    [most * size, ...]. Raises an error of any kind if the batcher's code cannot be traced.
+    """
+
+    def __init__(
+        self, batcher: Batcher, log: Log, names: list[str], span: Span, size: int, most: int
+    ) -> None:
+        self._span, self._most = span, np.full(most * size, span.n_step)
+        self._batcher, self._size, self._extras = batcher, size, len(log.extras)
+        self._nesting: Any = None
+        self._noises = [name for name in names if name in _NOISES]
+        self._names = [x for x in names if x not in (*_NOISES, "rewards", "discounts")]
+        self._masks = [MASK] * (MASK in log.extras)
+        self._own = [x for x in log.extras if x in names and x not in OBSERVED]
+        block = min(size, 64)
+        given = [np.zeros((block, *x.shape[1:]), x.dtype) for x in self._read(log)]
+        program, later = RowProgram(self._made, given, block), len(log.obs) + len(self._masks)
+        program.moves = [moves.READ_SECOND] * later + [moves.READ_FIRST] * (len(given) - later)
+        program.moves += [moves.WRITE_LISTED] * self._nesting.num_leaves
+        self._plan, self._rows = Plan(program), log.rows[:0]
+        made = [x.new_zeros(most * size, *x.shape[1:]) for x in self._plan.outputs]
+        self._plan.columns[len(given) :] = [each.data_ptr() for each in made]
+        self.columns: dict[str, Any] = dict(self._nesting.unflatten(made))
+        self._sums = np.zeros((2, most * size), np.float32)
+        self.columns["rewards"], self.columns["discounts"] = torch.from_numpy(self._sums)
+        width = self.columns[CONTINUOUS].shape[1] if self._noises else 0
+        noise = np.zeros((len(self._noises), most, size, width), np.float32)
+        self._noise = [each for batch in noise.swapaxes(0, 1) for each in batch]  # as it is drawn
+        self.columns |= zip(self._noises, torch.from_numpy(noise).flatten(1, 2), strict=True)
+
+    def _read(self, log: Log) -> list[Array]:
+        seen = [*log.obs, *(log.extras[name] for name in self._masks)]
+        return [*seen, *seen, *log.actions, *(log.extras[name] for name in self._own)]
+
+    def _made(self, *stand_ins: Any) -> list[Any]:
+        policy, given = self._batcher.policy, iter(stand_ins)
+        steps: dict[str, Any] = {"agent_id": np.empty(len(stand_ins[0]), object)}
+        for prefix in ("new_", ""):
+            obs = [next(given) for _ in policy.spaces.obs.leaves]
+            steps[f"{prefix}obs"] = policy.spaces.obs.join(obs)
+            steps |= {prefix + name: next(given) for name in self._masks}
+        steps["actions"] = policy.sampled.join([next(given) for _ in policy.sampled.leaves])
+        steps = policy.pipelines.for_both_ends(steps | dict(zip(self._own, given, strict=True)))
+        found: Any = self._batcher.in_single_precision(steps, self._names)
+        leaves, self._nesting = optree.tree_flatten(found)
+        return leaves
+
+    def fits(self, log: Log) -> bool:
+        return len(log.extras) == self._extras
+
+    def read(self, log: Log, rows: Array) -> None:
+        """Fill the columns with the spans that begin at `rows` [M * size]."""
+        if log.rows is not self._rows:
+            self._rows, addresses = log.rows, [*map(address_of, self._read(log))]
+            self._plan.columns[: len(addresses)] = addresses
+        span = self._span
+        most = span.most(log, rows) if span.follows else self._most[: len(rows)]
+        added = log.extras.get(TIME_ADDED, NO_TIME)
+        plan, gamma, by_tick = self._plan.table, span.gamma, span.by_tick
+        _read(plan, self._sums, log.rows, log.payments, added, rows, most, gamma, by_tick)
+        for each in self._noise[: len(self._noises) * len(rows) // self._size]:
+            self._batcher.rng.standard_normal(dtype=np.float32, out=each)
+
+
+@kernel
+def _read(
+    plan: Array,
+    sums: Array,
+    rows: Array,
+    payments: Array,
+    time_added: Array,
+    firsts: Array,
+    most: Array,
+    gamma: float,
+    by_tick: bool,
+) -> None:
+    integers, floats, _, _ = spans(rows, payments, time_added, firsts, most, gamma, by_tick)
+    for i in range(len(firsts)):
+        sums[0, i], sums[1, i] = floats[0, i], floats[1, i]
+    moves.apply(plan, rows, firsts, integers[0])

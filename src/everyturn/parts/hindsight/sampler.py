@@ -1,0 +1,49 @@
+"""The sampler that `Replay(hindsight=...)` stands for."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from everyturn.core.envs.methods import attribute_of
+from everyturn.core.experience.batch import Arrays
+from everyturn.core.experience.log import Log
+from everyturn.core.samplers.replay import Replay
+from everyturn.errors import UsageError
+from everyturn.parts.hindsight.relabelling import Hindsight
+
+
+class HindsightReplay(Replay):
+    """Gives the share `hindsight` of each sample a goal that was reached later."""
+
+    def start(self) -> None:
+        policy = self._batcher.policy
+        if self.n_step > 1 or self.sequence_length or self.joint or policy.history:
+            raise UsageError(
+                "hindsight replays single steps with a new goal, so it takes no n_step, no "
+                "sequences or memory, and no views."
+            )
+        names = "compute_reward", "compute_terminated"
+        reward, terminated = (attribute_of(self._batcher.env(), name) for name in names)
+        self._goals = Hindsight(policy.spaces.obs, reward, terminated)
+        super().start()
+        self._compiles = False
+
+    def _check_new(self, logs: Sequence[Log]) -> None:
+        super()._check_new(logs)
+        if new := self._batcher.read(logs):
+            self._goals.check(new)
+
+    def _drawn(self, steps: Arrays) -> Arrays:
+        log, rows = self.buffer._place_of(steps["indexes"])
+        steps = self._goals.relabel(log, rows, steps, self.hindsight, self.rng)
+        return steps | {"discounts": np.float32(self._batcher.discounts(steps))}
+
+
+@functools.cache
+def with_hindsight(kind: type[Replay]) -> Any:
+    """For a user's subclass of `Replay`, one whose `super()` leads here."""
+    if kind is Replay:
+        return HindsightReplay
+    return type(kind.__name__, (kind, HindsightReplay), {"__module__": kind.__module__})

@@ -1,0 +1,292 @@
+"""Acting, ticks, rollouts, replay and runs of updates in one call, against the plain paths."""
+
+import functools
+import signal
+
+import gymnasium
+import numpy as np
+import optree
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import everyturn as et
+from everyturn import toolkit as tk
+from everyturn.core.experience.batch import read_batch
+from everyturn.core.experience.rules import ROW
+from everyturn.core.models import noise
+from everyturn.errors import EnvError
+from everyturn.parts.compiling import rollouts
+from tests.conformance import Cued, assert_learned_alike, small, state_of
+from tests.toys import Toy
+
+ACTIONS = spaces.Dict(pick=spaces.MultiDiscrete([3, 2]), push=spaces.Box(0, 4, (1,)))
+
+
+@et.compiled
+class Scramble:
+    """Who observes, is paid and ends is drawn anew in each step."""
+
+    seen: np.ndarray
+    asked: np.ndarray
+    total: float
+
+    possible_agents, max_episode_steps = ["a", "b", "c"], 12
+    observation_space = spaces.Dict(
+        cell=spaces.Discrete(4, start=1), level=spaces.Box(-9, 9, (2,)), n=spaces.Box(0, 9, (), int)
+    )
+    action_space = ACTIONS
+
+    def __init__(self, busy=0.5, fails_at=-1.0):
+        self.busy, self.fails_at = busy, fails_at
+        self.seen, self.asked = np.zeros((3, 2)), np.zeros(3, bool)
+
+    def fail_with(self, chance):
+        self.fails_at = chance
+
+    def reset(self, rng):
+        self.deal(rng)
+
+    def deal(self, rng):
+        for agent in range(3):
+            self.asked[agent] = rng.random() < self.busy
+            self.seen[agent, 0], self.seen[agent, 1] = rng.normal(), rng.integers(4)
+
+    def step(self, actions, rng):
+        rewards, ends, cuts = np.zeros(3), np.zeros(3, np.bool_), np.zeros(3, np.bool_)
+        for agent in range(3):
+            self.total += actions["pick"][agent, 0]
+            if rng.random() < 0.4:
+                rewards[agent] = rng.integers(1, 9) + actions["pick"][agent, 1]
+            ends[agent], cuts[agent] = rng.random() < 0.06, rng.random() < 0.06
+        if rng.random() < self.fails_at:
+            rewards[0] = np.nan
+        self.deal(rng)
+        return rewards, ends, cuts
+
+    def observes(self, agent):
+        return self.asked[agent]
+
+    def observation(self, agent):
+        kind = int(self.seen[agent, 1])
+        return {"cell": kind + 1, "level": self.seen[agent], "n": kind}
+
+    def action_mask(self, agent):
+        return {"pick": ((True, self.seen[agent, 0] > 0, True), (True, True))}
+
+    def info(self, agent):
+        return {"total": self.total + agent}
+
+    def global_state(self):
+        return self.seen
+
+
+def collector_of(trainer):
+    return trainer._source.collector
+
+
+def contents(rollout):
+    """All that a learner or the metrics can read of it."""
+    (part,) = rollout._parts
+    log = part.log
+    batch = read_batch(log, log.in_order(log.closed()), part.views, tick_discount=0.5)
+    batch = {name: np.asarray(x) if "state" in name else x for name, x in batch.items()}
+    results = sorted(rollout._results, key=lambda each: each.number)
+    exact = [x._replace(numbers={k: round(v, 6) for k, v in x.numbers.items()}) for x in results]
+    return batch, (exact, sorted(rollout._uncredited), rollout._clocks_after, rollout.env_steps)
+
+
+def assert_same_rollouts(first, second):
+    (batch, events), (other, other_events) = contents(first), contents(second)
+    assert events == other_events
+    assert batch.keys() == other.keys()
+    for mine, theirs in zip(*map(optree.tree_leaves, (batch, other)), strict=True):
+        if mine.dtype.kind == "f":
+            np.testing.assert_allclose(mine, theirs, rtol=1e-4, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(mine, theirs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_rollout_rollouts_equals_the_plain_one_under_random_schedules(seed, monkeypatch):
+    monkeypatch.setattr(rollouts, "_STEPS_FOR_A_THREAD", 8)
+    rng, threads = np.random.default_rng(seed), 1 + seed % 3
+    settings = {
+        "num_envs": 40
+        if threads > 1
+        else int(rng.choice([1, 3])),  # no lane is ever idle as a whole
+        "env_args": {"busy": rng.uniform(0.4, 0.9)},
+        "late_rewards": [True, False][seed % 2],
+        "observe_id": seed < 2,
+        "drop_obs": ["n"] * (seed == 2),
+        "seed": seed,
+    }
+    algorithm = et.PPO(hidden=(8,), central_critic=seed > 2, normalize_obs=seed % 2 == 0)
+    plain, quick = (
+        collector_of(et.Trainer(Scramble, algorithm, compile=each, threads=threads, **settings))
+        for each in (False, True)
+    )
+    for ticks in (2, *rng.integers(1, 30, 8).tolist()):
+        assert_same_rollouts(plain.sample(ticks), quick.sample(ticks))
+    assert max(quick._rollouts._workers) == threads
+    assert not plain._rollouts
+
+
+@pytest.mark.parametrize(
+    "settings", [{"hooks": [lambda episode: {"one": 1}]}, {"assign": {"a": "x", "*": "y"}}]
+)
+def test_what_needs_python_takes_the_ticks_one_by_one(settings):
+    plain, quick = (
+        et.Trainer(Scramble, small(et.PPO), compile=x, **settings) for x in (False, True)
+    )
+    rows = [each.train(200) for each in (plain, quick)]
+    assert rows[0]["info"] == rows[1]["info"] and rows[0]["agent_steps"] == rows[1]["agent_steps"]
+    torch.testing.assert_close(state_of(plain), state_of(quick), atol=2e-4, rtol=1e-3)
+    assert all(each.compiled for each in collector_of(quick).writers.values())
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failing_copy_is_named_and_the_log_stays_whole(threads, monkeypatch):
+    monkeypatch.setattr(rollouts, "_STEPS_FOR_A_THREAD", 8)
+    trainer = et.Trainer(Scramble, small(et.PPO), compile=True, num_envs=20, threads=threads)
+    (collector := collector_of(trainer)).sample(3)
+    trainer.call_envs("fail_with", 0.01)
+    with pytest.raises(EnvError, match=r"copy \d+ at step \d+"):
+        collector.advance(500)
+    batch = collector.cut().batch()
+    assert np.isfinite(batch["rewards"]).all() and None not in batch["eps_id"]
+
+
+def test_ctrl_c_is_heard_in_a_long_rollout():
+    trainer = et.Trainer("everyturn:cartpole", small(et.PPO), compile=True, num_envs=1)
+    (collector := collector_of(trainer)).sample(3)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        with pytest.raises(KeyboardInterrupt):
+            collector.advance(5_000_000)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    rollout = collector.cut()
+    assert rollout.agent_steps < 5_000_000 and None not in rollout.batch()["eps_id"]
+
+
+@pytest.mark.parametrize(
+    ("env", "kind"),
+    [
+        ("CartPole-v1", et.DQN),
+        (lambda: gymnasium.make_vec("CartPole-v1", 3), et.PPO),
+        ("Pendulum-v1", et.SAC),
+        (functools.partial(Cued, ACTIONS), et.PPO),
+        (functools.partial(Cued, spaces.Discrete(3)), et.DQN),
+        (functools.partial(Toy, spaces.Box(0, 9, (2,), int), spaces.Box(-3, 3, (2,), int)), et.PPO),
+        ("pettingzoo:classic/tictactoe-v3", et.PPO),
+    ],
+)
+def test_the_usual_tick_rollouts_equals_the_plain_one(env, kind):
+    algorithm = small(kind, **{"epsilon": 0.5} if kind is et.DQN else {})
+    plain, quick = (
+        collector_of(et.Trainer(env, algorithm, num_envs=3, compile=x)) for x in (False, True)
+    )
+    for ticks in (2, 1, 17, 30):
+        first, second = plain.sample(ticks), quick.sample(ticks)
+        for each in (first, second):  # a Box action changes the reward in its last digits
+            each._results = []
+        assert_same_rollouts(first, second)
+    assert all(each.compiled for each in quick.writers.values())
+
+
+class Normed(et.PPO):
+    pure_actor = True
+
+    def network(self, spec):
+        net = super().network(spec)
+        layers = nn.Linear(net.width, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 2)
+        net.actor = nn.Sequential(*layers)
+        return net
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm"),
+    [
+        ("everyturn:cartpole", small(Normed, normalize_obs=True, normalize_rewards=True)),
+        ("everyturn:cartpole", small(et.PPO, target_kl=1e-4, epochs=4)),
+        ("everyturn:connect_four", small(et.DQN, updates=3, n_step=2, cut_traces=False)),
+        ("everyturn:leduc_poker", small(et.DQN, buffer_size=20, discount_by="env_step", n_step=1)),
+        ("everyturn:pendulum", small(et.SAC, updates=2, normalize_obs=True, learning_starts=24)),
+    ],
+)
+def test_training_in_single_calls_learns_what_eager_training_does(env, algorithm):
+    plain, quick = (et.Trainer(env, algorithm, num_envs=3, compile=each) for each in (False, True))
+    plain.train(108), quick.train(108)
+    assert_learned_alike(plain, quick)
+    learner = quick._learners["policy"]
+    assert collector_of(quick)._rollouts and learner.updater.graph._feed
+    assert not isinstance(algorithm, tk.OffPolicy) or learner.sampler._compiled
+
+
+@pytest.mark.parametrize("change", ["hook", "data", "method", "attribute", "weights"])
+def test_a_compiled_actor_follows_each_change_to_its_network(change):
+    trainer = et.Trainer("everyturn:cartpole", small(et.DQN, epsilon=0.0), num_envs=2, compile=True)
+    collector, net = collector_of(trainer), trainer._learners["policy"].policy.network
+    net.actor.bias1.data[:] = torch.tensor([50.0, 0, 0])
+    assert collector.sample(4).batch()["actions"].max() == 0
+    right = torch.tensor([0, 500.0, 0])
+    if change == "hook":
+        net.actor.register_forward_hook(lambda *call: call[2] + right)
+    elif change == "data":
+        net.actor.bias1.data = right
+    elif change == "method":
+        net.q = lambda batch: right[:2].expand(len(batch["inputs"]["flat"]), 2)
+    elif change == "attribute":
+        net.actor._names = [*net.actor._names[:3], "other"]
+        net.actor.register_parameter("other", nn.Parameter(right))
+    else:
+        net.actor.bias1.data[:] = right
+    assert collector.sample(8).batch()["actions"].min() == 1
+
+
+def test_an_actor_that_is_not_declared_pure_is_never_frozen():
+    class Counting(et.DQN):
+        def actor(self, net):
+            return lambda decision: calls.append(1) or decision.uniform()
+
+    calls = []
+    collector_of(et.Trainer("everyturn:cartpole", Counting(), compile=True)).sample(20)
+    assert len(calls) == 20
+
+
+@pytest.mark.parametrize("env", ["everyturn:leduc_poker", "CartPole-v1"])
+@pytest.mark.parametrize("capacity", [7, 300])
+def test_a_lent_log_fills_the_buffer_as_cut_logs_do(env, capacity, monkeypatch, tmp_path):
+    monkeypatch.setattr("everyturn.core.collecting.shortcuts._MOST_ROWS_LENT", 40)
+
+    def stored(lends):
+        algorithm = et.DQN(buffer_size=capacity, train_every=2, learning_starts=10**6, hidden=(4,))
+        trainer = et.Trainer(env, algorithm, num_envs=2, compile=False)
+        assert trainer._source._lends
+        trainer._source._lends = lends
+        for _ in range(4):
+            trainer.train(122)
+            trainer.save(tmp_path / str(lends))
+        buffer = trainer._learners["policy"].sampler.buffer
+        ring = buffer._ring
+        return read_batch(ring.log, ring.rows[: len(ring)], buffer._views, 0.5, 4, 0.5)
+
+    np.testing.assert_equal(stored(True), stored(False))
+
+
+def test_noise_has_its_distribution_and_differs_for_each_decision_and_number():
+    rows = np.zeros(4000, ROW)
+    rows["order"], rows["tick"], rows["rank"] = np.indices((20, 20, 10)).reshape(3, -1)
+    source = noise.Noise(1, rows, np.arange(4000))
+    uniform, normal = source.random((4000, 5)), source.standard_normal((4000, 5))
+    levels = (np.arange(20_000) + 0.5) / 20_000
+    shares = torch.special.ndtr(torch.from_numpy(normal)).numpy()
+    for values in (uniform, shares):  # Kolmogorov's bound for a chance of one in a million
+        assert np.abs(np.sort(values.ravel()) - levels).max() < 2.7 / 20_000**0.5
+    both = np.hstack([uniform, normal, np.roll(uniform, 1, 0), np.roll(uniform, 10, 0)])
+    assert np.abs(np.corrcoef(both.T) - np.eye(20)).max() < 6 / 4000**0.5
+    np.testing.assert_array_equal(noise.Noise(1, rows, np.array([7])).random((1, 5)), uniform[7:8])
