@@ -6,6 +6,7 @@ machine's speed hits all alike. A rate is environment steps per CPU-second, samp
 
 import argparse
 import logging
+import math
 import multiprocessing
 import os
 import resource
@@ -16,7 +17,7 @@ import time
 import warnings
 from importlib import metadata
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
@@ -27,9 +28,10 @@ from benchmarks.timing import ROUNDS, timed  # noqa: E402
 from benchmarks.workloads import WORKLOADS, start  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
-TURN_SECONDS, WARM_UP_SECONDS = 0.2, 0.5
+TURN_SECONDS, WARM_UP_SECONDS = 0.1, 0.5
+SLICES, T_FOR_95 = 12, 2.201  # Student's t has one degree of freedom fewer
 PACKAGES = ("torch", "numpy", "gymnasium", "pettingzoo", "ray", "stable-baselines3", "cpprb")
-PACKAGES += ("sbx-rl", "jax", "numba")
+PACKAGES += ("sbx-rl", "jax", "numba", "rltools")
 
 
 class System(NamedTuple):
@@ -82,7 +84,7 @@ def measure(workload, systems, seconds, cache, warm=True):
             processes[-1].start()
             theirs.close()
             startup[name] = pipes[name].recv()
-        rounds = [one_round(pipes, seconds) for _ in range(ROUNDS)]
+        rounds = [one_round(pipes, seconds) for _ in range(SLICES if seconds else 0)]
         return startup, rounds, {name: ask(pipe, None) for name, pipe in pipes.items()}
     except EOFError:
         sys.exit(f"A system failed on {workload}. Its error is above.")
@@ -94,7 +96,14 @@ def measure(workload, systems, seconds, cache, warm=True):
 
 
 def start_seconds(workload, system, cache):
-    return measure(workload, {"only": system}, 0.001, cache, warm=False)[0]["only"]
+    return measure(workload, {"only": system}, 0, cache, warm=False)[0]["only"]
+
+
+def ratio_of(ratios):
+    """The geometric mean of one ratio for each slice, and its 95% interval."""
+    logs = [*map(math.log, ratios)]
+    mean, reach = fmean(logs), T_FOR_95 * stdev(logs) / math.sqrt(SLICES)
+    return math.exp(mean), math.exp(mean - reach), math.exp(mean + reach)
 
 
 def report(workload, systems, seconds, cache):
@@ -102,12 +111,11 @@ def report(workload, systems, seconds, cache):
     startup, rounds, memory = measure(workload, systems, seconds, cache)
     base, found = next(iter(systems)), {}
     for name in systems:
-        ratios = [each[name] / each[base] for each in rounds]
-        found[name] = median(ratios)
+        found[name], low, high = ratio_of([each[name] / each[base] for each in rounds])
         shares = [each[name] / each["limit"] for each in rounds if "limit" in each]
         print(
             f"{workload:24}{name:10}{median(each[name] for each in rounds):12,.1f}/s"
-            f"{found[name]:8.2f} x {base} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{found[name]:8.2f} x {base} ({low:.2f} to {high:.2f})"
             f"{memory[name]:7.0f} MB  start {startup[name]:4.1f} s"
             + (f"{median(shares):6.2f} of the limit" if shares else ""),
             flush=True,
@@ -137,6 +145,8 @@ def against_peers(options, cache):
 def against_revision(options, cache):
     source = extract(options.against, cache / "revision")
     for workload in options.workloads:
+        if workload.endswith("compiled") and not (source / "everyturn/parts/simulators").exists():
+            continue
         if workload.startswith("td3") and not (source / "everyturn" / "toolkit.py").exists():
             continue  # the example needs the toolkit
         for mode in modes(workload, options.compiled):
@@ -215,7 +225,7 @@ def chart(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=2, help="CPU time per system and round")
+    parser.add_argument("--seconds", type=float, default=0.5, help="CPU time per system and slice")
     parser.add_argument("--compiled", action="store_true", help="with --against: also compiled")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--against", metavar="REVISION", help="time this git revision, and no peer")

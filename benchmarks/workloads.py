@@ -1,10 +1,14 @@
 """Each workload for each system, with equal arithmetic. `start` gives an endless iterator of the
 environment steps that each stretch of work took."""
 
+import contextlib
 import functools
 import importlib
+import io
 import itertools
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +26,8 @@ ARRAYS = {
     "ppo-crowd-array": (array_crowd, 32, "ppo-crowd"),
 }
 ARRAY_ROLLOUT, ARRAY_MINIBATCH = 32, 2048
+# Of ppo-pendulum-compiled: the copies, the steps of each, the epochs and the minibatch.
+PENDULUMS, PENDULUM_ROLLOUT, PENDULUM_EPOCHS, PENDULUM_MINIBATCH = 64, 64, 2, 256
 # The learner's arithmetic for one environment step, in millions of floating-point operations.
 MFLOP = {"ppo-cartpole": 0.23, "dqn-cartpole": 0.58, "sac-pendulum": 37}
 MFLOP["ppo-connect-four-array"] = 0.51
@@ -29,7 +35,11 @@ MFLOP["ppo-connect-four-array"] = 0.51
 WORKLOADS = {
     "ppo-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
     "dqn-cartpole": ["bare", "limit", "sb3", "sbx", "rllib"],
-    "sac-pendulum": ["bare", "limit", "sb3", "sbx", "rllib"],
+    "sac-pendulum": ["rltools", "bare", "limit", "sb3", "sbx", "rllib"],
+    "ppo-pendulum-compiled": ["rltools"],
+    "dqn-cartpole-compiled": ["bare"],
+    "ppo-cartpole-wide": [],
+    "sac-pendulum-wide": [],
     "td3-pendulum": ["sb3"],
     "ppo-connect-four": ["env", "rllib"],
     "ppo-spread": ["env", "rllib"],
@@ -40,6 +50,13 @@ WORKLOADS = {
     "replay": ["cpprb", "rllib"],
     "replay-add": ["cpprb", "rllib"],
 }
+# RLtools takes an environment as a header. This one names its own Pendulum.
+RLTOOLS_PENDULUM = """
+#include <rl_tools/rl/environments/pendulum/operations_cpu.h>
+namespace tasks = rl_tools::rl::environments;
+template <typename Real, typename Index>
+using ENVIRONMENT_FACTORY = tasks::Pendulum<tasks::pendulum::Specification<Real, Index>>;
+"""
 
 
 def start(workload, system):
@@ -57,17 +74,19 @@ def start(workload, system):
         return everyturn(workload, system == "compiled")
     if system in ("sb3", "sbx"):
         return baselines(workload, system)
-    return {"rllib": rllib, "env": environment_alone, "limit": limit}[system](workload)
+    others = {"rllib": rllib, "rltools": rl_tools, "env": environment_alone, "limit": limit}
+    return others[system](workload)
 
 
 def gym_id(workload):
     return "Pendulum-v1" if "pendulum" in workload else "CartPole-v1"
 
 
-def everyturn_ppo(rollout=ROLLOUT, minibatch=MINIBATCH):
+def everyturn_ppo(rollout=ROLLOUT, minibatch=MINIBATCH, **settings):
     import everyturn as et
 
-    return et.PPO(lr=3e-4, rollout_steps=rollout, epochs=EPOCHS, minibatch_size=minibatch)
+    settings = {"lr": 3e-4, "epochs": EPOCHS} | settings
+    return et.PPO(rollout_steps=rollout, minibatch_size=minibatch, **settings)
 
 
 def everyturn(workload, compiled, env=None, num_envs=ENVS):
@@ -79,33 +98,56 @@ def everyturn(workload, compiled, env=None, num_envs=ENVS):
         trainer = et.Trainer(gym_id(workload), TD3(learning_starts=100), compile=compiled)
         while trainer.train(200):
             yield 200
-    ppo = everyturn_ppo()
-    if workload in ARRAYS:
+    hidden, rounds = (256, 256) if workload.endswith("wide") else (64, 64), 1
+    ppo = everyturn_ppo(hidden=hidden)
+    if workload.endswith("compiled"):
+        env, rounds = f"everyturn:{workload.split('-')[1]}", 8
+    if workload == "ppo-pendulum-compiled":
+        settings = {"epochs": PENDULUM_EPOCHS, "activation": "relu"}
+        ppo, num_envs = everyturn_ppo(PENDULUM_ROLLOUT, PENDULUM_MINIBATCH, **settings), PENDULUMS
+    elif workload in ARRAYS:
         env, num_envs, _ = ARRAYS[workload]
         ppo = everyturn_ppo(ARRAY_ROLLOUT, ARRAY_MINIBATCH)
     elif workload in ZOO:
         env = f"pettingzoo:{ZOO[workload][1]}"
     elif "crowd" in workload:
         env = env or functools.partial(Crowd, turns="turns" in workload)
-    plain_dqn = {
-        "double": False,
-        "dueling": False,
-        "n_step": 1,
-        "epsilon": 0.05,
-        "target_every": TARGET_EVERY // 4,
-        "hidden": (64, 64),
-    }
+    replay = {"learning_starts": 100, "hidden": hidden}
+    plain_dqn = {"double": False, "dueling": False, "n_step": 1, "epsilon": 0.05}
+    plain_dqn["target_every"] = TARGET_EVERY // 4
     algorithm, num_envs, steps = {
-        "ppo": (ppo, num_envs, num_envs * ppo.rollout_steps),
-        "dqn": (et.DQN(batch_size=64, train_every=4, learning_starts=100, **plain_dqn), 1, 1000),
-        "sac": (
-            et.SAC(batch_size=256, train_every=1, learning_starts=100, hidden=(64, 64)),
-            1,
-            200,
-        ),
+        "ppo": (ppo, num_envs, rounds * num_envs * ppo.rollout_steps),
+        "dqn": (et.DQN(batch_size=64, train_every=4, **replay, **plain_dqn), 1, 1000),
+        "sac": (et.SAC(batch_size=256, train_every=1, **replay), 1, 200 * 64 // hidden[0]),
     }[workload[:3]]
     trainer = et.Trainer(env or gym_id(workload), algorithm, num_envs=num_envs, compile=compiled)
     while trainer.train(steps):
+        yield steps
+
+
+def rl_tools(workload):
+    """It builds a C++ program for each workload. Its MKL cannot share a process with torch's."""
+    import gymnasium
+    import rltools
+
+    options = {"enable_evaluation": False, "interface_name": workload[:3]}
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        if workload == "sac-pendulum":
+            options |= dict.fromkeys(("ACTOR_BATCH_SIZE", "CRITIC_BATCH_SIZE"), 256)
+            rescaled = gymnasium.wrappers.RescaleAction
+            make = lambda: rescaled(gymnasium.make(gym_id(workload)), -1, 1)  # noqa: E731
+            steps, loop = 1, rltools.SAC(make, STEP_LIMIT=100_000, **options)
+        else:
+            Path(folder, "environment.h").write_text(RLTOOLS_PENDULUM)
+            options |= {"N_ENVIRONMENTS": PENDULUMS, "N_EPOCHS": PENDULUM_EPOCHS}
+            options |= {"ON_POLICY_RUNNER_STEPS_PER_ENV": PENDULUM_ROLLOUT}
+            options |= {"BATCH_SIZE": PENDULUM_MINIBATCH, "EPISODE_STEP_LIMIT": 200}
+            env = {"path": folder, "observation_dim": 3, "action_dim": 1}
+            steps = PENDULUMS * PENDULUM_ROLLOUT
+            loop = rltools.PPO(env, TOTAL_STEP_LIMIT=10**9, **options)
+    state = loop.State(0)
+    while True:
+        state.step()
         yield steps
 
 
@@ -257,19 +299,22 @@ def limit(workload):
 
 
 def random_games():
-    """The array game replays moves that were drawn beforehand, so that only the game is timed."""
+    """The compiled game replays moves that were drawn beforehand, so that little else is timed."""
     from everyturn.parts.games.connect_four import ConnectFour
+    from everyturn.parts.simulators.envs import CompiledEnvs
 
-    game, rng, moves = ConnectFour(), np.random.default_rng(0), []
     count = ARRAYS["ppo-connect-four-array"][1]
+    envs, everyone = CompiledEnvs(ConnectFour(), count, False), np.arange(count)
+    records, rng, moves = envs.records, np.random.default_rng(0), []
     while True:
-        game.start(count, 0)
-        tick = game.reset(np.arange(count))
+        envs._run("reset", everyone)
         for step in range(64):
             if step == len(moves):
-                legal = tick.obs["action_mask"]
-                moves.append(((1 + rng.random(legal.shape)) * legal).argmax(axis=2))
-            tick = game.reset(game.step(moves[step]).terminated.nonzero()[0])
+                moves.append(((1 + rng.random(records["mask"].shape)) * records["mask"]).argmax(2))
+            records["action0"] = moves[step]
+            envs._run("step", everyone)
+            over = records["all_terminated"] | records["terminated"].any(axis=1)
+            envs._run("reset", over.nonzero()[0])
             yield count
 
 
