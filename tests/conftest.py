@@ -29,7 +29,6 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if seeds := metafunc.config.getoption("seeds"):
-        metafunc.fixturenames.insert(0, "other_seed")
         metafunc.parametrize("other_seed", seeds.split(","), indirect=True, ids="seed{}".format)
 
 
@@ -38,9 +37,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [each for each in items if f"{each.path.name}::{each.originalname}" in SCORED]
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def other_seed(request, monkeypatch):
     """Moves the seed of every new trainer, and that of torch. Seed 0 is the test's own."""
+    if not hasattr(request, "param"):
+        return
     import torch
 
     from everyturn import Trainer
@@ -53,6 +54,13 @@ def other_seed(request, monkeypatch):
 
     monkeypatch.setattr(Trainer, "__init__", shifted)
     torch.manual_seed(shift)
+
+
+@pytest.fixture
+def draws_of_the_releases(monkeypatch):
+    """Actions are drawn from the collector's generator, so that a run can equal an older one."""
+    always_zero = property(lambda log: 0, lambda log, seed: None)
+    monkeypatch.setattr("everyturn.core.experience.log.Log.noise_seed", always_zero)
 
 
 @pytest.fixture

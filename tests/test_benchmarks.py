@@ -17,6 +17,7 @@ import pettingzoo
 import pyspiel
 import pytest
 
+import everyturn as et
 from benchmarks import baselines, games, learning, manual, quick, scripts, teams
 from everyturn.core.policies.config_io import ALGORITHMS
 from everyturn.parts.cli.config import read_config
@@ -236,3 +237,9 @@ def test_a_quick_score_may_fall_by_its_spread_and_no_more(
     monkeypatch.setattr(learning, "fingerprint", str)
     with pytest.raises(SystemExit, match=f"toe's {fallen}.$") if fallen else nullcontext():
         quick.main(["dqn-tic-tac-toe", "--out", str(tmp_path)])
+
+
+def test_the_option_seeds_really_moves_the_seed(other_seed, request):
+    """It is listed among the scored tests, so that a run of those would show if it did not."""
+    shift = 1000 * int(request.node.callspec.id[4:]) if request.config.getoption("seeds") else 0
+    assert et.Trainer("CartPole-v1", seed=3)._settings.seed == 3 + shift
