@@ -197,15 +197,16 @@ def test_search_makes_an_untrained_policy_strong():
 
 
 def test_a_loaded_policy_searches_a_position(run):
-    policy, threat = et.load_policy(run), [0, 1, 0, 1, 0, 1]
-    found = policy.search(threat, simulations=50)
-    assert found.action == 0
-    assert found.weights.sum() == pytest.approx(1)
-    assert found.weights[0] > 0.6
-    assert found.values == pytest.approx([1, -1], abs=0.1)
-    both = policy.search_batch([[3] * 6, threat], simulations=50)
+    # Two cells are left, and column 5 wins. With 1,000 visits each, its logit gains about 100.
+    policy, late = et.load_policy(run), [*map(int, "5466134534426220660321361545540123130012")]
+    found = policy.search(late, simulations=2000)
+    assert found.action == 5
+    assert found.weights == pytest.approx(np.eye(7)[5], abs=1e-6)
+    assert found.values == pytest.approx([1, -1], abs=1e-6)
+    both = policy.search_batch([[3] * 6, late], simulations=50)
+    np.testing.assert_allclose(both.weights.sum(axis=1), 1, rtol=1e-6)
     assert both.weights[0, 3] == 0
-    np.testing.assert_allclose(both.weights[1], found.weights, atol=1e-4)
+    assert np.flatnonzero(both.weights[1]).tolist() == [0, 5]
     with pytest.raises(et.UsageError, match="This game has 2 players, 9 actions"):
         policy.search(pyspiel.load_game("tic_tac_toe").new_initial_state())
 

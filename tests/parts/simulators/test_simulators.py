@@ -75,7 +75,7 @@ class Market:
         return {"time": time, "cash": self.cash, "luck": self.luck}
 
     def action_mask(self, agent):
-        return {"buy": (True, self.weather, agent == 0)}
+        return {"buy": (True, self.weather, agent == 0), "tip": None}
 
     def info(self, agent):
         return {"day": self.day, "seat": agent}

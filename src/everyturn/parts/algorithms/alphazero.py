@@ -83,7 +83,7 @@ class AlphaZero(Algorithm):
     See [its settings](settings.md#alphazero).
     """
 
-    pure_loss = True
+    pure_loss = pure_actor = True
 
     lr: tk.Schedule = 3e-3
     gamma: tk.Share = 1.0

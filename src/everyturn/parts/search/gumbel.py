@@ -1,5 +1,6 @@
 """Gumbel search of many positions at once, with one call of the network for each simulation."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError, whole_number
-from everyturn.parts.search import trees
+from everyturn.parts.search import records, trees
 from everyturn.parts.search.simulator import Positions, Simulator, Turns
 
 MOST_SIMULATIONS = 100_000
@@ -55,14 +56,39 @@ def gumbel_search(
     further discount and what counts as equal are measured from the middle of `result_range`.
     """
     simulations = checked_simulations(simulations)
-    simulator, rows = positions
-    size = max(1, _MOST_NODES // simulations)
-    results = []
-    for start in range(0, max(len(rows), 1), size):
-        part = Positions(simulator, rows[start : start + size])
-        trees = Search(part, evaluate, simulations, gamma, tie_gamma, result_range)
-        results.append(trees.run(rng, explore))
+    searches = (
+        Search(part, evaluate, simulations, gamma, tie_gamma, result_range)
+        for part in parts_of(positions, simulations)
+    )
+    return joined([each.run(rng, explore) for each in searches])
+
+
+def parts_of(positions: Positions, simulations: int) -> list[Positions]:
+    (simulator, rows), size = positions, max(1, _MOST_NODES // simulations)
+    return [Positions(simulator, rows[i : i + size]) for i in range(0, max(len(rows), 1), size)]
+
+
+def joined(results: Sequence[SearchResult]) -> SearchResult:
     return SearchResult(*map(np.concatenate, zip(*results, strict=True)))
+
+
+def draws_for(
+    simulator: Simulator, roots: int, moves: int, rng: np.random.Generator, explore: bool
+) -> tuple[Array, Array]:
+    """The noise [moves] for the roots' legal moves, and for a compiled game the seeds [roots].
+
+    Each of its trees then draws by itself, whichever others are searched with it.
+    """
+    noise = rng.gumbel(size=moves) if explore else np.zeros(moves)
+    return noise, records.seeds(rng, roots * isinstance(simulator, records.RecordSimulator))
+
+
+def bytes_of(rows: Array) -> Array:
+    """[N, size]"""
+    rows = np.require(rows, requirements="CW")
+    return np.frombuffer(rows, np.uint8).reshape(
+        len(rows), math.prod(rows.shape[1:]) * rows.itemsize
+    )
 
 
 def search(
@@ -102,12 +128,12 @@ class Search:
         self._roots, self._players = len(roots), spec.num_players
         self._actions = spec.action_orders.shape[1]
         self._value_width = spec.num_players * (2 if tie_gamma < 1 else 1)
-        self.nodes, self.edges = np.empty(most, trees.NODE), np.empty(8 * most, trees.EDGE)
+        self.nodes = np.empty(most, trees.NODE)
+        self.edges = np.empty(min(self._actions, 32) * (most + len(roots)), trees.EDGE)
         self._positions = np.empty((most, *roots.shape[1:]), roots.dtype)
         self._rewards = np.empty((most, spec.num_players))
         self._totals = np.zeros((0, 2, spec.num_players))
-        self._outcomes: dict[tuple[int, int, bytes], int] = {}  # nodes, by edge, mover and view
-        self._node_count = self._edge_count = 0
+        self._node_count = self._edge_count = self._rounds = 0
         parents, by_chance = np.full(len(roots), -1), np.zeros(len(roots), bool)
         self._add(roots, 0.0, by_chance, parents, self._simulator.turns(roots))
         if not self.nodes["count"][: len(roots)].all():
@@ -117,39 +143,35 @@ class Search:
     def _tree(self) -> tuple[Array, Array, trees.Rules, Array, Array]:
         return self.nodes, self.edges, self._rules, self._rewards, self._totals
 
-    def _play(self, chosen: Array, rng: np.random.Generator) -> Array | int:
-        """Play the moves of the edges `chosen`. Returns `_repeats`, or -1 if all are new."""
+    def _round(self, rng: np.random.Generator) -> bool:
+        """Play one move in each tree that is not finished. Returns whether there was any."""
+        roots, chosen = trees.select(*self._tree(), *self._descents, self._actions)
+        if not len(chosen):
+            return False
+        simulator, actions = self._simulator, self.edges["action"][chosen].astype(np.int64)
         before = self._positions.take(self.edges["node"][chosen], axis=0)
-        actions = self.edges["action"][chosen]
-        after, rewards, by_chance, turns = self._simulator.play_and_look(before, actions, rng)
-        if not by_chance.any():
-            self._add(after, rewards, by_chance, chosen, turns)
-            return -1
-        repeats = self._repeats(chosen, by_chance, turns)
-        new, again = repeats < 0, repeats[repeats >= 0]
-        self._rewards[again] = rewards[~new]  # each visit counts the rewards of its own draw
-        self._add(after[new], rewards[new], by_chance[new], chosen[new], turns.only(new))
-        return repeats
+        if isinstance(simulator, records.RecordSimulator):
+            counters = self._seeds[roots] + self._rounds * records.APART
+            after, paid, by_chance, turns = simulator.run("play", before, actions, counters)
+        else:
+            after, paid, by_chance, turns = simulator.play_and_look(before, actions, rng)
+        if by_chance.any():
+            paid = np.full(self._rewards[: len(chosen)].shape, paid, np.float64)
+            outcomes = chosen, paid, turns.movers, bytes_of(turns.observations), turns.masks
+            found = trees.repeats(
+                self.nodes, self.edges, self._rewards, self._node_count, *outcomes
+            )
+            self._paused[roots], new = found, found < 0
+            after, paid, by_chance, chosen = after[new], paid[new], by_chance[new], chosen[new]
+            turns = turns.only(new)
+        self._add(after, paid, by_chance, chosen, turns)
+        self._rounds += 1
+        return True
 
-    def _repeats(self, chosen: Array, by_chance: Array, turns: Turns) -> Array:
-        """[N]: the node that an earlier draw of the same outcome made, or its stand-in, or -1.
-
-        The game hides nothing, so outcomes that look alike are alike.
-        """
-        seen = zip(turns.observations, turns.masks, strict=True)
-        views = (observation.tobytes() + mask.tobytes() for observation, mask in seen)
-        repeats, upcoming = np.full(len(chosen), -1), self._node_count
-        columns = chosen, turns.movers, by_chance, trees.stand_ins(self.nodes, self.edges, chosen)
-        rows = zip(*(each.tolist() for each in columns), strict=True)
-        for i, (edge, mover, drawn, stand_in) in enumerate(rows):
-            key = edge, mover, next(views) if mover >= 0 else b""
-            # Nothing stands in for the end of the game, which needs no subtree.
-            repeats[i] = node = self._outcomes.get(key, stand_in if mover >= 0 else -1)
-            if node < 0:
-                if drawn:
-                    self._outcomes[key] = upcoming
-                upcoming += 1
-        return repeats
+    def _make_room(self, edges: int) -> None:
+        if (needed := self._edge_count + edges) > len(self.edges):
+            old, self.edges = self.edges, np.empty(2 * needed, trees.EDGE)
+            self.edges[: self._edge_count] = old[: self._edge_count]
 
     def _add(
         self, positions: Array, rewards: Any, by_chance: Array, parents: Array, turns: Turns
@@ -158,10 +180,7 @@ class Search:
         new = slice(start, self._node_count)
         self._positions[new], self._rewards[new] = positions, rewards
         movers, observations, masks = turns
-        needed = self._edge_count + np.count_nonzero(masks)
-        if needed > len(self.edges):
-            old, self.edges = self.edges, np.empty(2 * needed, trees.EDGE)
-            self.edges[: self._edge_count] = old[: self._edge_count]
+        self._make_room(np.count_nonzero(masks))
         leaves = parents, by_chance, movers, masks, *self._judged(observations, masks)
         self._edge_count = trees.expand(*self._tree(), start, self._edge_count, *leaves)
 
@@ -181,23 +200,30 @@ class Search:
         return logits, values
 
     def run(self, rng: np.random.Generator, explore: bool) -> SearchResult:
-        simulations = self._simulations
-        noise = rng.gumbel(size=len(self._totals)) if explore else np.zeros(len(self._totals))
-        considered = self.nodes["count"][: self._roots].clip(max=trees.most_considered(simulations))
-        counts, rows = np.unique(considered, return_inverse=True)
-        schedules = np.array([trees.halving_schedule(x, simulations) for x in counts.tolist()])
-        schedules, paused = schedules.reshape(-1, simulations)[rows], np.full(self._roots, -1)
-        while True:
-            roots, chosen = trees.select(*self._tree(), schedules, noise, paused, self._actions)
-            if not len(chosen):
-                return self._result(noise)
-            paused[roots] = self._play(chosen, rng)
+        self.begin(*draws_for(self._simulator, self._roots, len(self._totals), rng, explore))
+        return self.finish(rng)
 
-    def _result(self, noise: Array) -> SearchResult:
+    def finish(self, rng: np.random.Generator) -> SearchResult:
+        while self._round(rng):
+            pass
+        return self.result()
+
+    def begin(self, noise: Array, seeds: Array) -> None:
+        simulations = self._simulations
+        considered = np.minimum(
+            self.nodes["count"][: self._roots], trees.most_considered(simulations)
+        )
+        counts = sorted({*considered.tolist()})
+        schedules = np.array([trees.halving_schedule(x, simulations) for x in counts])
+        schedules = schedules.reshape(-1, simulations)[np.searchsorted(counts, considered)]
+        self._noise, self._seeds, self._paused = noise, seeds, np.full(self._roots, -1)
+        self._descents = schedules, noise, self._paused
+
+    def result(self) -> SearchResult:
         actions, values = np.zeros(self._roots, np.int64), np.zeros((self._roots, 2, self._players))
         weights = np.zeros((self._roots, self._actions), np.float32)
         trees.conclude(
-            self.nodes, self.edges, self._rules, self._totals, noise, actions, weights, values
+            self.nodes, self.edges, self._rules, self._totals, self._noise, actions, weights, values
         )
         own, ties = np.ascontiguousarray(values.swapaxes(0, 1), np.float32)
         return SearchResult(actions, weights, own, ties)

@@ -1,6 +1,7 @@
 """Find the simulator of a game, or say why it has none."""
 
 import functools
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
@@ -26,10 +27,17 @@ from everyturn.parts.simulators.envs import CompiledEnvs
 from everyturn.parts.simulators.program import Program
 
 _TRIED: WeakSet[type] = WeakSet()  # the kinds of position that have passed whole trial games
+_RECENT: deque[tuple[Program, RecordSimulator]] = deque(maxlen=8)  # for positions that users hold
 
 
 def simulator_of(envs: Envs) -> Simulator:
     """The simulator that looks ahead from the live positions of `envs`."""
+    simulator = _simulator_of(envs)
+    vars(simulator)["_work"] = 0  # a user's may be a frozen dataclass
+    return simulator
+
+
+def _simulator_of(envs: Envs) -> Simulator:
     env, adapters = (
         envs.objects[0],
         envs.group.adapters if isinstance(envs, SlottedEnvs) else [None],
@@ -66,8 +74,7 @@ def positions_of(given: Sequence[Any]) -> Positions:
     first = given[0]
     simulator: Simulator
     if isinstance(first, Game) and is_compiled(first):
-        program = Program(copy_of(first))
-        simulator = _tried(RecordSimulator(lambda: program), program)
+        simulator = _record_simulator(first)
     elif isinstance(first, Game):
         simulator = GameSimulator([adapter := GameAdapter(copy_of(first))])
         brief = {"starts": 1, "moves": 2} if type(first) in _TRIED else {}
@@ -85,6 +92,16 @@ def positions_of(given: Sequence[Any]) -> Positions:
             f"the list of the columns played. It is not {first!r:.60}."
         )
     return Positions(simulator, simulator.rows(given))
+
+
+def _record_simulator(position: Game) -> Simulator:
+    for program, simulator in list(_RECENT):
+        if program.suits(position):
+            return simulator.twin()
+    new = Program(copy_of(position))
+    _tried(simulator := RecordSimulator(lambda: new), new)
+    _RECENT.appendleft((new, simulator))
+    return simulator.twin()
 
 
 def _tried(simulator: Simulator, program: Program) -> Simulator:

@@ -9,9 +9,11 @@ from everyturn.core.models.acting import Inference
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
+from everyturn.parts.search.compiler import compiler_of
 from everyturn.parts.search.gumbel import SearchResult, checked_simulations, gumbel_search
 from everyturn.parts.search.simulator import GameSpec, Positions
 
+_TIES = "tie_gamma", "result_range"
 CANNOT_SEARCH = (
     "Only a policy that was trained with search, as by et.AlphaZero, takes simulations or "
     "eval_simulations."
@@ -45,12 +47,13 @@ def network_search(
         return outputs[:, :actions], outputs[:, actions:]
 
     net, gamma = inference.network, inference.algorithm.gamma
-    ties = {
-        name: getattr(net, name) for name in ("tie_gamma", "result_range") if hasattr(net, name)
-    }
-    return gumbel_search(
-        positions, evaluate, simulations, rng, explore=explore, gamma=gamma, **ties
-    )
+    rules = {"gamma": gamma} | {x: getattr(net, x) for x in _TIES if hasattr(net, x)}
+    simulations = checked_simulations(simulations)
+    compiler = compiler_of(inference, positions.simulator)
+    with compiler.compiled_for(inference, positions, simulations) as compiled:
+        if compiled:
+            return compiled.search(positions, evaluate, simulations, rng, explore, rules)
+    return gumbel_search(positions, evaluate, simulations, rng, explore=explore, **rules)
 
 
 def _described(game: GameSpec) -> str:

@@ -1,8 +1,9 @@
 """The simulator of any compiled game. A position is the `state` of its record."""
 
+import copy
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -10,16 +11,17 @@ from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
 from everyturn.kernels import call_at, kernel
 from everyturn.parts.search.simulator import Simulator, Turns
+from everyturn.parts.search.trees import borrowed
 from everyturn.parts.search.trials import require_declaration, require_within_limit, spec_of
 from everyturn.parts.simulators.program import Program
 
 _WHERE = "during search"
-_APART = 1 << 32  # the counters of two rows' generators
+APART = 1 << 32  # the counters of two generators that must not meet
 _FIELDS = "state", "action0", "rewards", "observes", "obs1", "mask"
 
 
 @kernel
-def _advance(
+def advance(
     function: int,
     constants: int,
     record: int,
@@ -31,12 +33,14 @@ def _advance(
     legal: Array,
     positions: Array,
     actions: Array,
-    counter: int,
+    counters: Array,
 ) -> tuple[int, Array, Array, Array, Array, Array, Array]:
     """Call `function` on each position, in the `record` of which the next six are the `_FIELDS`.
 
-    Returns the row that failed or -1, then the results of `Simulator.play`, and then `Turns`.
+    `counters` [N] start the generators. Returns the row that failed or -1, then the results of
+    `Simulator.play`, and then `Turns`.
     """
+    positions, state, paid, seen, legal = borrowed((positions, state, paid, seen, legal))
     rows, count, size = len(positions), 0, seen.size // len(seen)
     after, drew = np.empty_like(positions), np.empty(rows, np.bool_)
     rewards, movers = np.empty((rows, len(paid))), np.empty(rows, np.int64)
@@ -46,10 +50,10 @@ def _advance(
     states, pays = state.reshape(1, len(state)), paid.reshape(1, len(paid))
     for row in range(rows):
         _copy(positions, row, states, 0)
-        state[0], action[0] = counter + row * _APART, actions[row]
+        state[0], action[0] = counters[row], actions[row]
         if call_at(function, record, constants):
             return row, after, rewards, drew, movers, observations, masks
-        drew[row], state[0], movers[row] = state[0] != counter + row * _APART, 0, -1
+        drew[row], state[0], movers[row] = state[0] != counters[row], 0, -1
         _copy(states, 0, after, row)
         _copy(pays, 0, rewards, row)
         for seat in range(len(observes)):
@@ -75,9 +79,26 @@ class RecordSimulator(Simulator):
     def __init__(self, program: Callable[[], Program], records: Array | None = None) -> None:
         self._program, self._records = program, records
         self.spec = spec_of(program().sim, program().spaces.obs.leaves[1].shape)
-        self._record = record = np.zeros(1, program().record)
+        self._make_record()
+
+    def _make_record(self) -> None:
+        self._record = record = np.zeros(1, self._program().record)
         record["blamed"] = -1
         self._scratch = record.ctypes.data, *(record[name][0] for name in _FIELDS)
+
+    def twin(self) -> "RecordSimulator":
+        """For another thread."""
+        (other := copy.copy(self))._make_record()
+        return other
+
+    def machine_code(self, entry: str = "play") -> tuple[Any, ...] | None:
+        """The first arguments of `advance`, or None if the game runs uncompiled."""
+        machine = self._program().machine
+        return machine and (machine.address(entry), machine.constants_address, *self._scratch)
+
+    @property
+    def may_draw(self) -> bool:
+        return self._program().sim.hidden_information is not None
 
     def live(self, envs: Array) -> Array:
         assert self._records is not None
@@ -105,33 +126,39 @@ class RecordSimulator(Simulator):
         return self.play_and_look(positions, actions, rng)[:3]
 
     def turns(self, positions: Array) -> Turns:
-        return self._run("look", positions, np.zeros(len(positions), np.int64), 0)[3]
+        zeros = np.zeros(len(positions), np.int64)
+        return self.run("look", positions, zeros, zeros)[3]
 
     def play_and_look(
         self, positions: Array, actions: Array, rng: np.random.Generator
     ) -> tuple[Array, Array, Array, Turns]:
-        return self._run("play", positions, actions, rng.bit_generator.random_raw() >> 2)
+        return self.run("play", positions, actions, seeds(rng, len(positions)))
 
-    def _run(
-        self, entry: str, positions: Array, actions: Array, counter: int
+    def run(
+        self, entry: str, positions: Array, actions: Array, counters: Array
     ) -> tuple[Array, Array, Array, Turns]:
-        program = self._program()
-        if machine := program.machine:
-            loop, function, constants = _advance, machine.address(entry), machine.constants_address
+        if code := self.machine_code(entry):
+            loop = advance
         else:
-            loop, function, constants = self._uncompiled_loop(entry), 0, 0
-        failed, after, rewards, drew, movers, seen, masks = loop(
-            function, constants, *self._scratch, positions, actions, counter
-        )
+            loop, code = self._uncompiled_loop(entry), (0, 0, *self._scratch)
+        failed, after, rewards, drew, *turns = loop(*code, positions, actions, counters)
         if failed >= 0:
-            self._record["state"] = counter + failed * _APART, *positions[failed, 1:]
-            program.explain(entry, self._record, _WHERE)
-        if program.sim.hidden_information is None and np.count_nonzero(drew):
-            require_declaration(program.sim)
-        return after, rewards, drew, Turns(movers, seen, masks)
+            self._explain(entry, positions[failed], counters[failed])
+        if not self.may_draw and np.count_nonzero(drew):
+            require_declaration(self._program().sim)
+        return after, rewards, drew, Turns(*turns)
+
+    def _explain(self, entry: str, position: Array, counter: int) -> NoReturn:
+        self._record["state"] = counter, *position[1:]
+        self._program().explain(entry, self._record, _WHERE)
 
     def _uncompiled_loop(self, entry: str) -> Any:
-        """The Python of `_advance`, which calls the game's own Python in place of machine code."""
-        loop = getattr(_advance, "py_func", _advance)
+        """The Python of `advance`, which calls the game's own Python in place of machine code."""
+        loop = getattr(advance, "py_func", advance)
         run = {"call_at": lambda *_: self._program().run(entry, self._record, _WHERE)}
-        return FunctionType(loop.__code__, loop.__globals__ | run)
+        return FunctionType(loop.__code__, loop.__globals__ | run | {"borrowed": tuple})
+
+
+def seeds(rng: np.random.Generator, count: int) -> Array:
+    """[count]: counters for as many generators."""
+    return (rng.bit_generator.random_raw(count) >> 3).astype(np.int64)

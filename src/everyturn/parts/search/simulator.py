@@ -54,6 +54,7 @@ class Simulator(ABC):
     """A game, or a learned model of one, whose positions are the rows of an array."""
 
     spec: GameSpec
+    _work: int | None = None  # of the searches so far, if it looks ahead in running games
 
     @abstractmethod
     def play(

@@ -10,16 +10,19 @@ game's results, so that a result above that is better soon, and one below it is 
 
 import functools
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numba
 import numpy as np
 
 from everyturn.core.spaces.layout import Array
 from everyturn.kernels import kernel
+from everyturn.parts.compiling import memory
 
 C_VISIT, C_SCALE = 50.0, 0.1
 TIE = 0.01  # estimates are never exact, so a tie has this share of the best's lead over the middle
 WIDEN_AFTER, WIDEN_EVERY = 100, 10  # visits. Small searches do best to follow the network.
+borrowed: Any = tuple if numba.config.DISABLE_JIT else memory.borrowed  # type: ignore[attr-defined]
 
 # The two discounts, then the middle of the game's results and their largest distance from it.
 Rules: TypeAlias = tuple[float, float, float, float]
@@ -28,6 +31,7 @@ NODE = np.dtype(
     [
         ("value", np.float64),  # the network's, for the mover
         ("tie_value", np.float64),
+        ("view", np.int64),  # a hash of what its mover sees, where chance led here
         ("first", np.int32),  # of its edges
         ("count", np.int32),  # 0 where the game is over
         ("mover", np.int32),
@@ -171,20 +175,60 @@ def _interior_choice(nodes: Array, edges: Array, rules: Rules, node: int, scores
 
 
 @kernel
-def stand_ins(nodes: Array, edges: Array, chosen: Array) -> Array:
-    """[N]: the child that takes a new outcome's place below each edge, or -1 while there is room.
+def _hashed(view: np.uint64, entries: Array, row: int) -> np.uint64:
+    for i in range(entries.shape[1]):
+        view = (view ^ np.uint64(entries[row, i])) * np.uint64(0x9E3779B97F4A7C15)
+        view ^= view >> np.uint64(32)
+    return view
+
+
+@kernel
+def _outcome_like(nodes: Array, edges: Array, edge: int, mover: int, view: int) -> int:
+    """The child of `edge` that looks the same, or one that takes its place, or -1 for a new one.
 
     n visits get about n^(2/3) children, so that the tree grows deep where outcomes never repeat.
-    An outcome that is new is a rare one, and so is the child with the fewest visits.
+    An outcome that is new is a rare one, and so is the child with the fewest visits. Nothing
+    stands in for the end of the game, which needs no subtree.
     """
-    found = np.full(len(chosen), -1)
+    crowded = float(edges[edge]["outcomes"]) ** 3 > float(edges[edge]["visits"]) ** 2
+    child, found, least = edges[edge]["child"], -1, np.inf
+    while child >= 0:
+        if nodes[child]["mover"] == mover and nodes[child]["view"] == view:
+            return child
+        if crowded and mover >= 0 and nodes[child]["count"] and nodes[child]["visits"] < least:
+            found, least = child, nodes[child]["visits"]
+        child = nodes[child]["sibling"]
+    return found
+
+
+@kernel
+def repeats(
+    nodes: Array,
+    edges: Array,
+    rewards: Array,
+    start: int,
+    chosen: Array,
+    paid: Array,
+    movers: Array,
+    seen: Array,
+    masks: Array,
+) -> Array:
+    """[N]: the node that an earlier draw below each `chosen` edge made, or -1 if it is a new one.
+
+    The game hides nothing, so outcomes are alike if the bytes `seen` [M, size] and `masks` are.
+    Each visit counts the rewards `paid` [N, P] of its own draw. New nodes will begin at `start`.
+    """
+    found, row = np.empty(len(chosen), np.int64), 0
     for i, edge in enumerate(chosen):
-        crowded = float(edges[edge]["outcomes"]) ** 3 > float(edges[edge]["visits"]) ** 2
-        child, least = edges[edge]["child"] if crowded else -1, np.inf
-        while child >= 0:
-            if nodes[child]["count"] and nodes[child]["visits"] < least:
-                found[i], least = child, nodes[child]["visits"]
-            child = nodes[child]["sibling"]
+        view = np.uint64(1)
+        if movers[i] >= 0:
+            view, row = _hashed(_hashed(view, seen, row), masks, row), row + 1
+        found[i] = _outcome_like(nodes, edges, edge, movers[i], np.int64(view))
+        if found[i] < 0:
+            nodes[start]["view"], start = np.int64(view), start + 1
+        else:
+            for player in range(paid.shape[1]):
+                rewards[found[i], player] = paid[i, player]
     return found
 
 
@@ -236,6 +280,7 @@ def select(
     has had all the simulations of `schedules` [B, simulations].
     """
     roots, chosen, count = np.empty(len(paused), np.int64), np.empty(len(paused), np.int64), 0
+    nodes, edges, rewards, totals, noise = borrowed((nodes, edges, rewards, totals, noise))
     scores, ahead = np.empty(actions), np.empty((2, rewards.shape[1]))
     for root in range(len(paused)):
         node, paused[root] = paused[root], -1
@@ -291,6 +336,7 @@ def expand(
     and `values` [M, P] that begin with the mover's, or [M, 2 P] if tie values follow them. Takes
     and returns the number of edges.
     """
+    nodes, edges, rewards, totals = borrowed((nodes, edges, rewards, totals))
     players, row = rewards.shape[1], 0
     scores, ahead, ties = (
         np.empty(masks.shape[1]),

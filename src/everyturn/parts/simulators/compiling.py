@@ -39,7 +39,7 @@ class Machine:
         if sources.key not in _CODE:
             _CODE[sources.key] = _Code(sources, dtype)
         self._code = _CODE[sources.key]
-        self.address = self._code.address
+        self.address, self.reads = self._code.address, sources.reads
 
     def fingerprint(self) -> bytes:
         """Equal for equal rules: the same code, with the same constants."""

@@ -70,8 +70,7 @@ class Program:
         self._state_parts = list(_arrays_in(samples.get("global_state", {})))
         self.record = self._record()
         self.frame = self._frame(samples.get(MASK))
-        uncompiled = os.environ.get(SWITCH, "0") not in ("", "0") or numba.config.DISABLE_JIT  # type: ignore[attr-defined]
-        self.machine = None if uncompiled else Machine(self.frame)
+        self.machine = None if _runs_uncompiled() else Machine(self.frame)
 
     def state_from(self, instance: Any) -> Array:
         """The `state` of a record, from the fields of an ordinary instance."""
@@ -86,6 +85,13 @@ class Program:
         names = (own.keys() | theirs.keys()) - {*self.schema.fields, "copies"}
         pairs = [(own.get(name), theirs.get(name)) for name in names]
         return all(x is y or _pickled(x) == _pickled(y) for x, y in pairs)
+
+    def suits(self, other: Any) -> bool:
+        """Whether another instance would get the same machine code and constants if it came now."""
+        if type(other) is not type(self.sim) or not self.machine or _runs_uncompiled():
+            return False
+        own, theirs = (_shapes_of(each, self.schema) for each in (self.sim, other))
+        return own == theirs and self.has_constants_of(other) and not self.machine.reads.changed()
 
     def ordinary(self, state: Array) -> Any:
         """An instance of the user's class with a copy of a record's `state` in its attributes."""
@@ -240,7 +246,7 @@ class Program:
                 f"{self.name}.{MASK}() must return a mask for discrete actions, and the "
                 "observation must then hold none."
             )
-        return list(_arrays_in(sample))
+        return list(_arrays_in(sample, skips_none=True))
 
     def _record(self) -> np.dtype[Any]:
         slots, numbers, state = len(self.agents), len(self.number_names), _size(self._state_parts)
@@ -342,7 +348,20 @@ class Program:
         return {"mask_sources": sources, "mask_bans": bans, "choice_starts": masks.entries.starts}
 
 
-def _pickled(value: Any) -> bytes:
+def _runs_uncompiled() -> bool:
+    return os.environ.get(SWITCH, "0") not in ("", "0") or numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+
+
+def _shapes_of(game: Any, schema: Schema) -> list[Any]:
+    """Of its observation and the arrays of its state, which need not follow from its constants."""
+    arrays = [name for name, field in schema.fields.items() if field.shape]
+    found = (getattr(game, name, None) for name in ("observation_space", *arrays))
+    return [(getattr(each, "shape", None), getattr(each, "dtype", None)) for each in found]
+
+
+def _pickled(value: Any) -> Any:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.dtype, value.shape, value.tobytes()
     return b"" if isinstance(value, gym_spaces.Space) else cloudpickle.dumps(value)
 
 
@@ -354,16 +373,18 @@ def _parts_in(tree: Tree) -> dict[Any, Tree] | None:
     return dict(enumerate(tree)) if nested else None
 
 
-def _arrays_in(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, tuple[int, ...]]]:
-    if (parts := _parts_in(tree)) is None:
+def _arrays_in(
+    tree: Tree, path: Path = (), skips_none: bool = False
+) -> Iterator[tuple[Path, tuple[int, ...]]]:
+    if (parts := _parts_in(tree)) is None and not (skips_none and tree is None):
         yield path, np.shape(tree)
     for key, part in (parts or {}).items():
-        yield from _arrays_in(part, (*path, key))
+        yield from _arrays_in(part, (*path, key), skips_none)
 
 
 def _filled(tree: Tree, arrays: Mapping[Path, Array], path: Path = ()) -> Tree:
     if (parts := _parts_in(tree)) is None:
-        return arrays[path]
+        return arrays.get(path)
     filled = {key: _filled(part, arrays, (*path, key)) for key, part in parts.items()}
     return filled if isinstance(tree, Mapping) else tuple(filled.values())
 

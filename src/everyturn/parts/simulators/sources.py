@@ -15,6 +15,7 @@ import numpy as np
 from numba.core.dispatcher import Dispatcher
 
 from everyturn.parts.simulators.lowering import NATIVE, Frozen, Method, dict_class
+from everyturn.parts.simulators.reads import Reads
 from everyturn.parts.simulators.rewriting import pipeline
 from everyturn.parts.simulators.schema import Schema, widened
 
@@ -36,6 +37,7 @@ class Sources:
         self.constants: dict[tuple[Schema, str], Any] = {}  # which are read through a pointer
         self.failures: list[tuple[str, int, Exception]] = []
         self.storable = True  # whether the key tells this code apart in other processes too
+        self.reads = Reads()
         self._options: Any = dict.fromkeys(_OPTIONS, True)
         self._options["pipeline_class"] = pipeline(self.failures)
         self._hash = hashlib.sha256(_own_digest())
@@ -46,6 +48,7 @@ class Sources:
             if inputs := each.inputs:
                 self._note(inputs[1:], inputs.layout.join([0] * len(inputs.chosen)))
             self._note({name: offset for name, (_, offset) in each.parts.items()})
+        self.reads.note_class(type(root.parts["sim"][0].instance))
         self._reach(entries)
         self.key = self._hash.hexdigest()[:32]
         for twin in self._twins.values():  # code from the disk must not take another's symbols
@@ -69,6 +72,7 @@ class Sources:
         members, own = self.members[schema], name in getattr(schema.instance, "__dict__", ())
         if (array := widened(value)) is not None:
             self._note(array.dtype, array.shape)
+            self.reads.note_content(value)
             self.constants[schema, name] = array
         elif isinstance(value, FunctionType) and not own:
             members[name] = Method(self._twin(value), False)
@@ -91,6 +95,7 @@ class Sources:
         self._frozen(function.__kwdefaults__, ())
         self._twins[function] = compiled = numba.njit(twin, **self._options)
         names = tuple(dict.fromkeys(_names_in(code)))
+        self.reads.note_function(function, names)
         for name in filter(function.__globals__.__contains__, names):
             self._note(name)
             scope[name] = self._frozen(function.__globals__[name], names)
@@ -103,6 +108,7 @@ class Sources:
         """What compiled code sees of `value`, of which it may read the attributes `names`."""
         kind = type(value)
         self._note(kind.__name__)
+        self.reads.note_content(value)
         if isinstance(value, staticmethod | Dispatcher):
             return self._frozen(value.__wrapped__, names)  # type: ignore[union-attr]
         if isinstance(value, enum.Enum | enum.EnumType):
@@ -144,6 +150,8 @@ class Sources:
             self._frozen(getattr(value.__new__, "__defaults__", None), ())
         elif is_class or isinstance(value, ModuleType):
             space = ModuleType(value.__name__)
+            for each in getattr(value, "__mro__", [value]):
+                self.reads.note_names(vars(each), names)
             for name in names:
                 if (found := inspect.getattr_static(value, name, _ABSENT)) is not _ABSENT:
                     self._note(name)
