@@ -209,7 +209,7 @@ def test_ctrl_c_ends_the_other_threads(monkeypatch):
         going.wait()
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(torch, "get_num_threads", lambda: 2)
         patch.setattr(lanes._Lane, "grow", endless)
         search(policy, positions, 40)

@@ -304,6 +304,13 @@ def test_code_that_cannot_be_compiled_is_shown_with_advice(reset, message):
     ("members", "message"),
     [
         ({"step": lambda self, action: 0}, r"needs the method step\(self, action, rng\)"),
+        (
+            {
+                "action_space": spaces.Tuple([spaces.Discrete(2)] * 2),
+                "action_mask": lambda self: ((1, 1), None),
+            },
+            "None for a discrete part",
+        ),
         ({"action_masks": lambda self: 0}, "Call it action_mask"),
         ({"action_mask": lambda self: (1, 1, 1)}, "has 3 entries, but the action needs 2"),
         ({"info": lambda self: 0}, "not a dict of numbers"),

@@ -36,7 +36,7 @@ def judge(plans: Array, seen: Array, masks: Array, width: int) -> tuple[bool, Ar
 
 
 class CompiledJudge:
-    """For observations `like` these [N, ...]. Raises an error of any kind if it cannot be traced."""
+    """For observations `like` these [N, ...]. Raises an error of any kind if it cannot trace."""
 
     def __init__(self, inference: Inference, like: Array) -> None:
         network, encoder, actions = inference.network, inference.encoder, inference.actions.logits

@@ -85,7 +85,7 @@ def draws_for(
 
 def bytes_of(rows: Array) -> Array:
     """[N, size]"""
-    rows = np.require(rows, requirements="CW")
+    rows = np.require(rows, requirements=["C", "W"])
     return np.frombuffer(rows, np.uint8).reshape(
         len(rows), math.prod(rows.shape[1:]) * rows.itemsize
     )
@@ -180,7 +180,7 @@ class Search:
         new = slice(start, self._node_count)
         self._positions[new], self._rewards[new] = positions, rewards
         movers, observations, masks = turns
-        self._make_room(np.count_nonzero(masks))
+        self._make_room(int(np.count_nonzero(masks)))
         leaves = parents, by_chance, movers, masks, *self._judged(observations, masks)
         self._edge_count = trees.expand(*self._tree(), start, self._edge_count, *leaves)
 

@@ -106,8 +106,8 @@ class _Lane(Search):
         super().__init__(positions, *given, **rules)
         simulator: Any = positions.simulator
         *code, seen, legal = simulator.machine_code()
-        self.size, self.game = self._roots, (*code, gumbel.bytes_of(seen), legal)
-        self._may_draw = simulator.may_draw
+        self.game: Any = *code, gumbel.bytes_of(seen), legal
+        self.size, self._may_draw = self._roots, simulator.may_draw
 
     def grow(self, plans: Array, rounds: int) -> int:
         self._make_room(self._roots * self._actions)
@@ -178,7 +178,7 @@ class CompiledSearch:
     ) -> list[SearchResult]:
         simulator: Any = positions.simulator
         size, stop = len(masks), threading.Event()
-        noise, seeds = gumbel.draws_for(simulator, size, np.count_nonzero(masks), rng, explore)
+        noise, seeds = gumbel.draws_for(simulator, size, int(masks.sum()), rng, explore)
         worth = size * simulations // _SIMULATIONS_FOR_A_THREAD
         threads = max(1, min(torch.get_num_threads(), size, worth))
         lanes = min(size, threads * -(-size // (threads * _WIDEST_LANE)))

@@ -93,8 +93,9 @@ class RecordSimulator(Simulator):
 
     def machine_code(self, entry: str = "play") -> tuple[Any, ...] | None:
         """The first arguments of `advance`, or None if the game runs uncompiled."""
-        machine = self._program().machine
-        return machine and (machine.address(entry), machine.constants_address, *self._scratch)
+        if machine := self._program().machine:
+            return machine.address(entry), machine.constants_address, *self._scratch
+        return None
 
     @property
     def may_draw(self) -> bool:

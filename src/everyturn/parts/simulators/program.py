@@ -20,7 +20,7 @@ from everyturn.core.envs.game import Game
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.columns import SINGLE_AGENT
 from everyturn.core.spaces.agent import AgentSpaces
-from everyturn.core.spaces.layout import Array, Path, Tree
+from everyturn.core.spaces.layout import Array, Path, Tree, pick
 from everyturn.core.spaces.masks import MASK, MASKS
 from everyturn.errors import EnvError, whole_number
 from everyturn.parts.adapters.game import game_spaces, require_settings
@@ -246,7 +246,14 @@ class Program:
                 f"{self.name}.{MASK}() must return a mask for discrete actions, and the "
                 "observation must then hold none."
             )
-        return list(_arrays_in(sample, skips_none=True))
+        unmasked = [path for path, _ in _arrays_in(sample) if pick([sample], path)[0] is None]
+        for leaf in self.spaces.actions.leaves:
+            if leaf.counts is not None and any(leaf.path[: len(x)] == x for x in unmasked):
+                raise EnvError(
+                    f"{self.name}.{MASK}() gave None for a discrete part of the action. Give it a "
+                    "mask at every step, or leave it out."
+                )
+        return [each for each in _arrays_in(sample) if each[0] not in unmasked]
 
     def _record(self) -> np.dtype[Any]:
         slots, numbers, state = len(self.agents), len(self.number_names), _size(self._state_parts)
@@ -373,13 +380,11 @@ def _parts_in(tree: Tree) -> dict[Any, Tree] | None:
     return dict(enumerate(tree)) if nested else None
 
 
-def _arrays_in(
-    tree: Tree, path: Path = (), skips_none: bool = False
-) -> Iterator[tuple[Path, tuple[int, ...]]]:
-    if (parts := _parts_in(tree)) is None and not (skips_none and tree is None):
+def _arrays_in(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, tuple[int, ...]]]:
+    if (parts := _parts_in(tree)) is None:
         yield path, np.shape(tree)
     for key, part in (parts or {}).items():
-        yield from _arrays_in(part, (*path, key), skips_none)
+        yield from _arrays_in(part, (*path, key))
 
 
 def _filled(tree: Tree, arrays: Mapping[Path, Array], path: Path = ()) -> Tree:

@@ -30,7 +30,7 @@ class Reads:
     def note_function(self, function: FunctionType, names: Iterable[str]) -> None:
         self.note_names(function.__globals__, names)
         own = [(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
-        for owner, name in own + [(x, "cell_contents") for x in function.__closure__ or ()]:  # type: ignore[operator]
+        for owner, name in own + [(x, "cell_contents") for x in function.__closure__ or ()]:
             self._attributes.append((owner, name))
             self._held.append(_attribute(owner, name))
 
