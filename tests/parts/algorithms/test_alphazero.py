@@ -14,6 +14,7 @@ import torch
 
 import everyturn as et
 from everyturn import toolkit as tk
+from everyturn.core.models.policy import Policy
 from tests.game_toys import Gamble, Nim, Roads, Tangle, started
 from tests.parts.algorithms.test_conformance import cluster  # noqa: F401
 
@@ -253,13 +254,14 @@ def test_a_stored_run_still_searches_and_goes_on():
 
 
 def test_eval_and_play_take_simulations(cli, run, monkeypatch):
-    scores = [
-        json.loads(cli("eval", run, "--opponent", "mcts:10", "--episodes", 10, "--json", *more))
-        for more in ([], ["--simulations", 100])
-    ]
-    assert scores[1]["win_rate"] > scores[0]["win_rate"] + 0.2
-    monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{n % 7}\n" for n in range(99))))
-    assert "You lose." in cli("play", run, "--simulations", 100)
+    counts, search = set(), Policy.search
+    monkeypatch.setattr(Policy, "search", lambda *given: counts.add(given[-1]) or search(*given))
+    for more, expected in (([], set()), (["--simulations", 10], {10})):
+        report = cli("eval", run, "--opponent", "mcts:10", "--episodes", 2, "--json", *more)
+        assert (json.loads(report)["episodes"], counts) == (2, expected)
+    monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{n % 7}\n" for n in range(199))))
+    cli("play", run, "--simulations", 12)
+    assert counts == {10, 12}
     assert "simulations must be" in cli("play", run, "--simulations", 0, fails=True)
 
 

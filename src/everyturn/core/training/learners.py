@@ -226,9 +226,7 @@ class Learners(dict[str, Learner]):
         if wanted is None and learner.batcher.device.type == "cuda":
             wanted = not any(each.item_encoders for each in policies)
         elif wanted is None:
-            models = [(x.encoder, getattr(x.encoder, "model", None)) for x in policies]
-            wanted = all(x.weightless or getattr(model, "_compiles", False) for x, model in models)
-            first = _EAGER_UPDATES
+            wanted, first = all(each.encoder.weightless for each in policies), _EAGER_UPDATES
         required = bool(self._settings.compile)
         for updater in learner.updaters if wanted else ():
             if required or updater.pure:

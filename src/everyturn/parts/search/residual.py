@@ -24,9 +24,6 @@ class ResidualNetwork(nn.Sequential):
         layers = _convolutional if channels else _dense
         super().__init__(*layers(game, width, blocks, channels), nn.ReLU())
         self.size = size
-        self._compiles = (
-            type(self) is ResidualNetwork and not channels
-        )  # by default, as an MLP does
 
     def forward(self, batch: Batch) -> Tensor:
         return super().forward(batch["obs"]["observation"].reshape(-1, self.size).float())
