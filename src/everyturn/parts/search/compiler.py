@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+import numba
 from torch import nn
 
 from everyturn.core.models.acting import Inference
@@ -72,4 +73,5 @@ def _is_plain(inference: Inference) -> bool:
     known = all(type(x).__module__.startswith(("torch.nn.", "everyturn.")) for x in parts)
     dense = not any(isinstance(each, nn.Conv2d) for each in parts)  # which only torch can run
     pure = inference.algorithm._has_pure_actor() and not any(map(hooked, modules))
-    return known and dense and pure and inference.device == CPU
+    possible = inference.device == CPU and not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+    return known and dense and pure and possible
