@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from everyturn.parts.cluster.source import ClusterSource as ClusterSource
     from everyturn.parts.compiling.actors import CompiledActor as CompiledActor
     from everyturn.parts.compiling.graphs import Graphs as Graphs
+    from everyturn.parts.compiling.quiet_rounds import QuietRounds as QuietRounds
     from everyturn.parts.compiling.rollouts import CompiledRollouts as CompiledRollouts
     from everyturn.parts.compiling.samples import CompiledSamples as CompiledSamples
     from everyturn.parts.datasets.source import DatasetSource as DatasetSource
@@ -92,6 +93,7 @@ __getattr__ = lazy.attributes(
         "cluster.source": ["ClusterSource"],
         "compiling.actors": ["CompiledActor"],
         "compiling.graphs": ["Graphs"],
+        "compiling.quiet_rounds": ["QuietRounds"],
         "compiling.rollouts": ["CompiledRollouts"],
         "compiling.samples": ["CompiledSamples"],
         "datasets.source": ["DatasetSource", "env_of_dataset"],

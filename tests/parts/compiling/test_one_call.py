@@ -16,6 +16,8 @@ from everyturn import toolkit as tk
 from everyturn.core.experience.batch import read_batch
 from everyturn.core.experience.rules import ROW
 from everyturn.core.models import noise
+from everyturn.core.training.metrics import Metrics
+from everyturn.core.training.rounds import Rounds
 from everyturn.errors import EnvError
 from everyturn.parts.compiling import rollouts
 from tests.conformance import Cued, assert_learned_alike, small, state_of
@@ -266,8 +268,8 @@ def test_a_lent_log_fills_the_buffer_as_cut_logs_do(env, capacity, monkeypatch, 
     def stored(lends):
         algorithm = et.DQN(buffer_size=capacity, train_every=2, learning_starts=10**6, hidden=(4,))
         trainer = et.Trainer(env, algorithm, num_envs=2, compile=False)
-        assert trainer._source._lends
-        trainer._source._lends = lends
+        assert trainer._source.lends
+        trainer._source.lends = lends
         for _ in range(4):
             trainer.train(122)
             trainer.save(tmp_path / str(lends))
@@ -290,3 +292,56 @@ def test_noise_has_its_distribution_and_differs_for_each_decision_and_number():
     both = np.hstack([uniform, normal, np.roll(uniform, 1, 0), np.roll(uniform, 10, 0)])
     assert np.abs(np.corrcoef(both.T) - np.eye(20)).max() < 6 / 4000**0.5
     np.testing.assert_array_equal(noise.Noise(1, rows, np.array([7])).random((1, 5)), uniform[7:8])
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "num_envs"),
+    [
+        ("everyturn:cartpole", small(et.DQN, lr_decay=True, train_every=4), 1),
+        ("everyturn:connect_four", small(et.DQN, train_every=3, discount_by="env_step"), 2),
+        ("CartPole-v1", small(et.DQN, buffer_size=30, n_step=1), 1),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), small(et.DQN, train_every=1), 2),
+        ("Pendulum-v1", small(et.SAC, train_every=1, learning_starts=40), 1),
+    ],
+)
+def test_quiet_rounds_change_nothing(env, algorithm, num_envs, monkeypatch):
+    def trained():
+        settings = {"report_every": 70, "eval_every": 190, "eval_episodes": 1, "compile": True}
+        trainer, rows = et.Trainer(env, algorithm, num_envs=num_envs, **settings), []
+        for steps in (250, 150):
+            trainer.train(steps, lambda _, row: rows.append(row))
+        rows = [{key: x for key, x in row.items() if "second" not in key} for row in rows]
+        return rows, trainer._metrics.is_biased("return"), state_of(trainer)
+
+    quiet, count = [], Metrics.count_quiet
+    monkeypatch.setattr(Metrics, "count_quiet", lambda *x: quiet.append(x[2]) or count(*x))
+    *found, weights = trained()
+    assert sum(quiet) > 20
+    monkeypatch.setattr(Rounds, "take_quiet", lambda *_: None)
+    *expected, expected_weights = trained()
+    assert found == expected
+    torch.testing.assert_close(weights, expected_weights, atol=0, rtol=0)
+
+
+def test_a_huge_reward_in_a_quiet_round_is_refused_as_in_any_other():
+    def pay(obs, action):
+        paid.append(1e30 if len(paid) == 50 else 0.0)
+        return paid[-1]
+
+    paid = []
+    env = functools.partial(Toy, spaces.Box(-1, 1, (2,)), spaces.Discrete(2), 99, pay=pay)
+    trainer = et.Trainer(env, small(et.DQN, train_every=1), compile=True)
+    with pytest.raises(et.UsageError, match=r"a reward of size 1e\+30 at its step 50"):
+        trainer.train(90)
+    assert trainer._rounds._quiet and trainer.train(0)["env_steps"] == 50
+
+
+def test_compiled_cuts_of_traces_are_the_plain_ones():
+    trainer = et.Trainer("everyturn:connect_four", small(et.DQN, epsilon=0.3), compile=True)
+    trainer.train(300)
+    sampler = trainer._learners["policy"].sampler
+    ring = sampler.buffer._ring
+    log, rows = ring.log, ring.rows[: len(ring)]
+    expected = sampler._span.most(log, rows)
+    assert {*expected} == {1, 2, 3, 4, 5}
+    assert (sampler._compiled._cuts.most(log, rows, 5) == expected).mean() > 0.98  # but for ties

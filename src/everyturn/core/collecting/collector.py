@@ -142,8 +142,11 @@ class Collector:
             self._owed += steps * self.size
             self._take_steps()
         except ContractError as error:
-            raise error.at(self._now.item(error.env) + 1) from None
+            raise self._placed(error) from None
         self._running = True
+
+    def _placed(self, error: ContractError) -> EnvError:
+        return error.at(self._now.item(error.env) + 1)
 
     def _take_steps(self) -> None:
         while self._owed > 0:

@@ -10,7 +10,7 @@ from everyturn.core import seams
 from everyturn.core.collecting.collector import MOST_IDLE_TICKS, Collector
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.writer import LogWriter
-from everyturn.core.envs.tick import Actions, Agent, Tick
+from everyturn.core.envs.tick import Actions, Agent, ContractError, Tick
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 
@@ -70,6 +70,9 @@ class QuickCollector(Collector):
         (self._lender,) = self.writers.values()
         return self._rollout([self._lender.lend()])
 
+    def is_lending(self) -> bool:
+        return self._lender is not None
+
     def advance(self, steps: int) -> None:
         if writer := self._lender:
             self._lender = None
@@ -79,6 +82,27 @@ class QuickCollector(Collector):
         for writer in self.writers.values():
             writer.refresh()
         super().advance(steps)
+
+    def run_ahead(self, steps: int) -> bool:
+        """Take the steps of the next `advance` now, on the word that the network is unchanged.
+
+        Returns whether they only added rows to the log, within what may be lent.
+        """
+        (writer,), ids, self._running = self.writers.values(), len(self._ids), False
+        writer.refresh(checking=False)
+        try:
+            self._owed += steps * self.size
+            self._take_steps()
+        except ContractError as error:
+            raise self._placed(error) from None
+        self._running, self._owed = True, self._owed - steps * self.size
+        same = len(self.writers) == 1 and len(self._ids) == ids and not self._resting
+        plain = not (self._uncredited or self.results) and self._env_steps == steps * self.size
+        return same and plain and writer.log.size <= _MOST_ROWS_LENT
+
+    def keep_up(self) -> None:
+        """The steps of `run_ahead` have been learned from, so they are part of no rollout."""
+        self._owed, self._env_steps = self._owed + self._env_steps, 0
 
     def _take_steps(self) -> None:
         answered: list[Actions] = []  # by the call that wrote the last tick

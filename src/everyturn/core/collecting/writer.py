@@ -88,9 +88,9 @@ class LogWriter:
         mask = {MASK: old[MASK]} if MASK in old else {}
         log.write_extra(INFOS, np.array([row]), objects([{**info, **mask}]))
 
-    def refresh(self) -> None:
-        """Take account of what has changed in the actor since it last acted."""
-        if self.compiled and not self.compiled.refreshed():
+    def refresh(self, checking: bool = True) -> None:
+        """Take account of the actor's schedules and, if `checking`, of changes to its network."""
+        if self.compiled and not self.compiled.refreshed(checking):
             self._compile_later()
 
     def _compile_later(self) -> None:

@@ -143,7 +143,7 @@ class Log:
         if delayed := source.payments.item(0)[0]:
             self.reserve(0, delayed)
         codes = _SAME_CODES if self.ids is source.ids else self.ids.translation(source.ids)
-        targets = _paste(
+        targets = paste_rows(
             source.rows, source.payments, rows, places, codes, self.rows, self.payments
         )
         if source.ticks and source.ticks is not self.ticks:
@@ -204,7 +204,9 @@ class Log:
         payments, self.payments = self.payments, np.zeros(self.payments.item(0)[0] + 1, PAYMENT)
         if len(self.payments) > 1:
             everyone = np.arange(self.size)
-            _paste(self.rows, payments, everyone, everyone, _SAME_CODES, self.rows, self.payments)
+            paste_rows(
+                self.rows, payments, everyone, everyone, _SAME_CODES, self.rows, self.payments
+            )
         if self.ticks:
             renewed_ticks(self.ticks, [self])
 
@@ -337,7 +339,7 @@ def _carry(
     kept, places = _needed(rows, size, heads, history).nonzero()[0], np.zeros(size, np.int64)
     for i, row in enumerate(kept):
         places[row], origins[i + 1] = i + 1, row
-    _paste(rows, payments, kept, places, np.zeros(0, np.int32), new_rows, new_payments)
+    paste_rows(rows, payments, kept, places, np.zeros(0, np.int32), new_rows, new_payments)
     for row in range(1, len(kept) + 1):
         if new_rows[row].status == rules.CLOSED:
             new_rows[row].status = rules.HISTORY
@@ -347,7 +349,7 @@ def _carry(
 
 
 @kernel
-def _paste(
+def paste_rows(
     rows: Array,
     payments: Array,
     chosen: Array,

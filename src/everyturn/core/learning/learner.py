@@ -96,10 +96,7 @@ class Learner:
 
     def take(self, rollouts: Sequence[Rollout], now: Round) -> bool:
         """Returns whether the sampler got the new steps, which otherwise wait for more."""
-        self._set_clock(now.env_steps)
-        if self.algorithm.lr_decay is True and now.goal:  # a subclass may give it another type
-            middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
-            self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.goal)
+        self.set_clock(now)
         self.peers.reseed(alike=True)
         logs = [self._with_columns(log) for rollout in rollouts for log in self._logs_of(rollout)]
         if self.policy.pipelines.on_episodes:
@@ -136,6 +133,20 @@ class Learner:
     def _with_columns(self, log: Log) -> Log:
         log = with_infos(log, self._infos) if self._infos else log
         return with_identity(log, self.policy) if self.policy.identity else log
+
+    def set_clock(self, now: Round) -> None:
+        self._set_clock(now.env_steps)
+        if self.algorithm.lr_decay is True and now.goal:  # a subclass may give it another type
+            middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
+            self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.goal)
+
+    def only_stores_steps(self) -> bool:
+        """Whether it is compiled, and new steps go to its uniform buffer just as they are."""
+        sampler, policy = self.sampler, self.policy
+        if not (isinstance(sampler, Replay) and self.updater.graph) or sampler.prioritized:
+            return False
+        looked_at = self.batcher.prepares or policy.pipelines.has_statistics or sampler.hindsight
+        return not (looked_at or self._infos or policy.identity or self.batcher._central)
 
     def _set_clock(self, env_steps: int) -> None:
         self.batcher.env_steps = env_steps

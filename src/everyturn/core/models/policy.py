@@ -240,14 +240,17 @@ class Policy(Actor):
         other._simulator = seams.simulator_of(envs)
         return other
 
-    def compiled(self, log: Log, count: int) -> Any:
+    def can_be_compiled(self) -> bool:
         """Only code that is declared pure, and that nobody has altered, is ever frozen."""
         pipelines, network = self.pipelines, self.network
         plain = self.algorithm._has_pure_actor() and self.encoder.weightless
         plain = plain and not (self.remembers or self.identity or self.game or self.actions.staged)
         plain = plain and all(map(is_shipped, pipelines.env_to_module + pipelines.module_to_env))
         plain = plain and outline_of(network) == self._as_built and self.inference.device == CPU
-        if plain and log.noise_seed and not any(map(hooked, network.modules())):
+        return plain and not any(map(hooked, network.modules()))
+
+    def compiled(self, log: Log, count: int) -> Any:
+        if log.noise_seed and self.can_be_compiled():
             with suppress(Exception):  # it acts as before, at the same speed
                 return seams.CompiledActor(self, log, count)
         return None
@@ -290,10 +293,8 @@ class Policy(Actor):
             decision._actor_state = self.initial_state.read(log, rows)
         return decision
 
-    def greedy(self, log: Log, rows: Array, rng: Any) -> tuple[list[Array], Array | None]:
-        """The actions that it would now choose, by leaf, and the actor's values [N, n] if any."""
-        decision = self._decision(log, rows, self.see(log, rows), rng, False)
-        return decision._made()[0], decision._values
+    def greedy_decision(self, log: Log, rows: Array, rng: Any) -> Decision:
+        return self._decision(log, rows, self.see(log, rows), rng, False)
 
     def recall(self, log: Log, steps: Array) -> None:
         """Give recorded `steps` the states that its recurrent network would have had."""

@@ -110,13 +110,20 @@ class Ring:
 
     def _added_on(self, source: Log, steps: Array) -> bool:
         """Join `steps` to their tails by the places of those, unless one is unknown."""
-        assert self._followed
-        places = self._followed[2]
-        rows, taken = _placed(source.rows, steps, places, self._free, self.rows, self.added)
+        places, free, slots, added = self.followed()
+        rows, taken = place_steps(source.rows, steps, places, free, slots, added)
         if taken >= 0:
-            self._free, self.added = self._free[taken:], self.added + len(steps)
+            self.note_placed(len(steps), taken)
             self.log.paste(source, rows, places)
         return taken >= 0
+
+    def followed(self) -> tuple[Array, Array, Array, int]:
+        """What `place_steps` needs of a ring that `follows` a log."""
+        assert self._followed
+        return self._followed[2], self._free, self.rows, self.added
+
+    def note_placed(self, steps: int, taken: int) -> None:
+        self._free, self.added = self._free[taken:], self.added + steps
 
     def _note_tails(self) -> None:
         """Bring `_tails` up to date with the log that it has followed."""
@@ -241,7 +248,7 @@ def _enter(rows: Array, added: int, places: Array, steps: Array) -> None:
 
 
 @kernel
-def _placed(
+def place_steps(
     rows: Array, steps: Array, places: Array, free: Array, ring: Array, added: int
 ) -> tuple[Array, int]:
     """Give `steps` and the rows after them `places` where they have none, and enter the steps.

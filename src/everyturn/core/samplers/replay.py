@@ -11,7 +11,7 @@ from everyturn.core import seams
 from everyturn.core.experience.batch import Arrays
 from everyturn.core.experience.columns import GLOBAL_STATE, LOGP, STATE_IN
 from everyturn.core.experience.log import Log
-from everyturn.core.models.acting import TAKEN
+from everyturn.core.models.acting import TAKEN, Decision
 from everyturn.core.models.actions import CONTINUOUS, DISCRETE
 from everyturn.core.models.batches import CPU, Batch, as_tensors
 from everyturn.core.models.encoders import LeafEncoder
@@ -29,7 +29,7 @@ from everyturn.kernels import kernel
 _STRETCH = 1024  # ticks of an episode that one of several learners stores in a row
 _ROWS_IN_A_RUN = 8192
 _NO_COLUMN = np.zeros((0, 0), np.float32)
-_LARGEST = 1e15  # the square of a sum of such numbers still fits in single precision
+LARGEST = 1e15  # the square of a sum of such numbers still fits in single precision
 _MORE_THAN_HALF = -0.69  # as a log-probability
 
 
@@ -134,14 +134,16 @@ class Replay(Sampler):
 
     def add(self, new: NewSteps) -> None:
         fresh = self._remember(new.logs) or self._fresh
-        start = max(
-            new.env_steps - new.new_env_steps, self.learning_starts - 1, self._refilled_at - 1
-        )
-        due = new.env_steps // self.train_every - start // self.train_every
         # Agents that wait for their turn keep learning. Those that are away leave the policy be.
         present = fresh or new._unfinished or any(log.size > 1 for log in new.logs)
-        learns = due > 0 and present and self._has_enough(new._unfinished)
-        self._fresh, self._due = fresh and not learns, due * self.updates if learns else 0
+        self._plan_updates(new.env_steps, new.new_env_steps, fresh, present, new._unfinished)
+
+    def _plan_updates(self, now: int, new: int, fresh: bool, present: Any, waiting: int) -> None:
+        """For the round of `new` steps that ends at the step `now`."""
+        start = max(now - new, self.learning_starts - 1, self._refilled_at - 1)
+        due = now // self.train_every - start // self.train_every
+        learns = due > 0 and present and self._has_enough(waiting)
+        vars(self).update(_fresh=fresh and not learns, _due=due * self.updates if learns else 0)
 
     def _has_enough(self, waiting: int) -> bool:
         """While most steps wait for their episode's end, the buffer has only short episodes."""
@@ -180,11 +182,11 @@ class Replay(Sampler):
             columns[f"{'a next' if prefix else 'an'} observation"] = "normalize_obs", flat
         for what, (setting, values) in columns.items():
             sizes = np.abs(values).reshape(len(values), -1).max(axis=1, initial=0)
-            for row in np.flatnonzero(sizes > _LARGEST):
+            for row in np.flatnonzero(sizes > LARGEST):
                 raise UsageError(
                     f"Agent {steps['agent_id'][row]!r} of policy {policy.name!r} has {what} "
                     f"of size {sizes[row]:.3g} at its step {steps['t'][row]}, and above "
-                    f"{_LARGEST:.0e} the loss would overflow. Scale it down, or set {setting}=True."
+                    f"{LARGEST:.0e} the loss would overflow. Scale it down, or set {setting}=True."
                 )
 
     def _preload(self, new: NewSteps) -> None:
@@ -270,18 +272,9 @@ class Replay(Sampler):
         return steps
 
     def _is_greedy(self, log: Log, rows: Array) -> Array:
-        """[N]: whether the policy would now take the action of each step, without exploring."""
-        policy, same = self._batcher.policy, np.ones(len(rows), bool)
-        greedy, values = policy.greedy(log, rows, self.rng)
-        for chosen, taken in zip(greedy, log.actions, strict=True):
-            same &= (chosen == taken[rows]).reshape(len(rows), -1).all(axis=1)
-        if values is None:
-            return same
-        best, taken = (
-            np.take_along_axis(values, policy.actions.matrices(policy.sampled.join(x))[DISCRETE], 1)
-            for x in (greedy, [column[rows] for column in log.actions])
-        )
-        return same | is_still_greedy(taken[:, 0], best[:, 0], log.extras[LOGP][rows])
+        decision = self._batcher.policy.greedy_decision(log, rows, self.rng)
+        taken = [column[rows] for column in log.actions]
+        return would_take(decision, taken, log.extras[LOGP][rows])
 
     def _sequences(self) -> Batch:
         stored, batcher = self._stored, self._batcher
@@ -327,6 +320,17 @@ class Replay(Sampler):
             self.buffer._set_state(state, policy.spaces.obs, policy.sampled)
 
 
+def would_take(decision: Decision, taken: list[Array], action_logp: Array) -> Array:
+    """[N]: whether a decision without exploration is the action `taken`, or is nearly as good."""
+    code, greedy = decision._inference.actions, decision._made()[0]
+    best, other = (code.matrices(code.layout.join(each))[DISCRETE] for each in (greedy, taken))
+    same = ~(best != other).any(axis=1)
+    if (values := decision._values) is None:
+        return same
+    best, other = (np.take_along_axis(values, each, 1)[:, 0] for each in (best, other))
+    return same | is_still_greedy(other, best, action_logp)
+
+
 def is_still_greedy(taken: Any, best: Any, action_logp: Any) -> Any:
     """Return whether actions that were greedy when taken are still within 5% of the best.
 
@@ -349,7 +353,7 @@ def _is_huge(column: Array, rows: Array, steps: Array) -> bool:
     """Whether one of `steps` has a huge reward, or a huge number in `column` [rows, width]."""
     huge = False
     for step in steps:
-        huge |= abs(rows[step].rewards) > _LARGEST
+        huge |= abs(rows[step].rewards) > LARGEST
         for i in range(column.shape[1]):
-            huge |= max(abs(column[step, i]), abs(column[rows[step].next, i])) > _LARGEST
+            huge |= max(abs(column[step, i]), abs(column[rows[step].next, i])) > LARGEST
     return huge

@@ -83,6 +83,14 @@ class Metrics:
                 if changed_at is not None and before - result.ticks * copies < changed_at:
                     self._mixed_until = now
 
+    def count_quiet(self, name: str, steps: int, agent_steps: int, copies: int) -> None:
+        """Add rounds in which no episode ended, and all steps were those of one policy."""
+        if self._biased_until == self.env_steps:
+            self._biased_until += steps
+        self.env_steps, self._ticks = self.env_steps + steps, self._ticks + steps // copies
+        self.agent_steps += agent_steps
+        self._steps[name] += agent_steps
+
     def _count_episode(self, result: EpisodeResult, builder: PolicyBuilder) -> None:
         now, returns, learning = self.env_steps, defaultdict(list), []
         for agent, name in result.actors.items():

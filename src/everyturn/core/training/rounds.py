@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from everyturn.core import seams
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.learning.learner import Round
 from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.training.interrupts import Interrupts
+from everyturn.core.training.learners import Learners
+from everyturn.core.training.metrics import Metrics
 from everyturn.core.training.settings import RunSettings
+from everyturn.core.training.sources import LocalSource
 
 
 class Rounds:
@@ -30,6 +34,38 @@ class Rounds:
         self.earlier_states: dict[str, Any] = {}
         self._begun: Source | None = None  # the source that has a round in flight
         self._ticks = 0
+        self._quiet: seams.QuietRounds | None = None
+
+    def take_quiet(
+        self,
+        source: Source,
+        learners: Learners,
+        metrics: Metrics,
+        due: int,
+        goal: int,
+        interrupts: Interrupts,
+    ) -> None:
+        """Take the rounds that can do without the trainer, and that end before the step `due`.
+
+        An ordinary round must follow, whose steps may have been taken already.
+        """
+        if not (isinstance(source, LocalSource) and source.lends and len(learners) == 1):
+            return
+        (learner,), ticks = learners.values(), self._usual_ticks(source)
+        now = Round(metrics.env_steps, ticks * source.size, ticks, False, goal)
+        until = min(due - 1, goal - 2 * now.new_steps)
+        if now.env_steps + 2 * now.new_steps > until or not learner.only_stores_steps():
+            return
+        if not source.collector.is_lending():
+            return
+        if not (self._quiet and self._quiet.collector is source.collector):
+            self._quiet = seams.QuietRounds(source.collector, learner)
+        try:
+            self._quiet.run(now, until, interrupts.allowed)
+        finally:
+            quiet, name = self._quiet, learner.policy.name
+            metrics.count_quiet(name, quiet.steps, quiet.agent_steps, source.size)
+            quiet.steps = quiet.agent_steps = 0
 
     def sample(
         self, source: Source, done: int, goal: int, interrupts: Interrupts
@@ -52,9 +88,11 @@ class Rounds:
             }
         return rollouts, now
 
+    def _usual_ticks(self, source: Source) -> int:
+        return max(min([x._ticks(source.size) for x in self._builder.data.values()]), self._least)
+
     def _begin(self, source: Source, done: int, goal: int) -> None:
-        asked = min(each._ticks(source.size) for each in self._builder.data.values())
-        usual, left = max(asked, self._least), -((done - goal) // source.size)
+        usual, left = self._usual_ticks(source), -((done - goal) // source.size)
         self._ticks = usual if 2 * left >= 3 * usual else left  # a short remainder joins the last
         source.begin(self._ticks, goal - done)
         self._begun = source

@@ -21,13 +21,13 @@ class LocalSource(Source):
     ) -> None:
         """`read_at_once` says that this process learns from each round before the next begins."""
         copied = all(each._keeps_no_log for each in builder.data.values())
-        self._lends = read_at_once and copied and not (builder.reads_episodes or builder.matches)
+        self.lends = read_at_once and copied and not (builder.reads_episodes or builder.matches)
         self.collector = builder.collector(factory, seed)
         self.size = self.collector.size
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         self.collector.advance(ticks)
-        return [self.collector.lend() if self._lends else self.collector.cut()]
+        return [self.collector.lend() if self.lends else self.collector.cut()]
 
     def call(self, method: MethodCall) -> list[Any]:
         return self.collector.call(method)

@@ -293,7 +293,9 @@ class Trainer(HasPolicies):
         ):
             reported, every, stop = metrics.env_steps, settings.eval_every, False
             while not stop:
-                stop = self._round(interrupts)
+                report = reported + settings.report_every
+                due = min(report, (reported // every + 1) * every) if every else report
+                stop = self._round(interrupts, due)
                 saver.round_done()
                 if self._on_round:
                     self._on_round(metrics)
@@ -322,14 +324,18 @@ class Trainer(HasPolicies):
             if not self._source:
                 self._sampling.close()
 
-    def _round(self, interrupts: Interrupts) -> bool:
-        """Sample and learn once. Returns whether that reached the goal."""
+    def _round(self, interrupts: Interrupts, due: int) -> bool:
+        """Sample and learn once or more, but not past the round that reaches the step `due`.
+
+        Returns whether that reached the goal.
+        """
         metrics, builder, goal = self._metrics, self._builder, self._saver.goal
         if not (source := self._source):
             with interrupts.allowed():
                 source = self._running_source()
         began = time.perf_counter()
         try:
+            self._rounds.take_quiet(source, self._learners, metrics, due, goal, interrupts)
             rollouts, now = self._rounds.sample(source, metrics.env_steps, goal, interrupts)
             with self._learners.all_or_nothing() if self._saver.folder else nullcontext():
                 rollouts = self._learners.learn(rollouts, now)

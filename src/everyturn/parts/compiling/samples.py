@@ -1,5 +1,6 @@
 """Rows of a replay buffer as the columns of a loss, in one call."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,20 @@ import optree
 import torch
 
 from everyturn.core.experience.batch import NO_TIME
-from everyturn.core.experience.columns import OBSERVED
+from everyturn.core.experience.columns import LOGP, OBSERVED
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.returns import TIME_ADDED, spans
+from everyturn.core.experience.rules import CLOSED
 from everyturn.core.models.actions import CONTINUOUS
+from everyturn.core.models.policy import Policy
 from everyturn.core.replay.spans import Span
 from everyturn.core.samplers.batcher import Batcher
+from everyturn.core.samplers.replay import would_take
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 from everyturn.kernels import kernel
 from everyturn.parts.compiling import rows as moves
+from everyturn.parts.compiling.decisions import TracedPolicy
 from everyturn.parts.compiling.memory import address_of
 from everyturn.parts.compiling.rows import Plan, RowProgram
 
@@ -30,12 +35,17 @@ class CompiledSamples:
     [most * size, ...]. Raises an error of any kind if the batcher's code cannot be traced.
     """
 
+    _nesting: Any  # of the columns that the program makes
+
     def __init__(
         self, batcher: Batcher, log: Log, names: list[str], span: Span, size: int, most: int
     ) -> None:
         self._span, self._most = span, np.full(most * size, span.n_step)
         self._batcher, self._size, self._extras = batcher, size, len(log.extras)
-        self._nesting: Any = None
+        self._cuts: _Cuts | None = None
+        if span.follows and batcher.policy.can_be_compiled():
+            with suppress(Exception):
+                self._cuts = _Cuts(batcher.policy, log)
         self._noises = [name for name in names if name in _NOISES]
         self._names = [x for x in names if x not in (*_NOISES, "rewards", "discounts")]
         self._masks = [MASK] * (MASK in log.extras)
@@ -82,12 +92,62 @@ class CompiledSamples:
             self._rows, addresses = log.rows, [*map(address_of, self._read(log))]
             self._plan.columns[: len(addresses)] = addresses
         span = self._span
-        most = span.most(log, rows) if span.follows else self._most[: len(rows)]
+        if self._cuts and not self._cuts.traced.refreshed(True):
+            self._cuts = None
+        if self._cuts:
+            most = self._cuts.most(log, rows, span.n_step)
+        else:
+            most = span.most(log, rows) if span.follows else self._most[: len(rows)]
         added = log.extras.get(TIME_ADDED, NO_TIME)
         plan, gamma, by_tick = self._plan.table, span.gamma, span.by_tick
         _read(plan, self._sums, log.rows, log.payments, added, rows, most, gamma, by_tick)
         for each in self._noise[: len(self._noises) * len(rows) // self._size]:
             self._batcher.rng.standard_normal(dtype=np.float32, out=each)
+
+
+class _Cuts:
+    """`Span.most`, for a span that goes on while the policy `would_take` its actions."""
+
+    def __init__(self, policy: Policy, log: Log) -> None:
+        self.traced = traced = TracedPolicy(policy, log, 48)
+        taken = [np.zeros((traced.block, *x.shape[1:]), x.dtype) for x in self._taken(log)]
+
+        def follows(*stand_ins: Any) -> list[Any]:
+            decision = traced.decision(given := iter(stand_ins), False)
+            *actions, action_logp = given
+            return [would_take(decision, actions, action_logp)]
+
+        program = RowProgram(follows, given := [*traced.examples(log), *taken], traced.block)
+        program.moves = [moves.UNMOVED, *[moves.READ_FIRST] * (len(given) - 1), moves.WRITE_LISTED]
+        self._plan, self._rows = Plan(program), log.rows[:0]
+        traced.numbers.append(self._plan.inputs[0].numpy())
+
+    @staticmethod
+    def _taken(log: Log) -> list[Array]:
+        return [*log.actions, log.extras[LOGP]]
+
+    def most(self, log: Log, rows: Array, n_step: int) -> Array:
+        if log.rows is not self._rows:
+            self._rows, columns = log.rows, [*self.traced.columns(log), *self._taken(log)]
+            self._plan.columns[1:-1] = [*map(address_of, columns)]
+        _follow(self._plan.table, log.rows, rows, n_step, most := np.ones(len(rows), np.int64))
+        return most
+
+
+@kernel
+def _follow(plan: Array, rows: Array, firsts: Array, n_step: int, most: Array) -> None:
+    """Add to `most` the later steps that the plan lets through. It asks only about those."""
+    going, steps, answers = np.arange(len(firsts)), firsts.copy(), np.ones(len(firsts), np.bool_)
+    plan[-1, moves.COLUMN], count = answers.ctypes.data, len(firsts)
+    for _ in range(n_step - 1):
+        asked = 0
+        for i in range(count):
+            if answers[i] and rows[rows[steps[i]].next].status == CLOSED:
+                going[asked], steps[asked], asked = going[i], rows[steps[i]].next, asked + 1
+        moves.apply(plan, rows, steps[:asked], steps)
+        count = asked
+        for i in range(count):
+            most[going[i]] += answers[i]
 
 
 @kernel

@@ -1,0 +1,138 @@
+"""Rounds of replay in which nothing happens but steps and updates, without the trainer's own work.
+
+DQN and SAC learn every few steps, and a round's Python then costs several times its arithmetic.
+The first round with anything else in it, such as the end of an episode, is left to the trainer.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numba
+import numpy as np
+
+from everyturn.core.collecting.shortcuts import QuickCollector
+from everyturn.core.experience import rules
+from everyturn.core.experience.log import Log, paste_rows
+from everyturn.core.learning.learner import Learner, Round
+from everyturn.core.replay.ring import Ring, place_steps
+from everyturn.core.samplers.base import Batches
+from everyturn.core.samplers.replay import LARGEST, Replay
+from everyturn.core.spaces.layout import Array
+from everyturn.kernels import kernel
+from everyturn.parts.compiling.memory import address_of, borrowed, copy, pointer
+
+_LONGEST = 0.1  # seconds, after which the trainer has its chance to save
+
+
+class QuietRounds:
+    """For a lone learner that `only_stores_steps`, and the collector that lends it its log.
+
+    `steps` and `agent_steps` count what it has taken, also before an error, until they are reset.
+    """
+
+    def __init__(self, collector: QuickCollector, learner: Learner) -> None:
+        self.collector, self._learner = collector, learner
+        self.steps = self.agent_steps = 0
+        self._columns = np.zeros((0, 4), np.int64)  # source, target, bytes, bytes of each float
+        self._aimed_at: tuple[Any, Any] = None, None
+
+    def run(
+        self, now: Round, until: int, interruptible: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Take rounds like the one that led to `now`, as long as they end by the step `until`."""
+        collector, learner, deadline = self.collector, self._learner, time.perf_counter() + _LONGEST
+        sampler = learner.sampler
+        assert isinstance(sampler, Replay)
+        collector.advance(0)
+        (writer,), ring = collector.writers.values(), sampler._stored.sequences.ring
+        done, new, ticks, _, goal = now
+        if not (ring.follows(log := writer.log) and len(log.extras) == len(ring.log.extras)):
+            return
+        self._aim(log, ring.log)
+        codes, batches = ring.log.ids.translation(log.ids), Batches(sampler)
+        while done + new <= until and time.perf_counter() < deadline:
+            with interruptible():
+                quiet = collector.run_ahead(ticks)
+            if not (quiet and ring.follows(log) and (stored := self._store(log, ring, codes))):
+                return
+            collector.keep_up()
+            done, self.steps, self.agent_steps = (
+                done + new,
+                self.steps + new,
+                self.agent_steps + stored,
+            )
+            learner.set_clock(Round(done, new, ticks, False, goal))
+            sampler._plan_updates(done, new, True, True, 0)
+            if sampler._due:
+                learner.run_loop(learner.updater, batches)
+
+    def _aim(self, log: Log, ring: Log) -> None:
+        if self._aimed_at[0] is not log.rows or self._aimed_at[1] is not ring.rows:
+            self._aimed_at, names = (log.rows, ring.rows), [*log.extras]
+            mine, theirs = ([*x.obs, *x.actions, *map(x.extras.get, names)] for x in (log, ring))
+            floats = [x.itemsize * (x.dtype.char in "fd") for x in log.obs]
+            floats += [0] * (len(mine) - len(floats))
+            sizes = [each[0].nbytes for each in mine]
+            moves = zip(map(address_of, mine), map(address_of, theirs), sizes, floats, strict=True)
+            self._columns = np.array([*moves], np.int64)
+
+    def _store(self, log: Log, ring: Ring, codes: Array) -> int:
+        """Returns the number of steps that it has moved to the ring, where they are all or none."""
+        target = ring.log
+        if delayed := log.payments.item(0)[0]:
+            target.reserve(0, delayed)
+        source = log.rows, log.payments, self._columns, codes
+        steps, taken = _store(*source, log.size, *ring.followed(), target.rows, target.payments)
+        ring.note_placed(steps, taken)
+        return steps
+
+
+@kernel
+def _store(
+    rows: Array,
+    payments: Array,
+    columns: Array,
+    codes: Array,
+    size: int,
+    places: Array,
+    free: Array,
+    slots: Array,
+    added: int,
+    ring_rows: Array,
+    ring_payments: Array,
+) -> tuple[int, int]:
+    """`Ring.add` for a log that it follows. Returns the numbers of steps and of free rows taken."""
+    rows, columns, places = borrowed((rows, columns, places))
+    steps, count = np.empty(size, np.int64), 0
+    for row in range(size):
+        if rows[row].status == rules.CLOSED:
+            if _is_huge(rows, columns, row):
+                return 0, 0
+            steps[count], count = row, count + 1
+    chosen, taken = place_steps(rows, steps[:count], places, free, slots, added)
+    if taken < 0:
+        return 0, 0
+    paste_rows(rows, payments, chosen, places, codes, ring_rows, ring_payments)
+    for k in range(len(columns)):
+        width = columns[k, 2]
+        for row in chosen:
+            copy(columns[k, 1] + places[row] * width, columns[k, 0] + row * width, width)
+    for step in steps[:count]:
+        rows[step].status = rules.HISTORY
+    return count, taken
+
+
+@kernel
+def _is_huge(rows: Array, columns: Array, step: int) -> bool:
+    huge = abs(rows[step].rewards) > LARGEST
+    for k in range(len(columns)):
+        for row in (step, rows[step].next):
+            start, width, each = columns[k, 0] + row * columns[k, 2], columns[k, 2], columns[k, 3]
+            for address in range(start, start + width * (each > 0), max(each, 1)):
+                if each == 4:
+                    huge |= abs(numba.carray(pointer(address), 1, np.float32)[0]) > LARGEST
+                else:
+                    huge |= abs(numba.carray(pointer(address), 1, np.float64)[0]) > LARGEST
+    return huge
