@@ -356,3 +356,33 @@ def test_new_steps_hold_only_tensors_that_a_checkpoint_can_store(tmp_path):
     trainer.train(16)
     assert type(trainer._learners["policy"].sampler.kept[0]["global_state"]) is torch.Tensor
     assert batch["global_state"].shape == (4, 4)
+
+
+def test_a_replay_buffer_of_a_samplers_own_is_saved_with_the_run(tmp_path):
+    class Keeping(tk.Sampler):
+        def start(self):
+            self.buffer = et.ReplayBuffer(40, alpha=0.5)
+
+        def add(self, new):
+            self.buffer.add(new)
+
+        def batches(self):
+            yield self.for_loss(self.buffer.sample(8))
+
+        def get_state(self):
+            return self.buffer.get_state()
+
+        def set_state(self, state):
+            self.buffer.set_state(state)
+
+    class Own(et.DQN):
+        def data(self):
+            return Keeping(num_envs=2, steps=5)
+
+    trainer = et.Trainer("CartPole-v1", Own(hidden=(4,)), out=tmp_path)
+    trainer.train(60)
+    trainer.close()
+    again = et.Trainer.load(tmp_path, algorithm=Own)
+    samples = [each._learners["policy"].sampler.buffer.sample(30, 3) for each in (trainer, again)]
+    np.testing.assert_equal(*samples)
+    assert again.train(10)["policies"]["policy"]["updates"] == 7

@@ -100,7 +100,8 @@ class Updater:
         self.graph: seams.Graphs | None = None
         # What makes the graph, and how many updates must come before that.
         self.planned_graph: tuple[Callable[[], seams.Graphs | None], int] | None = None
-        self.task = self.task_of(algorithm.loss, None)  # of the latest update
+        self._usual_task = Task(algorithm.loss, None, (algorithm.loss, None))
+        self.task = self._usual_task  # of the latest update
         self._recent: dict[str, deque[Result]] = defaultdict(lambda: deque(maxlen=16))  # by metric
         self._latest: Result | None = None  # that reported
         # A declaration covers what the algorithm built, but not a user's model or global hooks.
@@ -149,6 +150,8 @@ class Updater:
             self.tensors += stepper.state
 
     def task_of(self, loss: Callable[..., Any], optimizer: Any) -> Task:
+        if optimizer is None and loss == self._usual_task.loss:
+            return self._usual_task
         if not callable(loss):
             raise MethodError(
                 f"gave step a {type(loss).__name__} as the loss. Give the function: self.loss."
@@ -438,7 +441,9 @@ class Updater:
 
 # Two private shortcuts skip checks in each update. A torch that lacks them only runs slower.
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-_flattened: Any = getattr(torch._utils, "_flatten_dense_tensors", nn.utils.parameters_to_vector)
+_flattened: Any = getattr(
+    getattr(torch, "_utils", None), "_flatten_dense_tensors", nn.utils.parameters_to_vector
+)
 _MODELESS = {MLP, PopArt, LeafEncoder, nn.ModuleList}
 _UNREACHED = "reaches no parameter. Compute it from `net`, outside of torch.no_grad()."
 

@@ -14,8 +14,11 @@ from torch.nn.modules import module as every_module
 from everyturn.core.spaces.layout import Array
 
 _Module = TypeVar("_Module", bound=nn.Module)
-GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
-_TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+# torch has no public way to ask for hooks. Where a table is not found, it counts as having some.
+_UNKNOWN = {"unknown": None}
+_KINDS = ("_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = tuple(getattr(every_module, f"_global{kind}", _UNKNOWN) for kind in _KINDS)
+_TABLES = ("_modules", *_KINDS, "_backward_hooks")
 _FORWARDS = repeat("forward")
 _HOW_IT_LEARNS = attrgetter("requires_grad", "_backward_hooks")
 _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
@@ -23,8 +26,9 @@ _IN_NUMPY = (torch.float16, torch.float32, torch.float64)
 
 def hooked(module: nn.Module) -> bool:
     """Whether calling the module may do anything but run the `forward` of its class."""
-    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return bool(own or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
+    own = vars(module)
+    hooks = own.get(_KINDS[0], _UNKNOWN) or own.get(_KINDS[1], _UNKNOWN) or "forward" in own
+    return bool(hooks or GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1])
 
 
 def copy_of(network: _Module) -> _Module:
@@ -38,7 +42,7 @@ def copy_of(network: _Module) -> _Module:
     copies: dict[int, Any] = {id(each): each.detach().clone() for each in computed}
     other = copy.deepcopy(network, copies)
     for module in other.modules():
-        tables: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        tables: list[Any] = [vars(module), *(vars(module).get(kind, {}) for kind in _KINDS)]
         for table in tables:
             functions = ((key, x) for key, x in table.items() if isinstance(x, FunctionType))
             table.update({key: _rebound(each, copies) for key, each in functions})
@@ -113,7 +117,10 @@ class Structure:
 
     def __init__(self, network: nn.Module) -> None:
         self._attributes = [vars(each) for each in network.modules()]
-        self._tables = [*GLOBAL_HOOKS, *(x[name] for x in self._attributes for name in _TABLES)]
+        self._tables = [
+            *GLOBAL_HOOKS,
+            *(x.get(name, {}) for x in self._attributes for name in _TABLES),
+        ]
         self._copies = [*map(dict, self._tables)]
         self._views = [x["_parameters"].values() for x in self._attributes]
         self._parameters = list(network.parameters())  # also so that nothing else gets their ids

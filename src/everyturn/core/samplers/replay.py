@@ -238,7 +238,7 @@ class Replay(Sampler):
     def _run_of(self, count: int) -> BatchRun:
         """Batches that do not depend on the updates between them."""
         size, buffer, shares, on_errors = self.batch_size, self.buffer, self._shares[:count], None
-        log, _, rows, drawn = buffer._draw(count * size, self._beta())
+        log, _, rows, drawn = buffer._draw(count * size, self._beta() if self.prioritized else 0)
         self._compiled.read(log, rows)
         if self.prioritized:
             shares = drawn["weights"][None] / np.float32(size)

@@ -41,6 +41,16 @@ class _Worker:
         self.start = self.left = self.paid = 0
         self.payments, self.heads = np.zeros(0, rules.PAYMENT), envs[:0]
 
+    def begin(self, log: Log, due: Array, ticks: int) -> None:
+        self.lane.places[0, : len(due)], self.start, self.left = due, log.size, ticks
+        self.lane.progress[0] = ticks, log.size, len(log.rows), len(due), 0, 0, 0, 0, 0, 0
+
+    def writes_to(self, log: Log) -> bool:
+        return self.rows is log.rows and self.payments is log.payments
+
+    def due(self) -> Array:
+        return self.lane.places[0, : self.at["dues"]].copy()
+
     def make_room(self) -> None:
         """Double the lists that the next tick could overfill."""
         lane, at, envs = self.lane, self.at, len(self.envs)
@@ -120,8 +130,9 @@ class CompiledRollouts:
         return _Worker(envs, lane, (sent, positions))
 
     def _workers_for(self, ticks: int) -> list[_Worker]:
-        size = self._shape[0]
-        count = max(1, min(self._threads, size, ticks * size // _STEPS_FOR_A_THREAD))
+        size, count = self._shape[0], self._threads
+        if count > 1:
+            count = max(1, min(count, size, ticks * size // _STEPS_FOR_A_THREAD))
         if count not in self._workers:
             taken = 1 + sum(map(len, self._workers.values()))  # the first plan is the actor's own
             lanes = np.array_split(np.arange(size), count)
@@ -133,29 +144,25 @@ class CompiledRollouts:
 
         `settle` learns of the episodes that ended.
         """
-        frames, workers, size = self._frames, self._workers_for(ticks), self._shape[0]
+        frames, workers = self._frames, self._workers_for(ticks)
         self._functions[:] = frames.reset, frames.step, frames.constants
         if log.ids is not self._ids:
             self._ids, self._books.agents[:] = log.ids, [*map(log.ids.code, self._seats.agents)]
         for each in workers:
-            own = due if len(workers) == 1 else due[np.isin(due % size, each.envs)]
-            each.lane.places[0, : len(own)] = own
-            each.lane.progress[0] = ticks, 0, 0, len(own), 0, 0, 0, 0, 0, 0
-        going, lone = workers, workers[0]
+            each.begin(
+                log, due[np.isin(due % self._shape[0], each.envs)] if workers[1:] else due, ticks
+            )
+        # A lone worker goes on in a log that was only lent.
+        going, placed = workers, not workers[1:] and workers[0].writes_to(log)
         while going:
-            roomy = lone.status != playing.FULL and lone.payments is log.payments
-            if len(workers) == 1 and log.rows is lone.rows and roomy:  # a lent log goes on
-                lone.start, lone.left = log.size, ticks
-                lone.lane.progress[0] = ticks, log.size, log.capacity, len(due), 0, 0, 0, 0, 0, 0
-            else:
+            if not placed:
                 self._set_aside(log, going)
             try:
                 self._run(log, going)
             finally:  # also after Ctrl-C, the log holds whole ticks with proper names
                 self._take_in(log, going, settle)
-            going = [*filter(self._is_unfinished, going)]
-        dues = [each.lane.places[0, : each.at["dues"]] for each in workers]
-        return dues[0].copy() if len(dues) == 1 else np.concatenate(dues)
+            going, placed = [*filter(self._is_unfinished, going)], False
+        return np.concatenate([x.due() for x in workers]) if workers[1:] else workers[0].due()
 
     def _set_aside(self, log: Log, workers: list[_Worker]) -> None:
         """Rows and payments for the ticks that are left, by what the latest ones took."""
@@ -180,6 +187,10 @@ class CompiledRollouts:
         self._books.stores[:, 2] = [*map(address_of, columns)]
 
     def _run(self, log: Log, workers: list[_Worker]) -> None:
+        if not workers[1:] and 2 * workers[0].left <= self._ticks_in_a_call:  # short, as is known
+            self._call(log, workers[0], self._ticks_in_a_call)
+            workers = workers * (workers[0].status == playing.PAUSED)
+        asked = workers[0].left if workers else 0
         while workers:
             began, ticks = time.perf_counter(), self._ticks_in_a_call
             others = [self._pool.submit(self._call, log, each, ticks) for each in workers[1:]]
@@ -191,7 +202,7 @@ class CompiledRollouts:
             workers = [each for each in workers if each.status == playing.PAUSED]
             if (took := time.perf_counter() - began) > _LONGEST_CALL:
                 self._ticks_in_a_call = max(1, ticks // 2)
-            elif workers and took < _LONGEST_CALL / 2:
+            elif took < _LONGEST_CALL / 4 and ticks < 2 * asked:
                 self._ticks_in_a_call = 2 * ticks
 
     def _call(self, log: Log, worker: _Worker, ticks: int) -> None:
@@ -200,9 +211,10 @@ class CompiledRollouts:
         worker.status = self._play(self._books, worker.lane, log.rows, worker.payments, ticks)
 
     def _take_in(self, log: Log, workers: list[_Worker], settle: Callable[[Played], None]) -> None:
-        log.size, ended = int(workers[-1].at["size"]), []
+        ended = []
         for each in workers:
-            lane, (left, size, *_, begun, count, unpaid, states) = each.lane, each.at.item()
+            lane, (left, size, _, _, _, _, begun, count, unpaid, states) = each.lane, each.at.item()
+            log.size = size
             if each.left > left:
                 each.rows_per_tick = (size - each.start) / (each.left - left)
             if each.status == playing.FULL:
