@@ -6,7 +6,7 @@ from everyturn.core.experience.log import Log
 from everyturn.core.experience.rules import CLOSED, TERMINATED, TRUNCATED
 from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
-from everyturn.kernels import kernel
+from everyturn.kernels import inner, kernel
 
 # An extra column: by how much a step's stated duration exceeds its ticks. A blank entry is thus
 # right for a step that states none.
@@ -56,8 +56,9 @@ def spans(
     """
     count = len(firsts)
     integers, flags = np.empty((5, count), np.int64), np.empty((2, count), np.bool_)
-    sums, following = _no_steps(count), integers[0]
-    following[:] = firsts
+    floats, sums, following = np.empty((2, count), np.float32), _no_steps(count), integers[0]
+    for i in range(count):  # Numba takes seconds to compile an assignment to a slice
+        following[i] = firsts[i]
     for done in range(len(rows)):  # outermost, so that the processor fetches many rows at once
         going_on = False
         for i in range(count):
@@ -79,7 +80,8 @@ def spans(
         integers[1, i], integers[2, i] = last.tick - first.tick, first.t
         integers[3, i], integers[4, i] = first.episode, first.agent
         flags[0, i], flags[1, i] = last.status == TERMINATED, last.status == TRUNCATED
-    return integers, sums[:2].astype(np.float32), flags, sums[2]
+        floats[0, i], floats[1, i] = sums[0, i], sums[1, i]
+    return integers, floats, flags, sums[2]
 
 
 @kernel
@@ -92,14 +94,15 @@ def added_up(steps: Array, firsts: Array, lasts: Array) -> Array:
     return sums
 
 
-@kernel
+@inner
 def _no_steps(count: int) -> Array:
     sums = np.zeros((3, count))
-    sums[1] = 1
+    for i in range(count):
+        sums[1, i] = 1
     return sums
 
 
-@kernel
+@inner
 def _extend(sums: Array, i: int, reward: float, discount: float, duration: float) -> None:
     """Make the i-th n-step row one step longer."""
     sums[0, i] += sums[1, i] * reward

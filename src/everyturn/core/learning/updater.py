@@ -227,7 +227,8 @@ class Updater:
 
         It stops after one that is over `limits`. It makes none where `step` must make the next.
         """
-        if not (self.graph and self._whole and self._peers.size == 1) or self.structure.changed():
+        alone = self._whole and self._peers.size == 1 and self.tensors[0].is_cpu
+        if not (self.graph and alone) or self.structure.changed():
             return []
         self.task = task
         if not (graph := self.graph.for_run(run, now := self._begin(scheduled, True), limits)):

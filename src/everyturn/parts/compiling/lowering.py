@@ -315,9 +315,7 @@ class _Lowering:
         if len(out.shape) == 2:
             out, left, right = (each.unsqueezed(0) for each in (out, left, right))
         (count, rows, depth), columns = left.shape, right.shape[2]
-        most = _LARGE_PRODUCT if torch.get_num_threads() == 1 else _LARGE_PRODUCT_WITH_THREADS
-        thin = min(rows, depth, columns) < 16
-        if out.dtype is not torch.float32 or (rows * depth * columns > most and not thin):
+        if out.dtype is not torch.float32 or _is_left_to_torch(rows, depth, columns):
             raise Unsupported
         if bias and bias.buffer == out.buffer:
             raise Unsupported
@@ -336,6 +334,11 @@ class _Lowering:
         self.stages[-1].product = product  # type: ignore[union-attr]
 
     op_bmm, op_addmm = op_mm, op_baddbmm
+
+
+def _is_left_to_torch(*sides: int) -> bool:
+    most = _LARGE_PRODUCT if torch.get_num_threads() == 1 else _LARGE_PRODUCT_WITH_THREADS
+    return math.prod(sides) > most and min(sides) >= 16
 
 
 def _axes(x: Ref, dims: Any) -> list[int]:

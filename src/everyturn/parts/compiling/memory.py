@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from everyturn.core.spaces.layout import Array
-from everyturn.kernels import kernel
+from everyturn.kernels import inner
 
 _BYTES = ir.IntType(8).as_pointer()
 _first_byte: Any = ctypes.c_char.from_buffer
@@ -56,7 +56,7 @@ def _move(context: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
-@kernel
+@inner
 def copy(target: int, source: int, size: int) -> None:
     """Bytes, which may overlap. For a size that the compiler knows, it makes no call."""
     if size == 4:
@@ -67,7 +67,7 @@ def copy(target: int, source: int, size: int) -> None:
         _move(target, source, size)
 
 
-@kernel
+@inner
 def gather(target: int, source: int, size: int, rows: Array) -> None:
     """Those `rows` of `size` bytes, side by side."""
     for i in range(len(rows)):

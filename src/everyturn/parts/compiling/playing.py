@@ -11,7 +11,7 @@ import numpy as np
 
 from everyturn.core.experience import rules
 from everyturn.core.spaces.layout import Array
-from everyturn.kernels import call_at, kernel
+from everyturn.kernels import call_at, inner, kernel
 from everyturn.parts.compiling.memory import borrowed, copy, pointer
 from everyturn.parts.compiling.rows import apply
 
@@ -96,7 +96,7 @@ def play(books: Books, lane: Lane, rows: Array, payments: Array, ticks: int) -> 
     return DONE
 
 
-@kernel
+@inner
 def _has_room(books: Books, lane: Lane, payments: Array) -> bool:
     """For the most that one step and the resets after it can add."""
     at, envs, places = lane.progress[0], len(lane.envs), lane.places.shape[1]
@@ -106,7 +106,7 @@ def _has_room(books: Books, lane: Lane, payments: Array) -> bool:
     return rows and paid and states and at.ended + envs <= len(lane.ended)
 
 
-@kernel
+@inner
 def _act(books: Books, lane: Lane, rows: Array, count: int) -> bool:
     sim, at, due = books.simulator[0], lane.progress[0], lane.places[0]
     heads, agents = lane.places[1, : at.dues], lane.places[2, : at.dues]
@@ -124,17 +124,17 @@ def _act(books: Books, lane: Lane, rows: Array, count: int) -> bool:
     return True
 
 
-@kernel
+@inner
 def _flag(address: int) -> bool:
     return numba.carray(pointer(address), 1, np.bool_)[0]
 
 
-@kernel
+@inner
 def _number(address: int) -> float:
     return numba.carray(pointer(address), 1, np.float64)[0]
 
 
-@kernel
+@inner
 def _read(books: Books, lane: Lane, envs: Array, beginning: bool) -> int:
     """Fill the tick's arrays from the records, and seat who joins. Returns how many observe."""
     sim, at, count = books.simulator[0], lane.progress[0], len(books.episodes)
@@ -169,7 +169,7 @@ def _read(books: Books, lane: Lane, envs: Array, beginning: bool) -> int:
     return seen
 
 
-@kernel
+@inner
 def _note_unpaid(books: Books, lane: Lane, place: int, reward: float, now: int) -> None:
     at, slot = lane.progress[0], books.slots[place]
     entry, episode = lane.unpaid[at.unpaid], books.episodes[place % len(books.episodes)]
@@ -179,7 +179,7 @@ def _note_unpaid(books: Books, lane: Lane, place: int, reward: float, now: int) 
     at.unpaid += 1
 
 
-@kernel
+@inner
 def _write(
     books: Books,
     lane: Lane,
@@ -218,7 +218,7 @@ def _write(
     return ended[1]
 
 
-@kernel
+@inner
 def _finish(books: Books, lane: Lane, envs: Array) -> None:
     sim, at, width = books.simulator[0], lane.progress[0], lane.numbers.shape[1]
     rules.finish(books.slots, books.episodes, envs, lane.ended[at.ended :], lane.seated[at.ended :])

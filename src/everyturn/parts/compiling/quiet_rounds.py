@@ -20,7 +20,7 @@ from everyturn.core.replay.ring import Ring, place_steps
 from everyturn.core.samplers.base import Batches
 from everyturn.core.samplers.replay import LARGEST, Replay
 from everyturn.core.spaces.layout import Array
-from everyturn.kernels import kernel
+from everyturn.kernels import inner, kernel
 from everyturn.parts.compiling.memory import address_of, borrowed, copy, pointer
 
 _LONGEST = 0.1  # seconds, after which the trainer has its chance to save
@@ -124,7 +124,7 @@ def _store(
     return count, taken
 
 
-@kernel
+@inner
 def _is_huge(rows: Array, columns: Array, step: int) -> bool:
     huge = abs(rows[step].rewards) > LARGEST
     for k in range(len(columns)):

@@ -87,6 +87,8 @@ def apply(plan: Array, rows: Array, firsts: Array, seconds: Array) -> bool:
                     copy(column + chosen[i] * size, own + i * size, size)
             elif kind == WRITE_LISTED:
                 copy(column + start * size, own, len(chosen) * size)
-            elif kind == REQUIRE and not numba.carray(pointer(own), len(chosen), np.bool_).all():
-                return False
+            elif kind == REQUIRE:
+                for found in numba.carray(pointer(own), len(chosen), np.bool_):
+                    if not found:
+                        return False
     return True
