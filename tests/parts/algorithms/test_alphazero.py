@@ -42,8 +42,8 @@ def run(tmp_path_factory):
 
 
 def test_the_bare_network_learns_nim():
-    settings = {"simulations": 8, "width": 32, "updates": 6, "random_moves": 3}
-    policy = trained(Nim, 3000, options={"num_envs": 64}, **settings).policy()
+    settings = {"simulations": 16, "width": 32, "updates": 4, "batch_size": 64, "random_moves": 3}
+    policy = trained(Nim, 5000, options={"num_envs": 64}, **settings).policy()
     for stones in (1, 2, 3, 5, 6, 7, 9, 10):
         obs = {"observation": np.eye(11, dtype="f4")[stones], "action_mask": np.arange(3) < stones}
         assert policy.act(obs) + 1 == stones % 4

@@ -70,7 +70,8 @@ def test_it_learns_under_masks_with_nested_spaces_and_views(kind, tmp_path):
     """The environment refuses illegal actions. Guessing earns 2 at most, of 4."""
     settings = {"gamma": 0.5} if not is_offline(kind) else {}
     settings |= {"epsilon": 0.3} if "epsilon" in kind.model_fields else {}
-    settings |= {"learning_starts": 150, "lr": 0.005, "updates": 2} if kind is TD3 else {}
+    if kind is TD3:  # or else its tanh saturates before the critics have learned to read the cue
+        settings |= {"exploration": 1.0, "policy_delay": 20, "updates": 3, "learning_starts": 60}
     algorithm = small(kind, hidden=(32,), **settings)
     trainer = trainer_for(kind, tmp_path, algorithm, views=VIEWS)
     trainer.train(900)

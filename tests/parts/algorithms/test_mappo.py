@@ -47,10 +47,10 @@ class RecallWithState(Recall):
 
 def test_memory_ids_and_a_central_critic_solve_a_task_that_needs_the_first_two(tmp_path):
     mappo = et.PPO(
-        central_critic=True, lstm=16, hidden=32, rollout_steps=12, epochs=4, lr=0.01, entropy=0.05
+        central_critic=True, lstm=16, hidden=32, rollout_steps=12, epochs=4, lr=0.005, entropy=0.1
     )
     trainer = et.Trainer(Recall, mappo, observe_id=True, num_envs=16, stochastic=False)
-    trainer.train(8000)
+    trainer.train(12_000)
     assert trainer.evaluate(20)["returns"] == {"a": 1, "b": 1, "c": 1}
     policy = loaded(trainer, tmp_path, name="a")
     for cue in (0, 1):
