@@ -13,6 +13,7 @@ from numba.core import caching, serialize, types
 from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic
 
+_jit: Any = numba.njit  # its stub lacks some options
 _SOURCES: dict[str, str] = {}  # by module: the versions of the files that its kernels consist of
 
 
@@ -22,7 +23,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     It runs without the GIL. The cache notices changes to the function's own file, and to the files
     of kernels that this imports.
     """
-    compiled: Any = numba.njit(function, nogil=True, no_cfunc_wrapper=True)
+    compiled: Any = _jit(function, nogil=True, no_cfunc_wrapper=True)
     with contextlib.suppress(Exception):  # as where no folder can be written
         compiled._cache = _OptionalCache(function)
     return compiled
@@ -30,7 +31,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def inner(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel that only other kernels call. It compiles faster, and is stored as part of them."""
-    compiled: Any = numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    compiled: Any = _jit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
     with contextlib.suppress(Exception):
         _OptionalCache(function)  # notes its file as a source of those that import it
     return compiled

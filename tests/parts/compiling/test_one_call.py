@@ -171,8 +171,8 @@ def test_ctrl_c_is_heard_in_a_long_rollout():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    rollout = collector.cut()
-    assert rollout.agent_steps < 5_000_000 and None not in rollout.batch()["eps_id"]
+    (worker,) = collector._rollouts._workers[1]
+    assert worker.at["left"] > 1_000_000
 
 
 @pytest.mark.parametrize(

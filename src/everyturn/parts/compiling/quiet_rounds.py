@@ -71,7 +71,9 @@ class QuietRounds:
     def _aim(self, log: Log, ring: Log) -> None:
         if self._aimed_at[0] is not log.rows or self._aimed_at[1] is not ring.rows:
             self._aimed_at, names = (log.rows, ring.rows), [*log.extras]
-            mine, theirs = ([*x.obs, *x.actions, *map(x.extras.get, names)] for x in (log, ring))
+            mine, theirs = (
+                [*x.obs, *x.actions, *map(x.extras.__getitem__, names)] for x in (log, ring)
+            )
             floats = [x.itemsize * (x.dtype.char in "fd") for x in log.obs]
             floats += [0] * (len(mine) - len(floats))
             sizes = [each[0].nbytes for each in mine]

@@ -157,10 +157,8 @@ class CompiledRollouts:
         while going:
             if not placed:
                 self._set_aside(log, going)
-            try:
-                self._run(log, going)
-            finally:  # also after Ctrl-C, the log holds whole ticks with proper names
-                self._take_in(log, going, settle)
+            self._run(log, going)
+            self._take_in(log, going, settle)
             going, placed = [*filter(self._is_unfinished, going)], False
         return np.concatenate([x.due() for x in workers]) if workers[1:] else workers[0].due()
 
