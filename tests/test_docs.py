@@ -40,7 +40,7 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
     monkeypatch.setattr(
         et.Trainer,
         "train",
-        lambda self, steps, callback=None: train(self, min(steps, 2048), callback),
+        lambda self, steps, *rest, **more: train(self, min(steps, 2048), *rest, **more),
     )
     sys.path.append(str(Path.cwd()))
     names = {"__name__": "__main__"}
@@ -50,7 +50,7 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
         elif language == "sh":
             for program, command, *arguments in (shlex.split(x, True) for x in code.splitlines()):
                 assert program == "everyturn"
-                few = ["--episodes", 2] if command in ("eval", "tournament") else []
+                few = ["--episodes", 2] if command in ("eval", "tournament", "report") else []
                 cli(command, *arguments, *few)
         elif language == "text":
             assert code in capsys.readouterr().out

@@ -44,6 +44,11 @@ if TYPE_CHECKING:
     from everyturn.parts.episodes.multi import MultiAgentEpisode as MultiAgentEpisode
     from everyturn.parts.episodes.records import to_batch as to_batch
     from everyturn.parts.episodes.single import SingleAgentEpisode as SingleAgentEpisode
+    from everyturn.parts.evaluation.comparing import compare as compare
+    from everyturn.parts.evaluation.comparing import evaluate as evaluate
+    from everyturn.parts.evaluation.entrants import Mixture as Mixture
+    from everyturn.parts.evaluation.replying import best_response as best_response
+    from everyturn.parts.evaluation.tournament import payoffs as payoffs
     from everyturn.parts.evaluation.tournament import round_robin as round_robin
     from everyturn.parts.league.league import League as League
     from everyturn.parts.serving.policy import load_policy as load_policy
@@ -82,7 +87,10 @@ _HOMES = {
     "parts.algorithms.bc": ["BC"],
     "core.training.trainer": ["Trainer"],
     "parts.league.league": ["League"],
-    "parts.evaluation.tournament": ["round_robin"],
+    "parts.evaluation.comparing": ["compare", "evaluate"],
+    "parts.evaluation.entrants": ["Mixture"],
+    "parts.evaluation.replying": ["best_response"],
+    "parts.evaluation.tournament": ["payoffs", "round_robin"],
     "parts.serving.policy": ["load_policy"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

@@ -40,7 +40,10 @@ if TYPE_CHECKING:
     from everyturn.parts.episodes.connector import logs_after as logs_after
     from everyturn.parts.episodes.rollouts import episodes_in as episodes_in
     from everyturn.parts.episodes.rollouts import records_of as records_of
-    from everyturn.parts.evaluation.reports import evaluate as evaluate
+    from everyturn.parts.evaluation.progress import Progress as Progress
+    from everyturn.parts.evaluation.reports import evaluate_set as evaluate_set
+    from everyturn.parts.evaluation.rules import RuleActor as RuleActor
+    from everyturn.parts.evaluation.rules import asked_by as asked_by
     from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
     from everyturn.parts.games.control import CartPole as CartPole
     from everyturn.parts.games.control import Pendulum as Pendulum
@@ -55,7 +58,7 @@ if TYPE_CHECKING:
     from everyturn.parts.search.simulator import GameSpec as GameSpec
     from everyturn.parts.search.simulator import Positions as Positions
     from everyturn.parts.search.simulator import Simulator as Simulator
-    from everyturn.parts.serving.policy import SavedPolicy as SavedPolicy
+    from everyturn.parts.serving.policy import ServedPolicy as ServedPolicy
     from everyturn.parts.sets.action_head import ActionHead as ActionHead
     from everyturn.parts.sets.action_head import draw_in_stages as draw_in_stages
     from everyturn.parts.sets.encoders import encoder_of as encoder_of
@@ -99,7 +102,9 @@ __getattr__ = lazy.attributes(
         "datasets.source": ["DatasetSource", "env_of_dataset"],
         "episodes.connector": ["logs_after"],
         "episodes.rollouts": ["episodes_in", "records_of"],
-        "evaluation.reports": ["evaluate"],
+        "evaluation.progress": ["Progress"],
+        "evaluation.reports": ["evaluate_set"],
+        "evaluation.rules": ["RuleActor", "asked_by"],
         "games.connect_four": ["ConnectFour"],
         "games.control": ["CartPole", "Pendulum"],
         "games.leduc_poker": ["LeducPoker"],
@@ -110,7 +115,7 @@ __getattr__ = lazy.attributes(
         "search.making": ["simulator_of"],
         "search.network": ["network_search", "require_searching"],
         "search.simulator": ["GameSpec", "Positions", "Simulator"],
-        "serving.policy": ["SavedPolicy"],
+        "serving.policy": ["ServedPolicy"],
         "sets.action_head": ["ActionHead", "draw_in_stages"],
         "sets.encoders": ["encoder_of"],
         "sets.resizing": ["takes_other_sizes"],

@@ -15,7 +15,7 @@ from open_spiel.python.policy import TabularPolicy
 
 import everyturn as et
 from everyturn import toolkit as tk
-from everyturn.parts.evaluation.reports import wilson
+from everyturn.parts.evaluation.intervals import wilson
 from tests.toys import QUICK, Crowd, fix_outputs, keeper, loaded, network_of, weights_of
 
 TAG, GAME = "pettingzoo:mpe/simple_tag-v4", "openspiel:tic_tac_toe"

@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import everyturn as et
 from everyturn.core.models.policy import Policy
-from everyturn.parts.evaluation.reports import t_interval
+from everyturn.parts.evaluation.intervals import t_interval
 from tests.toys import QUICK, Toy, loaded
 
 
@@ -121,10 +121,9 @@ def test_the_interval_has_the_tabulated_values_of_students_t(count, t):
     assert t_interval([count] + [0] * (count - 1)) == pytest.approx([1 - t, 1 + t], abs=1e-4)
 
 
-def test_a_report_has_that_interval_which_is_a_point_for_equal_returns():
+def test_a_report_has_that_interval():
     report = et.Trainer(Starts, et.PPO(**QUICK)).evaluate(3)
     assert report["return_interval"] == t_interval(report["episode_returns"])
-    assert t_interval([7.0] * 3) == [7, 7]
 
 
 class Global(Toy):
@@ -182,8 +181,7 @@ def test_loaded_policies_and_runs_with_a_model_play_round_robins(tmp_path):
     assert len(et.round_robin([policies[0], folders[1]], 2)["scores"]) == 2
     with pytest.raises(et.UsageError, match="model="):
         et.round_robin(folders, 2)
-    with pytest.raises(et.UsageError, match="'random' is none"):
-        et.round_robin([folders[1], "random"], 2)
+    assert next(iter(et.round_robin([folders[1], "random", "mcts:500"], 8)["scores"])) == "mcts:500"
 
 
 def test_a_round_robin_passes_env_args(tmp_path):

@@ -1,4 +1,4 @@
-"""Who chooses the actions: the interface, and the two actors that need no model."""
+"""Who chooses the actions: the interface, and the random actor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,10 +14,8 @@ from everyturn.core.experience.views import View
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import (
     Array,
-    BadValueError,
     Leaf,
     Space,
-    Tree,
     leaf_name,
     require_few,
 )
@@ -133,30 +131,3 @@ def _undivided(leaf: Leaf, count: int, rng: np.random.Generator) -> tuple[Array,
     density = np.where(bounded, -np.log(np.where(span > 0, span, 1)), normal)
     values = np.clip(np.floor(values) if whole else values, low, high)
     return values.astype(leaf.dtype), density.reshape(count, -1).sum(axis=1)
-
-
-class FunctionActor(Actor):
-    """Asks `function(agent_id, obs)`. Its actions count as certain: their log-probability is 0."""
-
-    def __init__(self, name: str, spaces: AgentSpaces, function: Callable[..., Tree]) -> None:
-        super().__init__(name, spaces)
-        self.function = function
-
-    def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
-        agents, layout = log.agent_id(rows), self.spaces.obs
-        observations = layout.unstack(layout.split(log.read("obs", rows)), len(rows))
-        actions = [self.function(*pair) for pair in zip(agents, observations, strict=True)]
-        try:
-            columns = self.spaces.actions.stack(actions)
-        except BadValueError as error:
-            raise UsageError(
-                f"The policy function gave agent {agents[error.index]!r} a bad action at step "
-                f"{log.tick[rows[error.index]]}: {error.about('action')}."
-            ) from None
-        if MASK in log.extras:
-            for index in self.spaces.masks.forbidden(log.read(MASK, rows), columns).tolist():
-                raise UsageError(
-                    f"The policy function gave agent {agents[index]!r} an illegal action at step "
-                    f"{log.tick[rows[index]]}: its {MASK} forbids {actions[index]!r:.60}."
-                )
-        return Choice(columns, columns, {})

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from everyturn.core.collecting.actors import FunctionActor, PerSpaces, PolicyMapping, RandomActor
+from everyturn.core import seams
+from everyturn.core.collecting.actors import PerSpaces, PolicyMapping, RandomActor
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.sent import noting, separated
@@ -92,7 +93,7 @@ def mapping_of(policy: Any, name: str = "policy", explore: bool | None = True) -
     if hasattr(policy, "_mapping"):
         return policy._mapping(name, explore)
     if callable(policy):
-        return PerSpaces(lambda spaces: FunctionActor(name, spaces, policy))
+        return PerSpaces(lambda spaces: seams.RuleActor(name, spaces, policy))
     raise UsageError(
         "A policy is None, the result of et.load_policy(), or a function (agent_id, obs) -> "
         f"action, not {policy!r:.100}."

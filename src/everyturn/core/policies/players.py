@@ -3,14 +3,14 @@
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from everyturn.core import seams
 from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.runner import mapping_of
 from everyturn.core.envs.tick import Agent
-from everyturn.core.experience.teams import Team, Teams
+from everyturn.core.experience.teams import Teams
 from everyturn.core.models.networks import StochasticNetwork
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies.policy_set import PolicySet, load_policy_set
@@ -26,7 +26,6 @@ class Style(NamedTuple):
 
     explore: bool | None = None  # with None, each policy acts as it is served
     simulations: int | None = None  # before each move of the policies that can search
-    teams: Teams | None = None  # in place of those that the set was trained with
     scratch: PolicyFinder | None = None  # finds policies, and makes them for new agents
 
     def samples(self, policy: Policy) -> bool:
@@ -45,6 +44,7 @@ class Player(ABC):
     """Gives each agent an actor. `player_of` makes one from whatever a user gives."""
 
     teams = Teams()
+    reads_info = False
 
     @abstractmethod
     def mapping(self, name: str) -> PolicyMapping:
@@ -54,16 +54,12 @@ class Player(ABC):
         """Who plays when it is the one that is judged. Its own actors are called TRAINED."""
         return self.mapping(TRAINED)
 
-    def seats(self, agents: Iterable[Agent]) -> dict[Team, list[Agent]]:
-        """The teams of `agents` in which its `lineup` has an actor of its own."""
-        return self.teams.among(agents)
-
 
 class RulePlayer(Player):
     """`rule` is "random", or a function `(agent_id, obs) -> action`."""
 
     def __init__(self, rule: str | Callable[..., Any]) -> None:
-        self._rule = rule
+        self._rule, self.reads_info = rule, callable(rule) and "info" in seams.asked_by(rule)
 
     def mapping(self, name: str) -> PolicyMapping:
         return mapping_of(self._rule, name)
@@ -76,7 +72,7 @@ class SetPlayer(Player):
         if style.simulations is not None:
             games = [policy.game for policy in policy_set.policies.values()]
             style = style._replace(simulations=seams.require_searching(games, style.simulations))
-        self.policy_set, self.style, self.teams = policy_set, style, style.teams or policy_set.teams
+        self.policy_set, self.style, self.teams = policy_set, style, policy_set.teams
         self.policy_for: PolicyFinder = style.scratch or policy_set.trained_for
 
     def mapping(self, name: str) -> PolicyMapping:
@@ -105,9 +101,6 @@ class SetPlayer(Player):
 
         return lambda agent, spaces: made()(agent, spaces)
 
-    def seats(self, agents: Iterable[Agent]) -> dict[Team, list[Agent]]:
-        return self.policy_set.with_trained_members(self.teams.among(agents))
-
 
 class HasPolicies(ABC):
     """A public object that can be given as a player: a loaded policy, or a trainer."""
@@ -127,7 +120,11 @@ def player_of(source: Any, style: Style = AS_SERVED) -> Player:
     if isinstance(source, HasPolicies):
         return source._player(style)
     if callable(source) and not isinstance(source, type):
-        return RulePlayer(source)
+        source = RulePlayer(source)
+    if isinstance(source, Player):
+        if source.reads_info:
+            raise UsageError("Training keeps no infos for a rule. Let it read the observation.")
+        return source
     raise UsageError(
         f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
         "folder, a loaded policy, or a function (agent_id, obs) -> action."

@@ -129,7 +129,6 @@ class Trainer(HasPolicies):
             self._rounds,
             self._score,
         )
-        self._on_round: Callable[[Metrics], None] | None = None
         self._source: Source | None = None
         self._sampling = ExitStack()
         self._release = functools.partial(_release, self._sampling, self._learners, self._saver)
@@ -255,7 +254,7 @@ class Trainer(HasPolicies):
             {name: each.pipelines for name, each in self._policy_set.policies.items()}
         )
 
-    def policy(self, name: str | None = None, *, seed: int | None = None) -> "seams.SavedPolicy":
+    def policy(self, name: str | None = None, *, seed: int | None = None) -> "seams.ServedPolicy":
         """Return the live policy, which follows further training.
 
         It has the methods of a [loaded policy](api.md#policies). `name` picks one of several
@@ -266,15 +265,18 @@ class Trainer(HasPolicies):
             raise UsageError(f"The run has the policies {list(policies)}. Pick one with name=.")
         if name is not None and name not in policies:
             raise UsageError(f"The run has no trained policy {name!r}. {suggest(name, policies)}")
-        return seams.SavedPolicy(policies[name or next(iter(policies))], seed, self._settings.out)
+        return seams.ServedPolicy(policies[name or next(iter(policies))], seed, self._settings.out)
 
-    def train(self, steps: int, callback: Callback | None = None) -> dict[str, Any]:
+    def train(
+        self, steps: int, callback: Callback | None = None, *, progress: bool = False
+    ) -> dict[str, Any]:
         """Train for `steps` more environment steps, and return the latest [metrics](metrics.md).
 
         Steps are summed over environments, and rounded up to a whole step of every environment.
         With overlap, a rollout that was in flight at an early stop is used whole.
         `callback(trainer, metrics)` receives each row of metrics before it is written. It may add
-        to the row, and it stops training by returning `True`.
+        to the row, and it stops training by returning `True`. `progress=True` shows
+        [a progress bar](monitoring.md#progress), in a terminal or a notebook.
         """
         metrics, settings, saver = self._metrics, self._settings, self._saver
         if not (callback is None or callable(callback)):
@@ -290,6 +292,7 @@ class Trainer(HasPolicies):
             Interrupts(bool(saver.folder)) as interrupts,
             saver.training(),
             self._learners.on_this_machine(metrics.env_steps),
+            closing(seams.Progress(self, steps)) if progress else nullcontext() as bar,
         ):
             reported, every, stop = metrics.env_steps, settings.eval_every, False
             while not stop:
@@ -297,8 +300,8 @@ class Trainer(HasPolicies):
                 due = min(report, (reported // every + 1) * every) if every else report
                 stop = self._round(interrupts, due)
                 saver.round_done()
-                if self._on_round:
-                    self._on_round(metrics)
+                if bar:
+                    bar.show()
                 evaluate = every and (stop or metrics.env_steps // every > reported // every)
                 if stop or evaluate or metrics.env_steps - reported >= settings.report_every:
                     reported, row = metrics.env_steps, self._row()
@@ -306,6 +309,8 @@ class Trainer(HasPolicies):
                         with interrupts.allowed():
                             if evaluate:
                                 row["evaluation"] = self._evaluate_as_set(settings.eval_episodes)
+                            if bar:
+                                bar.add_to(row, stop)
                             stop |= bool(callback and callback(self, row))
                     finally:
                         stop |= self._score.reached(score := self._score.of(row))
@@ -371,6 +376,7 @@ class Trainer(HasPolicies):
         *,
         explore: bool | None = None,
         seed: int | None = None,
+        win: Any = None,
         exploitability: bool = False,
         simulations: int | None = None,
         env: EnvSource | None = None,
@@ -378,15 +384,14 @@ class Trainer(HasPolicies):
     ) -> dict[str, Any]:
         """Play new episodes without learning, and return a [report](metrics.md#reports).
 
-        With an `opponent`, the trained policies play each team in turn. The opponent is "random",
-        "mcts" or "mcts:N" (OpenSpiel's search, with N simulations), a run folder, a loaded policy
-        or a function.
+        With an `opponent`, the trained policies play each team in turn. The opponent is any
+        [player](judging.md#players), and `win` says [what a win is](judging.md#what-a-win-is).
 
         Each trained policy, the opponent and frozen runs included, acts [as it is
         served](serving.md#greedy-or-stochastic). With `explore=True` they all sample, and with
         `False` they are all greedy. With `simulations`, an evaluated AlphaZero policy
-        [searches](games.md) before each move. `exploitability=True` adds the exploitability of an
-        OpenSpiel game to the report.
+        [searches](games.md) before each move. `exploitability=True` adds the exploitability of a
+        small game to the report.
 
         `env` is [another environment](monitoring.md#evaluate-on-other-data) with the same spaces.
         Without it, `env_args` are merged into those of training. By default `seed` is 0, whatever
@@ -402,11 +407,12 @@ class Trainer(HasPolicies):
             own = factory_of(self._factory())
             env, env_args = own.env, {**own.args, **(env_args or {})}
         factory = dataclasses.replace(factory_of(env, env_args), copies=settings.num_envs)
-        return seams.evaluate(
+        return seams.evaluate_set(
             player,
             factory,
             episodes,
-            opponent=opponent,
+            opponent,
+            win=win,
             seed=seed or 0,
             exploitability=exploitability,
             hooks=settings.hooks,

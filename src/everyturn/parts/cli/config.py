@@ -104,7 +104,7 @@ def _check(value: Any, keys: tuple[Any, ...] = ()) -> None:
 def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Import the classes, functions and objects that the user has named as "module:name"."""
     findable(settings.get("eval_env"))
-    return {key: _imported(key, each) if key in _CODE else each for key, each in settings.items()}
+    return {key: imported(key, each) if key in _CODE else each for key, each in settings.items()}
 
 
 def findable(env: Any) -> Any:
@@ -123,13 +123,13 @@ def _search_current_folder() -> None:
         sys.path.append(os.getcwd())
 
 
-def _imported(key: str, value: Any) -> Any:
+def imported(key: str, value: Any) -> Any:
     if key == "teams" and not (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value)):
         return value  # an agent's id may have a colon
     if isinstance(value, list):
-        return [_imported(key, each) for each in value]
+        return [imported(key, each) for each in value]
     if isinstance(value, dict) and key != "assign" and "connector" not in value:
-        return {name: _imported(key, each) for name, each in value.items()}
+        return {name: imported(key, each) for name, each in value.items()}
     if not (isinstance(value, str) and ":" in value):
         return value
     _search_current_folder()
@@ -138,6 +138,25 @@ def _imported(key: str, value: Any) -> Any:
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import {value!r} for {key}: {error}") from error
     return found() if isinstance(found, type) and key not in ("model", "algorithm") else found
+
+
+def player_named(text: str) -> Any:
+    """A rule that is named as MODULE:NAME is imported. Any other player stays text."""
+    rule = re.fullmatch(r"(?!mcts:)[\w.]+:[\w.]+", text) and not Path(text).exists()
+    return imported("a player", text) if rule else text
+
+
+def players_named(texts: Iterable[str]) -> dict[str, Any]:
+    """Each is PLAYER or NAME=PLAYER."""
+    found: dict[str, Any] = {}
+    for text in texts:
+        name, equals, player = text.partition("=")
+        if not equals or Path(text.rpartition("@")[0] or text).exists() or Path(text).exists():
+            name = player = text
+        while name in found:
+            name += "'"
+        found[name] = player_named(player)
+    return found
 
 
 def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -167,7 +186,7 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
             for key in table.keys() - {"frozen"}:
                 raise UsageError(f"Policy {name!r} is frozen, so it takes no {key}.")
             continue
-        kind, table = class_of(_imported("algorithm", table.get("algo", algo))), dict(table)
+        kind, table = class_of(imported("algorithm", table.get("algo", algo))), dict(table)
         table.pop("algo", None)
         starts[name] = table.pop("start_from", None)
         for key in own:

@@ -1,9 +1,10 @@
 """Descriptions of datasets, runs and environments."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from everyturn.core.spaces.layout import Layout, Leaf, dotted, leaf_name
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
 from everyturn.parts.adapters.arrays import ArrayEnvs
-from everyturn.parts.cli.display import number, table
 from everyturn.parts.episodes.records import ChunkRecord
 from everyturn.parts.episodes.row_dicts import to_rows
+from everyturn.parts.evaluation.text import number, table
 
 _MOST_AGENTS, _MOST_TICKS, _TRIAL_STEPS = 12, 40, 1000
 _MOST_NUMBERS, _LONGEST_SPACE = 32, 160  # of one array, and in characters
@@ -31,6 +32,8 @@ def describe(target: str, episode: int, env_args: Mapping[str, Any]) -> Iterator
     path = Path(target)
     if (path / "checkpoint.json").exists():
         yield from _run(path)
+    elif any(path.glob("seed-*/checkpoint.json")):
+        yield from _seeds(path)
     elif path.exists():
         yield from _dataset(path, episode)
     else:
@@ -141,6 +144,18 @@ def _timeline(chunk: ChunkRecord) -> str:
 
 
 _NORMALIZING = ("normalize_obs", "normalize_rewards")
+
+
+def _seeds(folder: Path) -> Iterator[str]:
+    from everyturn.core.training.metrics import read_metrics
+    from everyturn.parts.evaluation.entrants import runs_in
+
+    runs, keys = runs_in(folder), ("env_steps", "episodes", "return")
+    last = {run.name: deque(chain([{}], read_metrics(run)), 1)[0] for run in runs}
+    rows = [[name, *(number(row.get(key)) for key in keys)] for name, row in last.items()]
+    yield f"{folder} has {len(runs)} seeds. Their last returns in training:"
+    yield table([["run", "steps", *keys[1:]], *rows]) + "\n"
+    yield from _run(runs[0])
 
 
 def _run(folder: Path) -> Iterator[str]:
@@ -318,6 +333,7 @@ _KINDS = {
     "RLlibAdapter": "the multi-agent dict protocol",
     "OpenSpielAdapter": "OpenSpiel",
     "GameAdapter": "an et.Game",
+    "CompiledEnvs": "a compiled simulator",
     "ArrayEnvs": "an array environment",
     "VectorEnvs": "a Gymnasium vector environment",
 }

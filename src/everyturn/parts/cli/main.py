@@ -1,7 +1,6 @@
 """The command line: one thin function per command. Each imports what it needs, to start quickly."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import re
@@ -20,22 +19,19 @@ from everyturn.core.storage.json_text import json_text
 from everyturn.errors import UsageError, whole_number
 from everyturn.parts.cli.config import (
     findable,
+    imported,
+    player_named,
+    players_named,
     read_config,
     trainer_arguments,
     with_imports,
     with_pairs,
 )
-from everyturn.parts.cli.display import (
-    printable,
-    progress,
-    report_text,
-    say,
-    table,
-    tournament_text,
-)
+from everyturn.parts.cli.display import report_text, say, tournament_text
+from everyturn.parts.evaluation.text import payoff_cells, printable, table
 
 if TYPE_CHECKING:
-    from everyturn.core.policies.players import SetPlayer
+    from everyturn.parts.evaluation.arena import Arena
 
 app = typer.Typer(
     help="Single- and multi-agent reinforcement learning that delivers every decision once.",
@@ -67,7 +63,7 @@ CodeAndTeams = Annotated[
 ]
 Env = Annotated[
     str | None,
-    Option(help="The environment, if it was your own code: MODULE:NAME.", callback=findable),
+    Option(help="The environment, if no run names it: an id, or MODULE:NAME.", callback=findable),
 ]
 EnvArgs = Annotated[
     list[str] | None,
@@ -88,6 +84,27 @@ Explore = Annotated[
     bool | None,
     Option("--explore/--greedy", help="Whether policies sample. By default their runs say."),
 ]
+Players = Annotated[
+    list[str],
+    Argument(
+        metavar="[NAME=]PLAYER...",
+        help="Runs, folders of seeds, random, mcts:N, RUN@SIMULATIONS, or a rule as MODULE:NAME.",
+    ),
+]
+Opponent = Annotated[
+    str | None, Option(metavar="PLAYER", help="random, mcts:N, a run, or a rule as MODULE:NAME.")
+]
+Win = Annotated[
+    str | None, Option(help="What a win is: a key of the last info, or MODULE:NAME of a function.")
+]
+Exploitability = Annotated[
+    bool, Option("--exploitability", help="For small games: an et.Game or OpenSpiel's.")
+]
+Algo = Annotated[
+    str | None,
+    Option(help="ppo (the default), dqn, sac, bc, alphazero, qmix, or your MODULE:CLASS."),
+]
+Config = Annotated[str | None, Option(help="A TOML file, or the name of one that ships.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report alone, as JSON.")]
 
 
@@ -108,10 +125,7 @@ def train(
             help="CartPole-v1, pettingzoo:classic/connect_four-v3, openspiel:NAME or MODULE:NAME."
         ),
     ] = None,
-    algo: Annotated[
-        str | None,
-        Option(help="ppo (the default), dqn, sac, bc, alphazero, qmix, or your MODULE:CLASS."),
-    ] = None,
+    algo: Algo = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="One seed gives one result.")] = None,
     seeds: Annotated[
@@ -120,9 +134,7 @@ def train(
     out: Annotated[
         Path | None, Option(help="The run folder. By default a new one in runs/.")
     ] = None,
-    config: Annotated[
-        str | None, Option(help="A TOML file, or the name of one that ships.")
-    ] = None,
+    config: Config = None,
     pairs: Pairs = None,
     env_args: EnvArgs = None,
     workers: Workers = None,
@@ -162,6 +174,7 @@ def train(
                 _run(trainer, count, own["out"], algo if ":" in algo else None)
     if seeds:
         say(f"Plot all {seeds} seeds:  everyturn plot {shlex.quote(str(out))}")
+        say(f"Score them:  everyturn compare random {shlex.quote(str(out))}")
 
 
 def _seeded(settings: dict[str, Any], out: Any, count: int) -> list[dict[str, Any]]:
@@ -223,8 +236,7 @@ def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> Non
     own = ["--set", f"algorithm={own_algorithm}"] if isinstance(own_algorithm, str) else []
     quoted = shlex.join([str(folder), *own_env, *own])
     try:
-        with progress(trainer, steps) as callback:
-            metrics = trainer.train(steps, callback)
+        metrics = trainer.train(steps, progress=True)
     except BaseException:
         saver = trainer._saver
         way_on = "" if saver.saved_steps is None else f" To go on: everyturn resume {quoted}"
@@ -253,56 +265,82 @@ def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> Non
 
 @app.command("eval")
 def evaluate(
-    folder: Run,
+    player: Annotated[str, Argument(help="A run, a folder of seeds, or any player of compare.")],
     episodes: Episodes = 100,
-    opponent: Annotated[
-        str | None, Option(help="random, a run folder, mcts or mcts:SIMULATIONS.")
-    ] = None,
+    opponent: Opponent = None,
     as_json: AsJson = False,
     explore: Explore = None,
-    exploitability: Annotated[
-        bool, Option("--exploitability", help="For small OpenSpiel games.")
-    ] = False,
-    gif: Annotated[Path | None, Option(help="Also write one episode to this GIF.")] = None,
+    exploitability: Exploitability = False,
+    win: Win = None,
+    gif: Annotated[Path | None, Option(help="Also write the first episode to this GIF.")] = None,
     simulations: Simulations = None,
     seed: Seed = 0,
     env: Env = None,
     env_args: EnvArgs = None,
     code: CodeAndTeams = None,
 ) -> None:
-    """Evaluate a run, as every team in turn if there is an opponent."""
-    from everyturn.core.envs.ids import factory_of
-    from everyturn.core.policies.saved_env import saved_copies, saved_env
-    from everyturn.core.policies.settings import PolicySettings
+    """Evaluate a player, as every team in turn if there is an opponent."""
     from everyturn.core.storage import ownership
-    from everyturn.parts.evaluation import reports, video
+    from everyturn.parts.evaluation.comparing import compared, report_in
+    from everyturn.parts.evaluation.watching import record_video
 
     if gif:
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
-        given = _code(code, "teams", "hooks")
-        player = _player(folder, given, explore, simulations)
-        source, args = saved_env(folder, env, _args(env_args))
-        hooks = PolicySettings(hooks=given.get("hooks", ())).hooks
+        players = {player: player_named(player)}
+        arena = _arena(players, opponent, env, env_args, code, explore, simulations)
         if gif:
-            video.record_video(player, source, args, gif, opponent, seed)
-        factory = dataclasses.replace(factory_of(source, args), copies=saved_copies(folder))
-        report = reports.evaluate(
-            player,
-            factory,
-            episodes,
-            opponent=opponent,
-            seed=seed,
-            exploitability=exploitability,
-            hooks=hooks,
-        )
-    say(json_text(report, indent=1) if as_json else report_text(report))
+            record_video(arena.seating(player), arena.factory, gif, seed)
+        found = compared(arena, episodes, seed, imported("win", win), exploitability)
+    report = report_in(found)
+    say(
+        json_text(report, indent=1)
+        if as_json
+        else found
+        if "seeds" in report
+        else report_text(report)
+    )
+
+
+@app.command()
+def compare(
+    players: Players,
+    episodes: Episodes = 100,
+    opponent: Opponent = None,
+    out: Annotated[
+        list[Path] | None, Option(help="Also write the table to a .md, .csv or .json. Repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+    explore: Explore = None,
+    exploitability: Exploitability = False,
+    win: Win = None,
+    simulations: Simulations = None,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
+) -> None:
+    """Let players play the same episodes, and say which differ from the first."""
+    from everyturn.parts.evaluation.comparing import compared
+    from everyturn.parts.evaluation.comparison import require_table
+
+    for path in out or ():
+        require_table(path)
+    with contextlib.redirect_stdout(sys.stderr):
+        arena = _arena(players_named(players), opponent, env, env_args, code, explore, simulations)
+        found = compared(arena, episodes, seed, imported("win", win), exploitability)
+    for path in out or ():
+        found.save(path)
+    say(found._json() if as_json else found)
 
 
 @app.command()
 def tournament(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Two or more run folders.")],
+    players: Players,
     episodes: Episodes = 100,
+    line_ups: Annotated[
+        bool, Option("--payoffs", help="Play every line-up, and print each seat's return.")
+    ] = False,
     as_json: AsJson = False,
     explore: Explore = None,
     seed: Seed = 0,
@@ -310,19 +348,100 @@ def tournament(
     env_args: EnvArgs = None,
     code: CodeAndTeams = None,
 ) -> None:
-    """Play a round robin between runs."""
-    from everyturn.parts.evaluation.tournament import round_robin
+    """Play a round robin between players."""
+    from everyturn.parts.evaluation.tournament import one_by_one, payoffs_in, round_robin_in
 
     with contextlib.redirect_stdout(sys.stderr):
-        given = {"env": env, "env_args": _args(env_args), **_code(code, "teams")}
-        result = round_robin(folders, episodes, seed=seed, explore=explore, **given)
-    say(json_text(result, indent=1) if as_json else tournament_text(result))
+        arena = _arena(players_named(players), None, env, env_args, code, explore)
+        result = (payoffs_in if line_ups else round_robin_in)(
+            arena, one_by_one(arena), episodes, seed
+        )
+    if as_json:
+        say(json_text(result, indent=1))
+    else:
+        say(
+            "\n".join([table(payoff_cells(result)), *result["notes"]])
+            if line_ups
+            else tournament_text(result)
+        )
+
+
+@app.command()
+def report(
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Run folders, or folders of seeds.")
+    ],
+    out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
+    baseline: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]PLAYER", help="A player to show beside the runs. Repeatable."),
+    ] = None,
+    episodes: Episodes = 100,
+    opponent: Opponent = None,
+    metric: Annotated[str | None, Option(help="The curve that is shown first.")] = None,
+    frames: Annotated[bool, Option(help="Whether the environment draws its episode.")] = True,
+    explore: Explore = None,
+    win: Win = None,
+    simulations: Simulations = None,
+    seed: Seed = 0,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
+) -> None:
+    """Write one HTML page with curves, scores, payoffs, settings and an episode to step through."""
+    from everyturn.core.storage.ownership import require_free
+    from everyturn.parts.reporting.curves import grouped
+    from everyturn.parts.reporting.page import Page
+
+    require_free(out)
+    page, players = Page(groups := grouped(folders), metric), players_named(baseline or [])
+    for name in players.keys() & groups.keys():
+        raise UsageError(f"The baseline {name} is among the runs. Name it, as in NAME={name}.")
+    with contextlib.redirect_stdout(sys.stderr):
+        arena = _arena(players | groups, opponent, env, env_args, code, explore, simulations)
+        page.judge(arena, episodes, seed, imported("win", win), frames)
+    page.write(out)
+    say(f"{page.comparison}\nWrote {out}")
+
+
+@app.command()
+def tune(
+    env: Annotated[str | None, Argument(help="An environment, as for train.")] = None,
+    algo: Algo = None,
+    minutes: Annotated[float, Option(help="The budget, with the confirmation.")] = 10,
+    steps: Annotated[float | None, Option(metavar="N", help="Of each run: 100,000.")] = None,
+    out: Annotated[Path, Option(help="The study's folder. The same again resumes.")] = Path(
+        "tuning"
+    ),
+    jobs: Annotated[int, Option(help="How many runs train at once.")] = 1,
+    trials: Annotated[int | None, Option(help="Stop searching after this many in all.")] = None,
+    seeds: Annotated[int, Option(help="Fresh seeds that confirm the winner.")] = 3,
+    episodes: Episodes = 100,
+    opponent: Annotated[str | None, Option(help="random, mcts:N or a run.")] = None,
+    choices: Annotated[
+        list[str] | None, Option("--try", metavar="KEY=[A,B]", help="Values to try. Repeatable.")
+    ] = None,
+    config: Config = None,
+    pairs: Pairs = None,
+    env_args: EnvArgs = None,
+) -> None:
+    """Search for settings with Optuna, confirm the winner, and write it as a config."""
+    from everyturn.parts.cli.tuning import Tuning
+
+    pairs = [*(pairs or []), *(f"env_args.{pair}" for pair in env_args or [])]
+    chosen = with_pairs(read_config(config) if config else {}, pairs)
+    chosen = {"steps": 100_000} | chosen | _given(env=env, algo=algo, steps=steps)
+    held, tried = [*with_pairs({}, pairs)], with_pairs({}, choices or [])
+    Tuning(chosen, held, tried, out, episodes, opponent).run(minutes, jobs, trials, seeds)
 
 
 @app.command()
 def play(
-    folder: Run,
+    player: Annotated[str, Argument(help="A run, or any player of compare.")],
     seat: Annotated[str, Option(help="Your agent: its id, or its place from 0.")] = "0",
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Show how likely the policy is to make each move.")
+    ] = False,
     explore: Explore = None,
     seed: Annotated[int | None, Option(help="The seed of the game.")] = None,
     simulations: Simulations = None,
@@ -331,12 +450,10 @@ def play(
     code: CodeAndTeams = None,
 ) -> None:
     """Play a turn-based game against a run."""
-    from everyturn.core.policies.saved_env import saved_env
     from everyturn.parts.cli.playing import play_game
 
-    player = _player(folder, _code(code, "teams"), explore, simulations)
-    source, args = saved_env(folder, env, _args(env_args))
-    play_game(player, source, args, seat, seed)
+    arena = _arena({player: player_named(player)}, None, env, env_args, code, explore, simulations)
+    play_game(arena, seat, seed, probabilities)
 
 
 @app.command()
@@ -356,9 +473,11 @@ def record(
 
     mapping, args = mapping_of("random"), _args(env_args)
     if Path(source).is_dir():
+        from everyturn.core.policies.players import SetPlayer, Style
+        from everyturn.core.policies.policy_set import load_policy_set
         from everyturn.core.policies.saved_env import saved_env
 
-        mapping = _player(Path(source), _code(code), explore).lineup()
+        mapping = SetPlayer(load_policy_set(source, **_code(code)), Style(explore)).lineup()
         source, args = saved_env(source, env, args)
     dataset = record_mapping(findable(source), out, episodes, mapping, seed=seed, env_args=args)
     say(f"Recorded {len(dataset):,} episodes with {dataset.agent_steps:,} steps in {out}.")
@@ -427,17 +546,20 @@ def _code(pairs: list[str] | None, *more: str) -> dict[str, Any]:
     return code
 
 
-def _player(
-    folder: Path, given: dict[str, Any], explore: bool | None, simulations: int | None = None
-) -> "SetPlayer":
-    """`given` is what `_code` returned."""
-    from everyturn.core.experience.teams import Teams
-    from everyturn.core.policies.players import SetPlayer, Style
-    from everyturn.core.policies.policy_set import load_policy_set
+def _arena(
+    players: dict[str, Any],
+    opponent: str | None,
+    env: str | None,
+    env_args: list[str] | None,
+    code: list[str] | None,
+    explore: bool | None,
+    simulations: int | None = None,
+) -> "Arena":
+    from everyturn.parts.evaluation.arena import Arena
 
-    code = {key: each for key, each in given.items() if key not in ("teams", "hooks")}
-    teams = Teams(given["teams"]) if "teams" in given else None
-    return SetPlayer(load_policy_set(folder, **code), Style(explore, simulations, teams))
+    options = {"env_args": _args(env_args), "explore": explore, "simulations": simulations}
+    options |= _code(code, "teams", "hooks")
+    return Arena(env, players, options, opponent and player_named(opponent), inherit=True)
 
 
 @contextlib.contextmanager

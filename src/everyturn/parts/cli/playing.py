@@ -1,57 +1,70 @@
 """A person against a policy, in the terminal."""
 
-from contextlib import closing, suppress
+import secrets
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from everyturn.core.collecting.actors import Actor, Choice, PolicyMapping
-from everyturn.core.collecting.collector import Collector
-from everyturn.core.envs.game import Game
-from everyturn.core.envs.ids import factory_of
-from everyturn.core.envs.slots import SlottedEnvs
-from everyturn.core.envs.tick import Envs
+from everyturn.core.envs.tick import Agent, Envs
 from everyturn.core.experience.log import Log
-from everyturn.core.policies.players import Player, seated
-from everyturn.core.spaces.agent import AgentSpaces
+from everyturn.core.policies.players import Player
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
+from everyturn.core.training.env_facts import facts_of
 from everyturn.errors import UsageError, suggest
-from everyturn.parts.adapters.openspiel import OpenSpielAdapter
-from everyturn.parts.cli.display import number, say, table
+from everyturn.parts.adapters.game import GameAdapter
+from everyturn.parts.cli.display import say
+from everyturn.parts.evaluation.arena import Arena
+from everyturn.parts.evaluation.entrants import BySeat, Single
+from everyturn.parts.evaluation.matches import opened, play_first
+from everyturn.parts.evaluation.positions import adapter_in, game_in, openspiel_in
+from everyturn.parts.evaluation.seating import Seating
+from everyturn.parts.evaluation.text import number, table
+from everyturn.parts.evaluation.watching import probabilities_of, text_of
 
 
 class _Quit(Exception):
     pass
 
 
-class _Person(Actor):
-    def __init__(self, spaces: AgentSpaces, envs: Envs) -> None:
-        super().__init__("you", spaces)
-        self._envs, self._space = envs, spaces.actions.space
-        adapter = envs.group.adapters[0] if isinstance(envs, SlottedEnvs) else None
-        self._openspiel = adapter if isinstance(adapter, OpenSpielAdapter) else None
-        self._game = game = getattr(envs.objects[0], "unwrapped", envs.objects[0])
-        if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
-            game.render_mode = "ansi"
-        if not isinstance(self._space, gym_spaces.Discrete):
-            raise UsageError(f"play needs a Discrete action space, not {self._space}.")
+def _hides_nothing(envs: Envs) -> bool:
+    """As the environment declares. An `et.Game` that does not say must have drawn nothing."""
+    env, adapter = getattr(envs.objects[0], "unwrapped", envs.objects[0]), adapter_in(envs)
+    if (hidden := getattr(env, "hidden_information", envs.must_mix)) is not None:
+        return not hidden
+    return isinstance(adapter, GameAdapter) and not adapter.has_drawn()
+
+
+class _Person(Actor, Player):
+    """`adviser` is the policy whose probabilities are shown for the person's moves, if any."""
+
+    envs: Envs
+    adviser: Any = None
+    log: Log | None = None
+
+    def mapping(self, name: str) -> PolicyMapping:
+        if not isinstance(space := self.spaces.actions.space, gym_spaces.Discrete):
+            raise UsageError(f"play needs a Discrete action space, not {space}.")
+        return lambda agent, spaces: self
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
-        space: Any = self._space
+        space: Any = self.spaces.actions.space
         allowed = log.read(MASK, rows)[0] if MASK in log.extras else np.ones(space.n)
-        legal = (np.flatnonzero(allowed) + space.start).tolist()
-        position = self._openspiel.position if self._openspiel else None
-        seat = self._envs.agents.index(log.agent_id(rows[0]))
+        legal, self.log = (np.flatnonzero(allowed) + space.start).tolist(), log
+        position = adapter.position if (adapter := openspiel_in(self.envs)) else None
+        seat = self.envs.agents.index(log.agent_id(rows[0]))
         names = {
             str(move): position.action_to_string(seat, move) if position else "" for move in legal
         }
-        say(f"\n{self.board(log, rows)}")
+        say(f"\n{self.board(log, rows[0], False)}")
         say(
             "Legal moves: "
             + ", ".join(f"{move} ({name})" if name else move for move, name in names.items())
         )
+        if self.adviser and (odds := probabilities_of(self.adviser, log, rows)) is not None:
+            say(f"In your place, the policy would play: {_listed(odds[0], space.start)}")
         entries = {name.lower(): move for move, name in names.items() if name} | {
             move: move for move in names
         }
@@ -60,18 +73,29 @@ class _Person(Actor):
         moves = [np.array([int(entries[entry])])]
         return Choice(moves, moves, {})
 
-    def board(self, log: Log, rows: Array) -> str:
-        """The game's own text if it has one, or else the observation."""
-        draws = hasattr(self._game, "render") or self._openspiel is not None
-        draws |= isinstance(self._game, Game)
-        if draws and getattr(self._game, "render_mode", "ansi") == "ansi":
-            with suppress(NotImplementedError):
-                if isinstance(text := self._envs.render(), str):
-                    return text
+    def board(self, log: Log, row: int, over: bool) -> str:
+        """What this seat may see: the game's own text only if nothing is hidden."""
+        envs = self.envs
+        if _hides_nothing(envs) and (text := text_of(envs)):
+            return text
+        if (
+            adapter := openspiel_in(envs)
+        ) and adapter.env.get_type().provides_information_state_string:
+            return str(
+                adapter.position.information_state_string(envs.agents.index(log.agent_id(row)))
+            )
+        if (game := game_in(envs)) is not None:
+            if over:  # its texts are those of the mover, who may be another
+                return ""
+            if (known := game.information_state()) is not None:
+                return str(known)
         leaves = zip(log.obs_layout.leaves, log.obs, strict=True)
-        return "\n".join(
-            _drawn(column[rows[0]]) for leaf, column in leaves if MASK not in leaf.path
-        )
+        return "\n".join(_drawn(column[row]) for leaf, column in leaves if MASK not in leaf.path)
+
+
+def _listed(odds: Array, start: int) -> str:
+    likeliest = np.argsort(-odds, kind="stable")[:10]
+    return ", ".join(f"{move + start}: {odds[move]:.0%}" for move in likeliest if odds[move] > 0)
 
 
 def _drawn(value: Any) -> str:
@@ -93,35 +117,42 @@ def _ask() -> str:
     return entry
 
 
-def play_game(player: Player, env: Any, args: dict[str, Any], seat: str, seed: int | None) -> None:
-    seeds = np.random.SeedSequence(seed)
-    collector = Collector(factory_of(env, args), lambda *_: mapping, 1, seeds, late_rewards=False)
-    with closing(collector):
-        if len(collector.agents) < 2:
-            raise UsageError("play needs a game that declares two or more agents.")
-        seats = {str(place): agent for place, agent in enumerate(collector.agents)}
-        seats |= {str(agent): agent for agent in collector.agents}
-        if seat not in seats:
-            raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
-        you = seats[seat]
-        team = player.teams.of(you)
-        person = _Person(collector.spaces(you), collector.envs)
-        mapping: PolicyMapping = seated(
-            {you: lambda agent, spaces: person}, lambda agent: agent, player.mapping("policy")
-        )
+def play_game(arena: Arena, seat: str, seed: int | None, probabilities: bool) -> None:
+    """Those of the policy's own moves are shown only where they give nothing away."""
+    ((policy, *_),), facts = arena.players.values(), facts_of(arena.factory)
+    if not facts.declared or len(facts.agents) < 2:
+        raise UsageError("play needs a game that declares two or more agents.")
+    seats: dict[str, Agent] = {str(place): agent for place, agent in enumerate(facts.agents)}
+    seats |= {str(agent): agent for agent in facts.agents}
+    if seat not in seats:
+        raise UsageError(f"There is no seat {seat!r}. {suggest(seat, seats)}")
+    person = _Person("you", facts.agents[you := seats[seat]])
+    seating = Seating(BySeat({you: Single(person, "You"), "*": policy}), None, arena.teams)
+    if probabilities:
+        adviser = policy.dealer("adviser", arena.teams)((0,))(you, person.spaces)
+        person.adviser = None if adviser.remembers else adviser  # it has not followed the game
 
-        def show_the_end() -> None:
-            log = collector.writer_of(person).log
-            say(f"\n{person.board(log, np.array([log.size - 1]))}")
+    def watcher(actor: Actor, log: Log, rows: Array) -> None:
+        shown = probabilities and _hides_nothing(person.envs)
+        if shown and (odds := probabilities_of(actor, log, rows)) is not None:
+            start = getattr(actor.spaces.actions.space, "start", 0)
+            for agent, row in zip(log.agent_id(rows), odds, strict=True):
+                say(f"The policy's probabilities as {agent}: {_listed(row, start)}")
 
-        collector.before_restart = show_the_end
+    def look(over: bool) -> None:
+        if over and person.log:
+            say(f"\n{person.board(person.log, person.log.size - 1, True)}")
+
+    seed = secrets.randbits(63) if seed is None else seed
+    with opened(seating, arena.factory, seed, watcher=watcher) as (collector, _):
+        person.envs = collector.envs
         say(f"You are {you}. Type a move's number, or q to quit.")
         try:
-            while not collector.results:
-                collector.advance(1)
+            result = play_first(collector, look)
         except _Quit:
             say("\nYou left the game.")
             return
-    returns = collector.results[0].returns
-    say(("You lose.", "A draw.", "You win.")[player.teams.result(returns, team)])
+    assert result
+    returns, teams = result.returns, arena.teams
+    say(("You lose.", "A draw.", "You win.")[teams.result(returns, teams.of(you))])
     say("Returns: " + ", ".join(f"{agent} {number(value)}" for agent, value in returns.items()))

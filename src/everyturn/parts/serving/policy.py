@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -46,7 +48,7 @@ def _all_or_nothing(method: _Method) -> _Method:
     """A call that raises leaves the policy with the sizes and the histories that it had."""
 
     @functools.wraps(method)
-    def guarded(self: "SavedPolicy", /, *arguments: Any, **keywords: Any) -> Any:
+    def guarded(self: "ServedPolicy", /, *arguments: Any, **keywords: Any) -> Any:
         before = self._actor, self._histories, self._scratch
         try:
             return method(self, *arguments, **keywords)
@@ -67,7 +69,7 @@ def load_policy(
     algorithm: Any = None,
     seed: int | None = None,
     stochastic: bool | None = None,
-) -> "SavedPolicy":
+) -> "ServedPolicy":
     """Load the policy of a saved run.
 
     `name` picks one of several policies, and `seed` seeds its draws. `stochastic` replaces the
@@ -85,10 +87,18 @@ def load_policy(
     if stochastic not in (None, True, False):
         raise UsageError(f"stochastic is True, False or None, not {stochastic!r:.60}.")
     policy.stochastic = policy.stochastic if stochastic is None else bool(stochastic)
-    return SavedPolicy(policy, seed, Path(folder).expanduser().absolute())
+    return ServedPolicy(policy, seed, Path(folder).expanduser().absolute())
 
 
-class SavedPolicy(HasPolicies):
+@dataclass(frozen=True)
+class Searching:
+    """A player that searches before each move."""
+
+    policy: "ServedPolicy"
+    simulations: int
+
+
+class ServedPolicy(HasPolicies):
     """A trained policy, as `load_policy` and `Trainer.policy` return it.
 
     It acts on the observations that you give it, and keeps each agent's history. Its spaces are
@@ -240,26 +250,42 @@ class SavedPolicy(HasPolicies):
         self,
         obs: Tree,
         agent_id: Agent = None,
-        reward: float = 0.0,
-        info: Mapping[str, Any] | None = None,
+        reward: Any = None,
+        info: Infos = None,
     ) -> Array:
         """Return the probability of each action of a `Discrete` space.
 
         They are those with which `explore=True` samples, except that DQN gives its greedy action
-        the probability 1. The call adds nothing to the history.
+        the probability 1. The call adds nothing to the history. For [a batch](serving.md) of N
+        observations, the other arguments are those of `act_batch`, and the result has N rows.
         """
         if not isinstance(self.action_space, spaces.Discrete):
             raise UsageError(
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
-        agents, seen = _agents_of(agent_id), self._one(obs, reward, info)
-        histories = self._histories.trial(agents)
-        rows, trial = histories.observe(agents, seen.obs, seen.rewards), histories.writer
-        odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))[0]
+        if batched := self._is_batch(obs):
+            histories, rows = self._many(obs, agent_id, reward, info, keep=False)  # type: ignore[arg-type]
+            if not len(rows):
+                return np.zeros((0, self.action_space.n))
+        else:
+            agents, seen = _agents_of(agent_id), self._one(obs, reward or 0.0, info)
+            histories = self._histories.trial(agents)
+            rows = histories.observe(agents, seen.obs, seen.rewards)
+        trial = histories.writer
+        odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))
         if self._actor.pointing:
-            size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].item()
-            return odds[: max(size, self._actor.spaces.masks.options)]
-        return odds
+            size = self._actor.pointing.sizes(self._actor.see(trial.log, rows)).max().item()
+            odds = odds[:, : max(size, self._actor.spaces.masks.options)]
+        return odds if batched else odds[0]
+
+    def _is_batch(self, obs: Tree) -> bool:
+        """Whether its first leaf of a fixed shape has one more axis. Bad input is refused later."""
+        layout = self._actor.spaces.obs
+        with suppress(ValueError, TypeError):
+            for leaf, part in zip(layout.leaves, layout.split(obs), strict=True):
+                if leaf.numeric:
+                    return np.ndim(part) == len(leaf.shape) + 1
+        return False
 
     def search(self, position: Any, simulations: int = 200) -> SearchResult:
         """[Search](games.md#search-when-it-plays) one position with an AlphaZero policy.
@@ -278,6 +304,10 @@ class SavedPolicy(HasPolicies):
         """
         actor = self._policy.variant(self._policy.name, self.stochastic)
         return actor.search(positions_of(positions), self._rng, simulations)
+
+    def searching(self, simulations: int = 200) -> Searching:
+        """Return an AlphaZero policy as a [player](judging.md#players) that searches each move."""
+        return Searching(self, simulations)
 
     def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
         """Write the policy to `path` as an [ONNX graph](export.md), which acts as `act` does.

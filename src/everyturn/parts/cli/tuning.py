@@ -1,0 +1,216 @@
+"""A search for settings with Optuna, whose winner is confirmed on fresh seeds."""
+
+import math
+import multiprocessing
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from everyturn.core.policies.config_io import class_of
+from everyturn.core.storage.checkpoints import INDEX
+from everyturn.core.storage.json_text import json_text
+from everyturn.core.training.trainer import Trainer
+from everyturn.errors import UsageError, require, whole_number
+from everyturn.parts.cli.config import findable, imported, trainer_arguments, with_imports
+from everyturn.parts.cli.display import say
+from everyturn.parts.evaluation.arena import Arena
+from everyturn.parts.evaluation.comparing import compared
+from everyturn.parts.evaluation.comparison import write_text
+from everyturn.parts.evaluation.entrants import CODE
+from everyturn.parts.evaluation.progress import plays_itself
+from everyturn.parts.evaluation.text import number
+
+# A pair is a range on a log scale, and a list has choices.
+_RATE, _GAMMAS = (5e-5, 5e-3), [0.9, 0.95, 0.98, 0.99, 0.995]
+_WIDTHS, _BATCHES = [[64, 64], [128, 128], [256, 256]], [64, 128, 256, 512]
+_ANY = {"lr": _RATE, "gamma": _GAMMAS, "hidden": _WIDTHS}
+SPACES: dict[str, dict[str, Any]] = {
+    "PPO": _ANY
+    | {
+        "rollout_steps": [32, 64, 128, 256],
+        "epochs": [3, 5, 10],
+        "minibatch_size": _BATCHES,
+        "gae_lambda": [0.8, 0.9, 0.95, 0.98],
+        "entropy": [0.0, 0.001, 0.01, 0.05],
+    },
+    "DQN": _ANY
+    | {
+        "batch_size": _BATCHES,
+        "n_step": [1, 3, 5],
+        "train_every": [2, 4, 8],
+        "target_every": [30, 100, 500],
+    },
+    "SAC": _ANY | {"batch_size": _BATCHES, "n_step": [1, 3, 5], "tau": (0.002, 0.05)},
+    "QMIX": _ANY | {"batch_size": _BATCHES, "td_lambda": [0.0, 0.3, 0.6, 0.9]},
+    "AlphaZero": {
+        "lr": (3e-4, 1e-2),
+        "simulations": [8, 16, 32],
+        "width": [64, 128, 256],
+        "updates": [8, 16, 32],
+        "td_lambda": [0.5, 0.8, 1.0],
+    },
+    "BC": {"lr": _RATE, "hidden": _WIDTHS, "batch_size": _BATCHES},
+    "Algorithm": {"lr": _RATE},
+}
+_JOURNAL = "study.log"
+_FIRST_SEED = 1000  # of the trials, so that the confirmation's are fresh
+
+
+class Tuning:
+    """Trial 0 has `config` as it is. The others change all but its `held` keys."""
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        held: Sequence[str],
+        tried: Mapping[str, Any],
+        out: Path,
+        episodes: int,
+        opponent: str | None,
+    ) -> None:
+        self._config = config = config | {"steps": whole_number("steps", config["steps"], 1)}
+        self._out, self._opponent = out.expanduser(), opponent or config.get("eval_opponent")
+        self._episodes = whole_number("episodes", episodes, 1)
+        if "env" not in config:
+            raise UsageError("Name an environment, as in: everyturn tune CartPole-v1")
+        for key in config.keys() & {"seed", "out", "overwrite"}:
+            raise UsageError(f"tune sets {key} for each run, so leave it out of the settings.")
+        kind = class_of(imported("algorithm", config.get("algo", "ppo")))
+        space = next(SPACES[x.__name__] for x in kind.__mro__ if x.__name__ in SPACES)
+        self._space = {key: each for key, each in space.items() if key not in held} | dict(tried)
+        for key, values in tried.items():
+            if not (isinstance(values, list) and values):
+                raise UsageError(f"--try takes a list, as in {key}=[1, 2], not {values!r:.60}.")
+        try:
+            require("tomli_w", "tune").dumps(config | dict(tried))
+        except TypeError:
+            raise UsageError("tune writes a TOML file, which cannot hold None.") from None
+        for each in [{}, *({key: x} for key, values in tried.items() for x in values)]:
+            trainer_arguments(self._settings(each))  # a mistake should show now
+
+    def _settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            x: y for x, y in (self._config | dict(changes)).items() if x not in ("env", "steps")
+        }
+
+    def _study(self) -> Any:
+        optuna = require("optuna", "tune")
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        journal = optuna.storages.journal
+        storage = journal.JournalStorage(journal.JournalFileBackend(str(self._out / _JOURNAL)))
+        return optuna.create_study(
+            storage=storage, study_name="tune", direction="maximize", load_if_exists=True
+        )
+
+    def _trainer(self, changes: Mapping[str, Any], **own: Any) -> Trainer:
+        algorithm, settings = trainer_arguments(self._settings(changes))
+        return Trainer(findable(self._config["env"]), algorithm, **settings | own)
+
+    def _trial(self, trial: Any, deadline: float) -> float | None:
+        """Its score, or None if the time ran out. The first trial always runs whole."""
+        changes = {}
+        for key, values in self._space.items() if trial.number else ():
+            if isinstance(values, tuple):
+                changes[key] = float(f"{trial.suggest_float(key, *values, log=True):.3g}")
+            else:
+                changes[key] = values[trial.suggest_categorical(key, range(len(values)))]
+        trial.set_user_attr("changes", changes)
+        steps = self._config["steps"]
+        with self._trainer(changes, seed=_FIRST_SEED + trial.number) as trainer:
+            row = trainer.train(steps, lambda *_: trial.number and time.time() > deadline)
+            if row["env_steps"] < steps and trial.number and time.time() > deadline:
+                return None
+            opponent = self._opponent or ("random" if plays_itself(trainer) else None)
+            trial.set_user_attr("opponent", opponent)
+            return float(trainer.evaluate(self._episodes, opponent, seed=_FIRST_SEED)["return"])
+
+    def _search(self, end: float, spare: float, confirming: int, most: float) -> None:
+        """It leaves time before `end` for `confirming` runs in a row, but at most `spare` seconds."""
+        study = self._study()
+        while len(study.trials) < most:
+            seconds = [each.duration.total_seconds() for each in _finished(study)]
+            deadline = end - min(spare, confirming * fmean(seconds or [0]))
+            if study.trials and time.time() > deadline:
+                return
+            trial = study.ask()
+            try:
+                score = self._trial(trial, deadline)
+            except Exception as error:
+                study.tell(trial, state=_state("FAIL"))
+                if not (trial.number and isinstance(error, UsageError)):  # as when it diverges
+                    raise
+                warnings.warn(f"Trial {trial.number} failed. {error}", stacklevel=1)
+                continue
+            study.tell(trial, score, _state("FAIL" if score is None else "COMPLETE"))
+            if score is not None:
+                changes = trial.user_attrs["changes"].items()
+                listed = " ".join(f"{key}={json_text(each)}" for key, each in changes)
+                say(f"Trial {trial.number}: return {number(score)}  {listed or 'the defaults'}")
+
+    def _confirm(self, folder: Path, changes: Mapping[str, Any], seed: int) -> None:
+        """A run that an earlier call finished is kept."""
+        if not (folder / INDEX).exists():
+            with self._trainer(changes, seed=seed) as trainer:
+                trainer.train(self._config["steps"])
+                trainer.save(folder)
+
+    def run(self, minutes: float, jobs: int, trials: int | None, seeds: int) -> None:
+        jobs, seeds = whole_number("jobs", jobs, 1), whole_number("seeds", seeds, 2)
+        if not 0 < minutes < math.inf or jobs > 256 or seeds > _FIRST_SEED:
+            raise UsageError("tune takes minutes above 0, up to 256 jobs, and up to 1,000 seeds.")
+        out, end = self._out, time.time() + 60 * minutes
+        if out.exists() and any(out.iterdir()) and not (out / _JOURNAL).exists():
+            raise UsageError(f"{out} holds other files than a study. Give --out another folder.")
+        self._trainer({}).close()  # so that a refused setting leaves no study behind
+        out.mkdir(parents=True, exist_ok=True)
+        study = self._study()
+        task = json_text(
+            [sorted(self._config.items()), self._space, self._episodes, self._opponent]
+        )
+        if study.user_attrs.get("task", task) != task and _finished(study):
+            raise UsageError(f"{out} holds a study of other settings. Give --out another folder.")
+        study.set_user_attr("task", task)
+        most = math.inf if trials is None else whole_number("trials", trials, 1)
+        limits = end, 30 * minutes, math.ceil(2 * seeds / jobs), most
+        _each(self._search, [limits] * jobs, jobs)
+        if not (done := _finished(study)):
+            raise UsageError("No trial has finished. Give more --minutes, or fewer --steps.")
+        best = max(done, key=lambda each: each.value)
+        changes, opponent = best.user_attrs["changes"], best.user_attrs["opponent"]
+        text = require("tomli_w", "tune").dumps(self._config | changes)
+        write_text(out / "best.toml", text)
+        say(f"The best of {len(done)} trials is number {best.number}. Wrote {out / 'best.toml'}")
+        if not changes:
+            say("It has the defaults, so there is nothing to confirm.")
+            return
+        say(f"Confirming it on {seeds} fresh seeds.")
+        sides = {"defaults": {}, f"trial-{best.number}": changes}
+        runs = {name: [out / name / f"seed-{k}" for k in range(seeds)] for name in sides}
+        _each(self._confirm, [(runs[x][k], sides[x], k) for x in sides for k in range(seeds)], jobs)
+        options = with_imports({x: y for x, y in self._config.items() if x in (*CODE, "teams")})
+        if ":" in (algo := self._config.get("algo", "")):
+            options["algorithm"] = imported("algorithm", algo)
+        arena = Arena(self._config["env"], runs, options, opponent, inherit=True)
+        say(table := compared(arena, self._episodes, 0))
+        table.save(out / "confirmation.md")
+
+
+def _state(name: str) -> Any:
+    return require("optuna", "tune").trial.TrialState[name]
+
+
+def _finished(study: Any) -> list[Any]:
+    return list(study.get_trials(False, [_state("COMPLETE")]))
+
+
+def _each(function: Callable[..., None], calls: Iterable[Sequence[Any]], jobs: int) -> None:
+    if jobs == 1:
+        for arguments in calls:
+            function(*arguments)
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(function, *zip(*calls, strict=True)))

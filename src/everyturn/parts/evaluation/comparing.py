@@ -1,0 +1,204 @@
+"""Judging with no trainer: one player, or several on the same episodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from everyturn.core.envs.ids import EnvSource
+from everyturn.core.spaces.layout import Array
+from everyturn.core.training.generators import generators_restored
+from everyturn.errors import UsageError
+from everyturn.parts.evaluation.arena import Arena
+from everyturn.parts.evaluation.comparison import Comparison
+from everyturn.parts.evaluation.entrants import label_of, named
+from everyturn.parts.evaluation.intervals import (
+    RATE,
+    difference_interval,
+    interquartile_mean,
+    mean_interval,
+    possible_for,
+    seeds_interval,
+)
+from everyturn.parts.evaluation.matches import Match
+from everyturn.parts.evaluation.reports import ONE_SEED, RATES, judged, possible_returns
+from everyturn.parts.evaluation.seating import Seating
+
+SELF_PLAY = (
+    "Each player met only itself, and what one seat won the others lost. Give an opponent, such as "
+    "random, or play a round robin."
+)
+_UNSEEDED = (
+    "The players did not get the same starts, so the environment seems to ignore its seed. The "
+    "intervals hold, but are wider than they need be, and another call gives other figures."
+)
+
+
+def evaluate(
+    env: EnvSource | None,
+    player: Any,
+    episodes: int = 100,
+    opponent: Any = None,
+    *,
+    seed: int = 0,
+    win: Any = None,
+    exploitability: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Play `episodes` episodes with any [player](judging.md#players), and return a
+    [report](metrics.md#reports).
+
+    With `env=None`, a run plays the environment that it was trained on. With an `opponent`, the
+    player takes each seat in turn. `win` says [what a win is](judging.md#what-a-win-is).
+    `exploitability=True` adds the [exact exploitability](judging.md#exploitability) of a small
+    game. See the other [options](judging.md#options). For a folder of seeds, the result is its row
+    of a comparison.
+    """
+    given = {"seed": seed, "win": win, "exploitability": exploitability, **options}
+    return report_in(compare(env, {label_of(player): player}, episodes, opponent, **given))
+
+
+def report_in(table: Comparison) -> dict[str, Any]:
+    """That of its only entry."""
+    (row,) = table.values()
+    report: dict[str, Any] = row if row["seeds"] > 1 else row["reports"][0]
+    notes = [each for each in table.notes if each != SELF_PLAY]
+    return report | {"notes": notes} if notes else report
+
+
+@generators_restored()  # loading a run may draw
+def compare(
+    env: EnvSource | None,
+    players: Mapping[str, Any] | Sequence[Any],
+    episodes: int = 100,
+    opponent: Any = None,
+    *,
+    seed: int = 0,
+    win: Any = None,
+    exploitability: bool = False,
+    **options: Any,
+) -> Comparison:
+    """Let several players play the same episodes, and return a [table](judging.md#compare-players).
+
+    `players` is a dict by name, or a list. A folder of seeds, or a list of players in the dict, is
+    one entry. Each entry's difference from the first is paired by episode. The other arguments are
+    those of `evaluate`.
+    """
+    arena = Arena(env, named(players), options, opponent)
+    return compared(arena, episodes, seed, win, exploitability)
+
+
+def compared(
+    arena: Arena,
+    episodes: int,
+    seed: int,
+    win: Any = None,
+    exploitability: bool = False,
+    frozen: bool = True,
+) -> Comparison:
+    if not arena.players:
+        raise UsageError("A comparison needs at least one player.")
+    table, matches, first = Comparison(), list[Match](), dict[str, Array]()
+    for name, seeds in arena.players.items():
+        reports = []
+        for each in seeds:
+            seating = Seating(each, arena.opponent, arena.teams, frozen)
+            rest = arena.hooks, win, exploitability
+            report, match = judged(seating, arena.factory, episodes, seed, *rest)
+            reports.append(report)
+            matches.append(match)
+            if frozen and len(matches) > 1:
+                _require_same_seats(next(iter(arena.players)), matches[0], name, match)
+        values = _values(reports)
+        table[name] = _row(reports, values, first, possible_returns(matches[-len(seeds) :]))
+        first = first or values
+    table.notes = [*arena.notes, *[ONE_SEED] * matches[0].one_seed]
+    if any(each.starts != matches[0].starts for each in matches) and not matches[0].one_seed:
+        table.notes.append(_UNSEEDED)
+    if not arena.opponent and _cancel_out(matches):
+        table.notes.append(SELF_PLAY)
+    return table
+
+
+def _seats(match: Match) -> list[Any]:
+    seating = match.seating
+    return list(seating.seats or seating.player.seats(seating.teams, match.agents))
+
+
+def _require_same_seats(first: str, one: Match, name: str, other: Match) -> None:
+    seats = _seats(one), _seats(other)
+    if seats[0] != seats[1]:
+        raise UsageError(
+            f"{first} plays the seats {seats[0]!r:.100}, but {name} plays {seats[1]!r:.100}, so "
+            "their returns cannot be compared. Give each as a dict by seat, as in {seat: player}, "
+            "and an opponent for the other seats."
+        )
+
+
+def _cancel_out(matches: Sequence[Match]) -> bool:
+    """Whether the agents' returns differ, and yet always have the same sum."""
+    returns = [[*each.returns.values()] for match in matches for each in match.outcomes]
+    spread = max((max(each) - min(each) for each in returns if each), default=0)
+    alone = _seats(matches[0]) == list(matches[0].seating.teams.among(matches[0].agents))
+    return bool(spread and np.ptp([sum(each) for each in returns]) <= 1e-6 * spread and alone)
+
+
+def _values(reports: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+    """Each measure as [seeds, episodes], with NaN where an episode has none."""
+    found = {"return": np.array([each["episode_returns"] for each in reports])}
+    if "episode_scores" in reports[0]:
+        scores = np.array([each["episode_scores"] for each in reports])
+        found |= {name: (scores == score) * 1.0 for name, score in RATES.items()}
+    missing = [None] * reports[0]["episodes"]
+    for key in sorted({key for each in reports for key in each["info"]}):
+        found[f"info/{key}"] = np.array(
+            [x["episode_info"].get(key, missing) for x in reports], float
+        )
+    return found
+
+
+def _row(
+    reports: list[dict[str, Any]],
+    values: Mapping[str, Array],
+    first: Mapping[str, Array],
+    returns: Sequence[float],
+) -> dict[str, Any]:
+    """`first` has the values of the first entry, unless this is it. `returns` are possible ones."""
+    measures = {}
+    for key, each in values.items():
+        given = ~np.isnan(each)
+        by_seed = [float(x[y].mean()) for x, y in zip(each, given, strict=True) if y.any()]
+        possible = returns if key == "return" else possible_for(each[given])
+        if given.all():
+            bounds = seeds_interval(each, possible)
+        else:
+            bounds = mean_interval(each[given] if len(each) == 1 else by_seed, possible)
+        if bounds and possible == RATE:
+            bounds = np.clip(bounds, *RATE).tolist()
+        paired = key in first and given.all() and not np.isnan(first[key]).any()
+        measures[key] = {
+            "mean": float(np.mean(by_seed)),
+            "interval": bounds,
+            "by_seed": by_seed,
+            "difference": float(each.mean() - first[key].mean()) if paired else None,
+            "difference_interval": difference_interval(each, first[key]) if paired else None,
+        }
+    if "exploitability" in reports[0]:
+        exact = [each["exploitability"] for each in reports]
+        figures = {
+            "mean": float(np.mean(exact)),
+            "interval": mean_interval(exact),
+            "by_seed": exact,
+        }
+        measures["exploitability"] = dict.fromkeys(measures["return"]) | figures
+    row: dict[str, Any] = {"seeds": len(reports), "episodes": reports[0]["episodes"]}
+    for key in (key for key in measures if not key.startswith("info/")):
+        row |= {key: measures[key]["mean"], f"{key}_interval": measures[key]["interval"]}
+    row |= {key: measures["return"][key] for key in ("difference", "difference_interval")}
+    low, high = row["difference_interval"] or (0, 0)
+    row["verdict"] = (
+        "better" if low > 0 else "worse" if high < 0 else "not shown" if first else None
+    )
+    if len(reports) > 1:
+        row["iqm"], row["iqm_interval"] = interquartile_mean(measures["return"]["by_seed"])
+    return row | {"measures": measures, "reports": reports}

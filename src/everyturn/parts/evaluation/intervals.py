@@ -1,0 +1,118 @@
+"""95% confidence intervals: of rates, of means over episodes, and of means over seeds."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from everyturn.core.spaces.layout import Array
+
+Interval: TypeAlias = list[float] | None  # None where the data cannot bound the mean
+RATE = (0.0, 1.0)
+_Z = 1.96
+_RARE = {1: 0.0513, 2: 0.3554, 3: 0.8177}  # Poisson means that reach each count 5% of the time
+
+
+@functools.lru_cache(maxsize=256)
+def t_quantile(dof: float) -> float:
+    """Student's t lies within this of 0 with probability 95%."""
+    # With t = sqrt(dof) * tan(angle), the angle's density is proportional to cos ** (dof - 1).
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(dof)), 10_000)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (dof - 1))
+    return math.sqrt(dof) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def t_interval(values: Any) -> list[float]:
+    """Student's interval for the mean of two or more values."""
+    scale, count = float(np.abs(values).max()) or 1.0, len(values)  # squares must stay finite
+    scaled = np.divide(values, scale)
+    mean, margin = scaled.mean(), t_quantile(count - 1) * scaled.std(ddof=1) / math.sqrt(count)
+    return [float(mean - margin) * scale, float(mean + margin) * scale]
+
+
+def wilson(rate: float, count: int) -> list[float]:
+    """Wilson's interval. For up to three events, where that covers too little, Poisson's bound."""
+
+    def lower(rate: float) -> float:
+        pull = _Z**2 / count
+        margin = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+        rare = _RARE.get(round(rate * count), math.inf) / count
+        return max(0.0, min(rate, rare, (rate + pull / 2 - margin) / (1 + pull)))
+
+    return [lower(rate), 1 - lower(1 - rate)]
+
+
+def mean_interval(values: Any, possible: Sequence[float] = ()) -> Interval:
+    """For the mean of N episodes. `possible` has outcomes that can occur, seen or not.
+
+    Student's t is too narrow where a few outcomes repeat and one of them is rare. Wins and losses
+    then get Wilson's interval, and other outcomes one more episode at each end of their range.
+    """
+    values = np.asarray(values, float)
+    if (count := len(values)) < 2:
+        return None
+    seen, levels = np.unique(values), np.union1d(values, possible)
+    low, high, mean = float(levels[0]), float(levels[-1]), float(values.mean())
+    if low == high:
+        return None
+    if len(levels) == 2 and (low == -high or (low, high) == RATE):
+        return [low + (high - low) * x for x in wilson(float(np.mean(values == high)), count)]
+    if len(seen) > 3 or len(seen) == count:
+        return t_interval(values)
+    lower, upper = t_interval([*values, low, high])
+    return [min(lower, mean), max(upper, mean)]
+
+
+def difference_interval(values: Array, baseline: Array) -> Interval:
+    """For the mean of `values - baseline`. Both are [seeds, episodes], of the same episodes."""
+    differences = values.mean(0) - baseline.mean(0)
+    reach = float(np.abs(differences).max() or np.ptp(np.concatenate([values, baseline])))
+    return _over_seeds([values, baseline], differences) or mean_interval(
+        differences, (-reach, reach)
+    )
+
+
+def seeds_interval(values: Array, possible: Sequence[float] = ()) -> Interval:
+    """For the mean of `values` [seeds, episodes], over new seeds and new episodes."""
+    means = values.mean(0)
+    return _over_seeds([values], means) or mean_interval(means, possible)
+
+
+def _over_seeds(groups: Sequence[Array], by_episode: Array) -> Interval:
+    """Student's interval with Satterthwaite's degrees of freedom; None unless some seeds differ.
+
+    All seeds play the same episodes, so the luck of those is missing from the seeds' spread, and is
+    added from the spread of `by_episode` [episodes].
+    """
+    count, parts, counted = len(by_episode), [], 0.0
+    for values in (each for each in groups if np.ptp(each.mean(1)) > 0):
+        seeds, means = len(values), values.mean(1)
+        parts.append((means.var(ddof=1) / seeds, seeds - 1))
+        residuals = values - means[:, None] - values.mean(0) + means.mean()
+        counted += (residuals**2).sum() / ((seeds - 1) * max(count - 1, 1) * seeds * count)
+    if not parts:
+        return None
+    if count > 1:
+        parts.append((max(0.0, by_episode.var(ddof=1) / count - counted), count - 1))
+    total = sum(variance for variance, _ in parts)
+    dof = 1 / sum((variance / total) ** 2 / dof for variance, dof in parts)
+    mean, margin = float(by_episode.mean()), t_quantile(max(1, round(dof, 2))) * math.sqrt(total)
+    return [mean - margin, mean + margin]
+
+
+def interquartile_mean(values: Any) -> tuple[float, Interval]:
+    """The mean without the lowest and highest quarter, with Tukey and McLaughlin's interval."""
+    ordered, cut = np.sort(values), len(values) // 4
+    kept = ordered[cut : len(ordered) - cut]
+    if not np.ptp(kept):
+        return float(kept[0]), None
+    spread = np.clip(ordered, kept[0], kept[-1]).std(ddof=1) * math.sqrt(len(ordered)) / len(kept)
+    mean, margin = float(kept.mean()), float(t_quantile(len(kept) - 1) * spread)
+    return mean, [mean - margin, mean + margin]
+
+
+def possible_for(values: Any) -> Sequence[float]:
+    """A number of `info` that is only ever 0 or 1 is a rate."""
+    return RATE if np.isin(values, RATE).all() else ()

@@ -1,0 +1,43 @@
+"""Numbers and tables as text. Names from users and environments stay plain text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from rich.cells import cell_len
+
+from everyturn.core.storage.json_text import labels
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that they cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def with_interval(value: float | None, bounds: Sequence[float] | None) -> str:
+    return number(value) + (" ({} to {})".format(*map(number, bounds)) if bounds else "")
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    )
+
+
+def payoff_cells(result: Mapping[str, Any]) -> list[list[str]]:
+    """A row for each line-up: its players, and then each seat's return."""
+    seats, returns, rows = labels(result["seats"]), result["returns"], []
+    for places in np.ndindex(*returns.shape[:-1]):
+        pairs = zip(returns[places], result["intervals"][places].tolist(), strict=True)
+        figures = [with_interval(x, None if np.isnan(ends[0]) else ends) for x, ends in pairs]
+        rows.append([*(str(result["players"][i]) for i in places), *figures])
+    return [[*seats, *(f"return of {seat}" for seat in seats)], *rows]

@@ -1,0 +1,1 @@
+"""Learning curves, and the page that shows runs."""

@@ -1,0 +1,85 @@
+"""Runs in groups of seeds, and their learning curves."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from everyturn.core.spaces.layout import Array
+from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
+from everyturn.core.storage.json_text import json_text
+from everyturn.core.training.metrics import read_metrics, scalars
+from everyturn.errors import UsageError, suggest
+from everyturn.parts.evaluation.entrants import runs_in
+from everyturn.parts.evaluation.intervals import t_quantile
+
+Curves: TypeAlias = dict[str, Array]  # for each metric, [2, N]: steps and values
+_MOST_POINTS = 200
+
+
+def settings_of(folder: Path) -> dict[str, Any]:
+    """What the run was trained with, but for its seeds."""
+    run: dict[str, Any] = read_checkpoint(folder, "run")["run"]
+    with damage_reported(folder):
+        run["settings"] |= {"seed": None, "eval_seed": None}
+    return run
+
+
+def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
+    """Runs that differ only in their seed are one group, named by what their folders share.
+
+    A folder of seeds is always a group of its own.
+    """
+    groups, found = defaultdict(list), dict[str, list[Path]]()
+    for folder in dict.fromkeys(folders):
+        for run in runs_in(folder):
+            groups[folder if run != folder else None, json_text(settings_of(run))].append(run)
+    for (folder, _), members in groups.items():
+        names = [run.resolve().name for run in members]
+        stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]  # noqa: RUF071
+        if folder or stem == "seed":
+            stem = members[0].resolve().parent.name
+        name = stem if len(members) > 1 else str(folder or members[0])
+        name = str(folder or members[0]) if name in found else name
+        while name in found:
+            name += "'"
+        found[name] = members
+    return found
+
+
+def curves_of(folder: Path) -> Curves:
+    points = defaultdict(list)
+    for row in read_metrics(folder):
+        for key, value in scalars(row).items():
+            points[key].append((row["env_steps"], value))
+    return {key: np.array(each, float).T for key, each in points.items()}
+
+
+def chosen_metric(runs: Mapping[Path, Curves], metric: str | None) -> str:
+    """By default the return. In self-play that says little, so wins go first."""
+    likely = "evaluation/win_rate", "strength/win_rate"
+    metric = metric or next((x for x in likely if all(x in y for y in runs.values())), "return")
+    for folder, curves in runs.items():
+        if metric not in curves:
+            raise UsageError(f"{folder} has no values of {metric!r}. {suggest(metric, curves)}")
+    return metric
+
+
+def band(curves: Sequence[Array]) -> Array:
+    """[4, N]: steps, the mean over seeds, and the ends of its 95% interval, or NaN for one seed.
+
+    A point of a long curve is the mean of its neighbouring rows.
+    """
+    short = []
+    for curve in curves:
+        starts = np.unique(np.linspace(0, curve.shape[1], _MOST_POINTS, False).astype(int))
+        short.append(np.add.reduceat(curve, starts, 1) / np.diff(starts, append=curve.shape[1]))
+    steps = max(short, key=lambda each: each[0, -1])[0]
+    values = np.ma.masked_invalid([np.interp(steps, x, y, right=np.nan) for x, y in short])
+    counts, mean = values.count(0), values.mean(0).filled(np.nan)
+    widths = [t_quantile(n - 1) / np.sqrt(n - 1) if n > 1 else np.nan for n in counts.tolist()]
+    margin = values.std(0).filled(np.nan) * widths
+    return np.array([steps, mean, mean - margin, mean + margin])
