@@ -129,7 +129,7 @@ class Tuning:
             return float(trainer.evaluate(self._episodes, opponent, seed=_FIRST_SEED)["return"])
 
     def _search(self, end: float, spare: float, confirming: int, most: float) -> None:
-        """It leaves time before `end` for `confirming` runs in a row, but at most `spare` seconds."""
+        """Leave time before `end` for `confirming` runs in a row, but at most `spare` seconds."""
         study = self._study()
         while len(study.trials) < most:
             seconds = [each.duration.total_seconds() for each in _finished(study)]

@@ -200,5 +200,5 @@ def _row(
         "better" if low > 0 else "worse" if high < 0 else "not shown" if first else None
     )
     if len(reports) > 1:
-        row["iqm"], row["iqm_interval"] = interquartile_mean(measures["return"]["by_seed"])
+        row["iqm"], row["iqm_interval"] = interquartile_mean(values["return"])
     return row | {"measures": measures, "reports": reports}

@@ -28,7 +28,7 @@ class Comparison(dict[str, dict[str, Any]]):
 
     def _cells(self) -> list[list[str]]:
         rows = self.values()
-        keys = [x for x in dict.fromkeys(x for row in rows for x in row["measures"])]
+        keys = list(dict.fromkeys(x for row in rows for x in row["measures"]))
         keys = [x for x in keys[1:] if x != "draw_rate"][:_MOST_MEASURES]
         own = [
             "return",

@@ -150,7 +150,7 @@ class BySeat(Entrant):
         self._keys = list(players)
 
     def _place(self, agent: Agent, teams: Teams) -> int | None:
-        texts = list(map(str, self._keys))
+        texts: list[Any] = list(map(str, self._keys))
         for keys, name in ((self._keys, agent), (texts, str(agent)), (texts, str(teams.of(agent)))):
             if name in keys:
                 return keys.index(name)

@@ -81,36 +81,42 @@ def seeds_interval(values: Array, possible: Sequence[float] = ()) -> Interval:
 
 
 def _over_seeds(groups: Sequence[Array], by_episode: Array) -> Interval:
-    """Student's interval with Satterthwaite's degrees of freedom; None unless some seeds differ.
+    """None unless some seeds differ. `by_episode` [episodes] has the figure whose mean it is."""
+    varied = [each for each in groups if np.ptp(each.mean(1)) > 0]
+    parts = [(each.mean(1).var(ddof=1) / len(each), len(each) - 1) for each in varied]
+    return _around(float(by_episode.mean()), [*parts, _luck(varied, by_episode)]) if parts else None
 
-    All seeds play the same episodes, so the luck of those is missing from the seeds' spread, and is
-    added from the spread of `by_episode` [episodes].
-    """
-    count, parts, counted = len(by_episode), [], 0.0
-    for values in (each for each in groups if np.ptp(each.mean(1)) > 0):
-        seeds, means = len(values), values.mean(1)
-        parts.append((means.var(ddof=1) / seeds, seeds - 1))
-        residuals = values - means[:, None] - values.mean(0) + means.mean()
-        counted += (residuals**2).sum() / ((seeds - 1) * max(count - 1, 1) * seeds * count)
-    if not parts:
+
+def _luck(groups: Sequence[Array], by_episode: Array) -> tuple[float, int]:
+    """The variance that the seeds' spread lacks, since all seeds play the same episodes."""
+    if (count := len(by_episode)) < 2:
+        return 0.0, 1
+    variance = by_episode.var(ddof=1) / count
+    for values in groups:
+        residuals = values - values.mean(1, keepdims=True) - values.mean(0) + values.mean()
+        variance -= (residuals**2).mean() / ((len(values) - 1) * (count - 1))
+    return max(0.0, variance), count - 1
+
+
+def _around(mean: float, parts: Sequence[tuple[float, int]]) -> Interval:
+    """Student's interval for a sum of variances, with Satterthwaite's degrees of freedom."""
+    if not (total := sum(variance for variance, _ in parts)):
         return None
-    if count > 1:
-        parts.append((max(0.0, by_episode.var(ddof=1) / count - counted), count - 1))
-    total = sum(variance for variance, _ in parts)
     dof = 1 / sum((variance / total) ** 2 / dof for variance, dof in parts)
-    mean, margin = float(by_episode.mean()), t_quantile(max(1, round(dof, 2))) * math.sqrt(total)
+    margin = t_quantile(max(1, round(dof, 2))) * math.sqrt(total)
     return [mean - margin, mean + margin]
 
 
-def interquartile_mean(values: Any) -> tuple[float, Interval]:
-    """The mean without the lowest and highest quarter, with Tukey and McLaughlin's interval."""
-    ordered, cut = np.sort(values), len(values) // 4
-    kept = ordered[cut : len(ordered) - cut]
-    if not np.ptp(kept):
-        return float(kept[0]), None
-    spread = np.clip(ordered, kept[0], kept[-1]).std(ddof=1) * math.sqrt(len(ordered)) / len(kept)
-    mean, margin = float(kept.mean()), float(t_quantile(len(kept) - 1) * spread)
-    return mean, [mean - margin, mean + margin]
+def interquartile_mean(values: Array) -> tuple[float, Interval]:
+    """The mean of the seeds in `values` [seeds, episodes], without the best and worst quarter.
+
+    Its interval is Tukey and McLaughlin's, widened by the luck of the episodes.
+    """
+    means, cut = np.sort(values.mean(1)), len(values) // 4
+    kept = means[cut : len(means) - cut]
+    spread = np.clip(means, kept[0], kept[-1]).var(ddof=1) * len(means) / len(kept) ** 2
+    luck = _luck([values], values.mean(0))
+    return float(kept.mean()), _around(float(kept.mean()), [(spread, len(kept) - 1), luck])
 
 
 def possible_for(values: Any) -> Sequence[float]:

@@ -92,7 +92,8 @@ class Progress:
                 self._opponents.remove(opponent)
                 continue
             found = {key: report[key] for key in ("return", "win_rate", "loss_rate")}
-            self._strength = f"against {opponent}: wins {found['win_rate']:.0%}, return {number(found['return'])}"
+            wins, earned = found["win_rate"], number(found["return"])
+            self._strength = f"against {opponent}: wins {wins:.0%}, return {earned}"
             return {"strength": {"opponent": opponent, **found}}
         return {}
 

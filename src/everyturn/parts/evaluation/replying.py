@@ -50,7 +50,7 @@ def best_response(
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train a [reply](judging.md#a-trained-reply) to `player` for `steps` steps, in each seat in turn.
+    """Train a [reply](judging.md#a-trained-reply) to `player` in every seat, for `steps` steps.
 
     The result's `gain` is what the greedy reply earns in a seat above what the player earns there,
     over `episodes` new episodes. Up to its `gain_interval`, it is a lower bound on the player's

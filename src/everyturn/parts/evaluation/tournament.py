@@ -48,7 +48,7 @@ def payoffs(
     """Play `episodes` episodes with [every line-up](judging.md#every-line-up) of the `players`.
 
     With K players and S seats, `returns` has the shape [K] * S + [S]: an axis for the player of
-    each seat, and then the seat whose return it is. `intervals` has one more axis, for the two ends.
+    each seat, and then the seat whose return it is. `intervals` has one more axis, for both ends.
     `players` and `seats` have the names. A seat is a team, or an agent if there are no teams or
     only one. The other arguments are those of `compare`.
     """

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ def _values_of(actor: Actor, log: Log, rows: Array) -> Array | None:
 def trace(
     seating: Seating, factory: Factory, seed: int, frame_of: Callable[[Envs], Any]
 ) -> dict[str, Any]:
-    """The `decisions` of the first episode, a frame for each tick, and the `returns` if it ended."""
+    """The `decisions` of the first episode, a frame for each tick, and any final `returns`."""
     decisions: list[dict[str, Any]] = []
     places: list[tuple[Log, int]] = []
     frames: list[Any] = []
@@ -138,5 +138,5 @@ def trace(
 def can_draw(factory: Factory) -> bool:
     """Whether the environment declares that it draws pictures."""
     env = factory()
-    with closing(env) if hasattr(env, "close") else suppress():
+    with closing(env) if hasattr(env, "close") else nullcontext():
         return "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ())

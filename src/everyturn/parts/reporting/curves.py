@@ -37,13 +37,13 @@ def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
     for folder in dict.fromkeys(folders):
         for run in runs_in(folder):
             groups[folder if run != folder else None, json_text(settings_of(run))].append(run)
-    for (folder, _), members in groups.items():
+    for (home, _), members in groups.items():
         names = [run.resolve().name for run in members]
         stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]  # noqa: RUF071
-        if folder or stem == "seed":
+        if home or stem == "seed":
             stem = members[0].resolve().parent.name
-        name = stem if len(members) > 1 else str(folder or members[0])
-        name = str(folder or members[0]) if name in found else name
+        name = stem if len(members) > 1 else str(home or members[0])
+        name = str(home or members[0]) if name in found else name
         while name in found:
             name += "'"
         found[name] = members

@@ -194,7 +194,7 @@ def _shown(decision: Mapping[str, Any]) -> dict[str, Any]:
     """Values become text, and the first few numbers are kept to be plotted."""
     numbers = {f"info/{key}": x for key, x in decision["info"].items()}
     for name, value in [("action", decision["action"]), *decision["obs"].items()]:
-        array = value if isinstance(value, np.ndarray | np.generic | int) else None
+        array: Any = value if isinstance(value, np.ndarray | np.generic | int) else None
         if np.asarray(array).dtype.kind in "biuf" and np.size(array) <= _MOST_NUMBERS:
             flat = np.ravel(value).tolist()
             numbers |= {f"{name}[{i}]" if np.ndim(array) else name: x for i, x in enumerate(flat)}

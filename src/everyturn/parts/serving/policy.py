@@ -264,7 +264,7 @@ class ServedPolicy(HasPolicies):
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
         if batched := self._is_batch(obs):
-            histories, rows = self._many(obs, agent_id, reward, info, keep=False)  # type: ignore[arg-type]
+            histories, rows = self._many(obs, agent_id, reward, info, keep=False)
             if not len(rows):
                 return np.zeros((0, self.action_space.n))
         else:

@@ -1,0 +1,54 @@
+"""Intervals against values by hand, and against their exact coverage."""
+
+import math
+
+import numpy as np
+import pytest
+
+from everyturn.parts.evaluation.intervals import (
+    difference_interval,
+    interquartile_mean,
+    mean_interval,
+    seeds_interval,
+    t_interval,
+    wilson,
+)
+
+
+@pytest.mark.parametrize("count", [2, 20, 100])
+def test_a_rate_keeps_its_coverage_near_0_and_1(count):
+    low, high = np.array([wilson(k / count, count) for k in range(count + 1)]).T
+    for rate in np.geomspace(1e-4, 0.5, 200):
+        odds = [math.comb(count, k) * rate**k * (1 - rate) ** (count - k) for k in range(count + 1)]
+        assert np.dot(odds, (low <= rate) & (rate <= high)) > 0.92
+    assert low == pytest.approx(1 - high[::-1])
+
+
+def test_equal_outcomes_give_no_interval_of_zero_width():
+    assert mean_interval([500.0] * 30) is None
+    # Wilson's bound for 2 wins of 2 is 2 / (2 + 1.96 ** 2) = 0.342, and a loss is -1.
+    assert mean_interval([1, 1], (-1, 1)) == pytest.approx([2 * 0.3424 - 1, 1], abs=1e-3)
+    assert mean_interval([0] * 50, (-1, 1)) == t_interval([0] * 50 + [-1, 1])
+
+
+def test_a_steady_lead_is_shown_from_four_episodes_on():
+    def lowest(count):
+        return difference_interval(np.full((1, count), 5.0), np.full((1, count), 3.0))[0]
+
+    assert lowest(3) < 0 < lowest(4)
+
+
+def test_seeds_add_the_luck_of_their_common_episodes():
+    seeds, luck = np.array([[1.0], [2], [6]]), np.array([-3.0, 0, 0, 3])
+    assert seeds_interval(seeds + 0 * luck) == pytest.approx(t_interval([1, 2, 6]))
+    # The variances are 7/3 and 6/4, so t has (23/6)² / ((7/3)² / 2 + 1.5² / 3) = 4.23 degrees.
+    margin = 2.718 * math.sqrt(7 / 3 + 6 / 4)
+    assert seeds_interval(seeds + luck) == pytest.approx([3 - margin, 3 + margin], abs=0.01)
+    # In a difference, that luck cancels.
+    assert difference_interval(seeds + luck, luck[None]) == pytest.approx(t_interval([1, 2, 6]))
+
+
+def test_the_interquartile_mean_drops_a_quarter_at_each_end():
+    mean, (low, high) = interquartile_mean(np.array([[-90.0], [1], [2], [3], [7]]))
+    # Winsorised, they are 1, 1, 2, 3, 3, whose deviation is 1. Three are kept, so t is 4.303.
+    assert (mean, high - 2, 2 - low) == pytest.approx((2, *[4.303 * 5**0.5 / 3] * 2), abs=1e-3)
