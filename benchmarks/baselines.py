@@ -14,7 +14,6 @@ import torch
 
 import everyturn as et
 from benchmarks import learning, scripts
-from everyturn.core.training.metrics import scalars
 from everyturn.parts.cli.config import read_config, with_pairs
 
 SCRIPTS = {
@@ -22,13 +21,6 @@ SCRIPTS = {
     "pettingzoo:mpe/simple_spread-v4": [scripts.covering],
     "pettingzoo:mpe/simple_speaker_listener-v4": [scripts.deaf, scripts.talking],
 }
-
-
-def played(env, player, episodes, opponent=None, **settings):
-    """The report of a function, or of "random", that plays every agent."""
-    policies = {"player": player, "unused": et.PPO()}  # a trainer needs an algorithm
-    with et.Trainer(env, policies, assign=lambda agent: "player", **settings) as trainer:
-        return trainer.evaluate(episodes, opponent, seed=learning.EPISODES_SEED)
 
 
 def setting_of(task):
@@ -47,17 +39,17 @@ def setting_of(task):
 
 
 def scores_of(task, known):
-    """By player, the task's measures. `known` keeps the reports that other tasks share."""
+    """By player, the task's measures. `known` keeps the comparisons that other tasks share."""
     env, env_args, episodes, opponent = setting = setting_of(task)
     if (key := json.dumps(setting)) not in known:
         source = pkgutil.resolve_name(env) if env.startswith(("benchmarks.", "examples.")) else env
         players = {"random": "random"} | {each.__name__: each for each in SCRIPTS.get(env, ())}
-        known[key] = {
-            name: scalars(played(source, each, episodes, opponent, env_args=env_args))
-            for name, each in players.items()
-        }
+        given = {"seed": learning.EPISODES_SEED, "env_args": env_args}
+        known[key] = et.compare(source, players, episodes, opponent, **given)
     measures = dict.fromkeys(each.lstrip("-") for each in task.goals)
-    return {name: {x: report[x] for x in measures} for name, report in known[key].items()}
+    return {
+        name: {x: row["measures"][x]["mean"] for x in measures} for name, row in known[key].items()
+    }
 
 
 def main(arguments=None):

@@ -1,8 +1,8 @@
 """Strength after a budget of CPU time, on one thread: python -m benchmarks.games [TASK...]
 
-Games against MCTS open with two random moves, and each opening is played from both seats. The
-opponent is the bot of `everyturn eval --opponent mcts:N`. Every run is scored on the same openings,
-and so is random play. The exit status is 1 if a goal is missed.
+Games against MCTS open with two random moves, and the player takes each seat in turn. The opponent
+is the bot of `everyturn eval --opponent mcts:N`. Every run is scored on the same openings, and so
+is random play. The exit status is 1 if a goal is missed.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import torch
 import everyturn as et
 from benchmarks.learning import EPISODES_SEED
 from everyturn.parts.cli.config import read_config, trainer_arguments
+from everyturn.parts.games.connect_four import ConnectFour
 
 FOUR = "everyturn:connect_four"
 POSITIONS = Path(__file__).with_name("connect_four_positions.txt")
@@ -79,14 +80,34 @@ def random_wins(game, mcts, games):
     return lambda seed: wins(game, random_moves(seed), mcts, games, seed)
 
 
-def four_wins(simulations, mcts, games=200, **goal):
-    def score(trainer, seed):
-        moves = functools.partial(four_moves, trainer.policy(), simulations)
-        return wins(
-            "connect_four", lambda due: moves([x.history() for x in due]), mcts, games, seed
-        )
+@et.compiled
+class OpenedFour(ConnectFour):
+    """Connect Four after two random moves."""
 
-    return Score(score, random_wins("connect_four", mcts, games), **goal)
+    def reset(self, rng):
+        self.mover, self.moves, self.won = 0, 0, False
+        self.stones[0] = self.stones[1] = self.columns[0] = self.columns[1] = 0
+        for _ in range(2):
+            self.play(rng.integers(7), rng)
+
+
+def compared(env, measure, player_of, goal, **settings):
+    """A score that `et.compare` gives. `player_of` makes the player from a trainer."""
+
+    def score(player, seed):
+        return et.compare(env, {"it": player}, seed=seed, **settings)["it"][measure]
+
+    at_random = functools.partial(score, "random")
+    return Score(lambda trainer, seed: score(player_of(trainer), seed), at_random, **goal)
+
+
+def four_wins(simulations, mcts, games=200, **goal):
+    def searching(trainer):
+        return trainer.policy().searching(simulations)
+
+    return compared(
+        OpenedFour, "win_rate", searching, goal, episodes=games, opponent=f"mcts:{mcts}"
+    )
 
 
 def solved_positions():
@@ -176,14 +197,8 @@ def pgx_wins(name, **goal):
 
 
 def exploitability(name, **goal):
-    def score(trainer, seed):
-        return trainer.evaluate(1, exploitability=True)["exploitability"]
-
-    def at_random(seed):
-        game = pyspiel.load_game(name)
-        return pyspiel.exploitability(game, pyspiel.UniformPolicy(game))
-
-    return Score(score, at_random, **goal)
+    exact = {"episodes": 1, "exploitability": True}
+    return compared(f"openspiel:{name}", "exploitability", lambda trainer: trainer, goal, **exact)
 
 
 class Task(NamedTuple):

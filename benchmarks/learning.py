@@ -200,7 +200,8 @@ def report_of(out, name, seed):
                 report_of(out, side, seed)
             run = folder("four-league")
             evaluate = f"{evaluate} --opponent {folder('four-self-play')}"
-        report = json.loads(everyturn(f"eval {run} {evaluate} --seed {EPISODES_SEED} --json")[0])
+        table, _ = everyturn(f"compare run={run} {evaluate} --seed {EPISODES_SEED} --json")
+        (report,) = json.loads(table)["players"]["run"]["reports"]
         result.write_text(json.dumps(report | {"cpu_minutes": minutes}))
     return json.loads(result.read_text())
 

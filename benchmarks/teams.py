@@ -7,7 +7,8 @@ its wins lies above that of its losses.
 import sys
 from statistics import median
 
-from benchmarks.baselines import played
+import everyturn as et
+from benchmarks.learning import EPISODES_SEED
 from examples.two_against_two import TEAMS, Paint, reports, scripted
 
 STEPS, GAMES = 200_000, 500
@@ -22,11 +23,9 @@ def main():
         print(f"{opponent:32}{'; '.join(parts)}")
         if median(x["win_rate_interval"][0] - x["loss_rate_interval"][1] for x in found) <= 0:
             missed.append(opponent)
-    for name, player in {"random play": "random", "the script": scripted}.items():
-        report = played(Paint, player, GAMES, scripted, teams=TEAMS)
-        print(
-            f"Against the script, {name} wins {report['win_rate']} and loses {report['loss_rate']}."
-        )
+    players = {"random play": "random", "the script": scripted}
+    print("Against the script:")
+    print(et.compare(Paint, players, GAMES, scripted, seed=EPISODES_SEED, teams=TEAMS))
     if missed:
         sys.exit(f"The last team does not beat {', or '.join(missed)}.")
 

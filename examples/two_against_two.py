@@ -76,7 +76,10 @@ def reports(steps, seed=0, episodes=500):
             trainer.save(path)
             trainer.train(steps // 10)
         trainer.train(steps - 3 * (steps // 10))
-        return {name: trainer.evaluate(episodes, x, seed=100) for name, x in opponents.items()}
+        return {
+            name: et.compare(Paint, {"last": trainer}, episodes, opponent, seed=100)["last"]
+            for name, opponent in opponents.items()
+        }
 
 
 def main(steps=200_000):

@@ -160,7 +160,8 @@ def test_each_test_that_is_listed_as_scored_exists():
 
 def test_every_seed_is_scored_on_the_same_episodes(tmp_path, monkeypatch):
     lines = []
-    monkeypatch.setattr(learning, "everyturn", lambda line: (lines.append(line) or "{}", 1.0))
+    table = json.dumps({"players": {"run": {"reports": [{}]}}})
+    monkeypatch.setattr(learning, "everyturn", lambda line: (lines.append(line) or table, 1.0))
     for seed in range(3):
         learning.report_of(tmp_path, "ppo-cartpole", seed)
     seeds = [re.search(r"--seed (\d+)", line)[1] for line in lines]

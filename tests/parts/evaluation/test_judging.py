@@ -113,14 +113,14 @@ class ShopArrays(et.ArrayEnv):
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
     def start(self, num_envs, seed):
-        self.rng, self.obs = np.random.default_rng(seed), np.zeros((num_envs, 1), np.float32)
+        self.rng, self.obs = np.random.default_rng(seed), np.zeros((num_envs, 1, 1), np.float32)
 
     def reset(self, envs):
-        self.obs[envs] = self.rng.random((len(envs), 1))
+        self.obs[envs] = self.rng.random((len(envs), 1, 1))
         return et.ArrayTick(self.obs.copy())
 
     def step(self, actions):
-        return et.ArrayTick(self.obs.copy(), np.zeros(len(actions)), actions == 1)
+        return et.ArrayTick(self.obs.copy(), np.zeros(actions.shape), actions == 1)
 
 
 KINDS = {

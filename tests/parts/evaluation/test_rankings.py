@@ -73,7 +73,7 @@ def test_a_run_that_cannot_play_every_seat_is_refused():
         own: et.Trainer(env, {own: et.PPO(**QUICK), other: "random"}, num_envs=1)
         for own, other in itertools.permutations(["speaker_0", "listener_0"])
     }
-    with pytest.raises(et.UsageError, match=r"speaker_0 cannot play as 'listener_0'"):
+    with pytest.raises(et.UsageError, match=r"listener_0 cannot play as 'speaker_0'"):
         et.round_robin(runs, 2, env=env)
 
 

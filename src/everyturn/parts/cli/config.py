@@ -151,7 +151,7 @@ def players_named(texts: Iterable[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for text in texts:
         name, equals, player = text.partition("=")
-        if not equals or Path(text.rpartition("@")[0] or text).exists() or Path(text).exists():
+        if not equals or os.path.exists(text.rpartition("@")[0]) or os.path.exists(text):
             name = player = text
         while name in found:
             name += "'"

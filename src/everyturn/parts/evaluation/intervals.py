@@ -38,7 +38,7 @@ def wilson(rate: float, count: int) -> list[float]:
     def lower(rate: float) -> float:
         pull = _Z**2 / count
         margin = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
-        rare = _RARE.get(round(rate * count), math.inf) / count
+        rare = _RARE.get(round(rate * count), math.inf) / count if rate < 1 else 1.0
         return max(0.0, min(rate, rare, (rate + pull / 2 - margin) / (1 + pull)))
 
     return [lower(rate), 1 - lower(1 - rate)]
