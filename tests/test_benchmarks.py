@@ -35,7 +35,8 @@ def pole(tmp_path, monkeypatch):
 
         def everyturn(line):
             commands.append(line.split()[0])
-            return json.dumps({"return": next(scores)}) if line.startswith("eval") else "", 1.0
+            reports = [{"return": next(scores)}] if line.startswith("compare") else []
+            return json.dumps({"players": {"run": {"reports": reports}}}), 1.0
 
         monkeypatch.setattr(learning, "everyturn", everyturn)
         learning.main(["ppo-cartpole", "--out", str(tmp_path / "runs")])

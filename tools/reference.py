@@ -17,12 +17,18 @@ from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.settings import Needs
 from everyturn.core.training.settings import RunSettings
 from everyturn.parts.datasets.parquet import Dataset
+from everyturn.parts.evaluation.comparison import Comparison
 from everyturn.parts.serving.policy import ServedPolicy
 
 PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("settings.md", "api.md")]
 BLOCK = re.compile(r"<!-- (settings|api): (.*?) -->\n.*?<!-- end -->", re.DOTALL)
 # Users get these objects from functions. The names of their classes are private.
-RETURNED = {"policy": ServedPolicy, "rollout": Rollout, "dataset": Dataset}
+RETURNED = {
+    "policy": ServedPolicy,
+    "rollout": Rollout,
+    "dataset": Dataset,
+    "comparison": Comparison,
+}
 
 
 def generated(page: str) -> str:

@@ -26,8 +26,8 @@ def test_a_rate_keeps_its_coverage_near_0_and_1(count):
 
 def test_equal_outcomes_give_no_interval_of_zero_width():
     assert mean_interval([500.0] * 30) is None
-    # Wilson's bound for 2 wins of 2 is 2 / (2 + 1.96 ** 2) = 0.342, and a loss is -1.
-    assert mean_interval([1, 1], (-1, 1)) == pytest.approx([2 * 0.3424 - 1, 1], abs=1e-3)
+    # Wilson's bound for 4 wins of 4 is 4 / (4 + 1.96 ** 2) = 0.510, and a loss is -1.
+    assert mean_interval([1] * 4, (-1, 1)) == pytest.approx([2 * 0.5101 - 1, 1], abs=1e-3)
     assert mean_interval([0] * 50, (-1, 1)) == t_interval([0] * 50 + [-1, 1])
 
 

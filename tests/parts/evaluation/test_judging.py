@@ -152,6 +152,12 @@ def test_every_player_gets_the_same_starts_whatever_it_draws(env, one_seed):
     assert starts(2, 1) & starts(9, 5)  # in one copy and in three
 
 
+def test_a_policys_draws_do_not_depend_on_the_number_of_copies():
+    trainer = et.Trainer(Shop, et.PPO(**QUICK), num_envs=1, stochastic=True)
+    few, many = (et.evaluate(Shop, trainer, n)["episode_info"]["sold"] for n in (15, 36))
+    assert few == many[:15] and len(set(few)) > 1
+
+
 def test_an_environment_that_ignores_its_seed_is_named():
     assert (
         "ignore its seed" in et.compare(Shop, [idle, keen], 4, env_args={"seeded": False}).notes[0]
@@ -232,9 +238,11 @@ def test_folders_of_seeds_on_the_command_line(cli):
         et.evaluate(Shop, f"two/seed-{k}", 4, explore=True, env_args={"luck": 0}) for k in (0, 1)
     ]
     assert runs["measures"]["return"]["by_seed"] == [each["return"] for each in by_seed]
-    assert runs["seeds"] == 2 and "iqm" in Path("table.md").read_text()
-    assert "iqm" in cli("eval", "two", "--env", env, "--episodes", 2)
+    assert runs["seeds"] == 2 and "| two | 2 |" in Path("table.md").read_text()
+    assert "seeds" in cli("eval", "two", "--env", env, "--episodes", 2)
     assert "two has 2 seeds" in cli("inspect", "two")
+    with pytest.raises(et.UsageError, match="No run was trained with your own model"):
+        et.evaluate(Shop, "two", 1, model=Shop)
     assert "another task" in et.evaluate(Shop, "two/seed-0", 1)["notes"][0]
     with pytest.raises(et.UsageError, match="mine cannot play as 'player_0'"):
         et.compare(Kuhn, {"mine": "two"}, 1)

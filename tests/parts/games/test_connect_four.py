@@ -55,7 +55,8 @@ def test_each_kind_of_end_is_that_of_pettingzoo(moves, returns):
 def test_a_run_plays_on_both_games_against_mcts_on_film_and_in_the_terminal(cli, monkeypatch):
     cli("train", OURS, "--steps", 256, "--set", "num_envs=32", "--out", "run")
     versus = ("eval", "run", "--episodes", 6, "--json", "--opponent")
-    assert cli(*versus, "random") == cli(*versus, "random", "--env", THEIRS)
+    ours, theirs = (json.loads(cli(*versus, "random", *env)) for env in ((), ("--env", THEIRS)))
+    assert "trained on another task" in theirs.pop("notes")[0] and ours == theirs
     assert json.loads(cli(*versus, "mcts:200", "--gif", "game.gif"))["loss_rate"] == 1
     with Image.open("game.gif") as film:
         assert film.size == (420, 360)

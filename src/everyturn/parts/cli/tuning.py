@@ -20,7 +20,7 @@ from everyturn.parts.cli.display import say
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.comparing import compared
 from everyturn.parts.evaluation.comparison import write_text
-from everyturn.parts.evaluation.entrants import CODE
+from everyturn.parts.evaluation.entrants import code_needed
 from everyturn.parts.evaluation.progress import plays_itself
 from everyturn.parts.evaluation.text import number
 
@@ -61,7 +61,7 @@ _FIRST_SEED = 1000  # of the trials, so that the confirmation's are fresh
 
 
 class Tuning:
-    """Trial 0 has `config` as it is. The others change all but its `held` keys."""
+    """One trial has `config` as it is. The others change all but its `held` keys."""
 
     def __init__(
         self,
@@ -110,41 +110,43 @@ class Tuning:
         algorithm, settings = trainer_arguments(self._settings(changes))
         return Trainer(findable(self._config["env"]), algorithm, **settings | own)
 
-    def _trial(self, trial: Any, deadline: float) -> float | None:
-        """Its score, or None if the time ran out. The first trial always runs whole."""
+    def _trial(self, trial: Any, plain: bool, deadline: float) -> float | None:
+        """Its score, or None if the time ran out. The `plain` one always runs whole."""
         changes = {}
-        for key, values in self._space.items() if trial.number else ():
+        for key, values in () if plain else self._space.items():
             if isinstance(values, tuple):
                 changes[key] = float(f"{trial.suggest_float(key, *values, log=True):.3g}")
             else:
                 changes[key] = values[trial.suggest_categorical(key, range(len(values)))]
         trial.set_user_attr("changes", changes)
-        steps = self._config["steps"]
+        steps, deadline = self._config["steps"], math.inf if plain else deadline
         with self._trainer(changes, seed=_FIRST_SEED + trial.number) as trainer:
-            row = trainer.train(steps, lambda *_: trial.number and time.time() > deadline)
-            if row["env_steps"] < steps and trial.number and time.time() > deadline:
+            row = trainer.train(steps, lambda *_: time.time() > deadline)
+            if row["env_steps"] < steps and time.time() > deadline:
                 return None
             opponent = self._opponent or ("random" if plays_itself(trainer) else None)
             trial.set_user_attr("opponent", opponent)
             return float(trainer.evaluate(self._episodes, opponent, seed=_FIRST_SEED)["return"])
 
-    def _search(self, end: float, spare: float, confirming: int, most: float) -> None:
+    def _search(self, job: int, end: float, spare: float, confirming: int, most: float) -> None:
         """Leave time before `end` for `confirming` runs in a row, but at most `spare` seconds."""
         study = self._study()
-        while len(study.trials) < most:
+        plain = job == 0 and all(each.user_attrs["changes"] for each in _finished(study))
+        while plain or len(study.trials) < most:
             seconds = [each.duration.total_seconds() for each in _finished(study)]
             deadline = end - min(spare, confirming * fmean(seconds or [0]))
-            if study.trials and time.time() > deadline:
+            if not plain and time.time() > deadline:
                 return
             trial = study.ask()
             try:
-                score = self._trial(trial, deadline)
+                score = self._trial(trial, plain, deadline)
             except Exception as error:
                 study.tell(trial, state=_state("FAIL"))
-                if not (trial.number and isinstance(error, UsageError)):  # as when it diverges
+                if plain or not isinstance(error, UsageError):  # as when it diverges
                     raise
                 warnings.warn(f"Trial {trial.number} failed. {error}", stacklevel=1)
                 continue
+            plain = False
             study.tell(trial, score, _state("FAIL" if score is None else "COMPLETE"))
             if score is not None:
                 changes = trial.user_attrs["changes"].items()
@@ -176,10 +178,8 @@ class Tuning:
         study.set_user_attr("task", task)
         most = math.inf if trials is None else whole_number("trials", trials, 1)
         limits = end, 30 * minutes, math.ceil(2 * seeds / jobs), most
-        _each(self._search, [limits] * jobs, jobs)
-        if not (done := _finished(study)):
-            raise UsageError("No trial has finished. Give more --minutes, or fewer --steps.")
-        best = max(done, key=lambda each: each.value)
+        _each(self._search, [(job, *limits) for job in range(jobs)], jobs)
+        best = max(done := _finished(study), key=lambda each: each.value)
         changes, opponent = best.user_attrs["changes"], best.user_attrs["opponent"]
         text = require("tomli_w", "tune").dumps(self._config | changes)
         write_text(out / "best.toml", text)
@@ -191,9 +191,9 @@ class Tuning:
         sides = {"defaults": {}, f"trial-{best.number}": changes}
         runs = {name: [out / name / f"seed-{k}" for k in range(seeds)] for name in sides}
         _each(self._confirm, [(runs[x][k], sides[x], k) for x in sides for k in range(seeds)], jobs)
-        options = with_imports({x: y for x, y in self._config.items() if x in (*CODE, "teams")})
-        if ":" in (algo := self._config.get("algo", "")):
-            options["algorithm"] = imported("algorithm", algo)
+        given = self._config | {"algorithm": self._config.get("algo")}
+        needed = {"teams", *code_needed(runs["defaults"][0])}
+        options = with_imports({key: each for key, each in given.items() if key in needed})
         arena = Arena(self._config["env"], runs, options, opponent, inherit=True)
         say(table := compared(arena, self._episodes, 0))
         table.save(out / "confirmation.md")

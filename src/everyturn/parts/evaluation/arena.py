@@ -15,7 +15,7 @@ from everyturn.core.storage.checkpoints import read_checkpoint
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.env_facts import facts_of
 from everyturn.errors import UsageError, suggest
-from everyturn.parts.evaluation.entrants import CODE, Entrant, entrant_of, seeds_of
+from everyturn.parts.evaluation.entrants import CODE, Entrant, code_needed, entrant_of, seeds_of
 from everyturn.parts.evaluation.seating import Seating
 
 OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", *CODE)
@@ -59,6 +59,9 @@ class Arena:
             self.teams = self.opponent.teams
         folders = [folder for each in everyone for folder in each.folders]
         named_by = folders or (self.opponent.folders if self.opponent else [])
+        runs = [*folders, *(self.opponent.folders if self.opponent else [])] if code else []
+        for key in code.keys() - {key for run in runs for key in code_needed(run)}:
+            raise UsageError(f"No run was trained with your own {key}, so leave out {key}=.")
         self.factory = _common_env(env, args, named_by, inherit)
         self.notes = _other_training(folders, self.factory)
 

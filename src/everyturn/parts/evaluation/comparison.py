@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from everyturn.core.storage.files import FilePath, replacing
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.storage.ownership import require_free
 from everyturn.errors import UsageError
-from everyturn.parts.evaluation.text import number, printable, table, with_interval
+from everyturn.parts.evaluation.text import printable, table, with_interval
 
 _MOST_MEASURES = 8  # in a table for reading; CSV and JSON have all
 _FORMATS = {".md": "_markdown", ".csv": "_csv", ".json": "_json"}
@@ -23,19 +22,16 @@ class Comparison(dict[str, dict[str, Any]]):
     Printing it gives a table, with a plain sentence on each difference.
     """
 
-    notes: Sequence[str] = ()
+    notes: list[str]
     """What a reader should know about these figures, as a list of sentences."""
 
     def _cells(self) -> list[list[str]]:
         rows = self.values()
         keys = list(dict.fromkeys(x for row in rows for x in row["measures"]))
         keys = [x for x in keys[1:] if x != "draw_rate"][:_MOST_MEASURES]
-        own = [
-            "return",
-            *["difference"] * (len(self) > 1),
-            *["iqm"] * any("iqm" in x for x in rows),
-        ]
-        seeds = ["seeds"] * ("iqm" in own)
+        most = max(row["seeds"] for row in rows)  # fewer than four have no quarter to drop
+        own = ["return", *["difference"] * (len(self) > 1), *["iqm"] * (most > 3)]
+        seeds = ["seeds"] * (most > 1)
         found = [["player", *seeds, *own, *keys]]
         for name, row in self.items():
             cells = [with_interval(row.get(key), row.get(f"{key}_interval")) for key in own]
@@ -55,7 +51,9 @@ class Comparison(dict[str, dict[str, Any]]):
                     "episodes may tell them apart."
                 )
             else:
-                gap = number(abs(row["difference"]))
+                gap = with_interval(
+                    abs(row["difference"]), sorted(map(abs, row["difference_interval"]))
+                )
                 found.append(f"{name} is {row['verdict']} than {first}, by a return of {gap}.")
         for name, row in self.items():
             if not row["return_interval"] and row["episodes"] > 1:

@@ -212,7 +212,8 @@ def entrant_of(
     if is_folder(source):
         if (seeds := runs_in(source)) != [Path(source)]:
             raise UsageError(f"{source} is a folder of seeds. Name one run, such as {seeds[0]}.")
-        folder, source = source, _loaded(source, code)
+        needed = {key: code[key] for key in code.keys() & code_needed(source)} if code else {}
+        folder, source = source, load_policy_set(source, **needed)
     return Single(player_of(source, style), label, folder)
 
 
@@ -271,10 +272,9 @@ def named(players: Any) -> dict[str, Any]:
     return found
 
 
-def _loaded(run: Any, code: Mapping[str, Any]) -> Any:
+def code_needed(run: Any) -> set[str]:
     """A run gets only the code that it names, so that it can meet runs of the default model."""
     saved = read_checkpoint(run, "policies")
     with damage_reported(run):
         specs = [record["recipe"] for record in saved["policies"]["policies"].values()]
-        needed = [key for key in code if any(config_io.code_in(each.get(key)) for each in specs)]
-    return load_policy_set(run, **{key: code[key] for key in needed})
+        return {key for key in CODE if any(config_io.code_in(each.get(key)) for each in specs)}

@@ -38,7 +38,7 @@ def wilson(rate: float, count: int) -> list[float]:
     def lower(rate: float) -> float:
         pull = _Z**2 / count
         margin = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
-        rare = _RARE.get(round(rate * count), math.inf) / count if rate < 1 else 1.0
+        rare = _RARE.get(round(rate * count), math.inf) / count
         return max(0.0, min(rate, rare, (rate + pull / 2 - margin) / (1 + pull)))
 
     return [lower(rate), 1 - lower(1 - rate)]
@@ -57,11 +57,14 @@ def mean_interval(values: Any, possible: Sequence[float] = ()) -> Interval:
     low, high, mean = float(levels[0]), float(levels[-1]), float(values.mean())
     if low == high:
         return None
-    if len(levels) == 2 and (low == -high or (low, high) == RATE):
+    bounded = low == -high or (low, high) == RATE  # as wins and losses are
+    if len(levels) == 2 and bounded:
         return [low + (high - low) * x for x in wilson(float(np.mean(values == high)), count)]
     if len(seen) > 3 or len(seen) == count:
         return t_interval(values)
     lower, upper = t_interval([*values, low, high])
+    if bounded and count > 3:
+        lower, upper = max(lower, low), min(upper, high)
     return [min(lower, mean), max(upper, mean)]
 
 

@@ -64,6 +64,7 @@ class SeededByEpisode(Actor):
         return choice
 
     def _drawn(self, log: Log, rows: Array, numbers: Array) -> Choice:
+        log.noise_seed = 0  # a log's own noise depends on the copy that plays an episode
         keys = np.stack([numbers, log.rows["rank"][rows], log.t[rows]], 1).tolist()
         rngs = [np.random.default_rng(below(self._episodes.seeds, *key)) for key in keys]
         if _draws_by_row(self._actor):

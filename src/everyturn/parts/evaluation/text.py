@@ -1,5 +1,6 @@
 """Numbers and tables as text. Names from users and environments stay plain text."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,11 @@ def number(value: float | None) -> str:
 
 
 def with_interval(value: float | None, bounds: Sequence[float] | None) -> str:
-    return number(value) + (" ({} to {})".format(*map(number, bounds)) if bounds else "")
+    """To two digits of the interval's width, since more would be noise."""
+    if value is None or not bounds or not 1e-6 < (width := bounds[1] - bounds[0]) < 1e12:
+        return number(value) + (" ({:.8g} to {:.8g})".format(*bounds) if bounds else "")
+    places = max(0, 1 - math.floor(math.log10(width)))
+    return "{} ({} to {})".format(*(f"{x:z,.{places}f}" for x in (value, *bounds)))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

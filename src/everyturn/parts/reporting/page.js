@@ -133,7 +133,7 @@
     const colour = (agent) => PALETTE[agents.indexOf(agent) % PALETTE.length];
     const [slider, last] = [byId("tick"), frames.length - 1];
     const marker = () => [{ type: "line", x0: +slider.value, x1: +slider.value, yref: "paper", y0: 0, y1: 1, line: { color: "#5d6677", width: 1 } }];
-    const totals = returns.slice(0, MOST_AGENTS).map(([agent, total]) => `${agent} ${number(total)}`).join(", ");
+    const totals = returns.slice(0, MOST_AGENTS).map(([agent, total]) => `${number(total)} for ${agent}`).join(", ");
     byId("outcome").textContent = `The first of the scored episodes. ${totals && `Returns: ${totals}.`} ${whole ? "" : "It is too long to show whole."}`;
 
     function step(to) {
