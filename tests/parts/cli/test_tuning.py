@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import everyturn as et
+from everyturn.parts.cli.tuning import SPACES, Tuning
+
 SHOP = "tests.parts.evaluation.test_judging:Shop"
 HELD = "gamma=0.9 hidden=[4] rollout_steps=16 epochs=4 minibatch_size=64 gae_lambda=0.9 entropy=0"
 LINE = [
@@ -26,6 +29,16 @@ def test_a_study_resumes_and_its_winner_is_confirmed_and_trains(cli, jobs):
     assert "other settings" in cli(*LINE, "--steps", 99, fails=True)
 
 
+def test_a_winner_that_fails_on_fresh_seeds_leaves_the_defaults(cli, monkeypatch):
+    def lucky(self, trial, plain, deadline):
+        return trial_of(self, trial, plain, deadline) + 100 * (not plain)
+
+    trial_of = Tuning._trial
+    monkeypatch.setattr(Tuning, "_trial", lucky)
+    assert "keeps those" in cli(*LINE, "--set", "lr=0.05", "--try", "lr=[0]", "--trials", 2)
+    assert tomllib.loads(Path("tuning/best.toml").read_text())["lr"] == 0.05
+
+
 def test_the_budget_ends_a_search_after_its_first_trial(cli):
     assert "The best of 1 trials" in cli(*LINE, "--minutes", 1e-6)
 
@@ -39,9 +52,6 @@ def test_mistakes_leave_no_study_behind(cli):
 
 
 def test_every_default_space_holds_settings_that_its_algorithm_takes():
-    import everyturn as et
-    from everyturn.parts.cli.tuning import SPACES
-
     for name in SPACES.keys() - {"Algorithm"}:
         for key, values in SPACES[name].items():
             for each in values:

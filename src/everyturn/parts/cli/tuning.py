@@ -180,13 +180,19 @@ class Tuning:
         limits = end, 30 * minutes, math.ceil(2 * seeds / jobs), most
         _each(self._search, [(job, *limits) for job in range(jobs)], jobs)
         best = max(done := _finished(study), key=lambda each: each.value)
-        changes, opponent = best.user_attrs["changes"], best.user_attrs["opponent"]
-        text = require("tomli_w", "tune").dumps(self._config | changes)
-        write_text(out / "best.toml", text)
-        say(f"The best of {len(done)} trials is number {best.number}. Wrote {out / 'best.toml'}")
+        changes = best.user_attrs["changes"]
+        say(f"The best of {len(done)} trials is number {best.number}.")
         if not changes:
             say("It has the defaults, so there is nothing to confirm.")
-            return
+        elif not self._holds_up(best, seeds, jobs):
+            say("On fresh seeds it scored below the defaults, so the config keeps those.")
+            changes = {}
+        write_text(out / "best.toml", require("tomli_w", "tune").dumps(self._config | changes))
+        say(f"Wrote {out / 'best.toml'}")
+
+    def _holds_up(self, best: Any, seeds: int, jobs: int) -> bool:
+        """Whether its mean on fresh seeds is at least that of the defaults."""
+        out, changes, opponent = self._out, best.user_attrs["changes"], best.user_attrs["opponent"]
         say(f"Confirming it on {seeds} fresh seeds.")
         sides = {"defaults": {}, f"trial-{best.number}": changes}
         runs = {name: [out / name / f"seed-{k}" for k in range(seeds)] for name in sides}
@@ -197,6 +203,7 @@ class Tuning:
         arena = Arena(self._config["env"], runs, options, opponent, inherit=True)
         say(table := compared(arena, self._episodes, 0))
         table.save(out / "confirmation.md")
+        return bool(table[f"trial-{best.number}"]["difference"] >= 0)
 
 
 def _state(name: str) -> Any:
