@@ -50,7 +50,12 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
         elif language == "sh":
             for program, command, *arguments in (shlex.split(x, True) for x in code.splitlines()):
                 assert program == "everyturn"
-                few = ["--episodes", 2] if command in ("eval", "tournament", "report") else []
+                few = (
+                    ["--episodes", 2]
+                    if command in ("eval", "compare", "tournament", "report")
+                    else []
+                )
+                few += ["--no-frames"] * (command == "report")
                 cli(command, *arguments, *few)
         elif language == "text":
             assert code in capsys.readouterr().out

@@ -250,7 +250,7 @@ class ServedPolicy(HasPolicies):
         self,
         obs: Tree,
         agent_id: Agent = None,
-        reward: Any = None,
+        reward: Any = 0.0,
         info: Infos = None,
     ) -> Array:
         """Return the probability of each action of a `Discrete` space.
@@ -264,11 +264,12 @@ class ServedPolicy(HasPolicies):
                 f"probabilities needs a Discrete action space, not {self.action_space}."
             )
         if batched := self._is_batch(obs):
-            histories, rows = self._many(obs, agent_id, reward, info, keep=False)
+            rewards = reward if np.ndim(reward) or reward else None
+            histories, rows = self._many(obs, agent_id, rewards, info, keep=False)
             if not len(rows):
                 return np.zeros((0, self.action_space.n))
         else:
-            agents, seen = _agents_of(agent_id), self._one(obs, reward or 0.0, info)
+            agents, seen = _agents_of(agent_id), self._one(obs, reward, info)
             histories = self._histories.trial(agents)
             rows = histories.observe(agents, seen.obs, seen.rewards)
         trial = histories.writer
