@@ -4,8 +4,10 @@ import ctypes
 import math
 import random
 from contextlib import closing
+from pathlib import Path
 
 import cloudpickle
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -22,6 +24,7 @@ from everyturn.parts.simulators.envs import CompiledEnvs
 from everyturn.parts.simulators.program import SWITCH, Program
 
 PRICES = [1.5, 2, 4]
+STEP_FORM = r"step\(\) must return \(reward, terminated\) or"
 
 
 def cost_of(units, fee=0.25):
@@ -115,7 +118,7 @@ class Faulty:
         while self.fails(4):
             self.whole = 1 - self.whole
         self.whole = 1 / (1 + self.fails(5)) + 1 // (1 - self.fails(6))
-        return math.inf if self.fails(7) else 0.0, False
+        return math.inf if self.fails(7) else math.nan if self.fails(10) else 0.0, False
 
     def observation(self):
         return {"x": 5 * self.fails(8), "action_mask": (0, not self.fails(9))}
@@ -215,14 +218,15 @@ def test_a_run_trains_evaluates_records_and_resumes(tmp_path):
     ("fault", "message"),
     [
         (1, r"IndexError: index 2 is out of bounds(.|\n)*self.seen\[2 \* self.fails\(1\)\]"),
-        (2, "self.seen holds NaN"),
+        (2, r"self.seen holds NaN.\n.*\n    def step"),
         (3, r"ValueError: the stock is negative(.|\n)*raise ValueError"),
         (4, r"the while loop at line \d+ of .*test_simulators.py did not end"),
         (5, r"self.whole is 1.5, not a whole number(.|\n)*self.whole = 1 /"),
         (6, "ZeroDivisionError"),
-        (7, r"\(reward, terminated, truncated\)\[0\] holds infinity"),
-        (8, r"obs\['x'\] is 5, which is outside 0 to 4"),
+        (7, r"the reward from step\(\) is infinity"),
+        (8, r"obs\['x'\] is 5, which is outside 0 to 4.\n.*\n    def observation"),
         (9, "allows no legal action"),
+        (10, r"the reward from step\(\) is NaN.\n.*test_simulators.py., line \d+\n    def step"),
     ],
 )
 def test_a_failure_names_the_copy_the_step_and_the_cause(fault, message):
@@ -239,7 +243,7 @@ def test_a_failure_names_the_copy_the_step_and_the_cause(fault, message):
 class Plain:
     x: float
     observation_space, action_space = spaces.Box(0, 1), spaces.Discrete(2)
-    table, settings = np.zeros(2), random.Random()
+    table, settings, dice = np.zeros(2), Path(), random.Random()
 
     def reset(self, rng):
         pass
@@ -267,6 +271,14 @@ def unseeded(self, rng):
     self.x = np.random.rand()
 
 
+def gymnasiums_generator(self, rng):
+    self.x = self.np_random.gamma(2.0)
+
+
+def own_generator(self, rng):
+    self.x = self.dice.random()
+
+
 def an_object(self, rng):
     self.x = self.settings.x
 
@@ -290,7 +302,9 @@ def clipped(x):
         (into_a_table, r"That array is a constant(.|\n)*self.table\[0\] = 1"),
         (misspelt, r"Did you mean 'uniform'(.|\n)*rng.unifrom"),
         (unseeded, r"Draw from rng(.|\n)*np.random.rand"),
-        (an_object, r"cannot read self.settings, which is a Random(.|\n)*self.settings.x"),
+        (gymnasiums_generator, r"no self.np_random. Draw from rng(.|\n)*self.np_random.gamma"),
+        (own_generator, r"Draw from rng(.|\n)*self.dice.random"),
+        (an_object, r"cannot read self.settings, which is a .*Path(.|\n)*self.settings.x"),
         (recursive, r"cannot call itself(.|\n)*self.reset\(rng\)"),
         (in_a_helper, r"line \d+\n    return np.clip"),
     ],
@@ -318,13 +332,38 @@ def test_code_that_cannot_be_compiled_is_shown_with_advice(reset, message):
         ({"possible_agents": {"red": ["a"]}}, "write an et.ArrayEnv"),
         ({"__annotations__": {"table": np.ndarray}}, "__init__ must give its shape"),
         ({"observation": lambda self: (1, 2)}, r"obs has shape \(2,\), but needs \(1,\)"),
-        ({"step": lambda self, action, rng: 1.0}, "is missing from 1.0"),
+        ({"step": lambda self, action, rng: 1.0}, STEP_FORM),
+        ({"step": lambda self, action, rng: (0, 2)}, r"terminated from step\(\) is 2, not True"),
+        ({"step": lambda self, action: 0}, STEP_FORM),
+        ({"reset": lambda self, seed=None, options=None: 0}, r"reset\(self, rng\).*return nothing"),
+        ({"reset": lambda self, *, seed=None: 0}, r"reset\(self, rng\).*return nothing"),
+        ({"reset": gymnasiums_generator}, r"Draw from rng(.|\n)*self.np_random.gamma"),
     ],
 )
 def test_a_class_of_the_wrong_form_is_refused(members, message, monkeypatch):
     monkeypatch.setenv(SWITCH, "1")
     with pytest.raises(EnvError, match=message):
         et.Runner(et.compiled(type("Mine", (Plain,), members))).sample(1)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"step": lambda self, action, rng: (self.x, 1.0, False, False, {})}, STEP_FORM),
+        # This compiles, and its first three values would pass for a reward and two flags.
+        ({"step": lambda self, action, rng: (self.x, 1.0, False, False, {"a": 1})}, STEP_FORM),
+        ({"reset": lambda self, rng: (self.x, {})}, "must return nothing"),
+        ({"reset": lambda self, rng: (self.x, {"a": 1})}, "must return nothing"),
+    ],
+)
+def test_gymnasiums_results_are_refused_with_the_method_and_what_it_must_return(members, message):
+    with pytest.raises(EnvError, match=rf"{message}.*\n.*test_simulators.py.*\n.*lambda self"):
+        et.Runner(et.compiled(type("Mine", (Plain,), members))).sample(1)
+
+
+def test_a_class_that_derives_from_gymnasiums_is_refused():
+    with pytest.raises(EnvError, match=f"must not derive from gymnasium.Env.*{STEP_FORM}"):
+        et.Runner(et.compiled(type("Mine", (Plain, gymnasium.Env), {})))
 
 
 def test_the_key_covers_helpers_and_globals_and_no_constant(monkeypatch):

@@ -11,7 +11,7 @@ from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.tick import Actions, Agent, Envs, Info, Observations, SeedOf, Tick
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, objects
-from everyturn.errors import UsageError
+from everyturn.errors import EnvError, UsageError
 from everyturn.kernels import call_at, kernel
 from everyturn.parts.simulators.program import Copies, Program
 
@@ -45,7 +45,11 @@ class CompiledEnvs(Envs):
         self._copies = Copies(program, records["state"])
         if not hasattr(sim, "copies"):
             vars(sim)["copies"] = self._copies
-        self._link()
+        try:
+            self._link()
+        except EnvError:
+            program.require_forms(records[:1].copy())
+            raise
 
     def _link(self) -> None:
         if machine := self.program.machine:

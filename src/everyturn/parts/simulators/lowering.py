@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import random
 from collections import namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -19,11 +20,12 @@ from numba.np.arrayobj import populate_array
 from everyturn.core.spaces.layout import Layout, children
 from everyturn.errors import suggest
 from everyturn.parts.simulators import draws, outputs
-from everyturn.parts.simulators.messages import refusal
+from everyturn.parts.simulators.messages import DRAW_FROM_RNG, GENERATOR_NAMES, refusal
 from everyturn.parts.simulators.outputs import Output
 from everyturn.parts.simulators.schema import Schema
 
 RECURSION = "Compiled code cannot call itself. Write a loop, with an array as its stack"
+GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(64)
 _NUMBERS = types.Integer, types.Float, types.Boolean
@@ -121,6 +123,8 @@ class _Members(templates.AttributeTemplate):
                 return _signature(self.context, function, (kind,), {}).return_type
             case Method(function, False):
                 return types.BoundFunction(_method_template(kind, name, function), kind)
+            case Frozen(value) if isinstance(value, GENERATORS):
+                raise refusal(f"self.{name} is a generator of its own. {DRAW_FROM_RNG}")
             case Frozen(value):
                 try:
                     return self.context.resolve_value_type(value)
@@ -129,7 +133,8 @@ class _Members(templates.AttributeTemplate):
                         f"Compiled code cannot read self.{name}, which is a {type(value).__name__}"
                         ". In __init__, copy what it needs to numbers, arrays or tuples"
                     ) from None
-        raise refusal(f"There is no {kind.owner}.{name}. {suggest(name, kind.known)}".rstrip("."))
+        advice = DRAW_FROM_RNG if name in GENERATOR_NAMES else suggest(name, kind.known)
+        raise refusal(f"There is no {kind.owner}.{name}. {advice}".rstrip("."))
 
 
 def _signature(context: Any, function: Any, args: tuple[Any, ...], keywords: Any) -> Any:
@@ -409,6 +414,12 @@ _CHECKED: Any = {"boundscheck": True}
 _overload = functools.partial(extending.overload, jit_options=_CHECKED, strict=False)
 
 
+@_overload(outputs.tuple_length)
+def _tuple_length(result: Any) -> Any:
+    length = len(result) if isinstance(result, types.BaseTuple) else 0
+    return lambda result: length
+
+
 @_overload(draws.count_of)
 def _count_of(options: Any) -> Any:
     return (lambda x: x) if isinstance(options, types.Integer) else (lambda x: len(x))
@@ -437,5 +448,5 @@ NATIVE: dict[Any, Any] = {
     outputs.store: _store,
     outputs.actions_of: _actions_of,
     draws.scrambled: _scrambled,
-    **{each: each for each in (draws.count_of, draws.option_at, draws.swap)},
+    **{each: each for each in (outputs.tuple_length, draws.count_of, draws.option_at, draws.swap)},
 }

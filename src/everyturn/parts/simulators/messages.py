@@ -14,6 +14,9 @@ from numba.core.errors import TypingError
 
 from everyturn.errors import EnvError
 
+DRAW_FROM_RNG = "Draw from rng, the argument that follows the episode's seed, as in rng.normal()"
+GENERATOR_NAMES = "np_random", "rng"  # where a Gymnasium environment keeps its own
+
 _LIBRARIES = tuple(f"{Path(x).parent}{os.sep}" for x in (__file__, numba.__file__, np.__file__))
 _CORE = str(Path(__file__).parents[2] / "core")
 _OURS = re.compile("«(.*?)»")  # Numba wraps an error in others as text, so ours are marked
@@ -24,8 +27,8 @@ _ADVICE = {
         "and a list or a number there, nor tuples of different lengths"
     ),
     r"list\(undefined\)|imprecise type": (
-        "Numba cannot tell what an empty list or dict will hold. In legal_actions(), yield each "
-        "action; elsewhere, use an array and a count"
+        "Numba cannot tell what an empty list or dict will hold. Use an array and a count. A "
+        "game's legal_actions() can yield each action"
     ),
     r"readonly array": (
         "That array is a constant, which all copies share. To make it state, annotate it in the "

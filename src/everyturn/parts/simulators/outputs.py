@@ -14,6 +14,17 @@ from everyturn.errors import EnvError
 _LARGEST = 2**63 - 1
 
 
+class ResultError(EnvError):
+    """Its `args` are the problem and the name of the outputs, which tells whose result it was."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class FormError(ResultError):
+    """`reset` or `step` returns other things than it must, such as Gymnasium's."""
+
+
 class Output(NamedTuple):
     """One array in a record, and the part of a method's result that fills it."""
 
@@ -27,6 +38,7 @@ class Output(NamedTuple):
     highs: tuple[float, ...]
     spreads: bool = False  # whether one number may stand for all entries
     optional: bool = False  # whether None, or a tuple that ends too soon, stands for zeros
+    names_part: bool = False  # whether the label stands for the path too
 
     @staticmethod
     def of(
@@ -77,7 +89,9 @@ class Output(NamedTuple):
         if self.dtype.kind != "f":
             right &= entries == np.floor(entries)
         if not right.all():
-            raise self._error(self._problem(entries, int(right.argmin())))
+            raise self._error(
+                self._problem(entries, int(right.argmin()), "holds" if given.ndim else "is")
+            )
         target[...] = entries.reshape(self.shape)
 
     def _part(self, result: Any) -> Any:
@@ -88,8 +102,8 @@ class Output(NamedTuple):
                 return None
             raise self._error(f"is missing from {result!r:.100}") from None
 
-    def _problem(self, entries: Array, index: int) -> str:
-        entry, verb = entries.item(index), "holds" if self.shape else "is"
+    def _problem(self, entries: Array, index: int, verb: str) -> str:
+        entry = entries.item(index)
         low, high = (each[index % len(each)] for each in (self.lows, self.highs))
         if not math.isfinite(entry):
             return f"{verb} {'NaN' if math.isnan(entry) else 'infinity'}"
@@ -100,7 +114,8 @@ class Output(NamedTuple):
         return f"{verb} {entry}, which is outside {low:g} to {high:g}"
 
     def _error(self, problem: str) -> EnvError:
-        return EnvError(f"{leaf_name(self.label, self.path or ())} {problem}")
+        name = self.label if self.names_part else leaf_name(self.label, self.path or ())
+        return EnvError(f"{name} {problem}")
 
 
 class Inputs(NamedTuple):
@@ -115,8 +130,16 @@ class Inputs(NamedTuple):
 
 def store(frame: Any, name: str, agent: int, result: Any) -> None:
     """Check `result`, and write it to the frame's outputs of that name."""
-    for output in frame._schema.outputs[name]:
-        output.write(frame._memory, agent, result)
+    try:
+        for output in frame._schema.outputs[name]:
+            output.write(frame._memory, agent, result)
+    except EnvError as error:
+        raise ResultError(str(error), name) from None
+
+
+def tuple_length(result: Any) -> int:
+    """0 for anything but a tuple."""
+    return len(result) if isinstance(result, tuple) else 0
 
 
 def actions_of(frame: Any) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import cloudpickle
+import gymnasium
 import numba
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -26,8 +27,8 @@ from everyturn.errors import EnvError, whole_number
 from everyturn.parts.adapters.game import game_spaces, require_settings
 from everyturn.parts.simulators import draws, stepping
 from everyturn.parts.simulators.compiling import Machine
-from everyturn.parts.simulators.messages import is_users, place
-from everyturn.parts.simulators.outputs import Inputs, Output
+from everyturn.parts.simulators.messages import DRAW_FROM_RNG, GENERATOR_NAMES, is_users, place
+from everyturn.parts.simulators.outputs import FormError, Inputs, Output, ResultError
 from everyturn.parts.simulators.rewriting import EndlessLoopError
 from everyturn.parts.simulators.schema import Schema, state_of
 
@@ -58,6 +59,7 @@ class Program:
         self.sim, self.name, self.is_game = sim, type(sim).__name__, isinstance(sim, Game)
         self.agents = self._agents()
         self.alone = not self.is_game and not hasattr(sim, "possible_agents")
+        self._refuse_gymnasiums_form()
         self._require_methods()
         self.schema, self._rng = Schema(sim, state_of(sim)), Schema(draws.Draws(), draws.STATE)
         self.initial = self.state_from(sim)
@@ -110,7 +112,19 @@ class Program:
         try:
             getattr(self.frame.view(record.view(np.uint8)), entry)()
         except Exception as error:
-            raise self._failure(error, where, record["blamed"].item()) from error
+            raise self._failure(error, where, record["blamed"].item(), entry) from error
+
+    def require_forms(self, record: Array) -> None:
+        """For code that did not compile: try a reset and a step on `record` [1] uncompiled.
+
+        Numba stumbles over Gymnasium's results before they can be checked, and blames their parts.
+        """
+        try:
+            for entry in ("reset", "step"):
+                self.run(entry, record, "in a trial episode")
+        except EnvError as error:
+            if isinstance(error.__cause__, FormError):
+                raise error from None
 
     def explain(self, entry: str, record: Array, where: str) -> NoReturn:
         """Raise the error of machine code that failed, given the `record` [1] that it began with.
@@ -124,14 +138,34 @@ class Program:
             error.add_note("The same step passes uncompiled.")
         raise self._failure(error, where, -1) from error
 
-    def _failure(self, error: Exception, where: str, slot: int) -> EnvError:
+    def _failure(self, error: Exception, where: str, slot: int, entry: str = "") -> EnvError:
         who = "" if slot < 0 or self.alone else f", agent {self.agents[slot]!r}"
         problem = str(error).rstrip(".")
         if not isinstance(error, EnvError | EndlessLoopError):
             problem = f"{type(error).__name__}: {problem}".removesuffix(": ")
+        if isinstance(error, AttributeError) and error.name in GENERATOR_NAMES:
+            problem += f". {DRAW_FROM_RNG}"
         frames = [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename)]
         line = f"\n{place(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
+        if isinstance(error, ResultError):  # the method has returned, so no frame is the user's
+            line = self._place_of(self._source_of(error.args[1], entry))
         return EnvError(f"{self.name} {where}{who}: {problem}.{line}")
+
+    def _source_of(self, outputs: str, entry: str) -> str:
+        """The user's method whose work the `outputs` of that name hold."""
+        move = "play" if self.is_game else "step"
+        return {
+            "outcome": move,
+            "state": "reset" if entry == "reset" else move,
+            "obs": "observe" if self._has("observe") else "observation",
+            "mask": MASK,
+            "numbers": "info",
+            "final": "final_observation",
+        }.get(outputs, outputs)
+
+    def _place_of(self, method: str) -> str:
+        code = getattr(getattr(self.sim, method, None), "__code__", None)
+        return f"\n{place(code.co_filename, code.co_firstlineno)}" if code else ""
 
     def _has(self, method: str) -> bool:
         return callable(getattr(self.sim, method, None))
@@ -148,6 +182,19 @@ class Program:
                 "ids. For groups of agents with different spaces, write an et.ArrayEnv."
             )
         return list(declared)
+
+    def _refuse_gymnasiums_form(self) -> None:
+        if isinstance(self.sim, gymnasium.Env):
+            raise EnvError(
+                f"The compiled class {self.name} must not derive from gymnasium.Env, whose methods "
+                f"differ. Write reset(self, rng) and step(self, action, rng). {stepping.STEP_FORM}."
+            )
+        # rng would pass for its seed
+        if self._has("reset") and [*inspect.signature(self.sim.reset).parameters][:1] == ["seed"]:
+            raise EnvError(
+                f"The compiled class {self.name} needs the method reset(self, rng), which gets a "
+                f"generator and no seed. {stepping.RESET_FORM}.{self._place_of('reset')}"
+            )
 
     def _require_methods(self) -> None:
         agent = [] if self.alone else ["agent"]
@@ -177,8 +224,10 @@ class Program:
                 inspect.signature(getattr(self.sim, name)).bind(*parameters)
             except (AttributeError, TypeError):
                 wanted = f"{name}({', '.join(['self', *parameters])})"
+                form = f" {stepping.STEP_FORM}." if name == "step" else ""
                 raise EnvError(
-                    f"The compiled class {self.name} needs the method {wanted}."
+                    f"The compiled class {self.name} needs the method {wanted}.{form}"
+                    f"{self._place_of(name)}"
                 ) from None
 
     def _samples(self) -> dict[str, Any]:
@@ -312,9 +361,9 @@ class Program:
             found["outcome"] = [rewards._replace(label="the result of play()", optional=True)]
             found["final"], obs = obs, [obs[1]._replace(label="observation()", path=())]
         else:
-            outcome = rewards, field("terminated", ""), field("truncated", "")
+            outcome = [rewards, *(field(name, name) for name in ("terminated", "truncated"))]
             found["outcome"] = [
-                each._replace(label="step()'s (reward, terminated, truncated)", path=(i,))
+                each._replace(label=f"{each.label} from step()", path=(i,), names_part=True)
                 ._replace(spreads=True, optional=i == 2)
                 for i, each in enumerate(outcome)
             ]  # fmt: skip

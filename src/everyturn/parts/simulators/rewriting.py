@@ -91,8 +91,7 @@ def _require_safe(function: Any, value: Any, loc: Any) -> None:
         if getattr(found, "is_compiling", False):
             raise refusal(lowering.RECURSION, loc)
         owner = getattr(found, "__self__", found)
-        generators = random.Random, np.random.RandomState, np.random.Generator
-        if found is random or found is np.random or isinstance(owner, generators):
+        if found is random or found is np.random or isinstance(owner, lowering.GENERATORS):
             raise refusal(_UNSEEDED, loc)
     elif getattr(value, "op", None) == "getattr":
         owner = ir_utils.guard(ir_utils.get_definition, function, value.value)

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from everyturn.errors import EnvError
 from everyturn.parts.simulators.draws import scrambled
-from everyturn.parts.simulators.outputs import actions_of, store
+from everyturn.parts.simulators.outputs import FormError, actions_of, store, tuple_length
+
+RESET_FORM = "reset() must return nothing. The first observation comes from observation()"
+STEP_FORM = (
+    "step() must return (reward, terminated) or (reward, terminated, truncated). The observation "
+    "comes from observation(), and the info from info()"
+)
 
 
 class Agents:
@@ -34,7 +40,8 @@ class Agents:
             self.joined[agent] = self.ended[agent] = False
             self.terminated[agent] = self.truncated[agent] = False
             self.rewards[agent] = 0
-        self.sim.reset(self.rng)
+        if self.sim.reset(self.rng) is not None:
+            raise FormError(RESET_FORM, "state")
         self._show()
         self._go_on()
         self.episodes += 1
@@ -52,7 +59,10 @@ class Agents:
         self.clock += 1
 
     def _move(self) -> None:
-        store(self, "outcome", 0, self.sim.step(actions_of(self), self.rng))
+        outcome = self.sim.step(actions_of(self), self.rng)
+        if not 2 <= tuple_length(outcome) <= 3:
+            raise FormError(STEP_FORM, "outcome")
+        store(self, "outcome", 0, outcome)
         terminated = truncated = True
         for agent in range(len(self.acts)):
             terminated &= self.terminated[agent]
