@@ -250,6 +250,22 @@ def test_a_compiled_actor_follows_each_change_to_its_network(change):
     assert collector.sample(8).batch()["actions"].min() == 1
 
 
+def test_a_compiled_actor_follows_a_buffer_that_is_replaced():
+    class Told(et.DQN):
+        pure_actor = True
+
+        def actor(self, net):
+            net.register_buffer("ranks", torch.tensor([1.0, 0]))
+            return lambda x: x.epsilon_greedy(net.ranks.expand(len(x), 2), 0.0)
+
+    trainer = et.Trainer("CartPole-v1", small(Told), compile=True)
+    collector, net = collector_of(trainer), trainer._learners["policy"].policy.network
+    assert collector.sample(4).batch()["actions"].max() == 0
+    assert collector.writers[1].compiled
+    net.ranks = torch.tensor([0, 1.0])
+    assert collector.sample(4).batch()["actions"].min() == 1
+
+
 def test_an_actor_that_is_not_declared_pure_is_never_frozen():
     class Counting(et.DQN):
         def actor(self, net):
@@ -294,9 +310,16 @@ def test_noise_has_its_distribution_and_differs_for_each_decision_and_number():
     np.testing.assert_array_equal(noise.Noise(1, rows, np.array([7])).random((1, 5)), uniform[7:8])
 
 
+class Meddling(et.DQN):
+    def learn(self, net, batches, step):
+        super().learn(net, batches, step)
+        net.actor.bias1.data = net.actor.bias1.flip(0) + torch.tensor([0.3, 0, -0.3])
+
+
 @pytest.mark.parametrize(
     ("env", "algorithm", "num_envs"),
     [
+        ("CartPole-v1", small(Meddling, epsilon=0.0, cut_traces=False), 1),
         ("everyturn:cartpole", small(et.DQN, lr_decay=True, train_every=4), 1),
         ("everyturn:connect_four", small(et.DQN, train_every=3, discount_by="env_step"), 2),
         ("CartPole-v1", small(et.DQN, buffer_size=30, n_step=1), 1),
@@ -345,3 +368,23 @@ def test_compiled_cuts_of_traces_are_the_plain_ones():
     expected = sampler._span.most(log, rows)
     assert {*expected} == {1, 2, 3, 4, 5}
     assert (sampler._compiled._cuts.most(log, rows, 5) == expected).mean() > 0.98  # but for ties
+
+
+def test_a_column_of_objects_is_never_copied_as_bytes():
+    space = spaces.Dict(level=spaces.Box(-1, 1, (2,)), note=spaces.Text(3, charset="0123456789"))
+    seen = lambda t: {"level": np.zeros(2, np.float32), "note": str(t)}  # noqa: E731
+    env = functools.partial(Toy, space, spaces.Discrete(2), 99, seen)
+    trainer = et.Trainer(env, small(et.DQN), drop_obs=["note"], compile=True)
+    trainer.train(60)
+    ring = trainer._learners["policy"].sampler.buffer._ring
+    assert ring.log.read("obs", ring.rows[:60])["note"].tolist() == [*map(str, range(60))]
+    assert trainer._rounds._quiet
+
+
+def test_a_run_of_wide_batches_is_cut_short_and_learns_alike():
+    env = functools.partial(Toy, spaces.Box(-1, 1, (10_000,)), spaces.Discrete(2))
+    algorithm = small(et.DQN, cut_traces=False, buffer_size=20, updates=5, lr=1e-5)
+    plain, quick = (et.Trainer(env, algorithm, compile=each) for each in (False, True))
+    plain.train(15), quick.train(15)
+    assert quick._learners["policy"].sampler._compiled.most == 3  # 1.28 MB each, in 4 MiB
+    assert_learned_alike(plain, quick)

@@ -1,7 +1,9 @@
 """Functions of tensors as machine code, against torch itself."""
 
+import gc
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -179,7 +181,17 @@ def test_an_input_with_other_strides_is_read_and_written():
     assert x.tolist() == [[2, 3], [4, 5]]
 
 
-@pytest.mark.parametrize("branch", [lambda x: x[x > 0], lambda x: x * float(x[0]), torch.nonzero])
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: x[x > 0],
+        lambda x: x * float(x[0]),
+        lambda x: torch.tensor([x[0], 2]),
+        lambda x: x.new_tensor(data=[[x[0]]]),
+        lambda x: torch.Tensor([x[0]]),
+        torch.nonzero,
+    ],
+)
 def test_steps_that_depend_on_values_are_refused(branch):
     with pytest.raises(TypeError, match="depend on the values"):
         Program(lambda x: [branch(x)], [torch.ones(3)])
@@ -198,3 +210,33 @@ def test_compiling_loads_none_of_torchs_compilers(python):
         print("torch._dynamo" in sys.modules)
     """
     assert python(code) == "False\n"
+
+
+def test_a_tensor_that_grows_has_room_of_its_own():
+    def grown(x):
+        first, second = (torch.add(x, each, out=torch.empty(0)) for each in (1, 2))
+        return [first * second]
+
+    assert_like_torch(grown, torch.randn(100), in_torch=None)
+    with pytest.raises(TypeError, match="resizes a tensor that it did not make"):
+        Program(lambda x: [x.resize_(100).zero_()], [torch.ones(3)])
+
+
+def test_any_along_no_axis_reduces_nothing():
+    assert_like_torch(lambda x: [x.any(dim=())], torch.tensor([True, False]), in_torch=["any"])
+
+
+def test_a_tensor_whose_values_are_not_in_its_memory_is_refused():
+    with pytest.raises(TypeError, match="conjugate"):
+        Program(lambda x: [torch.complex(x, x).conj().imag * 1], [torch.ones(3)])
+    with pytest.raises(TypeError, match="on the device meta"):
+        Program(lambda x: [x + 1], [torch.ones(3, device="meta")])
+
+
+def test_the_garbage_collector_can_free_machine_code():
+    cycle = [machine.MachineCode("define i32 @run(ptr %table) { ret i32 0 }")]
+    cycle.append(cycle)
+    code = weakref.ref(cycle[0])
+    del cycle
+    gc.collect()
+    assert code() is None

@@ -83,13 +83,13 @@ class QuickCollector(Collector):
             writer.refresh()
         super().advance(steps)
 
-    def run_ahead(self, steps: int) -> bool:
-        """Take the steps of the next `advance` now, on the word that the network is unchanged.
+    def run_ahead(self, steps: int, checking: bool) -> bool:
+        """Take the steps of the next `advance` now. `checking` is for `LogWriter.refresh`.
 
         Returns whether they only added rows to the log, within what may be lent.
         """
         (writer,), ids, self._running = self.writers.values(), len(self._ids), False
-        writer.refresh(checking=False)
+        writer.refresh(checking)
         try:
             self._owed += steps * self.size
             self._take_steps()

@@ -108,7 +108,12 @@ class Updater:
         self.pure = vars(type(algorithm)).get("pure_loss", False) and not any(
             isinstance(each, CustomEncoder) or hooked(each) for each in network.modules()
         )
+        self._functions = _functions_in(network)
         self._list_parts()
+
+    def is_still_pure(self) -> bool:
+        """Whether it is `pure`, and no part of the network has been given a function since."""
+        return self.pure and _functions_in(self.weights.network) == self._functions
 
     def _list_parts(self) -> None:
         network = self.weights.network
@@ -402,11 +407,11 @@ class Updater:
             self.target.network.load_state_dict(self.weights.network.state_dict())
             self.target.copy_buffers(self.weights)  # a state dict lacks those not persistent
 
-    def other_slots(self) -> list[tuple[Any, str]]:
+    def other_slots(self, empty_too: bool = False) -> list[tuple[Any, str]]:
         """Where the buffers and frozen parameters of the network and of its target lie."""
         both = [self.weights, *([self.target] if self.target else [])]
         slots = (slot for each in both for slot in each.buffer_slots + each.frozen_slots)
-        return [(owner, key) for owner, key in slots if owner[key] is not None]
+        return [(owner, key) for owner, key in slots if empty_too or owner[key] is not None]
 
     def total_weight(self) -> float:
         """The sum of all weights, which shows whether each is finite."""
@@ -460,6 +465,10 @@ def _key_of(loss: Any, algorithm: Algorithm) -> Hashable:
 
 def _target_of(network: nn.Module, runs: Sequence[Sequence[str]]) -> Weights:
     return Weights(copy_of(network).requires_grad_(False), runs)
+
+
+def _functions_in(network: nn.Module) -> list[Any]:
+    return [x for module in network.modules() for x in vars(module).values() if callable(x)]
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:

@@ -213,7 +213,7 @@ class Replay(Sampler):
             if not len(self.buffer):
                 piece = Batch.without_rows()
             elif self._is_compiled():
-                piece = self._run_of(min(left, len(self._places)))
+                piece = self._run_of(min(left, self._compiled.most))
             else:
                 piece = self._sequences() if self.sequence_length else self._steps()
             left -= len(piece.counts) if isinstance(piece, BatchRun) else 1

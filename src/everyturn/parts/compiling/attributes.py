@@ -1,4 +1,4 @@
-"""The plain attributes of modules, which a graph holds as constants."""
+"""What a graph holds as constants: the plain attributes of modules, and where their tensors lie."""
 
 import operator
 from typing import Any
@@ -20,6 +20,7 @@ class Attributes:
     """Remembers the plain attributes of all modules in `networks`, as they are now."""
 
     def __init__(self, networks: list[nn.Module]) -> None:
+        self._tables = [vars(module) for network in networks for module in network.modules()]
         self._watched = [
             (vars(module), name, value, _mark(value), f"{type(module).__name__}.{name}")
             for network in networks
@@ -32,10 +33,15 @@ class Attributes:
         self._index()
 
     def _index(self) -> None:
+        self._counts = [*map(len, self._tables)]
         self._owners, self._names, self._values = ([x[i] for x in self._watched] for i in range(3))
         self._mutable = any(
             isinstance(each, (*_CONTAINERS, np.ndarray, Tensor)) for each in self._values
         )
+
+    def added(self) -> bool:
+        """Whether there is a new one, which may hide a method or a default of its class."""
+        return [*map(len, self._tables)] != self._counts
 
     def changed(self) -> list[str]:
         now: Any = map(_GET, self._owners, self._names)
@@ -52,6 +58,20 @@ class Attributes:
         changed = self.changed()
         self._watched = [each for each in self._watched if each[-1] not in changed]
         self._index()
+
+
+class Addresses:
+    """Remembers where the parameters and buffers of a network lie now."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._tables = [x for each in network.modules() for x in (each._parameters, each._buffers)]
+        self._before = self._now()
+
+    def _now(self) -> list[int]:
+        return [x.data_ptr() for table in self._tables for x in table.values() if x is not None]
+
+    def changed(self) -> bool:
+        return self._now() != self._before
 
 
 def _mark(value: Any) -> Any:

@@ -16,7 +16,7 @@ from everyturn.core.models.modules import Structure
 from everyturn.core.models.policy import Policy
 from everyturn.core.spaces.layout import Array, Tree, tree_map
 from everyturn.core.spaces.masks import MASK
-from everyturn.parts.compiling.attributes import Attributes
+from everyturn.parts.compiling.attributes import Addresses, Attributes
 from everyturn.parts.compiling.stand_ins import Live
 
 
@@ -30,10 +30,8 @@ class TracedPolicy:
         self._names = list(policy.scheduled)
         self._truths: dict[str, bool] = {}  # of the scheduled numbers that the actor branched on
         self.numbers: list[Array] = []  # where the programs read the scheduled numbers
-        self._modules = [*map(vars, policy.network.modules())]
-        self._tensors = [*policy.network.parameters(), *policy.network.buffers()]
         self._structure, self._attributes = Structure(policy.network), Attributes([policy.network])
-        self._marks = self._marks_now()
+        self._addresses = Addresses(policy.network)
 
     def columns(self, log: Log) -> list[Array]:
         """Those that the policy reads."""
@@ -63,8 +61,9 @@ class TracedPolicy:
         seen = policy.pipelines.for_model(seen)
         return Decision(inference, seen, self.block, None, explore, scheduled)
 
-    def _marks_now(self) -> list[int]:
-        return [*map(len, self._modules), *map(Tensor.data_ptr, self._tensors)]
+    def _network_changed(self) -> bool:
+        attributes = self._attributes.added() or bool(self._attributes.changed())
+        return attributes or self._structure.changed() or self._addresses.changed()
 
     def refreshed(self, checking: bool) -> bool:
         """Pass on the scheduled numbers. Returns False if the programs no longer hold.
@@ -72,9 +71,7 @@ class TracedPolicy:
         Without `checking`, the network is taken to be unchanged but for its values.
         """
         scheduled = self.policy.scheduled
-        if checking and (self._structure.changed() or self._attributes.changed()):
-            return False
-        if len(scheduled) != len(self._names) or (checking and self._marks_now() != self._marks):
+        if len(scheduled) != len(self._names) or (checking and self._network_changed()):
             return False
         for name, truth in self._truths.items():
             if bool(scheduled[name]) != truth:

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ from everyturn.parts.compiling.tracing import KeptInTorch
 # From the leaves of a batch, followed by the numbers [K] that change between updates.
 Graph: TypeAlias = Callable[[list[Tensor]], Result]
 _MOST_GRAPHS = 256
+# By default, each graph of machine code beyond the first few waits until it has been missed often.
+_GRAPHS_AT_ONCE, _MISSES = 8, 128
 
 
 class Graphs:
@@ -37,26 +40,37 @@ class Graphs:
 
     def __init__(self, updater: Updater, required: bool) -> None:
         self._updater, self._required = updater, required
-        self._graphs: dict[Any, Graph] = {}
-        self._attributes, self._rooms = Attributes([]), dict[int, int]()
-        self._structure = updater.structure
-        self._maps: dict[Any, CompiledMap | None] = {}
+        self._on_cuda = updater.tensors[0].is_cuda
+        self._rooms: dict[int, int] = {}
         self._shapes: dict[Any, int] = {}
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """With no graphs, for the network as it is now."""
+        updater = self._updater
+        self._graphs: dict[Any, Graph] = {}
+        self._maps: dict[Any, CompiledMap | None] = {}
         self._feed: Feed | None = None  # for the latest run
+        self._misses = Counter[Any]()
+        self._structure, self._attributes = updater.structure, Attributes([])
+        self._slots = [] if self._on_cuda else updater.other_slots(empty_too=True)
+
+    def _has_new_parts(self) -> bool:
+        return self._structure is not self._updater.structure or self._attributes.added()
 
     def for_run(
         self, run: BatchRun, numbers: dict[str, float], limits: Mapping[str, float]
     ) -> "OnCpu | None":
         """The graph for the run's next update, if there is one yet and it takes whole runs."""
-        updater, feed = self._updater, self._feed
-        if self._structure is not updater.structure or self._attributes.changed():
+        feed = self._feed
+        if self._has_new_parts() or self._attributes.changed():
             return None
         if not (feed and feed.reads(run)):
             if not can_feed(run):
                 return None
             leaves, structure = optree.tree_flatten(dict(run.batch(0)))  # type: ignore[arg-type,var-annotated]
             key = self._number_of(structure, leaves)
-            self._feed = feed = Feed(run, [*leaves, torch.zeros(len(numbers))], key)
+            self._feed = feed = Feed(run, [*leaves, torch.zeros(len(numbers)).float()], key)
             if not feed.reads(run):
                 return None
         graph = self._graphs.get(self._variant(feed.key, numbers))
@@ -85,7 +99,7 @@ class Graphs:
     def mapped(self, method: Any, batch: Batch, rows: Tensor) -> Tensor | None:
         """`method(batch.rows(rows))` for a method of the network, or None if torch must run it."""
         updater = self._updater
-        changed = self._structure is not updater.structure or updater.structure.changed()
+        changed = self._has_new_parts() or updater.structure.changed()
         if changed or not self._graphs or self._attributes.changed() or not rows.is_cpu:
             return None
         if method not in self._maps:
@@ -101,13 +115,16 @@ class Graphs:
 
     def _variant(self, shapes: int, numbers: dict[str, float]) -> Any:
         context = self._updater.context
-        return self._updater.task.key, shapes, *numbers, *map(context.every, context._periods)
+        key = self._updater.task.key, shapes, *numbers, *map(context.every, context._periods)
+        return (*key, *map(_kind_in, self._slots)) if self._slots else key
 
     def __call__(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
         updater = self._updater
-        if not (self._required or updater.pure):
+        if self._has_new_parts():
+            self._start_over()
+        if not (self._required or self._graphs or updater.is_still_pure()):
             updater.graph = None
-            return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+            return self._eagerly(batch, numbers)
         if not updater.task.key:
             if self._required:
                 raise UsageError(
@@ -115,11 +132,8 @@ class Graphs:
                     "algorithm, or a functools.partial of one with whole numbers and text. Put any "
                     "other value into the batch."
                 )
-            return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+            return self._eagerly(batch, numbers)
         batch = dict(batch)  # a subclass would count as one leaf
-        if self._structure is not updater.structure:
-            self._structure, self._graphs, self._attributes = updater.structure, {}, Attributes([])
-            self._maps = {}
         if changed := self._attributes.changed():
             self._give_up(
                 TypeError(
@@ -127,17 +141,22 @@ class Graphs:
                     "value. Make it a buffer, with register_buffer"
                 )
             )
-            return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+            return self._eagerly(batch, numbers)
         leaves, structure = optree.tree_flatten(batch)  # type: ignore[arg-type,var-annotated]
         if (kinds := {*map(type, leaves)}) != {Tensor}:
             dense = self._padded(batch) if Ragged in kinds else batch
             leaves, structure = optree.tree_flatten(dense)  # type: ignore[arg-type]
             leaves = [torch.tensor(x) if isinstance(x, int | float) else x for x in leaves]
+            for leaf in (each for each in leaves if not isinstance(each, Tensor)):
+                self._give_up(TypeError(f"its batch holds {leaf!r:.60}, which is no tensor"))
+                return self._eagerly(batch, numbers)
         shapes = self._number_of(structure, leaves)
         leaves.append(torch.from_numpy(np.array(list(numbers.values()), np.float32)))
-        graph = self._graphs.get(self._variant(shapes, numbers))
+        graph = self._graphs.get(variant := self._variant(shapes, numbers))
         if not graph:
-            build = _capture if updater.tensors[0].is_cuda else OnCpu
+            if not self._is_worth_a_graph(variant):
+                return self._eagerly(batch, numbers)
+            build = _capture if self._on_cuda else OnCpu
             if not self._graphs:
                 both = filter(None, (updater.weights, updater.target))
                 self._attributes = Attributes([each.network for each in both])
@@ -149,11 +168,21 @@ class Graphs:
                 raise
             except Exception as error:
                 self._give_up(error)
-                return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+                return self._eagerly(batch, numbers)
             finally:
                 self._attributes.ignore_changed()  # what the update itself sets is no constant
             self._graphs[self._variant(shapes, numbers)] = graph  # the periods may have grown
         return graph(leaves)
+
+    def _eagerly(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
+        updater = self._updater
+        return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+
+    def _is_worth_a_graph(self, variant: Any) -> bool:
+        if self._required or self._on_cuda or len(self._graphs) < _GRAPHS_AT_ONCE:
+            return True
+        self._misses[variant] += 1
+        return self._misses[variant] > _MISSES
 
     def _padded(self, batch: dict[str, Any]) -> Any:
         """With room for each set's items that only ever doubles, so that few graphs are needed."""
@@ -181,6 +210,11 @@ class Graphs:
         self._updater.graph = None
 
 
+def _kind_in(slot: tuple[Any, str]) -> Any:
+    """Machine code reads a buffer by its address, so another kind needs another graph."""
+    return None if (tensor := slot[0].get(slot[1])) is None else (tensor.shape, tensor.dtype)
+
+
 def _others(updater: Updater) -> list[Tensor]:
     return [owner[key] for owner, key in updater.other_slots()]
 
@@ -191,10 +225,13 @@ def _with_others(updater: Updater, tensors: list[Tensor]) -> Iterator[None]:
     slots, before = updater.other_slots(), _others(updater)
     try:
         for (owner, key), tensor in zip(slots, tensors, strict=True):
-            owner[key] = tensor
+            # With a second handle on a buffer, an assignment to its `data` shows too.
+            owner[key] = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
         yield
         for (owner, key), tensor in zip(slots, tensors, strict=True):
-            if owner[key] is not tensor:
+            if _kind_in((owner, key)) != (tensor.shape, tensor.dtype):
+                raise TypeError(f"it changes the shape or the dtype of the buffer {key!r}")
+            if (owner[key].data_ptr(), owner[key].stride()) != (tensor.data_ptr(), tensor.stride()):
                 tensor.copy_(owner[key].detach())
     finally:
         for (owner, key), tensor in zip(slots, before, strict=True):

@@ -181,6 +181,8 @@ class _Lowering:
         self.reduce("min", load(x), x.shape, _axes(x, dim), self.out)
 
     def op_any(self, x: Ref, dim: Any = None, keepdim: bool = False) -> None:
+        if dim == []:  # only here does that mean no axis
+            raise Unsupported
         self.reduce("max", converted(load(x), torch.bool), x.shape, _axes(x, dim), self.out)
 
     def op_argmax(self, x: Ref, dim: int | None = None, keepdim: bool = False) -> None:

@@ -1,6 +1,8 @@
 """This processor, and machine code for it from LLVM, which Numba brings along."""
 
 import functools
+import weakref
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numba  # noqa: F401 (it sets LLVM up)
@@ -18,7 +20,9 @@ class Processor(NamedTuple):
 @functools.cache
 def processor() -> Processor:
     """It uses the vectors that torch does, so ATEN_CPU_CAPABILITY holds for both."""
-    features, capability = llvm.get_host_cpu_features(), torch.backends.cpu.get_cpu_capability()
+    features, capability = llvm.FeatureMap(), torch.backends.cpu.get_cpu_capability()
+    with suppress(RuntimeError):  # on some ARM systems, LLVM knows only the processor's name
+        features = llvm.get_host_cpu_features()
     if capability != "AVX512":
         features.update({x: False for x in features if x.startswith(("avx512", "avx10", "amx"))})
     lanes = 16 if capability == "AVX512" else 8 if features.get("avx") else 4
@@ -26,15 +30,26 @@ def processor() -> Processor:
     return Processor(llvm.get_host_cpu_name(), features.flatten(), lanes, registers)
 
 
-@functools.lru_cache(maxsize=64)
-def engine_for(source: str) -> Any:
-    """Compile a module of LLVM's language. Its functions last as long as the result does."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    name, features, *_ = processor()
-    machine = llvm.Target.from_default_triple().create_target_machine(name, features, jit=True)
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.verify()
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine
+class MachineCode:
+    """A compiled module of LLVM's language. `address`, of its function `run`, lasts as it does."""
+
+    def __init__(self, source: str) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        name, features, *_ = processor()
+        machine = llvm.Target.from_default_triple().create_target_machine(name, features, jit=True)
+        module = llvm.parse_assembly(source, context := llvm.create_context())
+        engine = llvm.create_mcjit_compiler(module, machine)
+        weakref.finalize(self, _close_in_order, engine, context).atexit = False
+        module.verify()
+        engine.finalize_object()
+        self.address: int = engine.get_function_address("run")
+
+
+def _close_in_order(engine: Any, context: Any) -> None:
+    """The garbage collector may close the context first, and the process would then crash."""
+    engine.close()
+    context.close()
+
+
+compiled = functools.lru_cache(maxsize=64)(MachineCode)

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from everyturn.core.experience.columns import GLOBAL_STATE
 from everyturn.core.experience.rules import ROW
+from everyturn.core.experience.ticks import SharedRows
 from everyturn.core.models.batches import Batch
 from everyturn.core.spaces.masks import MASK
 from everyturn.parts.compiling import rows as moves
+from everyturn.parts.compiling.attributes import Addresses
 from everyturn.parts.compiling.rows import Plan, RowProgram
 
 _BLOCK = 96
-_SEEN = ("inputs", MASK, GLOBAL_STATE)
 _NO_LOG = np.zeros(0, ROW)
 
 
@@ -26,43 +27,46 @@ class CompiledMap:
     """
 
     def __init__(self, method: Callable[[Batch], Tensor], network: nn.Module, like: Batch) -> None:
-        leaves, self._nesting = self._leaves_of(like)
-        self._shapes = [(each.shape[1:], each.dtype) for each in leaves]
+        leaves, self._outline, index = _seen_in(like)
+        nesting, unreadable = self._outline[0], dict.fromkeys(like, object())
 
         def on_block(*given: Any) -> list[Tensor]:
-            return [method(Batch(self._nesting.unflatten(each.tensor for each in given)))]
+            seen, state = nesting.unflatten(each.tensor for each in given)
+            return [method(Batch(unreadable | seen | state))]
 
-        program = RowProgram(
-            on_block, [x.new_zeros(_BLOCK, *x.shape[1:]).numpy() for x in leaves], _BLOCK
-        )
-        program.moves = [*[moves.READ_FIRST] * len(leaves), moves.WRITE_LISTED]
-        self._plan, self._modules = Plan(program), list(network.modules())
+        examples = [each.new_zeros(_BLOCK, *each.shape[1:]).numpy() for each in leaves]
+        program = RowProgram(on_block, examples, _BLOCK)
+        last = moves.READ_FIRST if index is None else moves.READ_SECOND
+        program.moves = [*[moves.READ_FIRST] * (len(leaves) - 1), last, moves.WRITE_LISTED]
+        self._plan, self._addresses = Plan(program), Addresses(network)
         if self._plan.outputs[0].shape[:1] != (_BLOCK,):
             raise TypeError("it gives no result for each row")
-        self._addresses = self._addresses_now()
-
-    def _leaves_of(self, batch: Batch) -> tuple[list[Tensor], Any]:
-        columns: Any = {name: batch[name] for name in batch if name in _SEEN}
-        return optree.tree_flatten(columns)
-
-    def _addresses_now(self) -> list[int]:
-        tables = (table for x in self._modules for table in (x._parameters, x._buffers))
-        return [x.data_ptr() for table in tables for x in table.values() if x is not None]
 
     def __call__(self, batch: Batch, rows: Tensor) -> Tensor | None:
         """None if the batch or the network's memory is not what it was compiled for."""
-        leaves, nesting = self._leaves_of(batch)
-        shapes = [(each.shape[1:], each.dtype) for each in leaves]
-        if (nesting, shapes, self._addresses_now()) != (
-            self._nesting,
-            self._shapes,
-            self._addresses,
-        ):
+        leaves, outline, index = _seen_in(batch)
+        if outline != self._outline or self._addresses.changed() or not len(rows):
             return None
-        (like,), index = self._plan.outputs, rows.numpy()
-        tensors = [*map(Tensor.contiguous, leaves), like.new_empty(len(rows), *like.shape[1:])]
+        own = rows.numpy()
+        last = own if index is None else index.numpy()[own].astype(np.int64)
+        if len(leaves[-1]) <= last.max() or min(map(len, leaves[:-1]), default=np.inf) <= own.max():
+            return None
+        (like,) = self._plan.outputs
+        tensors = [*map(Tensor.contiguous, leaves), like.new_empty(len(own), *like.shape[1:])]
         self._plan.columns[:] = [*map(Tensor.data_ptr, tensors)]
-        fits = min([each.shape[0] for each in leaves]) > index.max()
-        return (
-            tensors[-1] if fits and moves.apply(self._plan.table, _NO_LOG, index, index) else None
-        )
+        return tensors[-1] if moves.apply(self._plan.table, _NO_LOG, own, last) else None
+
+
+def _seen_in(batch: Batch) -> tuple[list[Tensor], Any, Tensor | None]:
+    """The leaves, what must stay the same about them, and any index into the last of them.
+
+    That is the table of global states, which would take much memory with a row for each agent.
+    """
+    seen = {name: batch[name] for name in ("inputs", MASK) if name in batch}
+    state, index = dict.get(batch, GLOBAL_STATE), None
+    if isinstance(state, SharedRows):
+        state, index = state.table, state.index
+    columns: Any = seen, {} if state is None else {GLOBAL_STATE: state}
+    leaves: list[Any]
+    leaves, nesting = optree.tree_flatten(columns)
+    return leaves, (nesting, index is None, [(x.shape[1:], x.dtype) for x in leaves]), index

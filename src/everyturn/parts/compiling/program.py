@@ -13,7 +13,7 @@ from everyturn.parts.compiling import stages as kinds
 from everyturn.parts.compiling.fusing import fused, offsets_of
 from everyturn.parts.compiling.loops import write_loop, write_reduction
 from everyturn.parts.compiling.lowering import lowered
-from everyturn.parts.compiling.machine import engine_for
+from everyturn.parts.compiling.machine import compiled
 from everyturn.parts.compiling.products import write_product
 from everyturn.parts.compiling.tracing import Call, Function, Ref, Trace, traced, with_refs
 from everyturn.parts.compiling.writer import Writer
@@ -48,8 +48,8 @@ class Program:
             for stage, writer in zip(stages, writers, strict=True)
         ]
         self.offsets, self.bytes = offsets_of(used, trace)
-        self._engine = engine_for(_module(stages, writers, trace, self.offsets))
-        self.address: int = self._engine.get_function_address("run")
+        self._code = compiled(_module(stages, writers, trace, self.offsets))
+        self.address = self._code.address
 
 
 class Workspace:

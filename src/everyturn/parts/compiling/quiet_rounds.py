@@ -15,6 +15,7 @@ import numpy as np
 from everyturn.core.collecting.shortcuts import QuickCollector
 from everyturn.core.experience import rules
 from everyturn.core.experience.log import Log, paste_rows
+from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.learning.learner import Learner, Round
 from everyturn.core.replay.ring import Ring, place_steps
 from everyturn.core.samplers.base import Batches
@@ -37,6 +38,8 @@ class QuietRounds:
         self.steps = self.agent_steps = 0
         self._columns = np.zeros((0, 4), np.int64)  # source, target, bytes, bytes of each float
         self._aimed_at: tuple[Any, Any] = None, None
+        # An algorithm's own loop may do more to the network than to update it.
+        self._checking = type(learner.algorithm).learn is not Algorithm.learn
 
     def run(
         self, now: Round, until: int, interruptible: Callable[[], AbstractContextManager[None]]
@@ -48,13 +51,13 @@ class QuietRounds:
         collector.advance(0)
         (writer,), ring = collector.writers.values(), sampler._stored.sequences.ring
         done, new, ticks, _, goal = now
-        if not (ring.follows(log := writer.log) and len(log.extras) == len(ring.log.extras)):
+        same_columns = len((log := writer.log).extras) == len(ring.log.extras)
+        if not (ring.follows(log) and same_columns and self._aim(log, ring.log)):
             return
-        self._aim(log, ring.log)
         codes, batches = ring.log.ids.translation(log.ids), Batches(sampler)
         while done + new <= until and time.perf_counter() < deadline:
             with interruptible():
-                quiet = collector.run_ahead(ticks)
+                quiet = collector.run_ahead(ticks, self._checking)
             if not (quiet and ring.follows(log) and (stored := self._store(log, ring, codes))):
                 return
             collector.keep_up()
@@ -68,17 +71,22 @@ class QuietRounds:
             if sampler._due:
                 learner.run_loop(learner.updater, batches)
 
-    def _aim(self, log: Log, ring: Log) -> None:
-        if self._aimed_at[0] is not log.rows or self._aimed_at[1] is not ring.rows:
-            self._aimed_at, names = (log.rows, ring.rows), [*log.extras]
-            mine, theirs = (
-                [*x.obs, *x.actions, *map(x.extras.__getitem__, names)] for x in (log, ring)
-            )
-            floats = [x.itemsize * (x.dtype.char in "fd") for x in log.obs]
-            floats += [0] * (len(mine) - len(floats))
-            sizes = [each[0].nbytes for each in mine]
-            moves = zip(map(address_of, mine), map(address_of, theirs), sizes, floats, strict=True)
-            self._columns = np.array([*moves], np.int64)
+    def _aim(self, log: Log, ring: Log) -> bool:
+        """Note where the columns lie. Returns False if one cannot be copied as bytes."""
+        if self._aimed_at[0] is log.rows and self._aimed_at[1] is ring.rows:
+            return True
+        mine, theirs = (
+            [*x.obs, *x.actions, *(x.extras[name] for name in log.extras)] for x in (log, ring)
+        )
+        moves = []
+        for place, (source, target) in enumerate(zip(mine, theirs, strict=True)):
+            alike = (source.dtype, source.shape[1:]) == (target.dtype, target.shape[1:])
+            if not (alike and source.dtype.kind in "biuf"):
+                return False
+            each_float = source.itemsize * (place < len(log.obs) and source.dtype.char in "fd")
+            moves.append((address_of(source), address_of(target), source[0].nbytes, each_float))
+        self._aimed_at, self._columns = (log.rows, ring.rows), np.array(moves, np.int64)
+        return True
 
     def _store(self, log: Log, ring: Ring, codes: Array) -> int:
         """Returns the number of steps that it has moved to the ring, where they are all or none."""

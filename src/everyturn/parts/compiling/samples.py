@@ -26,13 +26,14 @@ from everyturn.parts.compiling.memory import address_of
 from everyturn.parts.compiling.rows import Plan, RowProgram
 
 _NOISES = ("noise", "new_noise")
+_MOST_BYTES = 2**22  # of the columns, unless one batch has more
 
 
 class CompiledSamples:
-    """Does what `batcher` does with rows of `log`, for `most` batches of `size` rows at once.
+    """Does what `batcher` does with rows of `log`, for up to `most` batches of `size` rows.
 
     `names` are the columns to make. Each read overwrites `columns`, which are tensors
-    [most * size, ...]. Raises an error of any kind if the batcher's code cannot be traced.
+    [self.most * size, ...]. Raises an error of any kind if the batcher cannot be traced.
     """
 
     _nesting: Any  # of the columns that the program makes
@@ -40,8 +41,7 @@ class CompiledSamples:
     def __init__(
         self, batcher: Batcher, log: Log, names: list[str], span: Span, size: int, most: int
     ) -> None:
-        self._span, self._most = span, np.full(most * size, span.n_step)
-        self._batcher, self._size, self._extras = batcher, size, len(log.extras)
+        self._batcher, self._span, self._size, self._extras = batcher, span, size, len(log.extras)
         self._cuts: _Cuts | None = None
         if span.follows and batcher.policy.can_be_compiled():
             with suppress(Exception):
@@ -56,6 +56,9 @@ class CompiledSamples:
         program.moves = [moves.READ_SECOND] * later + [moves.READ_FIRST] * (len(given) - later)
         program.moves += [moves.WRITE_LISTED] * self._nesting.num_leaves
         self._plan, self._rows = Plan(program), log.rows[:0]
+        row_bytes = sum(each.nbytes for each in self._plan.outputs) // block
+        self.most = most = max(1, min(most, _MOST_BYTES // max(size * row_bytes, 1)))
+        self._uncut = np.full(most * size, span.n_step)
         made = [x.new_zeros(most * size, *x.shape[1:]) for x in self._plan.outputs]
         self._plan.columns[len(given) :] = [each.data_ptr() for each in made]
         self.columns: dict[str, Any] = dict(self._nesting.unflatten(made))
@@ -97,7 +100,7 @@ class CompiledSamples:
         if self._cuts:
             most = self._cuts.most(log, rows, span.n_step)
         else:
-            most = span.most(log, rows) if span.follows else self._most[: len(rows)]
+            most = span.most(log, rows) if span.follows else self._uncut[: len(rows)]
         added = log.extras.get(TIME_ADDED, NO_TIME)
         plan, gamma, by_tick = self._plan.table, span.gamma, span.by_tick
         _read(plan, self._sums, log.rows, log.payments, added, rows, most, gamma, by_tick)

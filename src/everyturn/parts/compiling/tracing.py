@@ -15,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Function: TypeAlias = Callable[..., Sequence[Tensor]]
 Shape: TypeAlias = tuple[int, ...]
+# These read values with no operator that a trace would see.
+_READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__float__, Tensor.__int__)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Ref(NamedTuple):
@@ -118,9 +121,18 @@ class KeptInTorch(TorchFunctionMode):
     """Values that leave torch while tracing would be frozen into the graph."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
-            raise TypeError(f"it reads the values of a tensor, with {function.__name__}")
+        if function in _READERS or (function in _FROM_LISTS and _lists_tensors(args, kwargs)):
+            raise _rests_on_values(function.__name__)
         return function(*args, **kwargs or {})
+
+
+def _lists_tensors(args: Any, kwargs: Any) -> bool:
+    lists = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)]
+    return any(isinstance(each, Tensor) for each in optree.tree_leaves(lists))  # type: ignore[arg-type]
+
+
+def _rests_on_values(through: Any) -> TypeError:
+    return TypeError(f"its steps depend on the values of a tensor, through {through}")
 
 
 class _Recorder(TorchDispatchMode):
@@ -137,6 +149,10 @@ class _Recorder(TorchDispatchMode):
     def ref(self, tensor: Any, made: bool = False) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
+        if not tensor.is_cpu:
+            raise TypeError(f"it has a tensor on the device {tensor.device}")
+        if tensor.is_conj() or tensor.is_neg():  # its memory holds other values than it shows
+            raise TypeError("it takes the conjugate of complex numbers")
         storage, trace = tensor.untyped_storage(), self.trace
         if storage not in self._buffers:
             self._buffers[storage] = len(trace.sizes)
@@ -144,6 +160,10 @@ class _Recorder(TorchDispatchMode):
                 trace.outside[len(trace.sizes)] = torch.empty(0, dtype=torch.uint8).set_(storage)
             trace.sizes.append(storage.nbytes())
         offset, buffer = int(tensor.storage_offset()), self._buffers[storage]
+        if storage.nbytes() > trace.sizes[buffer]:  # as after `resize_` or `out=`
+            if buffer < trace.inputs or buffer in trace.outside:
+                raise TypeError("it resizes a tensor that it did not make")
+            trace.sizes[buffer] = storage.nbytes()
         return Ref(buffer, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -152,7 +172,7 @@ class _Recorder(TorchDispatchMode):
         given: Any = args, kwargs or {}
         leaves, nesting = optree.tree_flatten(given, none_is_leaf=True)
         if _depends_on_values(operator, leaves):
-            raise TypeError(f"its steps depend on the values of a tensor, through {operator}")
+            raise _rests_on_values(operator)
         refs: Any = nesting.unflatten(map(self.ref, leaves))
         known, result = len(self.trace.sizes), operator(*args, **kwargs or {})
         results = [self.ref(x, made=True) for x in optree.tree_leaves(result, none_is_leaf=True)]
