@@ -188,3 +188,12 @@ def test_compiled_values_read_shared_states_and_never_miss_a_column():
     trainer.train(108)
     values, paid = trainer._learners["policy"].updater.graph._maps.values()
     assert values and not paid
+
+
+@pytest.mark.parametrize(
+    ("width", "length", "compiled"), [(4, 2, True), (129, 2, False), (4, 65, False)]
+)
+def test_a_wide_or_long_lstm_is_left_to_torch(width, length, compiled):
+    trainer = et.Trainer("CartPole-v1", et.PPO(**QUICK, lstm=width, sequence_length=length))
+    trainer.train(16)
+    assert bool(trainer._learners["policy"].updater.graph) == compiled

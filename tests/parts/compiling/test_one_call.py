@@ -388,3 +388,15 @@ def test_a_run_of_wide_batches_is_cut_short_and_learns_alike():
     plain.train(15), quick.train(15)
     assert quick._learners["policy"].sampler._compiled.most == 3  # 1.28 MB each, in 4 MiB
     assert_learned_alike(plain, quick)
+
+
+def test_masks_that_first_come_after_quiet_rounds_reach_the_buffer():
+    def info(t):
+        return {"action_mask": np.array([1, 0, 1], np.int8)} if t >= 50 else {}
+
+    env = functools.partial(Toy, spaces.Box(-1, 1, (2,)), spaces.Discrete(3), 999, info=info)
+    trainer = et.Trainer(env, small(et.DQN), compile=True)
+    trainer.train(90)
+    ring = trainer._learners["policy"].sampler.buffer._ring
+    allowed = ring.log.read("action_mask", ring.rows[:90])[:, 1]
+    assert trainer._rounds._quiet and allowed.tolist() == [True] * 50 + [False] * 40

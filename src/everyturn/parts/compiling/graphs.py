@@ -29,6 +29,9 @@ Graph: TypeAlias = Callable[[list[Tensor]], Result]
 _MOST_GRAPHS = 256
 # By default, each graph of machine code beyond the first few waits until it has been missed often.
 _GRAPHS_AT_ONCE, _MISSES = 8, 128
+# Machine code has each step of a recurrent layer apart. Beyond these, torch's own layer is as quick
+# or quicker, and compiling takes many seconds.
+_WIDEST_RECURRENT, _LONGEST_SEQUENCE = 128, 64
 
 
 class Graphs:
@@ -122,7 +125,7 @@ class Graphs:
         updater = self._updater
         if self._has_new_parts():
             self._start_over()
-        if not (self._required or self._graphs or updater.is_still_pure()):
+        if not (self._required or self._graphs or self._suits_by_default()):
             updater.graph = None
             return self._eagerly(batch, numbers)
         if not updater.task.key:
@@ -177,6 +180,15 @@ class Graphs:
     def _eagerly(self, batch: dict[str, Any], numbers: dict[str, float]) -> Result:
         updater = self._updater
         return updater.update(updater.tensors, updater.weights.parts, batch, numbers)
+
+    def _suits_by_default(self) -> bool:
+        updater = self._updater
+        modules = () if self._on_cuda else updater.weights.network.modules()
+        if widths := [each.hidden_size for each in modules if isinstance(each, torch.nn.RNNBase)]:
+            length = getattr(updater.algorithm.data(), "sequence_length", None) or 1
+            if max(widths) > _WIDEST_RECURRENT or length > _LONGEST_SEQUENCE:
+                return False
+        return updater.is_still_pure()
 
     def _is_worth_a_graph(self, variant: Any) -> bool:
         if self._required or self._on_cuda or len(self._graphs) < _GRAPHS_AT_ONCE:

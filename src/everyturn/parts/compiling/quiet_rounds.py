@@ -37,7 +37,7 @@ class QuietRounds:
         self.collector, self._learner = collector, learner
         self.steps = self.agent_steps = 0
         self._columns = np.zeros((0, 4), np.int64)  # source, target, bytes, bytes of each float
-        self._aimed_at: tuple[Any, Any] = None, None
+        self._aimed_at: tuple[Any, Any, int] = None, None, 0  # rows, the ring's rows, and extras
         # An algorithm's own loop may do more to the network than to update it.
         self._checking = type(learner.algorithm).learn is not Algorithm.learn
 
@@ -73,7 +73,8 @@ class QuietRounds:
 
     def _aim(self, log: Log, ring: Log) -> bool:
         """Note where the columns lie. Returns False if one cannot be copied as bytes."""
-        if self._aimed_at[0] is log.rows and self._aimed_at[1] is ring.rows:
+        rows, ring_rows, extras = self._aimed_at
+        if rows is log.rows and ring_rows is ring.rows and extras == len(log.extras):
             return True
         mine, theirs = (
             [*x.obs, *x.actions, *(x.extras[name] for name in log.extras)] for x in (log, ring)
@@ -85,7 +86,8 @@ class QuietRounds:
                 return False
             each_float = source.itemsize * (place < len(log.obs) and source.dtype.char in "fd")
             moves.append((address_of(source), address_of(target), source[0].nbytes, each_float))
-        self._aimed_at, self._columns = (log.rows, ring.rows), np.array(moves, np.int64)
+        self._aimed_at = log.rows, ring.rows, len(log.extras)
+        self._columns = np.array(moves, np.int64)
         return True
 
     def _store(self, log: Log, ring: Ring, codes: Array) -> int:
