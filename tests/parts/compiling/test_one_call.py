@@ -313,13 +313,13 @@ def test_noise_has_its_distribution_and_differs_for_each_decision_and_number():
 class Meddling(et.DQN):
     def learn(self, net, batches, step):
         super().learn(net, batches, step)
-        net.actor.bias1.data = net.actor.bias1.flip(0) + torch.tensor([0.3, 0, -0.3])
+        net.actor.bias1.data = torch.tensor([-9.0, 0, 0]) * (1 if net.actor.bias1[0] > 0 else -1)
 
 
 @pytest.mark.parametrize(
     ("env", "algorithm", "num_envs"),
     [
-        ("CartPole-v1", small(Meddling, epsilon=0.0, cut_traces=False), 1),
+        ("CartPole-v1", small(Meddling, epsilon=0.0, train_every=1), 1),
         ("everyturn:cartpole", small(et.DQN, lr_decay=True, train_every=4), 1),
         ("everyturn:connect_four", small(et.DQN, train_every=3, discount_by="env_step"), 2),
         ("CartPole-v1", small(et.DQN, buffer_size=30, n_step=1), 1),

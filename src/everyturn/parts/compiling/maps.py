@@ -63,9 +63,10 @@ def _seen_in(batch: Batch) -> tuple[list[Tensor], Any, Tensor | None]:
     That is the table of global states, which would take much memory with a row for each agent.
     """
     seen = {name: batch[name] for name in ("inputs", MASK) if name in batch}
-    state, index = dict.get(batch, GLOBAL_STATE), None
+    state: Any = dict.get(batch, GLOBAL_STATE)
+    index: Any = None
     if isinstance(state, SharedRows):
-        state, index = state.table, state.index
+        index, state = state.index, state.table
     columns: Any = seen, {} if state is None else {GLOBAL_STATE: state}
     leaves: list[Any]
     leaves, nesting = optree.tree_flatten(columns)

@@ -127,8 +127,8 @@ class KeptInTorch(TorchFunctionMode):
 
 
 def _lists_tensors(args: Any, kwargs: Any) -> bool:
-    lists = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, list | tuple)]
-    return any(isinstance(each, Tensor) for each in optree.tree_leaves(lists))  # type: ignore[arg-type]
+    lists: Any = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
+    return any(isinstance(each, Tensor) for each in optree.tree_leaves(lists))
 
 
 def _rests_on_values(through: Any) -> TypeError:
