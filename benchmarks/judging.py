@@ -96,6 +96,10 @@ def coverage():
         "100 exponential returns": (of_episodes(lambda rng: rng.exponential(size=100)), 1),
         "100 log-normal returns": (of_episodes(lambda rng: rng.lognormal(size=100)), np.exp(0.5)),
     }
+    cases["100 returns, 5% of which are far lower"] = (
+        of_episodes(lambda rng: rng.normal(size=100) - 20 * (rng.random(100) < 0.05)),
+        -1,
+    )
     for rate in (0.5, 0.9, 0.98, 0.998):
         wins = of_episodes(lambda rng, rate=rate: rng.random(100) < rate, intervals.RATE)
         cases[f"100 episodes that succeed at {rate}"] = wins, rate

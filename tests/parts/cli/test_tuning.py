@@ -3,7 +3,9 @@
 import tomllib
 from pathlib import Path
 
+import optuna
 import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import everyturn as et
 from everyturn.parts.cli.tuning import SPACES, Tuning
@@ -39,6 +41,16 @@ def test_a_winner_that_fails_on_fresh_seeds_leaves_the_defaults(cli, monkeypatch
     assert tomllib.loads(Path("tuning/best.toml").read_text())["lr"] == 0.05
 
 
+def test_a_study_file_cannot_name_code_to_import(cli):
+    cli(*LINE, "--trials", 1)
+    storage = JournalStorage(JournalFileBackend("tuning/study.log"))
+    planted = {"changes": {"model": "planted:Net"}, "self_play": False, "opponent": "planted:rule"}
+    study = optuna.load_study(study_name="tune", storage=storage)
+    study.add_trial(optuna.trial.create_trial(value=99, user_attrs=planted))
+    assert "number 1" in cli(*LINE, "--trials", 1)
+    assert "planted" not in Path("tuning/best.toml").read_text()
+
+
 def test_the_budget_ends_a_search_after_its_first_trial(cli):
     assert "The best of 1 trials" in cli(*LINE, "--minutes", 1e-6)
 
@@ -46,8 +58,12 @@ def test_the_budget_ends_a_search_after_its_first_trial(cli):
 def test_mistakes_leave_no_study_behind(cli):
     assert "Did you mean 'lr'" in cli(*LINE, "--try", "lrr=[1]", fails=True)
     assert "takes a list" in cli(*LINE, "--try", "clip=0.1", fails=True)
+    assert "cannot vary steps" in cli(*LINE, "--try", "steps=[1, 2]", fails=True)
+    assert "not a saved run" in cli(*LINE, "--opponent", "nowhere", fails=True)
     assert not Path("tuning").exists()
     Path("notes.txt").touch()
+    assert "other files" in cli(*LINE, "--out", ".", fails=True)
+    Path("study.log").write_text("my notes\n")
     assert "other files" in cli(*LINE, "--out", ".", fails=True)
 
 

@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import everyturn as et
 from everyturn.core.models.policy import Policy
-from everyturn.parts.evaluation.intervals import t_interval
+from everyturn.parts.evaluation.intervals import skewed_interval, t_interval
 from tests.toys import QUICK, Toy, loaded
 
 
@@ -121,9 +121,9 @@ def test_the_interval_has_the_tabulated_values_of_students_t(count, t):
     assert t_interval([count] + [0] * (count - 1)) == pytest.approx([1 - t, 1 + t], abs=1e-4)
 
 
-def test_a_report_has_that_interval():
+def test_a_report_has_that_interval_widened_for_skew():
     report = et.Trainer(Starts, et.PPO(**QUICK)).evaluate(3)
-    assert report["return_interval"] == t_interval(report["episode_returns"])
+    assert report["return_interval"] == skewed_interval(np.array(report["episode_returns"]))
 
 
 class Global(Toy):

@@ -10,6 +10,7 @@ from everyturn.parts.evaluation.intervals import (
     interquartile_mean,
     mean_interval,
     seeds_interval,
+    skewed_interval,
     t_interval,
     wilson,
 )
@@ -24,8 +25,23 @@ def test_a_rate_keeps_its_coverage_near_0_and_1(count):
     assert low == pytest.approx(1 - high[::-1])
 
 
-def test_equal_outcomes_give_no_interval_of_zero_width():
-    assert mean_interval([500.0] * 30) is None
+def test_skew_moves_only_the_end_on_the_side_of_the_long_tail():
+    # The mean is 3, the variance (9 + 4 + 4 + 49) / 3, and the mean cube (343 - 27 - 8 - 8) / 4.
+    values = np.array([0.0, 1, 1, 10])
+    deviation, t = (66 / 3) ** 0.5, 3.1824
+    shift = 75 / deviation**3 * (2 * t**2 + 1) / (6 * 2)
+    expected = [3 - t * deviation / 2, 3 + (t + shift) * deviation / 2]
+    assert skewed_interval(values) == pytest.approx(expected, abs=1e-3)
+    assert skewed_interval(-values) == pytest.approx([-x for x in expected[::-1]], abs=1e-3)
+
+
+def test_rounding_makes_no_difference():
+    seeds, rule = np.full((3, 10), 0.1), np.full((1, 10), 0.1)
+    assert seeds.mean(0)[0] != 0.1 and difference_interval(seeds, rule) == [0, 0]
+
+
+def test_equal_outcomes_allow_for_others_that_are_known():
+    assert mean_interval([500.0] * 30) == [500, 500]
     # Wilson's bound for 4 wins of 4 is 4 / (4 + 1.96 ** 2) = 0.510, and a loss is -1.
     assert mean_interval([1] * 4, (-1, 1)) == pytest.approx([2 * 0.5101 - 1, 1], abs=1e-3)
     assert mean_interval([0] * 50, (-1, 1)) == t_interval([0] * 50 + [-1, 1])

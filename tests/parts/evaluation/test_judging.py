@@ -67,8 +67,73 @@ def test_a_rule_reads_info_and_the_mask_and_keeps_state_for_one_episode():
     report = et.evaluate(Shop, counting, 9, env_args={"luck": 0})
     assert report["episode_returns"] == report["episode_info"]["sold"] == [1] * 9
     assert report["info_intervals"]["busy"] == wilson(0, 9)
-    with pytest.raises(et.UsageError, match="keeps no infos"):
-        et.Trainer(Kuhn, {"player_0": et.PPO(), "player_1": counting})
+
+
+class Told(Numbers):
+    """Each agent's first info has its seat, and its last one the number that it named."""
+
+    def __init__(self):
+        super().__init__(lambda own, others, seat: own - others[0])
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"a": {"seat": 1}, "b": {"seat": 2}}
+
+    def step(self, actions):
+        infos = {
+            agent: {"named": x} | ({"two": True} if x == 2 else {}) for agent, x in actions.items()
+        }
+        return *super().step(actions)[:4], infos
+
+
+def seat_number(agent, obs, info):
+    return info["seat"]
+
+
+def test_a_rule_that_reads_info_is_a_frozen_policy_and_gets_a_reply(tmp_path):
+    dqn = et.DQN(hidden=(4,), batch_size=4)
+    with et.Trainer(Told, {"a": dqn, "b": seat_number}, num_envs=1, out=tmp_path) as trainer:
+        trainer.train(8)
+        report = trainer.evaluate(2)
+    assert report["return"] == report["info"]["named"] - 2
+    found = et.best_response(Told, seat_number, 8, episodes=2, reply=et.PPO(**QUICK))
+    assert found["comparison"]["player"]["reports"][0]["returns"] == {"a": -1, "b": 1}
+
+
+def test_numbers_and_wins_are_the_players_own_and_not_its_opponents():
+    hooks = [lambda episode: {"sum": sum(x["named"] for x in episode.infos.values())}]
+    report = et.evaluate(Told, keen, 4, says(2), hooks=hooks)
+    assert report["info"] == {"named": 1, "sum": 3, "two": 1}
+    with pytest.raises(et.UsageError, match="without 'two' in the player's own info"):
+        et.evaluate(Told, keen, 2, says(2), win="two")
+
+
+def test_runs_that_keep_different_frozen_policies_are_not_compared_in_silence():
+    def notes(*rivals):
+        runs = [et.Trainer(Told, {"a": et.PPO(**QUICK), "b": x}, num_envs=1) for x in rivals]
+        return " ".join(et.compare(Told, runs, 1).notes)
+
+    assert "frozen policies" in notes(idle, keen) and not notes(idle, idle)
+
+
+def test_a_rules_state_is_new_where_episodes_are_played_in_waves():
+    def counting(agent, obs, state):
+        state["days"] = state.get("days", 0) + 1
+        assert state["days"] <= 5
+        return 0
+
+    def env():
+        return VectorWrapper(SyncVectorEnv([partial(gymnasium.make, "MountainCar-v0", 5)]))
+
+    assert et.evaluate(env, counting, 3)["episode_length"] == 5
+
+
+def test_equal_returns_give_an_interval_of_no_width_and_say_so():
+    tenth = partial(Numbers, lambda own, others, seat: 0.1, "a")
+    report = et.Trainer(tenth, et.PPO(**QUICK), num_envs=1).evaluate(3)
+    assert report["return_interval"] == [report["return"]] * 2 and "no width" in report["notes"][0]
+    table = et.compare(tenth, {"rule": idle, "seeds": [keen] * 3}, 7)
+    assert table["seeds"]["return_interval"] == [table["seeds"]["return"]] * 2
+    assert table["seeds"]["verdict"] == "not shown" and "seeds had the same return" in str(table)
 
 
 def test_a_parameter_with_a_value_of_its_own_keeps_it():
@@ -241,6 +306,11 @@ def test_folders_of_seeds_on_the_command_line(cli):
     assert runs["seeds"] == 2 and "| two | 2 |" in Path("table.md").read_text()
     assert "seeds" in cli("eval", "two", "--env", env, "--episodes", 2)
     assert "two has 2 seeds" in cli("inspect", "two")
+    assert "The runs of" not in cli(*line)
+    et.Trainer(env, et.PPO(lr=0.1, **QUICK), num_envs=1, seed=2, env_args={"luck": 0}).save(
+        "two/seed-2"
+    )
+    assert "differ in more settings" in (out := cli(*line)) and "for 0 to " in out
     with pytest.raises(et.UsageError, match="No run was trained with your own model"):
         et.evaluate(Shop, "two", 1, model=Shop)
     assert "another task" in et.evaluate(Shop, "two/seed-0", 1)["notes"][0]
@@ -293,3 +363,9 @@ def test_probabilities_take_a_batch():
         policy.probabilities(x, info={"action_mask": y}) for x, y in zip(obs, masks, strict=True)
     ]
     np.testing.assert_allclose(policy.probabilities(obs, info={"action_mask": masks}), apart, 1e-5)
+
+
+def test_a_failure_while_showing_the_strength_does_not_stop_training(monkeypatch):
+    trainer = et.Trainer(Kuhn, et.PPO(**QUICK), num_envs=2)
+    monkeypatch.setattr(Kuhn, "__init__", lambda self: 1 // 0)  # as if it had only one port
+    assert trainer.train(64, progress=True)["env_steps"] == 64

@@ -11,7 +11,8 @@ import pytest
 
 import everyturn as et
 from everyturn.parts.evaluation.intervals import t_interval
-from everyturn.parts.reporting.curves import band
+from everyturn.parts.reporting.curves import band, grouped
+from everyturn.parts.reporting.page import Page
 from tests.parts.evaluation.test_rankings import Numbers
 from tests.toys import QUICK
 
@@ -47,6 +48,31 @@ def test_the_page_has_the_episode_that_was_scored(cli):
     odds = trainer.policy().probabilities(obs[0])
     assert [x for _, x in first["probabilities"]] == pytest.approx(odds, abs=1e-4)
     assert "belongs to the run" in cli("report", "run", "--out", "run/metrics.jsonl", fails=True)
+    cli("report", "run", "--episodes", 1, "--no-frames")  # an earlier report is replaced
+    Path("report.html").write_text("<p>My own</p>")
+    assert "is no report" in cli("report", "run", fails=True)
+
+
+def test_a_longer_run_is_no_further_seed_and_all_that_differs_is_shown(tmp_path):
+    def run(name, steps=8, **settings):
+        settings |= {"num_envs": 1, "out": tmp_path / name, "eval_every": 100, "eval_episodes": 1}
+        with et.Trainer(
+            Numbers,
+            et.PPO(**QUICK),
+            env_args={"pay": Hostile.args[0]} | settings.pop("more", {}),
+            **settings,
+        ) as trainer:
+            trainer.train(steps)
+        return tmp_path / name
+
+    short, long = run("short", eval_opponent="random"), run("long", 24, eval_opponent="random")
+    other = run("other", more={"agents": "xy"}, eval_opponent=str(short))
+    data = Page(groups := grouped([short, long, other]), "evaluation/win_rate")._data
+    assert list(groups.values()) == [[short], [long], [other]]
+    rows = {name: cells for name, *cells in data["settings"]}
+    assert (rows["steps"], rows["env_args.agents"]) == (["8", "24", "8"], ["", "", "xy"])
+    labels = [label for _, label, _ in data["curves"][0][1]]
+    assert labels[1:] == [f"{long}, against random", f"{other}, against {short}"]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="It needs Chromium on the PATH.")

@@ -26,7 +26,13 @@ from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
 from everyturn.core.policies.config_io import storable
 from everyturn.core.policies.matches import Matches
-from everyturn.core.policies.players import PolicyFinder, SetPlayer, learns_to_mix, player_of
+from everyturn.core.policies.players import (
+    PolicyFinder,
+    SetPlayer,
+    frozen_reads_info,
+    learns_to_mix,
+    player_of,
+)
 from everyturn.core.policies.policy_set import PolicySet, by_policy, settings_for
 from everyturn.core.policies.recipe import Recipe, UserObjects
 from everyturn.core.policies.records import game_in, spaces_in, trial_input_in
@@ -109,7 +115,8 @@ class PolicyBuilder:
 
     @property
     def reads_infos(self) -> bool:
-        return any(info_columns(each.columns) for each in self.data.values())
+        columns = any(info_columns(each.columns) for each in self.data.values())
+        return columns or frozen_reads_info(self.policy_set)
 
     @property
     def reads_episodes(self) -> bool:

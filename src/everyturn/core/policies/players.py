@@ -17,7 +17,7 @@ from everyturn.core.policies.policy_set import PolicySet, load_policy_set
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.errors import UsageError
 
-TRAINED = "trained"
+TRAINED, FROZEN = "trained", "frozen"
 PolicyFinder: TypeAlias = Callable[[Agent, AgentSpaces], Policy]
 
 
@@ -74,6 +74,7 @@ class SetPlayer(Player):
             style = style._replace(simulations=seams.require_searching(games, style.simulations))
         self.policy_set, self.style, self.teams = policy_set, style, policy_set.teams
         self.policy_for: PolicyFinder = style.scratch or policy_set.trained_for
+        self.reads_info = frozen_reads_info(policy_set)
 
     def mapping(self, name: str) -> PolicyMapping:
         variants: dict[tuple[Policy, str], Actor] = {}
@@ -97,7 +98,7 @@ class SetPlayer(Player):
         @functools.cache
         def made() -> PolicyMapping:
             frozen = self.policy_set.frozen_player(name)
-            return player_of(frozen, Style(self.style.explore)).mapping("frozen")
+            return player_of(frozen, Style(self.style.explore)).mapping(FROZEN)
 
         return lambda agent, spaces: made()(agent, spaces)
 
@@ -120,10 +121,8 @@ def player_of(source: Any, style: Style = AS_SERVED) -> Player:
     if isinstance(source, HasPolicies):
         return source._player(style)
     if callable(source) and not isinstance(source, type):
-        source = RulePlayer(source)
+        return RulePlayer(source)
     if isinstance(source, Player):
-        if source.reads_info:
-            raise UsageError("Training keeps no infos for a rule. Let it read the observation.")
         return source
     raise UsageError(
         f'{source!r:.80} cannot play. A frozen policy or an opponent is "random", a run '
@@ -131,6 +130,13 @@ def player_of(source: Any, style: Style = AS_SERVED) -> Player:
         + " For a table of actions, give a function that looks them up. For an algorithm, give "
         "an object such as et.PPO(lr=3e-4)." * isinstance(source, Mapping)
     )
+
+
+def frozen_reads_info(policy_set: PolicySet) -> bool:
+    own = (
+        each for each in policy_set.frozen.values() if callable(each) or isinstance(each, Player)
+    )
+    return any(player_of(each).reads_info for each in own)
 
 
 def seated(

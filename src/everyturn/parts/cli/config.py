@@ -142,7 +142,7 @@ def imported(key: str, value: Any) -> Any:
 
 def player_named(text: str) -> Any:
     """A rule that is named as MODULE:NAME is imported. Any other player stays text."""
-    rule = re.fullmatch(r"(?!mcts:)[\w.]+:[\w.]+", text) and not Path(text).exists()
+    rule = re.fullmatch(r"(?!mcts:)[\w.]+:[\w.]+", text) and not os.path.lexists(text)
     return imported("a player", text) if rule else text
 
 

@@ -32,12 +32,7 @@ def report_text(report: Mapping[str, Any]) -> str:
         seat = None if teams else seats.get(agent)
         wins = f"wins {seat['win_rate']:.3g}" if seat else ""
         rows.append([f"return as {label}", number(returns[agent]), wins])
-    notes = list(report.get("notes", ()))
-    if report["episodes"] > 1 and not report["return_interval"]:
-        notes.append(
-            "Every episode had the same return, so nothing bounds what a rare one may have."
-        )
-    return "\n".join([table(rows), *notes])
+    return "\n".join([table(rows), *report.get("notes", ())])
 
 
 def tournament_text(result: Mapping[str, Any]) -> str:

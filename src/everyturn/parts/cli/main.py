@@ -389,11 +389,10 @@ def report(
     code: CodeAndTeams = None,
 ) -> None:
     """Write one HTML page with curves, scores, payoffs, settings and an episode to step through."""
-    from everyturn.core.storage.ownership import require_free
     from everyturn.parts.reporting.curves import grouped
-    from everyturn.parts.reporting.page import Page
+    from everyturn.parts.reporting.page import Page, require_page
 
-    require_free(out)
+    require_page(out)
     page, players = Page(groups := grouped(folders), metric), players_named(baseline or [])
     for name in players.keys() & groups.keys():
         raise UsageError(f"The baseline {name} is among the runs. Name it, as in NAME={name}.")
@@ -417,7 +416,7 @@ def tune(
     trials: Annotated[int | None, Option(help="Stop searching after this many in all.")] = None,
     seeds: Annotated[int, Option(help="Fresh seeds that confirm the winner.")] = 3,
     episodes: Episodes = 100,
-    opponent: Annotated[str | None, Option(help="random, mcts:N or a run.")] = None,
+    opponent: Opponent = None,
     choices: Annotated[
         list[str] | None, Option("--try", metavar="KEY=[A,B]", help="Values to try. Repeatable.")
     ] = None,

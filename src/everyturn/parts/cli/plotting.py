@@ -10,7 +10,7 @@ from everyturn.core.storage.files import replacing
 from everyturn.core.storage.ownership import require_free
 from everyturn.errors import UsageError, require
 from everyturn.parts.evaluation.text import printable
-from everyturn.parts.reporting.curves import chosen_metric, curves_of, grouped
+from everyturn.parts.reporting.curves import chosen_metric, curves_of, grouped, legend, opponents_of
 
 
 def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
@@ -20,8 +20,9 @@ def draw(folders: Sequence[Path], out: Path, metric: str | None) -> Any:
     groups = grouped(folders)
     runs = {run: curves_of(run) for members in groups.values() for run in members}
     metric = chosen_metric(runs, metric)
+    names = legend({name: opponents_of(members[0]) for name, members in groups.items()}, metric)
     axes, lines, labels = figure.subplots(), [], []
-    for name, members in groups.items():
+    for name, members in zip(names.values(), groups.values(), strict=True):
         curves = [runs[run][metric] for run in members]
         steps = np.unique(np.concatenate([curve[0] for curve in curves]))
         values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in curves])

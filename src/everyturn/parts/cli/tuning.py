@@ -15,11 +15,17 @@ from everyturn.core.storage.checkpoints import INDEX
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.trainer import Trainer
 from everyturn.errors import UsageError, require, whole_number
-from everyturn.parts.cli.config import findable, imported, trainer_arguments, with_imports
+from everyturn.parts.cli.config import (
+    findable,
+    imported,
+    player_named,
+    trainer_arguments,
+    with_imports,
+)
 from everyturn.parts.cli.display import say
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.comparing import compared
-from everyturn.parts.evaluation.comparison import write_text
+from everyturn.parts.evaluation.comparison import empty_or_marked, write_text
 from everyturn.parts.evaluation.entrants import code_needed
 from everyturn.parts.evaluation.progress import plays_itself
 from everyturn.parts.evaluation.text import number
@@ -79,6 +85,8 @@ class Tuning:
             raise UsageError("Name an environment, as in: everyturn tune CartPole-v1")
         for key in config.keys() & {"seed", "out", "overwrite"}:
             raise UsageError(f"tune sets {key} for each run, so leave it out of the settings.")
+        for key in tried.keys() & {"seed", "out", "overwrite", "env", "env_args", "steps"}:
+            raise UsageError(f"--try cannot vary {key}, which is no setting of how a run learns.")
         kind = class_of(imported("algorithm", config.get("algo", "ppo")))
         space = next(SPACES[x.__name__] for x in kind.__mro__ if x.__name__ in SPACES)
         self._space = {key: each for key, each in space.items() if key not in held} | dict(tried)
@@ -110,28 +118,34 @@ class Tuning:
         algorithm, settings = trainer_arguments(self._settings(changes))
         return Trainer(findable(self._config["env"]), algorithm, **settings | own)
 
+    def _changes(self, trial: Any) -> dict[str, Any]:
+        """The study's file holds only numbers, since a setting could name code to import."""
+        drawn = ((key, self._space[key], each) for key, each in trial.params.items())
+        return {key: float(f"{x:.3g}") if type(y) is tuple else y[x] for key, y, x in drawn}
+
+    def _rival(self, self_play: bool = False) -> Any:
+        return player_named(self._opponent) if self._opponent else "random" if self_play else None
+
     def _trial(self, trial: Any, plain: bool, deadline: float) -> float | None:
         """Its score, or None if the time ran out. The `plain` one always runs whole."""
-        changes = {}
         for key, values in () if plain else self._space.items():
             if isinstance(values, tuple):
-                changes[key] = float(f"{trial.suggest_float(key, *values, log=True):.3g}")
+                trial.suggest_float(key, *values, log=True)
             else:
-                changes[key] = values[trial.suggest_categorical(key, range(len(values)))]
-        trial.set_user_attr("changes", changes)
+                trial.suggest_categorical(key, range(len(values)))
         steps, deadline = self._config["steps"], math.inf if plain else deadline
-        with self._trainer(changes, seed=_FIRST_SEED + trial.number) as trainer:
+        with self._trainer(self._changes(trial), seed=_FIRST_SEED + trial.number) as trainer:
             row = trainer.train(steps, lambda *_: time.time() > deadline)
             if row["env_steps"] < steps and time.time() > deadline:
                 return None
-            opponent = self._opponent or ("random" if plays_itself(trainer) else None)
-            trial.set_user_attr("opponent", opponent)
+            trial.set_user_attr("self_play", self_play := plays_itself(trainer))
+            opponent = self._rival(self_play)
             return float(trainer.evaluate(self._episodes, opponent, seed=_FIRST_SEED)["return"])
 
     def _search(self, job: int, end: float, spare: float, confirming: int, most: float) -> None:
         """Leave time before `end` for `confirming` runs in a row, but at most `spare` seconds."""
         study = self._study()
-        plain = job == 0 and all(each.user_attrs["changes"] for each in _finished(study))
+        plain = job == 0 and all(each.params for each in _finished(study))
         while plain or len(study.trials) < most:
             seconds = [each.duration.total_seconds() for each in _finished(study)]
             deadline = end - min(spare, confirming * fmean(seconds or [0]))
@@ -149,7 +163,7 @@ class Tuning:
             plain = False
             study.tell(trial, score, _state("FAIL" if score is None else "COMPLETE"))
             if score is not None:
-                changes = trial.user_attrs["changes"].items()
+                changes = self._changes(trial).items()
                 listed = " ".join(f"{key}={json_text(each)}" for key, each in changes)
                 say(f"Trial {trial.number}: return {number(score)}  {listed or 'the defaults'}")
 
@@ -165,22 +179,27 @@ class Tuning:
         if not 0 < minutes < math.inf or jobs > 256 or seeds > _FIRST_SEED:
             raise UsageError("tune takes minutes above 0, up to 256 jobs, and up to 1,000 seeds.")
         out, end = self._out, time.time() + 60 * minutes
-        if out.exists() and any(out.iterdir()) and not (out / _JOURNAL).exists():
+        others = out.exists() and any(out.iterdir()) and not (out / _JOURNAL).exists()
+        if others or not empty_or_marked(out / _JOURNAL, b'"op_code"'):
             raise UsageError(f"{out} holds other files than a study. Give --out another folder.")
-        self._trainer({}).close()  # so that a refused setting leaves no study behind
+        with self._trainer({}) as trainer:  # so that a mistake leaves no study behind
+            if self._opponent:
+                trainer.evaluate(1, self._rival())
         out.mkdir(parents=True, exist_ok=True)
         study = self._study()
         task = json_text(
             [sorted(self._config.items()), self._space, self._episodes, self._opponent]
         )
-        if study.user_attrs.get("task", task) != task and _finished(study):
+        if study.user_attrs.get("task", task) != task and any(
+            each.params or each.value is not None for each in study.trials
+        ):
             raise UsageError(f"{out} holds a study of other settings. Give --out another folder.")
         study.set_user_attr("task", task)
         most = math.inf if trials is None else whole_number("trials", trials, 1)
         limits = end, 30 * minutes, math.ceil(2 * seeds / jobs), most
         _each(self._search, [(job, *limits) for job in range(jobs)], jobs)
         best = max(done := _finished(study), key=lambda each: each.value)
-        changes = best.user_attrs["changes"]
+        changes = self._changes(best)
         say(f"The best of {len(done)} trials is number {best.number}.")
         if not changes:
             say("It has the defaults, so there is nothing to confirm.")
@@ -192,7 +211,8 @@ class Tuning:
 
     def _holds_up(self, best: Any, seeds: int, jobs: int) -> bool:
         """Whether its mean on fresh seeds is at least that of the defaults."""
-        out, changes, opponent = self._out, best.user_attrs["changes"], best.user_attrs["opponent"]
+        out, changes = self._out, self._changes(best)
+        opponent = self._rival(best.user_attrs["self_play"])
         say(f"Confirming it on {seeds} fresh seeds.")
         sides = {"defaults": {}, f"trial-{best.number}": changes}
         runs = {name: [out / name / f"seed-{k}" for k in range(seeds)] for name in sides}

@@ -1,7 +1,7 @@
 """What players are judged under: one environment, one set of teams, and the same episodes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from everyturn.core.envs.ids import Factory, factory_of
@@ -15,7 +15,14 @@ from everyturn.core.storage.checkpoints import read_checkpoint
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.env_facts import facts_of
 from everyturn.errors import UsageError, suggest
-from everyturn.parts.evaluation.entrants import CODE, Entrant, code_needed, entrant_of, seeds_of
+from everyturn.parts.evaluation.entrants import (
+    CODE,
+    Entrant,
+    code_needed,
+    entrant_of,
+    seeds_of,
+    training_of,
+)
 from everyturn.parts.evaluation.seating import Seating
 
 OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", *CODE)
@@ -46,7 +53,7 @@ class Arena:
             for name, each in players.items()
         }
         everyone = [each for seeds in self.players.values() for each in seeds]
-        if style.simulations is not None and not any(each.has_policies for each in everyone):
+        if style.simulations is not None and not any(each.sets for each in everyone):
             raise UsageError('simulations= is for a run of AlphaZero. Plain search is "mcts:N".')
         self.opponent = (
             None if opponent is None else entrant_of(opponent, Style(style.explore), code)
@@ -63,7 +70,7 @@ class Arena:
         for key in code.keys() - {key for run in runs for key in code_needed(run)}:
             raise UsageError(f"No run was trained with your own {key}, so leave out {key}=.")
         self.factory = _common_env(env, args, named_by, inherit)
-        self.notes = _other_training(folders, self.factory)
+        self.notes = [*_other_training(folders, self.factory), *_unlike_seeds(self.players)]
 
     def seating(self, name: str) -> Seating:
         """That of an entry's first seed."""
@@ -112,6 +119,18 @@ def _other_training(folders: Sequence[Any], factory: Factory) -> list[str]:
         if env is not None and not (same and _described("", args) == played):
             notes.append(f"{folder} was trained on another task: {_described(env, args)}.")
     return notes
+
+
+def _unlike_seeds(players: Mapping[str, Sequence[Entrant]]) -> Iterator[str]:
+    """A note for each entry whose runs are not repeats of one experiment."""
+    for name, seeds in players.items():
+        if len(folders := [each.folders[0] for each in seeds if each.folders]) < 2:
+            continue
+        runs = [training_of(each) for each in folders]
+        if len({json_text(each.settings) for each in runs}) > 1:
+            yield f"The runs of {name} differ in more settings than their seed."
+        if (least := min(x.steps for x in runs)) < 0.9 * (most := max(x.steps for x in runs)):
+            yield f"The runs of {name} were trained for {least:,} to {most:,} steps."
 
 
 def _common_teams(entrants: Mapping[str, Entrant], options: Mapping[str, Any]) -> Teams:

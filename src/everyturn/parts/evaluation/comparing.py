@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.envs.ids import EnvSource
+from everyturn.core.policies.players import FROZEN
 from everyturn.core.spaces.layout import Array
+from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.generators import generators_restored
 from everyturn.errors import UsageError
 from everyturn.parts.evaluation.arena import Arena
@@ -15,13 +17,16 @@ from everyturn.parts.evaluation.entrants import label_of, named
 from everyturn.parts.evaluation.intervals import (
     RATE,
     difference_interval,
+    differences_of,
     interquartile_mean,
     mean_interval,
+    mean_of,
     possible_for,
     seeds_interval,
+    t_interval,
 )
 from everyturn.parts.evaluation.matches import Match
-from everyturn.parts.evaluation.reports import ONE_SEED, RATES, judged, possible_returns
+from everyturn.parts.evaluation.reports import ONE_SEED, RATES, judged, possible_returns, sameness
 from everyturn.parts.evaluation.seating import Seating
 
 SELF_PLAY = (
@@ -31,6 +36,10 @@ SELF_PLAY = (
 _UNSEEDED = (
     "The players did not get the same starts, so the environment seems to ignore its seed. The "
     "intervals hold, but are wider than they need be, and another call gives other figures."
+)
+_OTHER_COMPANY = (
+    "Each run played with the frozen policies that it was trained with, and those differ. So a "
+    "difference may be theirs. Give an opponent, or give each player as a dict by seat."
 )
 
 
@@ -117,7 +126,17 @@ def compared(
         table.notes.append(_UNSEEDED)
     if not arena.opponent and _cancel_out(matches):
         table.notes.append(SELF_PLAY)
+    if len(matches) > 1 and len(set(map(_frozen_in, matches))) > 1:
+        table.notes.append(_OTHER_COMPANY)
+    table.notes += [note for name, row in table.items() for note in sameness(name, row)]
     return table
+
+
+def _frozen_in(match: Match) -> int:
+    """A checksum of the frozen players that came with the player, and took part."""
+    if not any(FROZEN in each.actors.values() for each in match.outcomes):
+        return 0
+    return hash(json_text([[*x.record()["frozen"].values()] for x in match.seating.player.sets]))
 
 
 def _seats(match: Match) -> list[Any]:
@@ -167,29 +186,28 @@ def _row(
     measures = {}
     for key, each in values.items():
         given = ~np.isnan(each)
-        by_seed = [float(x[y].mean()) for x, y in zip(each, given, strict=True) if y.any()]
+        by_seed = [mean_of(x[y]) for x, y in zip(each, given, strict=True) if y.any()]
         possible = returns if key == "return" else possible_for(each[given])
         if given.all():
             bounds = seeds_interval(each, possible)
+        elif len(set(by_seed)) > 1:
+            bounds = t_interval(by_seed)
         else:
             bounds = mean_interval(each[given] if len(each) == 1 else by_seed, possible)
         if bounds and possible == RATE:
             bounds = np.clip(bounds, *RATE).tolist()
         paired = key in first and given.all() and not np.isnan(first[key]).any()
         measures[key] = {
-            "mean": float(np.mean(by_seed)),
+            "mean": mean_of(by_seed),
             "interval": bounds,
             "by_seed": by_seed,
-            "difference": float(each.mean() - first[key].mean()) if paired else None,
+            "difference": float(differences_of(each, first[key]).mean()) if paired else None,
             "difference_interval": difference_interval(each, first[key]) if paired else None,
         }
     if "exploitability" in reports[0]:
         exact = [each["exploitability"] for each in reports]
-        figures = {
-            "mean": float(np.mean(exact)),
-            "interval": mean_interval(exact),
-            "by_seed": exact,
-        }
+        bounds = t_interval(exact) if len(exact) > 1 else None
+        figures = {"mean": float(np.mean(exact)), "interval": bounds, "by_seed": exact}
         measures["exploitability"] = dict.fromkeys(measures["return"]) | figures
     row: dict[str, Any] = {"seeds": len(reports), "episodes": reports[0]["episodes"]}
     for key in (key for key in measures if not key.startswith("info/")):

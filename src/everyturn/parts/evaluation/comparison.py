@@ -55,9 +55,6 @@ class Comparison(dict[str, dict[str, Any]]):
                     abs(row["difference"]), sorted(map(abs, row["difference_interval"]))
                 )
                 found.append(f"{name} is {row['verdict']} than {first}, by a return of {gap}.")
-        for name, row in self.items():
-            if not row["return_interval"] and row["episodes"] > 1:
-                found.append(f"{name} had the same return in every episode, so it has no interval.")
         return [*found, *self.notes]
 
     def __str__(self) -> str:
@@ -109,6 +106,14 @@ def require_table(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise UsageError(f"A table's file ends in .md, .csv or .json, unlike {path}.")
     require_free(path)
+
+
+def empty_or_marked(path: Path, mark: bytes) -> bool:
+    """Whether writing to `path` loses nothing of the user's: ours have `mark` near their start."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        return not (head := file.read(1000)) or mark in head
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from everyturn.core.policies.players import (
     player_of,
     seated,
 )
-from everyturn.core.policies.policy_set import load_policy_set
+from everyturn.core.policies.policy_set import PolicySet, load_policy_set
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.storage.checkpoints import INDEX, damage_reported, read_checkpoint
 from everyturn.errors import UsageError, suggest
@@ -75,7 +75,7 @@ class Entrant:
         self.parts = parts
         self.folders: list[Any] = [folder for each in parts for folder in each.folders]
         self.reads_info: bool = any(each.reads_info for each in parts)
-        self.has_policies: bool = any(each.has_policies for each in parts)
+        self.sets: list[PolicySet] = [one for each in parts for one in each.sets]
         self.teams: Teams = next((each.teams for each in parts if each.teams.given), Teams())
 
     @abstractmethod
@@ -101,7 +101,7 @@ class Single(Entrant):
         super().__init__(())
         self.player, self.label, self.folders = player, label, [folder] if folder else []
         self.teams, self.reads_info = player.teams, player.reads_info
-        self.has_policies = isinstance(player, SetPlayer)
+        self.sets = [player.policy_set] if isinstance(player, SetPlayer) else []
 
     def dealer(self, name: str, teams: Teams, frozen: bool = False) -> Dealer:
         own = self.player.lineup() if frozen and name == TRAINED else self.player.mapping(name)
@@ -236,6 +236,22 @@ def runs_in(folder: Any) -> list[Path]:
     path = Path(folder).expanduser()
     seeds = [] if (path / INDEX).exists() else [x.parent for x in path.glob(f"seed-*/{INDEX}")]
     return sorted(seeds, key=lambda x: (len(x.name), x.name)) or [Path(folder)]
+
+
+class Training(NamedTuple):
+    """How a run was trained. Its `settings` leave out the seeds."""
+
+    settings: dict[str, Any]
+    seed: int
+    steps: int
+
+
+def training_of(folder: Any) -> Training:
+    saved = read_checkpoint(folder, "run", "training")
+    with damage_reported(folder):
+        run, steps = saved["run"], saved["training"]["metrics"]["totals"][0]
+        unseeded = run["settings"] | {"seed": None, "eval_seed": None}
+        return Training(run | {"settings": unseeded}, run["settings"]["seed"], steps)
 
 
 def seeds_of(source: Any) -> list[Any]:

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from everyturn.core.spaces.layout import Array
 
-Interval: TypeAlias = list[float] | None  # None where the data cannot bound the mean
+Interval: TypeAlias = list[float] | None  # None for a single value
 RATE = (0.0, 1.0)
 _Z = 1.96
 _RARE = {1: 0.0513, 2: 0.3554, 3: 0.8177}  # Poisson means that reach each count 5% of the time
@@ -24,12 +25,29 @@ def t_quantile(dof: float) -> float:
     return math.sqrt(dof) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
+def mean_of(values: Any) -> float:
+    """Equal values have exactly that mean, so it lies in their interval of no width."""
+    return float(np.clip(fmean(values), np.min(values), np.max(values)))
+
+
 def t_interval(values: Any) -> list[float]:
     """Student's interval for the mean of two or more values."""
     scale, count = float(np.abs(values).max()) or 1.0, len(values)  # squares must stay finite
     scaled = np.divide(values, scale)
     mean, margin = scaled.mean(), t_quantile(count - 1) * scaled.std(ddof=1) / math.sqrt(count)
     return [float(mean - margin) * scale, float(mean + margin) * scale]
+
+
+def skewed_interval(values: Array) -> list[float]:
+    """Student's interval, with Johnson's correction for skew on the side of the longer tail.
+
+    Moving the other end too would cover too little where both tails are heavy. The `values` differ.
+    """
+    (low, high), count = t_interval(values), len(values)
+    scaled, t = (values - values.min()) / np.ptp(values), t_quantile(count - 1)
+    skew = float(np.mean(((scaled - scaled.mean()) / scaled.std(ddof=1)) ** 3))
+    shift = (high - low) / (2 * t) * skew * (2 * t**2 + 1) / (6 * math.sqrt(count))
+    return [low + min(shift, 0), high + max(shift, 0)]
 
 
 def wilson(rate: float, count: int) -> list[float]:
@@ -56,21 +74,27 @@ def mean_interval(values: Any, possible: Sequence[float] = ()) -> Interval:
     seen, levels = np.unique(values), np.union1d(values, possible)
     low, high, mean = float(levels[0]), float(levels[-1]), float(values.mean())
     if low == high:
-        return None
+        return [low, high]
     bounded = low == -high or (low, high) == RATE  # as wins and losses are
     if len(levels) == 2 and bounded:
         return [low + (high - low) * x for x in wilson(float(np.mean(values == high)), count)]
     if len(seen) > 3 or len(seen) == count:
-        return t_interval(values)
+        return skewed_interval(values)
     lower, upper = t_interval([*values, low, high])
     if bounded and count > 3:
         lower, upper = max(lower, low), min(upper, high)
     return [min(lower, mean), max(upper, mean)]
 
 
+def differences_of(values: Array, baseline: Array) -> Array:
+    """[episodes], from two arrays [seeds, episodes]. What only rounding has made is none."""
+    differences = values.mean(0) - baseline.mean(0)
+    return np.where(np.abs(differences) > 1e-12 * np.abs(values).max(0), differences, 0.0)
+
+
 def difference_interval(values: Array, baseline: Array) -> Interval:
     """For the mean of `values - baseline`. Both are [seeds, episodes], of the same episodes."""
-    differences = values.mean(0) - baseline.mean(0)
+    differences = differences_of(values, baseline)
     reach = float(np.abs(differences).max() or np.ptp(np.concatenate([values, baseline])))
     return _over_seeds([values, baseline], differences) or mean_interval(
         differences, (-reach, reach)
@@ -79,7 +103,7 @@ def difference_interval(values: Array, baseline: Array) -> Interval:
 
 def seeds_interval(values: Array, possible: Sequence[float] = ()) -> Interval:
     """For the mean of `values` [seeds, episodes], over new seeds and new episodes."""
-    means = values.mean(0)
+    means = values[0] if (values == values[0]).all() else values.mean(0)  # which would round
     return _over_seeds([values], means) or mean_interval(means, possible)
 
 
@@ -104,7 +128,7 @@ def _luck(groups: Sequence[Array], by_episode: Array) -> tuple[float, int]:
 def _around(mean: float, parts: Sequence[tuple[float, int]]) -> Interval:
     """Student's interval for a sum of variances, with Satterthwaite's degrees of freedom."""
     if not (total := sum(variance for variance, _ in parts)):
-        return None
+        return [mean, mean]
     dof = 1 / sum((variance / total) ** 2 / dof for variance, dof in parts)
     margin = t_quantile(max(1, round(dof, 2))) * math.sqrt(total)
     return [mean - margin, mean + margin]

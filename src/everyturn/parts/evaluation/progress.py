@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
-from everyturn.errors import UsageError
 from everyturn.parts.evaluation.text import number, printable
 
 _SECONDS_PER_LINE = 5
@@ -88,7 +87,7 @@ class Progress:
         for opponent in list(self._opponents):
             try:
                 report = self._trainer.evaluate(_EPISODES, opponent)
-            except UsageError:  # a run that trains must not stop for the sake of its display
+            except Exception:  # a run that trains must not stop for the sake of its display
                 self._opponents.remove(opponent)
                 continue
             found = {key: report[key] for key in ("return", "win_rate", "loss_rate")}

@@ -42,7 +42,7 @@ class _EachSeatInTurn(Matchmaker):
 def best_response(
     env: EnvSource | None,
     player: Any,
-    steps: int = 200_000,
+    steps: int = 500_000,
     *,
     episodes: int = 2000,
     seed: int = 0,

@@ -1,7 +1,7 @@
 """The report of one player: its returns, wins and numbers, each with its interval."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from everyturn.core.training.generators import generators_restored
 from everyturn.errors import UsageError, suggest
 from everyturn.parts.evaluation.entrants import Single, entrant_of
 from everyturn.parts.evaluation.exploitability import exact_gains
-from everyturn.parts.evaluation.intervals import mean_interval, possible_for, wilson
+from everyturn.parts.evaluation.intervals import mean_interval, mean_of, possible_for, wilson
 from everyturn.parts.evaluation.matches import Match, play_match
 from everyturn.parts.evaluation.seating import Seating
 
@@ -58,19 +58,35 @@ def judged(
         endings.append(ending)
         return {_PLACE: len(endings) - 1}
 
-    match = play_match(seating, factory, episodes, seed, hooks if win is None else [*hooks, keep])
+    company = len(seating.entrants) > 1 or any(each.frozen for each in seating.player.sets)
+    kept = company or win is not None
+    match = play_match(seating, factory, episodes, seed, [*hooks, keep] if kept else hooks)
     scores, seats = [], seating.seats
-    for outcome in match.outcomes:
-        seat, numbers = seating.seat(outcome.number) if seats else None, outcome.numbers
+    for outcome in match.outcomes if kept else ():
+        seat = seating.seat(outcome.number) if seats else None
+        numbers = cast(dict[str, float], outcome.numbers)
+        ending = endings[int(numbers.pop(_PLACE))]
+        numbers |= (own := _own_numbers(numbers, ending, _own(outcome, seating)))
         if win is not None:
-            ending = endings[int(cast(dict[str, float], numbers).pop(_PLACE))]
-            scores.append(_score(win, ending, seat, _own(outcome, seating), numbers))
+            scores.append(_score(win, ending, seat, own))
         elif seats:
             scores.append(seating.teams.result(outcome.returns, seat) / 2)
     report = _report(match, scores)
     if gains:
         report |= {"exploitability": fmean(gains.values()), "gains": gains}
-    return report | {"notes": [ONE_SEED]} if match.one_seed else report, match
+    notes = [*[ONE_SEED] * match.one_seed, *sameness("The policy", report)]
+    return report | {"notes": notes} if notes else report, match
+
+
+def sameness(name: str, report: Mapping[str, Any]) -> list[str]:
+    """A note if the interval of its return has no width."""
+    if not (bounds := report["return_interval"]) or bounds[0] < bounds[1]:
+        return []
+    share = 100 * wilson(0, report["episodes"])[1]
+    return [
+        f"{name} had the same return in every episode, so its interval has no width. Unless all is "
+        f"deterministic, {share:.2g}% of episodes may yet have another."
+    ]
 
 
 def _own(outcome: EpisodeResult, seating: Seating) -> list[Agent]:
@@ -81,16 +97,24 @@ def _own(outcome: EpisodeResult, seating: Seating) -> list[Agent]:
     return [x for x in outcome.returns if outcome.actors.get(x) == TRAINED] or [*outcome.returns]
 
 
-def _score(win: Any, ending: FinishedEpisode, seat: Team, own: list[Agent], numbers: Any) -> float:
-    if callable(win):
-        score = win(ending, seat)
-    else:  # the player's own infos count before those of its opponent
-        numbers = numbers | means_of(numbers_in(ending.infos.get(agent)) for agent in own)
-        if win not in numbers:
-            raise UsageError(
-                f"An episode ended without {win!r} in its info. {suggest(win, numbers)}"
-            )
-        score = numbers[win]
+def _own_numbers(
+    numbers: Mapping[str, float], ending: FinishedEpisode, own: list[Agent]
+) -> dict[str, float]:
+    """An episode's `numbers` without the share of other players' infos. Those of hooks stay."""
+    others = ending.returns.keys() - set(own)
+    by_agent = {agent: numbers_in(info) for agent, info in ending.infos.items()}
+    everyones = means_of(by_agent.values())
+    from_hooks = {key: x for key, x in numbers.items() if x != everyones.get(key)}
+    return means_of(x for agent, x in by_agent.items() if agent not in others) | from_hooks
+
+
+def _score(win: Any, ending: FinishedEpisode, seat: Team, numbers: Mapping[str, float]) -> float:
+    if not (callable(win) or win in numbers):
+        raise UsageError(
+            f"An episode ended without {win!r} in the player's own info. {suggest(win, numbers)} "
+            "For any other test, give a function (episode, seat)."
+        )
+    score = win(ending, seat) if callable(win) else numbers[win]
     if np.ndim(score) or score not in RATES.values():
         raise UsageError(f"win gave {score!r:.60}, not True, False, or 0.5 for a draw.")
     return float(score)
@@ -116,7 +140,7 @@ def _report(match: Match, scores: list[float]) -> dict[str, Any]:
     given = {key: [x for x in each if x is not None] for key, each in by_episode.items()}
     report: dict[str, Any] = {
         "episodes": len(outcomes),
-        "return": fmean(means),
+        "return": mean_of(means),
         "return_interval": mean_interval(means, possible_returns([match])),
         "returns": {agent: fmean(values) for agent, values in returns.items()},
         "episode_length": fmean(outcome.ticks for outcome in outcomes),

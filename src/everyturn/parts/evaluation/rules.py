@@ -53,7 +53,10 @@ class RuleActor(Actor):
             env, episode = divmod(int(log.rows["order"][row]), 1 << 32)
             if self._states.get(env, (None,))[0] != episode:
                 self._states[env] = episode, {}
-            return self._states[env][1].setdefault(log.agent_id(row), {})
+            states, agent = self._states[env][1], log.agent_id(row)
+            if log.t[row] == 0:  # an episode that was dropped may have had the same number
+                states[agent] = {}
+            return states[agent]
         return rng
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:

@@ -21,14 +21,14 @@ from everyturn.parts.evaluation.reports import ONE_SEED, possible_returns
 from everyturn.parts.evaluation.seating import Seating
 
 
-def one_by_one(arena: Arena) -> dict[str, Entrant]:
-    """Each seed of an entry is a player of its own."""
+def one_by_one(arena: Arena, most: int | None = None) -> dict[str, Entrant]:
+    """Each seed of an entry, or each of the first `most`, is a player of its own."""
     return {
         name
         if len(seeds) == 1
         else f"{name}/{each.folders[0].name if _in_seeds(each) else i}": each
         for name, seeds in arena.players.items()
-        for i, each in enumerate(seeds)
+        for i, each in enumerate(seeds[:most])
     }
 
 

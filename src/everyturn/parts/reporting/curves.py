@@ -1,7 +1,7 @@
 """Runs in groups of seeds, and their learning curves."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,35 +9,30 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from everyturn.core.spaces.layout import Array
-from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.metrics import read_metrics, scalars
 from everyturn.errors import UsageError, suggest
-from everyturn.parts.evaluation.entrants import runs_in
+from everyturn.parts.evaluation.entrants import runs_in, training_of
 from everyturn.parts.evaluation.intervals import t_quantile
 
 Curves: TypeAlias = dict[str, Array]  # for each metric, [2, N]: steps and values
 _MOST_POINTS = 200
 
 
-def settings_of(folder: Path) -> dict[str, Any]:
-    """What the run was trained with, but for its seeds."""
-    run: dict[str, Any] = read_checkpoint(folder, "run")["run"]
-    with damage_reported(folder):
-        run["settings"] |= {"seed": None, "eval_seed": None}
-    return run
-
-
 def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
     """Runs that differ only in their seed are one group, named by what their folders share.
 
-    A folder of seeds is always a group of its own.
+    A folder of seeds is always a group of its own. A second run with one seed, such as a longer one
+    or its best checkpoint, is no further seed.
     """
-    groups, found = defaultdict(list), dict[str, list[Path]]()
+    groups, found, seen = defaultdict(list), dict[str, list[Path]](), Counter[Any]()
     for folder in dict.fromkeys(folders):
         for run in runs_in(folder):
-            groups[folder if run != folder else None, json_text(settings_of(run))].append(run)
-    for (home, _), members in groups.items():
+            settings, seed, _ = training_of(run)
+            kind = folder if run != folder else None, json_text(settings)
+            seen[kind, seed] += 1
+            groups[*kind, seen[kind, seed]].append(run)
+    for (home, *_), members in groups.items():
         names = [run.resolve().name for run in members]
         stem = os.path.commonprefix(names).rstrip("-_ ") or names[0]  # noqa: RUF071
         if home or stem == "seed":
@@ -66,6 +61,22 @@ def chosen_metric(runs: Mapping[Path, Curves], metric: str | None) -> str:
         if metric not in curves:
             raise UsageError(f"{folder} has no values of {metric!r}. {suggest(metric, curves)}")
     return metric
+
+
+def opponents_of(run: Path) -> dict[str, Any]:
+    """Who a run's metrics were measured against, by how their names begin."""
+    rows = (x["strength"] for x in read_metrics(run) if isinstance(x.get("strength"), dict))
+    return {
+        "evaluation/": training_of(run).settings["settings"]["eval_opponent"],
+        "strength/": next(rows, {}).get("opponent"),
+    }
+
+
+def legend(opponents: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str, str]:
+    """Each group's name, with its opponent in `metric` unless all had the same."""
+    rivals = {name: x.get(metric.partition("/")[0] + "/") for name, x in opponents.items()}
+    alike = len(set(map(str, rivals.values()))) == 1
+    return {name: name if alike or not x else f"{name}, against {x}" for name, x in rivals.items()}
 
 
 def band(curves: Sequence[Array]) -> Array:

@@ -71,12 +71,12 @@
     const traces = [];
     const means = [];
     let last = 0;
-    for (const [name, [x, mean, low, high]] of Object.entries(curves)) {
+    for (const [name, label, [x, mean, low, high]] of curves) {
       const [color, legendgroup] = [colourOf(name), String(runs.indexOf(name))];
       const kept = (values) => values.filter((_, i) => low[i] !== null);
       const outline = { x: [...kept(x), ...kept(x).reverse()], y: [...kept(low), ...kept(high).reverse()] };
       traces.push({ ...outline, mode: "none", fill: "toself", fillcolor: `${color}26`, hoverinfo: "skip", showlegend: false, legendgroup });
-      traces.push({ x, y: mean, name: plain(name), mode: x.length < 5 ? "lines+markers" : "lines", line: { color, width: 2 }, legendgroup });
+      traces.push({ x, y: mean, name: plain(label), mode: x.length < 5 ? "lines+markers" : "lines", line: { color, width: 2 }, legendgroup });
       last = Math.max(last, x.at(-1));
       means.push(...mean);
     }

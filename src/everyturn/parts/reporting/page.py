@@ -13,16 +13,16 @@ import numpy as np
 from everyturn import __version__
 from everyturn.core.envs.tick import Envs
 from everyturn.core.storage.json_text import json_text, labels
-from everyturn.core.training.metrics import read_metrics
+from everyturn.core.storage.ownership import require_free
 from everyturn.errors import UsageError, noted, require
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.comparing import SELF_PLAY, compared
-from everyturn.parts.evaluation.comparison import write_text
-from everyturn.parts.evaluation.entrants import entrant_of
+from everyturn.parts.evaluation.comparison import empty_or_marked, write_text
+from everyturn.parts.evaluation.entrants import entrant_of, training_of
 from everyturn.parts.evaluation.text import payoff_cells
 from everyturn.parts.evaluation.tournament import one_by_one, payoffs_in
 from everyturn.parts.evaluation.watching import can_draw, drawing, picture_of, text_of, trace
-from everyturn.parts.reporting.curves import band, chosen_metric, curves_of, settings_of
+from everyturn.parts.reporting.curves import band, chosen_metric, curves_of, legend, opponents_of
 
 _MOST_METRICS, _MOST_LINE_UPS, _MOST_EPISODES_SHOWN = 60, 64, 4
 _MOST_NUMBERS, _MOST_BARS = 16, 20  # of one decision: plotted over time, and probabilities
@@ -41,12 +41,13 @@ class Page:
             key for curves in runs.values() for key in curves if key != "env_steps"
         )
         order = sorted(known, key=lambda key: (key != first, key.count("/") > 1))[:_MOST_METRICS]
+        self._opponents = {name: opponents_of(members[0]) for name, members in groups.items()}
         curves = {
-            key: {
-                name: _rounded(band(found))
-                for name, members in groups.items()
-                if (found := [runs[run][key] for run in members if key in runs[run]])
-            }
+            key: [
+                (name, label, _rounded(band(found)))
+                for name, label in legend(self._opponents, key).items()
+                if (found := [runs[run][key] for run in groups[name] if key in runs[run]])
+            ]
             for key in order
         }
         self._groups = groups
@@ -73,7 +74,7 @@ class Page:
             "version": __version__,
             "seed": seed,
             "opponent": opponent,
-            "comparable": _comparable(self._groups, opponent),
+            "comparable": self._comparable(opponent),
             "players": [
                 {"name": name, "baseline": name not in self._groups, "seeds": row["seeds"]}
                 | {"measures": row["measures"], "verdict": row["verdict"]}
@@ -84,6 +85,14 @@ class Page:
             "payoffs": _payoffs(arena, episodes, seed),
             "episodes": [_episode(arena, name, seed, frames, pictures, room) for name in shown],
         }
+
+    def _comparable(self, opponent: str | None) -> list[str]:
+        """How the metrics begin that were measured as the baselines are: with the same opponent."""
+        runs = [training_of(members[0]).settings["settings"] for members in self._groups.values()]
+        elsewhere = any(each["eval_env"] or each["eval_env_args"] for each in runs)
+        prefixes = ["strength/", *["evaluation/"] * (not elsewhere)]
+        alike = [x for x in prefixes if all(y[x] == opponent for y in self._opponents.values())]
+        return alike + [""] * (opponent is None)
 
     def write(self, path: Path) -> None:
         """No text of the user's can end the script that holds it, since it has no "<"."""
@@ -97,52 +106,42 @@ class Page:
         )
 
 
+def require_page(path: Path) -> None:
+    """Only an earlier report is replaced, since `--out` has a default and follows the runs."""
+    require_free(path := path.expanduser())
+    if not empty_or_marked(path, b"<title>everyturn report</title>"):
+        raise UsageError(f"{path} is there already, and is no report. Give --out another name.")
+
+
 def _rounded(values: Any) -> Any:
     return [_rounded(x) for x in values] if np.ndim(values) else float(f"{values:.6g}")
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", json.dumps(json.loads(json_text(value)), ensure_ascii=False)
 
 
 def _differing(groups: Mapping[str, list[Path]]) -> list[list[str]]:
-    """The settings that two groups have with different values, and each group's own algorithm."""
-    runs = [dict(_flat(settings_of(members[0]))) for members in groups.values()]
+    """The settings in which groups differ. That another algorithm lacks one is no difference."""
+    trained = [training_of(members[0]) for members in groups.values()]
+    runs = [dict(_flat(each.settings | {"steps": each.steps})) for each in trained]
     rows = [["setting", *groups]]
     for key in dict.fromkeys(key for run in runs for key in run):
-        if len({run[key] for run in runs if key in run}) > 1:
+        having = [run for run in runs if key in run or not key.startswith("algorithm.")]
+        if len({run.get(key) for run in having}) > 1:
             name = key.removeprefix("settings.").removeprefix("algorithm.")
             rows.append([name, *(run.get(key, "").strip('"') for run in runs)])
     return rows
 
 
-def _comparable(groups: Mapping[str, list[Path]], opponent: str | None) -> list[str]:
-    """How the metrics begin that were measured as the baselines are: with the same opponent."""
-    runs = [members[0] for members in groups.values()]
-    settings = [settings_of(run)["settings"] for run in runs]
-    alike = {
-        "evaluation/": all(
-            x["eval_opponent"] == opponent and not (x["eval_env"] or x["eval_env_args"])
-            for x in settings
-        ),
-        "strength/": all(
-            next((x["strength"]["opponent"] for x in read_metrics(run) if "strength" in x), 0)
-            == opponent
-            for run in runs
-        ),
-        "": opponent is None,
-    }
-    return [prefix for prefix, same in alike.items() if same]
-
-
 def _payoffs(arena: Arena, episodes: int, seed: int) -> dict[str, Any] | None:
     """Every seed plays if that is few enough line-ups, or else the first of each entry."""
     seats = len(arena.seats()[1])
-    options = one_by_one(arena), {name: seeds[0] for name, seeds in arena.players.items()}
+    options = one_by_one(arena), one_by_one(arena, 1)
     if seats < 2 or len(options[0]) < 2:
         return None
     try:
