@@ -318,6 +318,12 @@ def test_folders_of_seeds_on_the_command_line(cli):
         et.compare(Kuhn, {"mine": "two"}, 1)
 
 
+def test_a_run_with_the_name_of_a_player_is_not_taken_for_that(cli):
+    et.Trainer("CartPole-v1", et.PPO(**QUICK), num_envs=1).save("random")
+    assert "Write ./random" in cli("eval", "random", "--env", "CartPole-v1", fails=True)
+    assert "return" in cli("eval", "./random", "--episodes", 1)
+
+
 def test_runs_of_different_environments_are_not_compared_in_silence(tmp_path):
     runs = [tmp_path / name for name in ("CartPole-v1", "everyturn-cartpole")]
     for run, env in zip(runs, ("CartPole-v1", "everyturn:cartpole"), strict=True):

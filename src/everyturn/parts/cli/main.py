@@ -554,8 +554,13 @@ def _arena(
     explore: bool | None,
     simulations: int | None = None,
 ) -> "Arena":
+    from everyturn.core.storage.checkpoints import INDEX
     from everyturn.parts.evaluation.arena import Arena
+    from everyturn.parts.evaluation.entrants import runs_in
 
+    for name in ("random", "mcts"):
+        if name in players.values() and (runs_in(name)[0] / INDEX).exists():
+            raise UsageError(f"{name} is a player, and also a run here. Write ./{name} for that.")
     options = {"env_args": _args(env_args), "explore": explore, "simulations": simulations}
     options |= _code(code, "teams", "hooks")
     return Arena(env, players, options, opponent and player_named(opponent), inherit=True)
