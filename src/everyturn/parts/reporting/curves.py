@@ -68,7 +68,7 @@ def opponents_of(run: Path) -> dict[str, Any]:
     rows = (x["strength"] for x in read_metrics(run) if isinstance(x.get("strength"), dict))
     return {
         "evaluation/": training_of(run).settings["settings"]["eval_opponent"],
-        "strength/": next(rows, {}).get("opponent"),
+        "strength/": next((each.get("opponent") for each in rows), None),
     }
 
 
