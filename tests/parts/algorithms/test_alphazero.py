@@ -361,3 +361,12 @@ def test_search_is_refused_where_it_cannot_work(run):
         et.Trainer.load(run, env="pettingzoo:classic/connect_four-v3")
     with pytest.raises(et.UsageError, match="bare network"):
         trained("openspiel:tic_tac_toe", 0).evaluate(1, simulations=4, exploitability=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "compiled"),
+    [({}, {}, True), ({"channels": 2}, {}, False), ({}, {"compile": False}, False)],
+)
+def test_the_update_of_the_dense_network_is_compiled_by_default(settings, options, compiled):
+    (learner,) = trained(steps=8, options=options, **settings)._learners.values()
+    assert bool(learner.updater.planned_graph) == compiled

@@ -106,7 +106,8 @@ class Updater:
         self._latest: Result | None = None  # that reported
         # A declaration covers what the algorithm built, but not a user's model or global hooks.
         self.pure = vars(type(algorithm)).get("pure_loss", False) and not any(
-            isinstance(each, CustomEncoder) or hooked(each) for each in network.modules()
+            (isinstance(each, CustomEncoder) and not each.dense) or hooked(each)
+            for each in network.modules()
         )
         self._functions = _functions_in(network)
         self._list_parts()

@@ -40,6 +40,7 @@ class Inference:
 
     tracing = False  # whether the arrays are stand-ins, which have no values
     in_numpy = True  # whether a plain MLP may run there
+    compile: bool | None = None  # the trainer's setting, for search
 
     def __init__(
         self, algorithm: Any, network: nn.Module, encoder: Encoder, actions: ActionCode

@@ -37,6 +37,11 @@ class Encoder(nn.Module):
     state_size = 0
     weightless = False  # whether the features are `inputs(batch)["flat"]`
 
+    @property
+    def dense(self) -> bool:
+        """Whether it is all our own code, and has only layers that gain from compiling."""
+        return self.weightless
+
     def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
         """The arrays that `forward` reads, from the columns whose names start with `prefix`."""
         raise NotImplementedError
@@ -210,6 +215,10 @@ class CustomEncoder(Encoder):
             wanted = "features [N, width]" + " and a state [N, state_size]" * bool(self.state_size)
             raise UsageError(f"Model {name} must return {wanted}. For 2 rows it gave {shapes}.")
         self.width = features.shape[1]
+
+    @property
+    def dense(self) -> bool:
+        return bool(getattr(self.model, "_is_dense", False))
 
     def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
         return unshared({name: batch[prefix + name] for name in self._columns})

@@ -235,6 +235,7 @@ class PolicyBuilder:
             seed=self.settings.seed,
         )
         policy.inference.place(self._device)
+        policy.inference.compile = self.settings.compile
         policy.teams, policy.masked = self.policy_set.teams, None
         policy.stochastic = self._samples(policy)
         return policy

@@ -220,13 +220,12 @@ class Learners(dict[str, Learner]):
     def _choose_mode(self, learner: Learner) -> None:
         """The default rests on a count of updates, not on timing, so that seeds reproduce."""
         wanted, policies, first = self._settings.compile, [learner.policy], 0
-        vars(learner.policy.inference)["compile"] = wanted  # for search
         if learner.teams:  # an update runs the networks of a whole team
             policies = [each for team in learner.teams for each in team.policies]
         if wanted is None and learner.batcher.device.type == "cuda":
-            wanted = not any(each.item_encoders for each in policies)
+            wanted = not any(each.item_encoders or each.game for each in policies)
         elif wanted is None:
-            wanted, first = all(each.encoder.weightless for each in policies), _EAGER_UPDATES
+            wanted, first = all(each.encoder.dense for each in policies), _EAGER_UPDATES
         required = bool(self._settings.compile)
         for updater in learner.updaters if wanted else ():
             if required or updater.pure:

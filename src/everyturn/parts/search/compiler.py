@@ -43,7 +43,7 @@ class Compiler:
             done = self._work = self._work + work
         else:
             done = vars(simulator)["_work"] = simulator._work + work
-        wanted = getattr(inference, "compile", None)
+        wanted = inference.compile
         if not (done >= _WORTH_COMPILING if wanted is None else wanted) or not len(positions.rows):
             yield None
             return

@@ -23,7 +23,7 @@ class ResidualNetwork(nn.Sequential):
         require_modest(weights, "The residual network", "Choose a smaller width, or fewer blocks.")
         layers = _convolutional if channels else _dense
         super().__init__(*layers(game, width, blocks, channels), nn.ReLU())
-        self.size = size
+        self.size, self._is_dense = size, type(self) is ResidualNetwork and not channels
 
     def forward(self, batch: Batch) -> Tensor:
         return super().forward(batch["obs"]["observation"].reshape(-1, self.size).float())
