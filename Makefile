@@ -67,7 +67,7 @@ $(addprefix $(VENV)/.,dev openspiel box2d robotics mujoco): $(VENV)/.%: pyprojec
 $(PEERS)/.installed: pyproject.toml
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(TORCH)
-	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot,box2d,mujoco]" "ray[rllib]" stable-baselines3 sbx-rl cpprb mctx pgx chess
+	$(PEERS)/bin/pip install --quiet --editable ".[pettingzoo,plot,box2d,mujoco]" "ray[rllib]" stable-baselines3 sbx-rl "rltools[mkl]" cpprb mctx pgx chess
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact pin. The bounds are those for Python 3.11.

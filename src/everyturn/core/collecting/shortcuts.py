@@ -105,6 +105,8 @@ class QuickCollector(Collector):
         self._owed, self._env_steps = self._owed + self._env_steps, 0
 
     def _take_steps(self) -> None:
+        if self._compile is False:
+            return super()._take_steps()
         answered: list[Actions] = []  # by the call that wrote the last tick
         while self._owed > 0 and not (self._whole_rollouts and self._took_rollout()):
             playing = self._playing()
@@ -114,6 +116,7 @@ class QuickCollector(Collector):
                 self._settle(tick, False)
             answered = taken or []
             self._count(len(playing))
+        return None
 
     def _taken(self, tick: Tick, answers: bool) -> list[Actions] | None:
         """Write a usual tick in one call, or return None. With `answers`, that may also act."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -24,7 +25,7 @@ from everyturn.core.models.distributions import (
 )
 from everyturn.core.models.encoders import Encoder
 from everyturn.core.models.modules import array_of
-from everyturn.core.models.networks import StochasticNetwork, sole_mlp
+from everyturn.core.models.networks import SoleMlp, StochasticNetwork
 from everyturn.core.spaces.layout import Array, Tree, tree_map
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
@@ -49,6 +50,7 @@ class Inference:
         self.encoder, self.actions, self.device = encoder, actions, CPU
         self.dtypes: dict[str, np.dtype[Any]] = {LOGP: np.dtype(np.float32)}  # of stored columns
         self.recurrent = bool(getattr(network, "state_size", 0))
+        self._sole_mlp = SoleMlp(network)
         first = algorithm.initial_state(network)
         self.initial_state = None if first is None else InitialState(tree_map(self.array, first))
         self.actor: Callable[[Decision], Chosen] = algorithm.actor(network)
@@ -74,7 +76,7 @@ class Inference:
 
     def outputs(self, seen: Any) -> tuple[Array, Array | None]:
         """What the network gives for one step of N agents, and their next state."""
-        head = sole_mlp(self.network) if self.in_numpy else None
+        head = self._sole_mlp.now() if self.in_numpy else None
         if head and (found := head.in_numpy(self.encoder.inputs(seen)["flat"])) is not None:
             return found, None
         with torch.no_grad():
@@ -186,14 +188,15 @@ class Decision:
             values = self._inference.array(values)
         if values.shape != (self._rows, code.logits) or len(code.counts) != 1:
             raise self._misshapen("gave epsilon_greedy values", values, code.logits)
-        best, self._values = code.by_choice(values, mask).argmax(axis=2), values
+        best = (values[:, None] if mask is None else code.by_choice(values, mask)).argmax(2)
+        self._values = values
         if not self.explore:
             return self._as_drawn({DISCRETE: best}, None)
         epsilon = min(epsilon, 1.0) if type(epsilon) is float else np.minimum(epsilon, 1.0)
         share = epsilon / (code.logits if mask is None else mask.sum(axis=1))
         chances = self._noise.random(self._rows)
         if type(chances) is np.ndarray and min(chances.tolist()) >= epsilon:  # nobody strays
-            chances[:] = np.log(share + 1 - epsilon)
+            chances[:] = (math.log if mask is None else np.log)(share + 1 - epsilon)
             return self._as_drawn({DISCRETE: best}, chances)
         drawn = code.by_choice(self._noise.random(values.shape), mask).argmax(axis=2)
         drawn = np.where(chances[:, None] < epsilon, drawn, best)

@@ -85,6 +85,11 @@ class LeafEncoder(Encoder):
         widths: list[Any] = [part.width for part in self.parts]
         self.width += sum(widths) + sum(code.width for _, _, code, _ in self._flat)
         self.weightless = not self._deep
+        self._lone_vector = ""  # the column that is all of the input as it is, in the usual case
+        if self.weightless and len(self._flat) == 1:
+            name, path, code, scale = self._flat[0]
+            if len(code.leaf.shape) == 1 and not (path or scale or code.one_hot):
+                self._lone_vector = name
         if not self.width and within is None:
             raise UsageError(
                 "The observation has nothing left for the model to read. "
@@ -135,6 +140,8 @@ class LeafEncoder(Encoder):
         self._deep.append((name, leaf.path))
 
     def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
+        if self._lone_vector:
+            return {"flat": batch[prefix + self._lone_vector].astype(np.float32, copy=False)}
         flat = []
         for name, path, code, scale in self._flat:
             values = code.encode(_at(batch[prefix + name], path))

@@ -112,15 +112,17 @@ def outline_of(network: nn.Module) -> list[Any]:
     return [(type(each), *vars(each)) for each in network.modules()]
 
 
+def tables_of(attributes: list[dict[str, Any]]) -> list[dict[Any, Any]]:
+    """The live tables of the parts and hooks of the modules that have these `attributes`."""
+    return [*GLOBAL_HOOKS, *(each.get(name, {}) for each in attributes for name in _TABLES)]
+
+
 class Structure:
     """The parts, parameters and hooks of a network, as they are now. It is asked at each update."""
 
     def __init__(self, network: nn.Module) -> None:
         self._attributes = [vars(each) for each in network.modules()]
-        self._tables = [
-            *GLOBAL_HOOKS,
-            *(x.get(name, {}) for x in self._attributes for name in _TABLES),
-        ]
+        self._tables = tables_of(self._attributes)
         self._copies = [*map(dict, self._tables)]
         self._views = [x["_parameters"].values() for x in self._attributes]
         self._parameters = list(network.parameters())  # also so that nothing else gets their ids

@@ -17,7 +17,7 @@ from everyturn.core.models.batches import Batch
 from everyturn.core.models.distributions import Distribution
 from everyturn.core.models.encoders import Encoder, LeafEncoder
 from everyturn.core.models.layers import MLP, BatchHead, PopArt, require_modest
-from everyturn.core.models.modules import dtype_of, hooked
+from everyturn.core.models.modules import dtype_of, hooked, tables_of
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import leaf_name, tree_map
 from everyturn.core.spaces.masks import MASK
@@ -189,6 +189,27 @@ def sole_mlp(network: Any) -> MLP | None:
         return None
     plain = type(network).features is _FEATURES and "features" not in vars(network)
     return head if plain and encoder.weightless else None
+
+
+class SoleMlp:
+    """`sole_mlp` of a network, which it asks again only after a hook or a part has changed."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        self._look()
+
+    def _look(self) -> None:
+        self._head, self._attributes = (
+            sole_mlp(self._network),
+            [*map(vars, self._network.modules())],
+        )
+        self._tables = tables_of(self._attributes)
+        self._marks = [*map(dict, self._tables)], [*map(len, self._attributes)]
+
+    def now(self) -> MLP | None:
+        if (self._tables, [*map(len, self._attributes)]) != self._marks:
+            self._look()
+        return self._head
 
 
 class StochasticNetwork(Network):

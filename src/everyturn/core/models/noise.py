@@ -27,8 +27,8 @@ class Noise:
         return values
 
     def _shaped(self, normal: bool, shape: Any) -> Any:
-        count = shape if isinstance(shape, int) else math.prod(shape)
-        return self._draw(normal, count // max(len(self._chosen), 1)).reshape(shape)
+        count = shape if type(shape) is int else math.prod(shape)
+        return self._draw(normal, count // (len(self._chosen) or 1)).reshape(shape)
 
     def random(self, size: Any) -> Any:
         return self._shaped(False, size)
