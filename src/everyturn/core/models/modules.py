@@ -121,7 +121,8 @@ class Structure:
     """The parts, parameters and hooks of a network, as they are now. It is asked at each update."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._attributes = [vars(each) for each in network.modules()]
+        self._modules = [*network.modules()]
+        self._attributes = [*map(vars, self._modules)]
         self._tables = tables_of(self._attributes)
         self._copies = [*map(dict, self._tables)]
         self._views = [x["_parameters"].values() for x in self._attributes]
@@ -133,6 +134,7 @@ class Structure:
 
     def _now(self) -> list[Any]:
         return [
+            *map(type, self._modules),
             *map(id, chain(*self._views)),
             *map(dict.get, self._attributes, _FORWARDS),
             *map(_HOW_IT_LEARNS, self._parameters),

@@ -199,15 +199,16 @@ class SoleMlp:
         self._look()
 
     def _look(self) -> None:
-        self._head, self._attributes = (
-            sole_mlp(self._network),
-            [*map(vars, self._network.modules())],
-        )
+        self._head, self._modules = sole_mlp(self._network), [*self._network.modules()]
+        self._attributes = [*map(vars, self._modules)]
         self._tables = tables_of(self._attributes)
-        self._marks = [*map(dict, self._tables)], [*map(len, self._attributes)]
+        self._copies, self._marks = [*map(dict, self._tables)], self._marks_now()
+
+    def _marks_now(self) -> list[Any]:
+        return [*map(len, self._attributes), *map(type, self._modules)]
 
     def now(self) -> MLP | None:
-        if (self._tables, [*map(len, self._attributes)]) != self._marks:
+        if self._tables != self._copies or self._marks_now() != self._marks:
             self._look()
         return self._head
 
