@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from PIL import Image
 import everyturn as et
 from everyturn.parts.cli.config import SHIPPED
 from everyturn.parts.cli.plotting import draw
+from everyturn.parts.evaluation.intervals import t_interval
+from everyturn.parts.reporting.curves import curves_of
 from tests.toys import Toy
 
 QUICK = "--set", "rollout_steps=16", "--set", "epochs=1", "--set", "report_every=1"
@@ -144,7 +147,7 @@ def test_the_users_own_code_is_named_again(cli):
     own = "--set", "model=tests.core.models.test_spaces_and_models:Witness"
     cli("train", "tests.toys:Toy", "--env-arg", "length=2", "--steps", 8, "--out", "run", *own)
     assert "--set model=" in cli("eval", "run", fails=True)
-    assert "--env MODULE:NAME" in cli("eval", "run", *own, fails=True)
+    assert "--env tests.toys:Toy)" in cli("eval", "run", *own, fails=True)
     assert json.loads(cli("eval", "run", "--env", "tests.toys:Toy", "--json", *own))["return"] == 2
     assert "after 16 steps" in cli("resume", "run", "--steps", 8, "--env", "tests.toys:Toy", *own)
 
@@ -202,6 +205,47 @@ def test_curves_and_a_film(cli):
     assert "Did you mean 'return'" in cli("plot", names[0], "--metric", "retrun", fails=True)
     cli("eval", names[0], "--episodes", 1, "--gif", "film.gif")
     assert Image.open("film.gif").n_frames > 5
+
+
+def test_suggested_commands_work_and_a_papers_figure_and_table_agree(cli):
+    env = "tests.parts.cli.test_cli:lottery"
+    own = "--set", "model=tests.core.models.test_spaces_and_models:Witness"
+    out = cli("train", env, "--steps", 16, "--seeds", 2, "--out", "runs/a b", *own, *QUICK)
+    commands = [shlex.split(x.partition("  everyturn ")[2]) for x in out.splitlines()]
+    _, evaluated, plotted, table = (cli(*each) for each in commands if each)
+    assert "return" in evaluated and "curves.png" in plotted and "\na b  " in table
+    assert "model=Witness)" in out
+    line = "plot", "Mine=runs/a b", "--env", env, *own, "--episodes", 2
+    assert "\nMine  " in cli(*line, "--baseline", "random", "--out", "fig.pdf")
+    assert b"/Type3" not in (pdf := Path("fig.pdf").read_bytes()) and b"/FontFile2" in pdf
+    assert "Without --baseline" in cli(*line, fails=True)
+    assert "No baseline" in cli(*line, "--baseline", "random", "--metric", "env_steps", fails=True)
+    (axes,) = draw(["runs/a b"], Path("fig.svg"), None).axes
+    curves = [curves_of(Path(f"runs/a b/seed-{k}"))["return"] for k in (0, 1)]
+    assert axes.lines[0].get_ydata() == pytest.approx((curves[0][1] + curves[1][1]) / 2)
+    heights = axes.collections[0].get_paths()[0].vertices[:, 1]
+    assert [min(heights), max(heights)] == pytest.approx(t_interval([x[1, 0] for x in curves]))
+    assert "95%" in axes.get_title()
+    cli("train", "tests.toys:Toy", "--steps", 8, "--out", "other", *QUICK)
+    notes = cli("compare", "other", "runs/a b", "--env", env, *own, "--episodes", 1)
+    assert notes.count("another task") == notes.count("other was trained on another task") == 1
+
+
+@pytest.mark.parametrize("seeds", [[], ["--seeds", 1]])
+def test_a_run_that_took_no_step_does_not_block_the_next(cli, capsys, seeds):
+    Path("run").mkdir()
+    Path("run/notes.txt").write_text("mine")
+    rest = "--steps", 8, "--out", "run", *seeds, *QUICK
+    with pytest.raises(ZeroDivisionError):
+        cli("train", "tests.parts.cli.test_cli:broken", *rest)
+    assert capsys.readouterr().out.endswith("Stopped. No step was taken.\n")
+    assert "after 8 steps" in cli("train", "tests.toys:Toy", *rest)
+    assert "already holds a run" in cli("train", "tests.toys:Toy", *rest, fails=True)
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+def broken():
+    return Toy(pay=lambda *_: 1 / 0)
 
 
 def test_inspecting_an_environment_finds_masks_and_breaches(cli):

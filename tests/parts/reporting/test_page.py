@@ -11,8 +11,9 @@ import pytest
 
 import everyturn as et
 from everyturn.parts.evaluation.intervals import t_interval
+from everyturn.parts.evaluation.text import column
 from everyturn.parts.reporting.curves import band, grouped
-from everyturn.parts.reporting.page import Page
+from everyturn.parts.reporting.page import Page, _bars
 from tests.parts.evaluation.test_rankings import Numbers
 from tests.toys import QUICK
 
@@ -51,6 +52,31 @@ def test_the_page_has_the_episode_that_was_scored(cli):
     cli("report", "run", "--episodes", 1, "--no-frames")  # an earlier report is replaced
     Path("report.html").write_text("<p>My own</p>")
     assert "is no report" in cli("report", "run", fails=True)
+
+
+def test_unlikely_actions_share_a_bar_unless_one_was_taken():
+    odds = np.array([0.9991, 0, 0.0002, 0.0003, 0.0004])  # the second is masked
+    assert _bars(odds, 5, 1) == [["1", 0.9991], ["5", 0.0004], ["2 more", 0.0005]]
+
+
+def test_a_column_has_one_precision_and_names_stay_text_in_latex(tmp_path):
+    figures = [(1.7, [1.2, 2.2]), (1.21, [0.87, 1.55]), (3, None), (None, None)]
+    assert column(figures) == ["1.70 (1.20 to 2.20)", "1.21 (0.87 to 1.55)", "3.00", "-"]
+    et.compare("CartPole-v1", {r"[a]_&%\b{}": "random"}, 2).save(tmp_path / "table.tex")
+    assert "\n" r"{[}a{]}\_\&\%\textbackslash{}b\{\} & " in (tmp_path / "table.tex").read_text()
+
+
+def test_two_algorithms_get_a_verdict_beside_a_baseline(cli):
+    for name, algorithm in (("ppo", et.PPO(**QUICK)), ("dqn", et.DQN())):
+        et.Trainer("CartPole-v1", algorithm, num_envs=1).save(name)
+    cli("report", "ppo", "D=dqn", "--baseline", "random", "--episodes", 2, "--no-frames")
+    data = json.loads(
+        re.search(r'id="data".*?>(.*?)</script>', Path("report.html").read_text("utf-8"))[1]
+    )
+    assert re.search(r"\bD .*ppo", data["verdicts"][2])
+    assert "minus that of random" in data["method"] and "for 0 steps" in data["training"]
+    settings = [row[0] for row in data["settings"]]
+    assert "algo" in settings and "sequence_length" not in settings
 
 
 def test_a_longer_run_is_no_further_seed_and_all_that_differs_is_shown(tmp_path):

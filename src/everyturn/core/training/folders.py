@@ -8,13 +8,13 @@ import shutil
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from everyturn.core.storage.checkpoints import INDEX, write_checkpoint
+from everyturn.core.storage.checkpoints import INDEX, read_checkpoint, write_checkpoint
 from everyturn.core.storage.files import sync
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.storage.ownership import (
@@ -33,6 +33,15 @@ from everyturn.core.training.metrics import METRICS, line_of, read_metrics, scal
 from everyturn.errors import UsageError, require
 
 _IN_USE: "weakref.WeakValueDictionary[Path, RunFolder]" = weakref.WeakValueDictionary()
+
+
+def is_taken(files: RunFiles) -> bool:
+    """Whether it holds a run, other than one that began to train and never took a step."""
+    if files.has_run and not (any(map(files.of, EXTRAS)) or any(read_metrics(files.folder))):
+        with suppress(UsageError, LookupError, TypeError):  # a damaged run may yet be mended
+            training = read_checkpoint(files.folder, "training")["training"]
+            return bool(training["metrics"]["totals"][0] or not training["goal"])
+    return files.has_run
 
 
 class RunFolder:

@@ -20,7 +20,7 @@ from everyturn.core.storage.ownership import BEST, CORE, EXTRAS, TENSORBOARD, Ru
 from everyturn.core.training import runs, stored_weights
 from everyturn.core.training.divergence import require_sound
 from everyturn.core.training.env_calls import EnvCalls
-from everyturn.core.training.folders import RunFolder
+from everyturn.core.training.folders import RunFolder, is_taken
 from everyturn.core.training.learners import Learners
 from everyturn.core.training.metrics import Metrics, read_metrics
 from everyturn.core.training.rounds import Rounds
@@ -157,7 +157,7 @@ class Saver:
                 self._incomparable = math.isfinite(best["training"]["best"])
 
     def _require_vacant(self, files: RunFiles) -> None:
-        if files.has_run and not self._settings.overwrite:
+        if not self._settings.overwrite and is_taken(files):
             raise UsageError(
                 f"{files.folder} already holds a run. Resume it, choose another folder, or replace "
                 "it with overwrite=True (--overwrite)."
@@ -197,6 +197,8 @@ class Saver:
     def status(self) -> str:
         if not self.folder or self.folder.lost or self.saved_steps is None:
             return "Nothing of this run is saved."
+        if not self._metrics.env_steps:
+            return "No step was taken."
         return (
             f"{self.saved_steps:,} of the {self._metrics.env_steps:,} steps taken are saved in "
             f"{self.folder.path}."

@@ -146,17 +146,55 @@ def player_named(text: str) -> Any:
     return imported("a player", text) if rule else text
 
 
+def _name_in(text: str) -> tuple[str | None, str]:
+    """The two parts of [NAME=]PLAYER."""
+    name, equals, player = text.partition("=")
+    whole = not equals or os.path.exists(text.rpartition("@")[0]) or os.path.exists(text)
+    return (None, text) if whole else (name, player)
+
+
 def players_named(texts: Iterable[str]) -> dict[str, Any]:
-    """Each is PLAYER or NAME=PLAYER."""
+    """Each is PLAYER or NAME=PLAYER. A folder of seeds has the name that its curve has."""
+    from everyturn.parts.evaluation.entrants import is_folder, runs_in
+
     found: dict[str, Any] = {}
-    for text in texts:
-        name, equals, player = text.partition("=")
-        if not equals or os.path.exists(text.rpartition("@")[0]) or os.path.exists(text):
-            name = player = text
+    pairs = list(map(_name_in, texts))
+    for name, player in pairs:
+        if not name and is_folder(player) and len(runs := runs_in(player)) > 1:
+            short = runs[0].resolve().parent.name
+            name = None if short in [*found, *(x or y for x, y in pairs)] else short
+        name = name or player
         while name in found:
             name += "'"
         found[name] = player_named(player)
     return found
+
+
+def groups_named(texts: Iterable[str]) -> dict[str, list[Path]]:
+    """Each is DIR or NAME=DIR."""
+    from everyturn.parts.reporting.curves import grouped
+
+    pairs = [(Path(folder), name) for name, folder in map(_name_in, texts)]
+    return grouped([x for x, _ in pairs], {folder: name for folder, name in pairs if name})
+
+
+def code_given(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name the user's code as MODULE:NAME, which later commands need again."""
+
+    def has_code(value: Any) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(has_code, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", value))
+
+    tables = {x: y for x, y in (config.get("policies") or {}).items() if "frozen" not in y}
+    found = {}
+    for key in sorted({*_CODE, "eval_env"}):
+        typed = "algo" if key == "algorithm" and key not in config else key
+        found[key] = config.get(typed)
+        if any(typed in table for table in tables.values()):
+            own = {name: table.get(typed, found[key]) for name, table in tables.items()}
+            found[key] = {name: each for name, each in own.items() if has_code(each)}
+    return {key: each for key, each in found.items() if has_code(each)}
 
 
 def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from everyturn.core.storage.json_text import labels
-from everyturn.parts.evaluation.text import number, printable, table
+from everyturn.parts.evaluation.text import LAST_INFO, number, printable, table
 
 
 def say(text: object = "") -> None:
@@ -32,7 +32,7 @@ def report_text(report: Mapping[str, Any]) -> str:
         seat = None if teams else seats.get(agent)
         wins = f"wins {seat['win_rate']:.3g}" if seat else ""
         rows.append([f"return as {label}", number(returns[agent]), wins])
-    return "\n".join([table(rows), *report.get("notes", ())])
+    return "\n".join([table(rows), *[LAST_INFO] * bool(report["info"]), *report.get("notes", ())])
 
 
 def tournament_text(result: Mapping[str, Any]) -> str:

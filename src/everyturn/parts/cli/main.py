@@ -18,7 +18,9 @@ from everyturn import __version__
 from everyturn.core.storage.json_text import json_text
 from everyturn.errors import UsageError, whole_number
 from everyturn.parts.cli.config import (
+    code_given,
     findable,
+    groups_named,
     imported,
     player_named,
     players_named,
@@ -90,6 +92,13 @@ Players = Annotated[
         metavar="[NAME=]PLAYER...",
         help="Runs, folders of seeds, random, mcts:N, RUN@SIMULATIONS, or a rule as MODULE:NAME.",
     ),
+]
+Folders = Annotated[
+    list[str], Argument(metavar="[NAME=]DIR...", help="Run folders, or folders of seeds.")
+]
+Baselines = Annotated[
+    list[str] | None,
+    Option(metavar="[NAME=]PLAYER", help="A player to show beside the runs. Repeatable."),
 ]
 Opponent = Annotated[
     str | None, Option(metavar="PLAYER", help="random, mcts:N, a run, or a rule as MODULE:NAME.")
@@ -171,15 +180,17 @@ def train(
         for own in [{"out": out}] if seeds is None else _seeded(settings, out, seeds):
             algorithm, settings = trainer_arguments(chosen)  # with connectors of its own
             with Trainer(env, algorithm, **settings | own) as trainer:
-                _run(trainer, count, own["out"], algo if ":" in algo else None)
+                _run(trainer, count, own["out"], code_given(chosen))
     if seeds:
         say(f"Plot all {seeds} seeds:  everyturn plot {shlex.quote(str(out))}")
-        say(f"Score them:  everyturn compare random {shlex.quote(str(out))}")
+        words = _to_judge(out, env, _for_judging(code_given(chosen), own["out"]))
+        say(f"Score them:  everyturn compare random {words}")
 
 
 def _seeded(settings: dict[str, Any], out: Any, count: int) -> list[dict[str, Any]]:
     """The seed and the folder of each run. A folder that is taken shows before any training."""
     from everyturn.core.storage.ownership import RunFiles
+    from everyturn.core.training.folders import is_taken
 
     first, count = whole_number("seed", settings.get("seed", 0)), whole_number("seeds", count, 1)
     if out is None or count > 1000:
@@ -190,7 +201,7 @@ def _seeded(settings: dict[str, Any], out: Any, count: int) -> list[dict[str, An
     if RunFiles(Path(out).expanduser()).has_run:
         raise UsageError(f"{out} holds a single run. Give --seeds another folder.")
     for run in runs:
-        if RunFiles(run["out"]).has_run and not settings.get("overwrite"):
+        if not settings.get("overwrite") and is_taken(RunFiles(run["out"])):
             raise UsageError(f"{run['out']} already holds a run. Replace it with --overwrite.")
     return runs
 
@@ -226,20 +237,37 @@ def resume(
                 trainer._saver.finish()
                 say(f"Saved in {settings['out']}.")
         else:
-            _run(trainer, count or left, settings["out"], typed.get("algorithm"))
+            _run(trainer, count or left, settings["out"], code_given(typed))
 
 
-def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> None:
+def _words(folder: object, env: str | None, code: dict[str, Any]) -> str:
+    """A run as a later command must name it: with the user's own code, which is never stored."""
     from everyturn.core.envs.ids import names_user_code
 
-    own_env = ["--env", trainer._env] if names_user_code(trainer._env or "") else []
-    own = ["--set", f"algorithm={own_algorithm}"] if isinstance(own_algorithm, str) else []
-    quoted = shlex.join([str(folder), *own_env, *own])
+    own = ["--env", env] if env and names_user_code(env) else []
+    own += [word for key, each in code.items() for word in ("--set", f"{key}={each}")]
+    plain = str(folder) not in ("random", "mcts") and not str(folder).startswith("-")
+    return shlex.join([str(folder) if plain else f"./{folder}", *own])
+
+
+def _to_judge(folder: object, env: str | None, code: dict[str, Any]) -> str:
+    return _words(folder, env, code) + " --env ENV" * (env is None)
+
+
+def _for_judging(code: dict[str, Any], run: Any) -> dict[str, Any]:
+    from everyturn.parts.evaluation.entrants import code_needed
+
+    needed = {"teams", "hooks", *code_needed(run)} if code else ()
+    return {key: each for key, each in code.items() if key in needed}
+
+
+def _run(trainer: Any, steps: int, folder: object, code: dict[str, Any]) -> None:
     try:
         metrics = trainer.train(steps, progress=True)
     except BaseException:
         saver = trainer._saver
-        way_on = "" if saver.saved_steps is None else f" To go on: everyturn resume {quoted}"
+        way_on = f" To go on: everyturn resume {_words(folder, trainer._env, code)}"
+        way_on *= saver.saved_steps is not None and trainer._metrics.env_steps > 0
         with contextlib.suppress(OSError):  # the terminal may be gone
             say(f"Stopped. {saver.status()}{way_on}")
         raise
@@ -255,9 +283,11 @@ def _run(trainer: Any, steps: int, folder: object, own_algorithm: object) -> Non
         return
     names = list(trainer._policy_set.policies)
     name = f", name={names[0]!r}" if len(names) > 1 else ""
-    name += f", algorithm={own[1].rpartition(':')[2]}" if own else ""
+    quoted = _to_judge(folder, trainer._env, code := _for_judging(code, folder))
+    for key in (key for key in code if key not in ("teams", "hooks")):
+        name += f", {key}=" + re.sub(r"'[\w.]+:([\w.]+)'", r"\1", repr(code[key]))
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
-    say(f"  Evaluate it:  everyturn eval {quoted}{' --env ENV' * (trainer._env is None)}")
+    say(f"  Evaluate it:  everyturn eval {quoted}")
     if trainer._builder.game and trainer._builder.game.num_players > 1:
         say(f"  Play it:      everyturn play {quoted} --simulations 200")
     say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
@@ -308,7 +338,7 @@ def compare(
     episodes: Episodes = 100,
     opponent: Opponent = None,
     out: Annotated[
-        list[Path] | None, Option(help="Also write the table to a .md, .csv or .json. Repeatable.")
+        list[Path] | None, Option(help="Also write a .md, .tex, .csv or .json. Repeatable.")
     ] = None,
     as_json: AsJson = False,
     explore: Explore = None,
@@ -368,14 +398,9 @@ def tournament(
 
 @app.command()
 def report(
-    folders: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Run folders, or folders of seeds.")
-    ],
+    folders: Folders,
     out: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
-    baseline: Annotated[
-        list[str] | None,
-        Option(metavar="[NAME=]PLAYER", help="A player to show beside the runs. Repeatable."),
-    ] = None,
+    baseline: Baselines = None,
     episodes: Episodes = 100,
     opponent: Opponent = None,
     metric: Annotated[str | None, Option(help="The curve that is shown first.")] = None,
@@ -389,15 +414,13 @@ def report(
     code: CodeAndTeams = None,
 ) -> None:
     """Write one HTML page with curves, scores, payoffs, settings and an episode to step through."""
-    from everyturn.parts.reporting.curves import grouped
     from everyturn.parts.reporting.page import Page, require_page
 
     require_page(out)
-    page, players = Page(groups := grouped(folders), metric), players_named(baseline or [])
-    for name in players.keys() & groups.keys():
-        raise UsageError(f"The baseline {name} is among the runs. Name it, as in NAME={name}.")
+    page = Page(groups := groups_named(folders), metric)
+    players = _with_baselines(groups, baseline)
     with contextlib.redirect_stdout(sys.stderr):
-        arena = _arena(players | groups, opponent, env, env_args, code, explore, simulations)
+        arena = _arena(players, opponent, env, env_args, code, explore, simulations)
         page.judge(arena, episodes, seed, imported("win", win), frames)
     page.write(out)
     say(f"{page.comparison}\nWrote {out}")
@@ -516,17 +539,38 @@ def export(
 
 @app.command()
 def plot(
-    folders: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Run folders, or folders of seeds.")
-    ],
+    folders: Folders,
     out: Annotated[Path, Option(help="The image to write: PNG, SVG or PDF.")] = Path("curves.png"),
     metric: Annotated[str | None, Option(help="Such as return or info/is_success.")] = None,
+    baseline: Baselines = None,
+    episodes: Episodes = 100,
+    opponent: Opponent = None,
+    env: Env = None,
+    env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
 ) -> None:
-    """Draw learning curves. Runs that differ only in their seed share a band."""
+    """Draw learning curves: the mean over seeds, with its 95% interval."""
     from everyturn.parts.cli.plotting import draw
+    from everyturn.parts.reporting.scores import Scores
 
-    draw(folders, out, metric)
+    def score(groups: dict[str, list[Path]]) -> Scores:
+        with contextlib.redirect_stdout(sys.stderr):
+            arena = _arena(_with_baselines(groups, baseline), opponent, env, env_args, code, None)
+            scores = Scores(arena, groups, episodes, 0, None)
+        say(scores.table)
+        return scores
+
+    if not baseline and (episodes != 100 or opponent or env or env_args or code):
+        raise UsageError("Without --baseline, plot plays nothing. Give only --out and --metric.")
+    draw(folders, out, metric, score if baseline else None)
     say(f"Wrote {out}")
+
+
+def _with_baselines(groups: dict[str, list[Path]], baselines: list[str] | None) -> dict[str, Any]:
+    players = players_named(baselines or [])
+    for name in players.keys() & groups.keys():
+        raise UsageError(f"The baseline {name} is among the runs. Name it, as in NAME={name}.")
+    return players | groups
 
 
 def _given(**flags: Any) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """What players are judged under: one environment, one set of teams, and the same episodes."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from everyturn.core.envs.ids import Factory, factory_of
+from everyturn.core.envs.ids import Factory, factory_of, names_user_code
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import Team, Teams
 from everyturn.core.policies import config_io
@@ -86,6 +87,12 @@ class Arena:
 def _common_env(
     env: Any, args: Mapping[str, Any], folders: Sequence[Any], inherit: bool
 ) -> Factory:
+    stored = read_checkpoint(folders[0], "run")["run"]["env"] if folders and env is None else None
+    if isinstance(stored, str) and names_user_code(stored):
+        raise UsageError(
+            f"This run was made with your own env ({stored}). Loading never imports code that a "
+            f"file names, so pass env= again (on the command line: --env {shlex.quote(stored)})."
+        )
     if folders and (inherit or env is None):
         (first, *others) = found = [saved_env(each, env, args) for each in folders]
         if all(each == first for each in others):
@@ -111,11 +118,13 @@ def _described(env: Any, args: Mapping[str, Any]) -> str:
 def _other_training(folders: Sequence[Any], factory: Factory) -> list[str]:
     """A note for each run that was trained on something else than it is to play."""
     runs = {each: read_checkpoint(each, "run")["run"] for each in folders}
-    notes, alike = [], len({json_text(env_form(run["env"])) for run in runs.values()}) == 1
+    forms, own = [env_form(run["env"]) for run in runs.values()], config_io.plain(factory.env)
+    # Code may go by several names, so that of runs which agree is taken for the code played.
+    notes, alike = [], all(each == forms[0] for each in forms)
     played = _described("", config_io.plain(factory.args))
-    for folder, run in runs.items():
-        env, args = env_form(run["env"]), run["settings"]["env_args"]
-        same = alike if config_io.code_in(env) else env == factory.env
+    for (folder, run), env in zip(runs.items(), forms, strict=True):
+        args, by_id = run["settings"]["env_args"], {type(own), type(run["env"])} == {str}
+        same = env == env_form(own) or (alike and config_io.code_in(env) and not by_id)
         if env is not None and not (same and _described("", args) == played):
             notes.append(f"{folder} was trained on another task: {_described(env, args)}.")
     return notes

@@ -1,4 +1,4 @@
-"""The result of a comparison, as text, Markdown, CSV and JSON."""
+"""The result of a comparison, as text, Markdown, LaTeX, CSV and JSON."""
 
 import csv
 import io
@@ -6,14 +6,23 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from everyturn.core.storage.files import FilePath, replacing
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.storage.ownership import require_free
 from everyturn.errors import UsageError
-from everyturn.parts.evaluation.text import printable, table, with_interval
+from everyturn.parts.evaluation.intervals import difference_interval, differences_of
+from everyturn.parts.evaluation.text import LAST_INFO, column, printable, table, with_interval
 
 _MOST_MEASURES = 8  # in a table for reading; CSV and JSON have all
-_FORMATS = {".md": "_markdown", ".csv": "_csv", ".json": "_json"}
+_FORMATS = {".md": "_markdown", ".tex": "_latex", ".csv": "_csv", ".json": "_json"}
+_LATEX = str.maketrans(
+    {c: rf"\{c}" for c in "{}$&#_%"}
+    | {c: f"{{{c}}}" for c in "[]*`"}  # which a line break or a ligature would take
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " "}
+)
 
 
 class Comparison(dict[str, dict[str, Any]]):
@@ -31,31 +40,48 @@ class Comparison(dict[str, dict[str, Any]]):
         keys = [x for x in keys[1:] if x != "draw_rate"][:_MOST_MEASURES]
         most = max(row["seeds"] for row in rows)  # fewer than four have no quarter to drop
         own = ["return", *["difference"] * (len(self) > 1), *["iqm"] * (most > 3)]
-        seeds = ["seeds"] * (most > 1)
-        found = [["player", *seeds, *own, *keys]]
-        for name, row in self.items():
-            cells = [with_interval(row.get(key), row.get(f"{key}_interval")) for key in own]
-            others = [row["measures"].get(key, {}) for key in keys]
-            cells += [with_interval(each.get("mean"), each.get("interval")) for each in others]
-            found.append([str(name), *(str(row[key]) for key in seeds), *cells])
+        columns = [["player", *map(str, self)]]
+        columns += [["seeds", *(str(row["seeds"]) for row in rows)]] * (most > 1)
+        for key in own:
+            columns.append([key, *column([(x.get(key), x.get(f"{key}_interval")) for x in rows])])
+        for key in keys:
+            found = [row["measures"].get(key, {}) for row in rows]
+            columns.append([key, *column([(x.get("mean"), x.get("interval")) for x in found])])
+        return [list(each) for each in zip(*columns, strict=True)]
+
+    def _method(self) -> list[str]:
+        """What the columns are."""
+        (first, top), head = next(iter(self.items())), self._cells()[0]
+        meanings = {
+            "difference": f"The difference is the return minus that of {first}.",
+            "iqm": "The iqm is the mean return of the seeds without their best and worst quarter.",
+            "info": LAST_INFO,
+        }
+        shown = {each.partition("/")[0] for each in head}
+        means = f"Means over {top['episodes']:,} episodes, with 95% intervals in brackets."
+        return [means, *(text for key, text in meanings.items() if key in shown)]
+
+    def _verdicts(self, names: list[str]) -> list[str]:
+        """A sentence on each of these entries against the first of them."""
+        returns = [np.array([x["episode_returns"] for x in self[y]["reports"]]) for y in names]
+        found = []
+        for name, own in zip(names[1:], returns[1:], strict=True):
+            low, high = difference_interval(own, returns[0]) or (0, 0)
+            if low > 0 or high < 0:
+                mean = abs(float(differences_of(own, returns[0]).mean()))
+                gap = with_interval(mean, sorted([abs(low), abs(high)]))
+                verdict = "better" if low > 0 else "worse"
+                found.append(f"{name} is {verdict} than {names[0]}, by a return of {gap}.")
+            else:
+                found.append(
+                    f"No difference between {name} and {names[0]} is shown. That does not show "
+                    f"that they are equal: more {'seeds or ' * (len(own) + len(returns[0]) > 2)}"
+                    "episodes may tell them apart."
+                )
         return found
 
     def _sentences(self) -> list[str]:
-        (first, top), *others = self.items()
-        found = [f"Means over {top['episodes']:,} episodes, with 95% intervals in brackets."]
-        for name, row in others:
-            if row["verdict"] == "not shown":
-                found.append(
-                    f"No difference between {name} and {first} is shown. That does not show that "
-                    f"they are equal: more {'seeds or ' * (row['seeds'] + top['seeds'] > 2)}"
-                    "episodes may tell them apart."
-                )
-            else:
-                gap = with_interval(
-                    abs(row["difference"]), sorted(map(abs, row["difference_interval"]))
-                )
-                found.append(f"{name} is {row['verdict']} than {first}, by a return of {gap}.")
-        return [*found, *self.notes]
+        return [*self._method(), *self._verdicts(list(self)), *self.notes]
 
     def __str__(self) -> str:
         return "\n".join([table(self._cells()), "", *map(printable, self._sentences())])
@@ -71,6 +97,22 @@ class Comparison(dict[str, dict[str, Any]]):
         return "\n".join([head, rule, *lines, "", " ".join(map(plain, self._sentences())), ""])
 
     _repr_markdown_ = _markdown
+
+    def _latex(self) -> str:
+        """It needs no package."""
+
+        def plain(text: str) -> str:
+            escaped = re.sub("-(?=-)", "-{}", printable(text).translate(_LATEX))
+            return re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped)
+
+        head, *rows = (" & ".join(map(plain, row)) + r" \\" for row in self._cells())
+        lines = [
+            r"\begin{table}\centering\small",
+            rf"\caption{{{plain(' '.join(self._sentences()))}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(self._cells()[0]) - 1)}}}",
+            *(r"\hline", head, r"\hline", *rows, r"\hline"),
+        ]
+        return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
 
     def _csv(self) -> str:
         def plain(text: object) -> str:  # or else a spreadsheet would run it as a formula
@@ -97,14 +139,14 @@ class Comparison(dict[str, dict[str, Any]]):
         return json_text({"players": self, "notes": self.notes}, indent=1)
 
     def save(self, path: FilePath) -> None:
-        """Write the table as Markdown, CSV or JSON, by the ending `.md`, `.csv` or `.json`."""
+        """Write the table in the format of its ending: `.md`, `.tex`, `.csv` or `.json`."""
         require_table(path := Path(path).expanduser())
         write_text(path, getattr(self, _FORMATS[path.suffix.lower()])())
 
 
 def require_table(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
-        raise UsageError(f"A table's file ends in .md, .csv or .json, unlike {path}.")
+        raise UsageError(f"A table's file ends in .md, .tex, .csv or .json, unlike {path}.")
     require_free(path)
 
 

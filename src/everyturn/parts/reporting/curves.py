@@ -19,17 +19,17 @@ Curves: TypeAlias = dict[str, Array]  # for each metric, [2, N]: steps and value
 _MOST_POINTS = 200
 
 
-def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
+def grouped(folders: Sequence[Path], given: Mapping[Path, str] = {}) -> dict[str, list[Path]]:
     """Runs that differ only in their seed are one group, named by what their folders share.
 
-    A folder of seeds is always a group of its own. A second run with one seed, such as a longer one
-    or its best checkpoint, is no further seed.
+    A folder of seeds is always a group of its own, and so is one with a `given` name. A second run
+    with one seed, such as a longer one or its best checkpoint, is no further seed.
     """
     groups, found, seen = defaultdict(list), dict[str, list[Path]](), Counter[Any]()
     for folder in dict.fromkeys(folders):
         for run in runs_in(folder):
             settings, seed, _ = training_of(run)
-            kind = folder if run != folder else None, json_text(settings)
+            kind = folder if run != folder or folder in given else None, json_text(settings)
             seen[kind, seed] += 1
             groups[*kind, seen[kind, seed]].append(run)
     for (home, *_), members in groups.items():
@@ -39,6 +39,7 @@ def grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
             stem = members[0].resolve().parent.name
         name = stem if len(members) > 1 else str(home or members[0])
         name = str(home or members[0]) if name in found else name
+        name = given.get(home, name) if home else name
         while name in found:
             name += "'"
         found[name] = members
@@ -77,6 +78,11 @@ def legend(opponents: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str,
     rivals = {name: x.get(metric.partition("/")[0] + "/") for name, x in opponents.items()}
     alike = len(set(map(str, rivals.values()))) == 1
     return {name: name if alike or not x else f"{name}, against {x}" for name, x in rivals.items()}
+
+
+def axis_of(metric: str) -> str:
+    explores = metric.partition("/")[0] in ("return", "info")
+    return f"{metric} in training, with exploration" if explores else metric
 
 
 def band(curves: Sequence[Array]) -> Array:

@@ -43,15 +43,14 @@
       yaxis: axis(y, more.yaxis),
     };
     const buttons = [["toImage", "resetScale2d"]];
-    Plotly.react(id, traces, layout, { responsive: true, displaylogo: false, modeBarButtons: buttons, toImageButtonOptions: { format: "svg", filename: id } });
+    Plotly.react(id, traces, layout, { responsive: true, displaylogo: false, displayModeBar: true, modeBarButtons: buttons, toImageButtonOptions: { format: "svg", filename: id } });
   }
 
   const named = (names) => ({ tickvals: names.map((_, i) => i), ticktext: names.map(plain), showgrid: false });
 
   function showScores() {
-    const [method, ...verdicts] = data.sentences;
-    byId("verdicts").append(...verdicts.map((each) => element("p", each)));
-    byId("scores").append(table(data.table), element("p", method, "quiet"));
+    byId("verdicts").append(...data.verdicts.map((each) => element("p", each)));
+    byId("scores").append(table(data.table), element("p", `${data.method} ${data.training}`, "quiet"));
     const traces = data.players.flatMap(({ name, measures }, row) => {
       const { mean, interval, by_seed: seeds } = measures.return;
       const color = colourOf(name);
@@ -80,18 +79,18 @@
       last = Math.max(last, x.at(-1));
       means.push(...mean);
     }
-    const prefix = data.comparable.find((each) => metric.startsWith(each));
-    for (const { name, measures } of prefix === undefined ? [] : baselines) {
-      const key = metric.slice(prefix.length);
-      if (!Object.hasOwn(measures, key)) continue;
-      const { mean } = measures[key];
-      traces.push({ x: [0, last], y: [mean, mean], name: plain(name), mode: "lines", line: { color: colourOf(name), dash: "dash", width: 1.5 } });
+    for (const [name, mean] of data.scores[index]) {
+      const color = colourOf(name);
+      const end = curves.find(([each]) => each === name)?.[2][0].at(-1);
+      const marker = { color, symbol: "diamond", size: 11, line: { color: "white", width: 1 } };
+      if (!runs.includes(name)) traces.push({ x: [0, last], y: [mean, mean], name: plain(name), mode: "lines", line: { color, dash: "dash", width: 1.5 } });
+      else traces.push({ x: [end ?? last], y: [mean], name: plain(`${name}, final score`), mode: "markers", marker });
       means.push(mean);
     }
     // The bands of few seeds can be so wide that they would flatten the lines.
     const [low, high] = [Math.min(...means), Math.max(...means)];
     const yaxis = high > low ? { autorangeoptions: { clipmin: low - 0.3 * (high - low), clipmax: high + 0.3 * (high - low) } } : {};
-    plot("curves", traces, 420, "environment steps", metric, { showlegend: true, hovermode: "x unified", yaxis });
+    plot("curves", traces, 420, "environment steps", data.axes[index], { showlegend: true, hovermode: "x unified", yaxis });
   }
 
   function showPayoffs({ note, seats, players, returns, cells }) {
@@ -113,15 +112,15 @@
     const bars = (decision.probabilities ?? []).map(([action, odds]) => {
       const bar = element("i");
       bar.style.width = `${100 * odds}%`;
-      return element("div", [action, element("span", bar), `${(100 * odds).toFixed(1)}%`], `bar${action === decision.action ? " taken" : ""}`);
+      return element("div", [element("span", action), element("span", odds < 0.001 ? "<0.1%" : `${(100 * odds).toFixed(1)}%`), element("span", bar)], `bar${action === decision.action ? " taken" : ""}`);
     });
     const made = element("div", [
       element("strong", decision.agent + (decision.judged ? "" : " (the opponent)")),
       ...decision.obs.flatMap(([name, text]) => line(name, element("code", text))),
       ...line("action", element("code", decision.action)),
-      ...(bars.length ? line("probabilities", element("div", bars)) : []),
       ...(decision.value === null ? [] : line("value", element("span", number(decision.value)))),
       ...line("reward", element("span", number(decision.reward))),
+      ...(bars.length ? line("probabilities", element("div", bars)) : []),
     ], "agent");
     made.style.borderColor = colour;
     return made;
@@ -134,7 +133,8 @@
     const [slider, last] = [byId("tick"), frames.length - 1];
     const marker = () => [{ type: "line", x0: +slider.value, x1: +slider.value, yref: "paper", y0: 0, y1: 1, line: { color: "#5d6677", width: 1 } }];
     const totals = returns.slice(0, MOST_AGENTS).map(([agent, total]) => `${number(total)} for ${agent}`).join(", ");
-    byId("outcome").textContent = `The first of the scored episodes. ${totals && `Returns: ${totals}.`} ${whole ? "" : "It is too long to show whole."}`;
+    const outcome = returns.length === 1 ? `Its return is ${number(returns[0][1])}.` : totals && `Its returns are ${totals}.`;
+    byId("outcome").textContent = `This is the first of the scored episodes. ${outcome} ${whole ? "" : "It is too long to show whole."}`;
 
     function step(to) {
       const tick = (slider.value = Math.max(0, Math.min(last, to)));

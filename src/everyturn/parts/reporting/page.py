@@ -16,16 +16,23 @@ from everyturn.core.storage.json_text import json_text, labels
 from everyturn.core.storage.ownership import require_free
 from everyturn.errors import UsageError, noted, require
 from everyturn.parts.evaluation.arena import Arena
-from everyturn.parts.evaluation.comparing import SELF_PLAY, compared
 from everyturn.parts.evaluation.comparison import empty_or_marked, write_text
-from everyturn.parts.evaluation.entrants import entrant_of, training_of
+from everyturn.parts.evaluation.entrants import training_of
 from everyturn.parts.evaluation.text import payoff_cells
 from everyturn.parts.evaluation.tournament import one_by_one, payoffs_in
 from everyturn.parts.evaluation.watching import can_draw, drawing, picture_of, text_of, trace
-from everyturn.parts.reporting.curves import band, chosen_metric, curves_of, legend, opponents_of
+from everyturn.parts.reporting.curves import (
+    axis_of,
+    band,
+    chosen_metric,
+    curves_of,
+    legend,
+    opponents_of,
+)
+from everyturn.parts.reporting.scores import Scores
 
 _MOST_METRICS, _MOST_LINE_UPS, _MOST_EPISODES_SHOWN = 60, 64, 4
-_MOST_NUMBERS, _MOST_BARS = 16, 20  # of one decision: plotted over time, and probabilities
+_MOST_NUMBERS, _MOST_BARS = 16, 10  # of one decision: plotted over time, and probabilities
 _EPISODE_BYTES = 3_000_000  # for all the episodes of a page: half for frames, and half for the rest
 
 
@@ -41,11 +48,11 @@ class Page:
             key for curves in runs.values() for key in curves if key != "env_steps"
         )
         order = sorted(known, key=lambda key: (key != first, key.count("/") > 1))[:_MOST_METRICS]
-        self._opponents = {name: opponents_of(members[0]) for name, members in groups.items()}
+        opponents = {name: opponents_of(members[0]) for name, members in groups.items()}
         curves = {
             key: [
                 (name, label, _rounded(band(found)))
-                for name, label in legend(self._opponents, key).items()
+                for name, label in legend(opponents, key).items()
                 if (found := [runs[run][key] for run in groups[name] if key in runs[run]])
             ]
             for key in order
@@ -53,17 +60,16 @@ class Page:
         self._groups = groups
         self._data: dict[str, Any] = {
             "curves": list(curves.items()),
+            "axes": list(map(axis_of, curves)),
+            "training": " ".join(_length(*each) for each in groups.items()),
             "settings": _differing(groups),
         }
 
     def judge(self, arena: Arena, episodes: int, seed: int, win: Any, frames: bool) -> None:
-        table = compared(arena, episodes, seed, win)
-        if SELF_PLAY in table.notes:
-            arena.opponent = entrant_of("random")
-            table = compared(arena, episodes, seed, win)
-            table.notes = [*table.notes, "The opponent is random, since none was given."]
-        self.comparison, env = table, arena.factory.env
-        opponent = getattr(arena.opponent, "label", None)
+        scores, env = Scores(arena, self._groups, episodes, seed, win), arena.factory.env
+        self.comparison = table = scores.table
+        verdicts = table._verdicts(list(table))
+        verdicts += table._verdicts(list(self._groups)) * (len(table) > len(self._groups))
         shown = list(self._groups)[:_MOST_EPISODES_SHOWN]
         shown += [name for name in table if name not in self._groups][
             : _MOST_EPISODES_SHOWN - len(shown)
@@ -73,26 +79,19 @@ class Page:
             "title": env if isinstance(env, str) else getattr(env, "__name__", ""),
             "version": __version__,
             "seed": seed,
-            "opponent": opponent,
-            "comparable": self._comparable(opponent),
+            "opponent": scores.opponent,
+            "scores": [list(scores.beside(key).items()) for key, _ in self._data["curves"]],
             "players": [
                 {"name": name, "baseline": name not in self._groups, "seeds": row["seeds"]}
                 | {"measures": row["measures"], "verdict": row["verdict"]}
                 for name, row in table.items()
             ],
             "table": table._cells(),
-            "sentences": table._sentences(),
+            "method": " ".join(table._method()),
+            "verdicts": verdicts + table.notes,
             "payoffs": _payoffs(arena, episodes, seed),
             "episodes": [_episode(arena, name, seed, frames, pictures, room) for name in shown],
         }
-
-    def _comparable(self, opponent: str | None) -> list[str]:
-        """How the metrics begin that were measured as the baselines are: with the same opponent."""
-        runs = [training_of(members[0]).settings["settings"] for members in self._groups.values()]
-        elsewhere = any(each["eval_env"] or each["eval_env_args"] for each in runs)
-        prefixes = ["strength/", *["evaluation/"] * (not elsewhere)]
-        alike = [x for x in prefixes if all(y[x] == opponent for y in self._opponents.values())]
-        return alike + [""] * (opponent is None)
 
     def write(self, path: Path) -> None:
         """No text of the user's can end the script that holds it, since it has no "<"."""
@@ -113,6 +112,12 @@ def require_page(path: Path) -> None:
         raise UsageError(f"{path} is there already, and is no report. Give --out another name.")
 
 
+def _length(name: str, runs: list[Path]) -> str:
+    steps = [training_of(each).steps for each in runs]
+    span = " to ".join(f"{x:,}" for x in sorted({min(steps), max(steps)}))
+    return f"{name} was trained for {span} steps{' with each seed' * (len(runs) > 1)}."
+
+
 def _rounded(values: Any) -> Any:
     return [_rounded(x) for x in values] if np.ndim(values) else float(f"{values:.6g}")
 
@@ -126,13 +131,17 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _differing(groups: Mapping[str, list[Path]]) -> list[list[str]]:
-    """The settings in which groups differ. That another algorithm lacks one is no difference."""
+    """The settings in which groups differ. That another algorithm has none is no difference."""
     trained = [training_of(members[0]) for members in groups.values()]
     runs = [dict(_flat(each.settings | {"steps": each.steps})) for each in trained]
     rows = [["setting", *groups]]
     for key in dict.fromkeys(key for run in runs for key in run):
-        having = [run for run in runs if key in run or not key.startswith("algorithm.")]
-        if len({run.get(key) for run in having}) > 1:
+        values = [run.get(key) for run in runs]
+        if key.startswith("algorithm."):
+            kinds = [run.get(f"{key.rpartition('.')[0]}.algo") for run in runs]
+            users = {x for x, y in zip(kinds, values, strict=True) if y not in (None, "null")}
+            values = [y for x, y in zip(kinds, values, strict=True) if x in users]
+        if len(set(values)) > 1:
             name = key.removeprefix("settings.").removeprefix("algorithm.")
             rows.append([name, *(run.get(key, "").strip('"') for run in runs)])
     return rows
@@ -197,12 +206,8 @@ def _shown(decision: Mapping[str, Any]) -> dict[str, Any]:
         if np.asarray(array).dtype.kind in "biuf" and np.size(array) <= _MOST_NUMBERS:
             flat = np.ravel(value).tolist()
             numbers |= {f"{name}[{i}]" if np.ndim(array) else name: x for i, x in enumerate(flat)}
-    odds, bars = decision["probabilities"], None
-    if odds is not None:
-        likeliest = np.sort(np.argsort(-odds)[:_MOST_BARS])
-        bars = [
-            [str(i + decision["first_action"]), _rounded(odds[i])] for i in likeliest if odds[i] > 0
-        ]
+    odds = decision["probabilities"]
+    bars = None if odds is None else _bars(odds, decision["action"], decision["first_action"])
     return {key: decision[key] for key in ("tick", "judged", "value", "reward")} | {
         "agent": str(decision["agent"]),
         "obs": [[name, _text(value)] for name, value in decision["obs"].items()],
@@ -210,6 +215,14 @@ def _shown(decision: Mapping[str, Any]) -> dict[str, Any]:
         "probabilities": bars,
         "numbers": [[x, _rounded(y)] for x, y in numbers.items()][: 2 * _MOST_NUMBERS],
     }
+
+
+def _bars(odds: Any, taken: Any, first: int) -> list[list[Any]]:
+    """The likeliest actions and the one taken, and then all other possible ones as one bar."""
+    shown = {i for i in np.argsort(-odds)[:_MOST_BARS] if odds[i] >= 0.001} | {int(taken) - first}
+    bars = [[str(i + first), _rounded(odds[i])] for i in sorted(shown) if 0 <= i < len(odds)]
+    rest = [x for i, x in enumerate(odds) if x > 0 and i not in shown]
+    return bars + [[f"{len(rest):,} more", _rounded(sum(rest))]] * bool(rest)
 
 
 def _text(value: Any) -> str:
