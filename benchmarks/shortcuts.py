@@ -79,6 +79,8 @@ def two_threads(seconds):
             pipe.send(seconds)
         apart = sum(pipe.recv() for pipe in pipes)
         ratios.append(rate(work, seconds, time.perf_counter) / apart)
+    for pipe in pipes:
+        pipe.send(0)
     return ratio_of(ratios)
 
 

@@ -123,7 +123,8 @@ class TestOnOneNode:
             trainer.save(tmp_path / "run")
             env = trainer._env
         expected = trainer_for(kind, tmp_path).train(120)["policies"]["policy"]["updates"]
-        assert metrics["updates"] == expected
+        # AlphaZero waits for whole games, and shards draw other batches, so it plays other games.
+        assert metrics["updates"] == pytest.approx(expected, abs=6 * (kind is et.AlphaZero))
         again = et.Trainer.load(tmp_path / "run", env=env, learners=0, **own(kind))
         kept = again.train(0)["policies"]["policy"]
         assert [kept.get(x) for x in ("updates", "buffer_steps")] == [
