@@ -275,7 +275,7 @@ class ServedPolicy(HasPolicies):
         trial = histories.writer
         odds: Array = self._with_room(trial, lambda actor: actor.probabilities(trial.log, rows))
         if self._actor.pointing:
-            size = self._actor.pointing.sizes(self._actor.see(trial.log, rows)).max().item()
+            size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].max().item()
             odds = odds[:, : max(size, self._actor.spaces.masks.options)]
         return odds if batched else odds[0]
 
