@@ -13,6 +13,7 @@ from everyturn.core.models.actions import masked
 from everyturn.core.models.batches import Batch, Steps
 from everyturn.core.models.distributions import Distribution, squashed_normal
 from everyturn.core.models.networks import Network, Spec, StochasticNetwork
+from everyturn.core.models.values import ReturnScale
 from everyturn.core.policies.matchmaker import Match, Matchmaker
 from everyturn.core.samplers.base import Batches, NewSteps, Sampler
 from everyturn.core.samplers.replay import Replay, is_still_greedy
@@ -48,8 +49,8 @@ __getattr__ = lazy.attributes(
 __all__ = [
     "Adam", "Batch", "Batches", "Count", "Decision", "Distribution", "Fixed", "GameSpec", "Hidden",
     "Loss", "Match", "Matchmaker", "Needs", "Network", "NewSteps", "OffPolicy", "Offline",
-    "PeriodicCopy", "Polyak", "Positive", "Replay", "ResidualNetwork", "Rollouts", "Sampler",
-    "Schedule", "Share", "Simulator", "Spec", "Step", "Steps", "StochasticNetwork", "Turns",
-    "Update", "Whole", "chance_outcomes", "gae", "is_still_greedy", "masked", "n_step", "search",
-    "squashed_normal", "td_lambda", "vtrace",
+    "PeriodicCopy", "Polyak", "Positive", "Replay", "ResidualNetwork", "ReturnScale", "Rollouts",
+    "Sampler", "Schedule", "Share", "Simulator", "Spec", "Step", "Steps",
+    "StochasticNetwork", "Turns", "Update", "Whole", "chance_outcomes", "gae",
+    "is_still_greedy", "masked", "n_step", "search", "squashed_normal", "td_lambda", "vtrace",
 ]  # fmt: skip

@@ -25,8 +25,8 @@ from everyturn.core.spaces.masks import MASK
 
 # A stored policy keeps reading its observations as it was trained to. Version 1 ignored that a
 # Tuple lost a part to `drop_obs`, and read a small grid of bytes only as numbers. Up to version 2,
-# `observe_id` was one-hot for any number of agents.
-MODEL_VERSION = 3
+# `observe_id` was one-hot for any number of agents. Up to version 3, no critic had a `ReturnScale`.
+MODEL_VERSION = 4
 
 
 class TrialInput(NamedTuple):

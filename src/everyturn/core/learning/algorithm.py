@@ -4,7 +4,9 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from inspect import get_annotations
+from itertools import takewhile
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict
 from torch import Tensor, nn
@@ -112,8 +114,9 @@ class Algorithm(Settings):
     lr: Schedule = 1e-3
     """The learning rate."""
     lr_decay: bool = False
-    """If true, the learning rate falls linearly, and reaches 0 at the step at which the current
-    call of `train` ends.
+    """If true, the learning rate falls linearly. It reaches 0 at the trainer's `budget`, or at the
+    end of the current call of `train` if that is later. With a `budget` and a constant `lr`, the
+    built-in algorithms turn it on by default.
     """
     gamma: Share = 0.99
     """The discount factor."""
@@ -123,10 +126,15 @@ class Algorithm(Settings):
     """The activation function after each hidden layer: "tanh" or "relu"."""
     max_grad_norm: Positive | None = None
     """The gradient is clipped to this L2 norm. With `None`, it is not clipped."""
-    normalize_obs: Annotated[bool, Fixed] = False
-    """If true, the connector `NormalizeObservations` standardises the observations."""
+    normalize_obs: Annotated[bool | None, Fixed] = None
+    """By default, the built-in model [standardises its inputs](units.md), and your own `model` and
+    connectors get the observations as they are. If true, the connector `NormalizeObservations`
+    standardises them for all. If false, nothing does.
+    """
     normalize_rewards: bool = False
-    """If true, the connector `NormalizeRewards` scales the rewards."""
+    """If true, the connector `NormalizeRewards` scales the rewards. The built-in algorithms have
+    no need of it.
+    """
     discount_by: Literal["own_step", "env_step"] = "own_step"
     """With "own_step", `gamma` applies once for each step of the agent. With "env_step", it applies
     once for each step of the environment.
@@ -137,6 +145,13 @@ class Algorithm(Settings):
         for name in cls.__annotations__:
             if name == "algo" or callable(vars(Algorithm).get(name)):
                 raise UsageError(f"{cls.__name__} cannot have a setting {name!r}. Rename it.")
+
+    def defaults_for(self, budget: int) -> dict[str, Any]:
+        """Return the settings that suit a run of `budget` steps, and possibly `num_envs`.
+
+        A setting that the user gives, or that a subclass declares again, is left as it is.
+        """
+        return {}
 
     def data(self) -> Sampler:
         """Return the sampler of the batches: `Rollouts`, `Replay`, `Offline`, or your own."""
@@ -219,6 +234,19 @@ class Algorithm(Settings):
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
         """Return extra metrics to log, besides `lr` and those of `loss` and `prepare`."""
         return {}
+
+    def _suited_to(self, budget: int | None) -> dict[str, Any]:
+        """Those of `defaults_for` that apply. A schedule is never decayed a second time."""
+        below = takewhile(lambda kind: "defaults_for" not in vars(kind), type(self).__mro__)
+        chosen = {*self.model_fields_set, *(x for kind in below for x in get_annotations(kind))}
+        chosen |= set() if isinstance(self.lr, float) else {"lr_decay"}
+        found = self.defaults_for(budget) if budget else {}
+        return {name: value for name, value in found.items() if name not in chosen}
+
+    def _with(self, settings: Mapping[str, Any]) -> Self:
+        """A copy with these settings, which do not count as given by the user."""
+        given = self.model_fields_set
+        return type(self)(**dict(self) | dict(settings))._as_if_given(given) if settings else self
 
     def _has_pure_actor(self) -> bool:
         concerned = {"pure_actor", "actor", "network"}

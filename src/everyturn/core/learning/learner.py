@@ -38,7 +38,7 @@ class Round(NamedTuple):
     new_steps: int  # in this round
     ticks: int  # that each environment was asked for
     last: bool  # of this call of `train`
-    goal: int = 0  # the step at which that call ends
+    end: int = 0  # the step at which that call ends, or the run's budget if that is later
 
 
 class Waiting(NamedTuple):
@@ -136,9 +136,9 @@ class Learner:
 
     def set_clock(self, now: Round) -> None:
         self._set_clock(now.env_steps)
-        if self.algorithm.lr_decay is True and now.goal:  # a subclass may give it another type
+        if self.algorithm.lr_decay is True and now.end:  # a subclass may give it another type
             middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
-            self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.goal)
+            self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.end)
 
     def only_stores_steps(self) -> bool:
         """Whether it is compiled, and new steps go to its uniform buffer just as they are."""

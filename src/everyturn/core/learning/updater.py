@@ -31,8 +31,9 @@ from everyturn.core.learning.weights import (
 )
 from everyturn.core.models.batches import Batch, MethodError
 from everyturn.core.models.encoders import CustomEncoder, Encoder, LeafEncoder
-from everyturn.core.models.layers import MLP, PopArt
+from everyturn.core.models.layers import MLP
 from everyturn.core.models.modules import Structure, copy_of, hooked, load_weights, weights_of
+from everyturn.core.models.values import PopArt, ReturnScale
 from everyturn.core.samplers.peers import ALONE, Peers
 from everyturn.core.samplers.runs import BatchRun
 from everyturn.errors import UsageError, suggest
@@ -251,7 +252,7 @@ class Updater:
 
     def _alike(self, most: int) -> int:
         """How many of the next updates have one graph, and nothing to be done between them."""
-        if self._polyak and self.weights.buffer_slots:
+        if self._polyak and self.weights.has_buffers:
             return 1
         if isinstance(self._following, PeriodicCopy):
             most = min(most, self._following.every - self.updates % self._following.every)
@@ -326,7 +327,7 @@ class Updater:
         if self.target and self._polyak and not self.updates % self._polyak.every:
             if not self._whole:
                 self._move_target(self.tensors, self._polyak.tau)
-            if self._polyak.tau and self.weights.buffer_slots:
+            if self._polyak.tau and self.weights.has_buffers:
                 self.target.copy_buffers(self.weights)
 
     def settle_target(self) -> None:
@@ -451,7 +452,7 @@ _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _flattened: Any = getattr(
     getattr(torch, "_utils", None), "_flatten_dense_tensors", nn.utils.parameters_to_vector
 )
-_MODELESS = {MLP, PopArt, LeafEncoder, nn.ModuleList}
+_MODELESS = {MLP, PopArt, ReturnScale, LeafEncoder, nn.ModuleList}
 _UNREACHED = "reaches no parameter. Compute it from `net`, outside of torch.no_grad()."
 
 
@@ -465,7 +466,11 @@ def _key_of(loss: Any, algorithm: Algorithm) -> Hashable:
 
 
 def _target_of(network: nn.Module, runs: Sequence[Sequence[str]]) -> Weights:
-    return Weights(copy_of(network).requires_grad_(False), runs)
+    target = copy_of(network).requires_grad_(False)
+    for mine, theirs in zip(target.modules(), network.modules(), strict=True):
+        if isinstance(mine, ReturnScale):
+            mine._buffers |= theirs._buffers
+    return Weights(target, runs)
 
 
 def _functions_in(network: nn.Module) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from everyturn.core.models.layers import PopArt
+from everyturn.core.models.values import PopArt, ReturnScale
 from everyturn.errors import UsageError
 
 _HOMES = WeakIdKeyDictionary()  # the vector that each parameter is a view of, and where it starts
@@ -38,6 +38,8 @@ class Weights:
         # Each tensor by its owner and key, since a layer may replace it.
         modules, placed = list(network.modules()), set(self.parts)
         self.buffer_slots = [(each._buffers, key) for each in modules for key in each._buffers]
+        # Whether a target has buffers to copy. It shares those of a scale.
+        self.has_buffers = any(x._buffers for x in modules if not isinstance(x, ReturnScale))
         self.frozen_slots = [
             (each._parameters, key)
             for each in modules

@@ -23,19 +23,33 @@ from everyturn.core.experience.views import View
 from everyturn.core.models.batches import CPU, as_tensors
 from everyturn.core.models.layers import CNN, Embeddings, ItemReader
 from everyturn.core.models.ragged import laid_out
+from everyturn.core.models.standardizers import Standardizer
 from everyturn.core.spaces.changing import Changing, Set, changing
 from everyturn.core.spaces.flat import LeafCode
 from everyturn.core.spaces.layout import Array, Layout, Leaf, Path, Space, Tree, tree_map
+from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
 
 _MOST_ONE_HOT = 1024
 _LARGEST_GRID, _CODES = 256, 12
+_POSITION = ("observation",)
 
 
 class Encoder(nn.Module):
     width: int  # of the features
     state_size = 0
     weightless = False  # whether the features are `inputs(batch)["flat"]`
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._standardizers: dict[tuple[str, Path], Standardizer] = {}  # by column and path
+
+    def standardizers(self) -> list[Standardizer]:
+        return list(self._standardizers.values())
+
+    def numbers(self, batch: Arrays) -> list[Array]:
+        """What each of the `standardizers` is given of a batch."""
+        return [_at(batch[name], path) for name, path in self._standardizers]
 
     @property
     def dense(self) -> bool:
@@ -54,6 +68,7 @@ class LeafEncoder(Encoder):
     `ordered` says whether order counts in the Sequence at a path of the observation. For the items
     of a set, `within` is its path. With `codes`, the entries of a small grid of bytes are also read
     as categories. `ids` is the number of agents that a column `agent_index` tells apart.
+    With `standardize`, running statistics take the units out of each Box.
     """
 
     def __init__(
@@ -65,8 +80,10 @@ class LeafEncoder(Encoder):
         within: Path | None = None,
         codes: bool = False,
         ids: int = 0,
+        standardize: bool = False,
     ) -> None:
         super().__init__()
+        self._standardize = standardize
         self._flat: list[tuple[str, Path, LeafCode, Callable[[Array], Array] | None]] = []
         self._deep: list[tuple[str, Path]] = []
         self._codes, self.width = codes, 0
@@ -88,7 +105,8 @@ class LeafEncoder(Encoder):
         self._lone_vector = ""  # the column that is all of the input as it is, in the usual case
         if self.weightless and len(self._flat) == 1:
             name, path, code, scale = self._flat[0]
-            if len(code.leaf.shape) == 1 and not (path or scale or code.one_hot):
+            as_given = not (scale or code.one_hot or self._standardizers)
+            if len(code.leaf.shape) == 1 and as_given and not path:
                 self._lone_vector = name
         if not self.width and within is None:
             raise UsageError(
@@ -107,7 +125,8 @@ class LeafEncoder(Encoder):
         path = (*within, *(view.path if view else ()), *leaf.path)
 
         def inner(layout: Layout, skipped: Collection[Path]) -> LeafEncoder:
-            return LeafEncoder({"obs": layout.space}, skipped, {}, ordered, path)
+            columns, standardize = {"obs": layout.space}, self._standardize
+            return LeafEncoder(columns, skipped, {}, ordered, path, standardize=standardize)
 
         depth = len(view.shifts) if view else 1
         self.parts.append(
@@ -120,14 +139,18 @@ class LeafEncoder(Encoder):
         box = leaf.space if isinstance(leaf.space, spaces.Box) else None
         whole = box is not None and leaf.dtype.kind != "f"
         reach = float(np.abs([box.low, box.high], dtype=float).max(initial=1)) if box else 1.0
+        has_units = self._standardize and name != AGENT_ONE_HOT and _has_units(leaf)
         if box is not None and (axis := _image_axis(leaf)) is not None:
+            if has_units and leaf.dtype != np.uint8:
+                self._standardizers[name, leaf.path] = _by_channel(leaf, axis)
+                reach = 1.0
             self.parts.append(CNN(leaf.shape, axis, 1 / reach if reach < 2**16 else 1.0))
         elif leaf.counts is not None and leaf.counts.max(initial=0) > _MOST_ONE_HOT:
             assert leaf.starts is not None
             self.parts.append(Embeddings(leaf.counts, leaf.starts))
         else:
             scale: Any = _compressed if whole and reach > 1 else None
-            if box is not None and in_item and not whole:  # no normaliser reaches it
+            if box is not None and in_item and not (whole or has_units):  # no connector reaches it
                 if reach < 2**16:
                     scale = functools.partial(_centred, box.low.ravel(), box.high.ravel())
                 else:
@@ -135,6 +158,8 @@ class LeafEncoder(Encoder):
             grid = leaf.dtype == np.uint8 and len(leaf.shape) > 1 and leaf.size <= _LARGEST_GRID
             if self._codes and grid and reach > 1:
                 scale, self.width = _with_codes, self.width + _CODES * leaf.size
+            elif has_units:
+                self._standardizers[name, leaf.path] = Standardizer(leaf.size, leaf.dtype)
             self._flat.append((name, leaf.path, LeafCode(leaf), scale))
             return
         self._deep.append((name, leaf.path))
@@ -144,15 +169,31 @@ class LeafEncoder(Encoder):
             return {"flat": batch[prefix + self._lone_vector].astype(np.float32, copy=False)}
         flat = []
         for name, path, code, scale in self._flat:
-            values = code.encode(_at(batch[prefix + name], path))
-            flat.append(scale(values) if scale else values)
+            column = _at(batch[prefix + name], path)
+            if standardizer := self._standardizers.get((name, path)):
+                flat.append(standardizer(column))
+            else:
+                flat.append(scale(code.encode(column)) if scale else code.encode(column))
         inputs: Arrays = {}
         for i, (name, path) in enumerate(self._deep):
             column, part = _at(batch[prefix + name], path), self.parts[i]
+            if standardizer := self._standardizers.get((name, path)):
+                column = standardizer(column).reshape(len(column), *column.shape[1:])
             inputs[str(i)] = part.inputs(column) if isinstance(part, ItemReader) else column
         if flat:
             inputs["flat"] = flat[0] if len(flat) == 1 else np.concatenate(flat, axis=1)
         return inputs
+
+    def standardizers(self) -> list[Standardizer]:
+        readers = (part for part in self.parts if isinstance(part, ItemReader))
+        return super().standardizers() + [x for part in readers for x in part.standardizers()]
+
+    def numbers(self, batch: Arrays) -> list[Array]:
+        found = super().numbers(batch)
+        for (name, path), part in zip(self._deep, self.parts, strict=True):
+            if isinstance(part, ItemReader) and part.standardizers():
+                found += part.numbers(_at(batch[name], path))
+        return found
 
     def forward(self, inputs: Arrays) -> Tensor:
         if self.weightless:
@@ -164,6 +205,20 @@ class LeafEncoder(Encoder):
         """The group of the set or of the graph's nodes at `path`, and their features [M, ITEM]."""
         groups = laid_out(inputs[str(i := self._deep.index(("obs", path)))])
         return groups[0], self.parts[i].items(groups)  # type: ignore[operator]
+
+
+def _has_units(leaf: Leaf) -> bool:
+    """A Box has, unless it is a mask, or its whole numbers from -1 to 1 can only name cases."""
+    if not isinstance(box := leaf.space, spaces.Box) or MASK in leaf.path or not leaf.size:
+        return False
+    return leaf.dtype.kind == "f" or bool(box.low.min() < -1 or box.high.max() > 1)
+
+
+def _by_channel(leaf: Leaf, axis: int) -> Standardizer:
+    """For an image whose height is `axis`."""
+    shape = [1 if i - axis in (0, 1) else side for i, side in enumerate(leaf.shape)]
+    channels = np.broadcast_to(np.arange(np.prod(shape)).reshape(shape), leaf.shape)
+    return Standardizer(leaf.size, leaf.dtype, channels.ravel())
 
 
 def _compressed(values: Array) -> Array:
@@ -187,7 +242,8 @@ class CustomEncoder(Encoder):
     """A user's module, from the nested batch to features [N, width].
 
     If it has a `state_size`, it also reads `batch["state_in"]` and returns `(features, state)`.
-    With `ids`, a column `agent_index` reaches it as that many entries of `agent_one_hot`.
+    With `ids`, a column `agent_index` reaches it as that many entries of `agent_one_hot`. Our own
+    network for games names the entries that are `_alike`, and so can `standardize` them.
     """
 
     def __init__(
@@ -197,6 +253,7 @@ class CustomEncoder(Encoder):
         action_space: Space,
         example: Arrays,
         ids: int = 0,
+        standardize: bool = False,
     ) -> None:
         super().__init__()
         self._ids = ids
@@ -210,6 +267,13 @@ class CustomEncoder(Encoder):
         self._in_eval = _parts_in_eval(model)
         self.model, self._columns = model.eval(), list(columns)
         self.state_size = int(getattr(model, "state_size", 0))
+        for leaf in Layout(columns["obs"]).leaves if hasattr(model, "_alike") else ():
+            if standardize and leaf.path == _POSITION and _has_units(leaf):
+                self._standardizers["obs", _POSITION] = Standardizer(
+                    leaf.size,
+                    leaf.dtype,
+                    getattr(model, "_alike"),  # noqa: B009
+                )
         if self.state_size:
             example = example | {STATE_IN: np.zeros((2, self.state_size), np.float32)}
         tensors = [*model.parameters(), *model.buffers()]  # another policy may have moved them
@@ -228,7 +292,12 @@ class CustomEncoder(Encoder):
         return bool(getattr(self.model, "_is_dense", False))
 
     def inputs(self, batch: Arrays, prefix: str = "") -> Arrays:
-        return unshared({name: batch[prefix + name] for name in self._columns})
+        inputs = unshared({name: batch[prefix + name] for name in self._columns})
+        for standardizer in self._standardizers.values():
+            seen = _at(inputs["obs"], _POSITION)
+            seen = standardizer(seen).reshape(len(seen), *seen.shape[1:])
+            inputs["obs"] = inputs["obs"] | {_POSITION[0]: seen}
+        return inputs
 
     def forward(self, inputs: Arrays) -> Any:
         """The features and any state are float32, whatever the model computes in."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from everyturn.core.models.modules import array_of, dtype_of
+from everyturn.core.models.modules import dtype_of
 from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
 
@@ -102,47 +102,6 @@ class MLP(nn.Module):
         return self.__dict__ | {"_live": ([], [])}
 
 
-class PopArt(MLP):
-    """A value head, [N, sizes[0]] to [N], that predicts standardised returns (PopArt).
-
-    The same settings therefore work for any scale of rewards (van Hasselt et al. 2016).
-    """
-
-    def __init__(self, sizes: Sequence[int], activation: str, gain: float) -> None:
-        super().__init__([*sizes, 1], activation, gain)
-        self.moments: Tensor  # the mean and deviation; 0 until the first returns
-        self.register_buffer("moments", torch.zeros(2))
-
-    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        return super().forward(x, frozen).squeeze(1)
-
-    def normalize(self, returns: Tensor) -> Tensor:
-        """Convert from reward units to the head's standardised units."""
-        return (returns - self.moments[0]) / self.moments[1]
-
-    def denormalize(self, values: Tensor) -> Tensor:
-        return values * self.moments[1] + self.moments[0]
-
-    @torch.no_grad()
-    def adapt(self, returns: Tensor) -> None:
-        """Update the running mean and scale from `returns` [N], and preserve the predictions."""
-        (mean, deviation), seen = self.moments.tolist(), array_of(returns)
-        share, gap = 0.1 if deviation else 1.0, float(seen.mean()) - mean
-        variance = (1 - share) * (deviation**2 + share * gap**2) + share * float(seen.var())
-        self._rescale(mean + share * gap, max(variance**0.5, 1e-4))
-
-    @torch.no_grad()
-    def _rescale(self, new_mean: float, new_deviation: float) -> None:
-        mean, deviation = self.moments.tolist()
-        # A last layer that a parametrization computes cannot be rescaled, and has to learn anew.
-        weight, bias = map(self._parameters.get, self._names[-2:])
-        moved = deviation and (mean, deviation) != (new_mean, new_deviation)
-        if moved and weight is not None and bias is not None:
-            weight.mul_(deviation / new_deviation)
-            bias.mul_(deviation).add_(mean - new_mean).div_(new_deviation)
-        self.moments.copy_(torch.tensor([new_mean, new_deviation]))
-
-
 class CNN(nn.Module):
     """Images whose height is axis `axis` of `shape`, followed by the width, to [N, 256].
 
@@ -201,6 +160,12 @@ class ItemReader(nn.Module):
     kind: Any
 
     def inputs(self, column: Any) -> Any:
+        raise NotImplementedError
+
+    def standardizers(self) -> list[Any]:
+        raise NotImplementedError
+
+    def numbers(self, column: Any) -> list[Array]:
         raise NotImplementedError
 
 

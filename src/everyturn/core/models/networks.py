@@ -16,8 +16,9 @@ from everyturn.core.models.actions import CONTINUOUS, DISCRETE, ActionCode
 from everyturn.core.models.batches import Batch
 from everyturn.core.models.distributions import Distribution
 from everyturn.core.models.encoders import Encoder, LeafEncoder
-from everyturn.core.models.layers import MLP, BatchHead, PopArt, require_modest
+from everyturn.core.models.layers import MLP, BatchHead, require_modest
 from everyturn.core.models.modules import dtype_of, hooked, tables_of
+from everyturn.core.models.values import PopArt, ReturnScale
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import leaf_name, tree_map
 from everyturn.core.spaces.masks import MASK
@@ -39,7 +40,9 @@ class Spec:
         encoder: Callable[[Any], Encoder],
         state_width: int,
         game: seams.GameSpec | None,
+        scales_returns: bool,
     ) -> None:
+        self._scales_returns = scales_returns
         self._algorithm, self._encoder, self._game = algorithm, encoder, game
         self.observation_space, self.action_space = spaces.obs.space, spaces.actions.space
         self.actions, self.state_width = actions, state_width
@@ -68,6 +71,10 @@ class Spec:
     def value_head(self, inputs: int) -> PopArt:
         """Return a value head with PopArt, which predicts standardised returns [N]."""
         return PopArt([inputs, *self._algorithm.hidden], self._algorithm.activation, 0.1)
+
+    def return_scale(self) -> ReturnScale:
+        """Return a new module that gives a critic in replay the units of the rewards."""
+        return ReturnScale(self._scales_returns)
 
     def require_discrete(self) -> int:
         """Return the number of actions. Raise an error unless the action is one Discrete."""

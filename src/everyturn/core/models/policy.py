@@ -19,6 +19,7 @@ from everyturn.core.collecting.actors import Actor, Choice
 from everyturn.core.collecting.collector import MOST_ENVS
 from everyturn.core.connectors.base import name_of
 from everyturn.core.connectors.identity import ObserveId
+from everyturn.core.connectors.observations import NormalizeObservations
 from everyturn.core.connectors.pipelines import LISTS, is_shipped
 from everyturn.core.connectors.rewards import NormalizeRewards
 from everyturn.core.connectors.trial_input import TrialInput
@@ -45,6 +46,7 @@ from everyturn.core.models.modules import copy_of, hooked, load_weights, outline
 from everyturn.core.models.networks import Spec, StochasticNetwork
 from everyturn.core.models.noise import Noise
 from everyturn.core.models.seeds import seed_for
+from everyturn.core.models.standardizers import InputStatistics
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.changing import changing_leaves, check_changing
 from everyturn.core.spaces.layout import Array, BadValueError, Layout, Path, dotted
@@ -113,24 +115,28 @@ class Policy(Actor):
         encoders: list[Encoder] = []
         compact = any(isinstance(x, ObserveId) and x.compact for x in pipelines.env_to_module)
         ids, codes = len(trial_input.agents) * compact, trial_input.model_version > 1
+        by_connector = any(isinstance(x, NormalizeObservations) for x in pipelines.env_to_module)
+        standardize = algorithm.normalize_obs is None and not by_connector
 
         def ordered(path: Path) -> bool:
             counts = ordered_obs is True or dotted(path) in (ordered_obs or ())
             return sequences.setdefault(dotted(path), counts)
 
         def encoder(default: Any = None) -> Encoder:
+            actions: Any = spaces.actions.space
             module = default if model is None else model
             if module is not None and (self.pointing or ordered_obs):
                 raise UsageError("pointer= and ordered_obs= need the default model, not model=.")
             encoders.append(
-                LeafEncoder(self.columns, stacked, views, ordered, codes=codes, ids=ids)
+                LeafEncoder(self.columns, stacked, views, ordered, None, codes, ids, standardize)
                 if module is None
-                else CustomEncoder(module, self.columns, spaces.actions.space, self.example, ids)  # type: ignore[arg-type]
+                else CustomEncoder(module, self.columns, actions, self.example, ids, standardize)
             )
             return encoders[-1]
 
+        scales = trial_input.model_version > 3
         network = algorithm.network(
-            Spec(algorithm, spaces, self.actions, encoder, state_width, self.game)
+            Spec(algorithm, spaces, self.actions, encoder, state_width, self.game, scales)
         )
         method = f"{type(algorithm).__name__}.network"
         if not isinstance(network, nn.Module):
@@ -138,6 +144,9 @@ class Policy(Actor):
         if model is not None and not {*encoders} & {*network.modules()}:
             raise UsageError(f"model= has no effect, since {method} does not use spec.encoder().")
         self.encoder = encoders[0] if encoders else encoder()  # for its `inputs`
+        self.statistics = InputStatistics(
+            self.encoder.standardizers(), self.encoder.numbers, state_width * standardize
+        )
         _require_obeyed(network, method, self.actions, ordered_obs, sequences)
         self.item_encoders = [x for x in self.encoder.modules() if isinstance(x, ItemReader)]
         self._read = Layout(self.columns.get("obs") if self.item_encoders else None)
@@ -145,9 +154,8 @@ class Policy(Actor):
         unscaled = any(isinstance(x, LeafEncoder) and x.unscaled for x in self.encoder.modules())
         if algorithm.normalize_obs and trial_input.new_run and unscaled:
             raise UsageError(
-                "normalize_obs cannot reach the items of a Sequence, Graph or OneOf, and these "
-                "have no bounds to scale them by. Give their Box finite bounds. To standardise "
-                "only the rest, use env_to_module=[et.NormalizeObservations()] instead."
+                "normalize_obs=True adds a connector that cannot reach the items of a Sequence, "
+                "Graph or OneOf. Leave it out: by default, the model standardises all its inputs."
             )
         self.network = (network if own else copy_of(network)).eval()
         self.inference = Inference(algorithm, self.network, self.encoder, self.actions)
@@ -415,7 +423,8 @@ class Policy(Actor):
 
     def get_state(self) -> dict[str, Any]:
         """Copies, as arrays and plain values."""
-        return {
+        statistics = {"statistics": self.statistics.get_state()} if self.statistics.all else {}
+        return statistics | {
             "weights": weights_of(self.network),
             "connectors": copy.deepcopy(self.pipelines.get_state()),
             "scheduled": dict(self.scheduled),
@@ -430,6 +439,8 @@ class Policy(Actor):
                 f"The stored weights do not fit the model of policy {self.name!r}. {error}"
             ) from None
         self.pipelines.set_state(state["connectors"])
+        if self.statistics.all:
+            self.statistics.set_state(state["statistics"])
         self.scheduled |= {k: v for k, v in state["scheduled"].items() if k in self.scheduled}
         self.masked = state["masked"]
 

@@ -105,6 +105,14 @@ class PolicyBuilder:
         for name in self.algorithms:
             self._recipe(name)
 
+    def suit(self, budget: int | None) -> None:
+        """Give the algorithms of a new run the defaults for its `budget`."""
+        for name, algorithm in self.algorithms.items():
+            suited = algorithm._suited_to(budget)
+            size = {"num_envs": suited.pop("num_envs")} if "num_envs" in suited else {}
+            self.algorithms[name] = algorithm._with(suited)
+            self.data[name] = data_of(self.algorithms[name]).replace(**size)
+
     @property
     def central(self) -> bool:
         return any(GLOBAL_STATE in each.columns for each in self.data.values())

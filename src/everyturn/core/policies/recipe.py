@@ -68,7 +68,7 @@ class Recipe(Settings, title="Trainer"):
             raise UsageError(f"{name!r} is not a default connector. {suggest(name, _DEFAULTS)}")
         boxes = any(leaf.counts is None for leaf in spaces.actions.leaves)
         defaults: dict[str, list[Any]] = {
-            "env_to_module": [NormalizeObservations] * self.algorithm.normalize_obs,
+            "env_to_module": [NormalizeObservations] * bool(self.algorithm.normalize_obs),
             "module_to_env": [RescaleActions, ClipActions] * boxes,
             "learner": [NormalizeRewards] * self.algorithm.normalize_rewards,
         }

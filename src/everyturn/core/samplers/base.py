@@ -35,8 +35,8 @@ class NewSteps:
         self._unfinished = unfinished  # steps that wait for their episode's end
         self._connected: list[Arrays | None] = []
         self._prepared: list[Batch | None] = []
-        if batcher.policy.pipelines.has_statistics:  # they take in each step, whatever is sampled
-            self._arrays()
+        if batcher.policy.pipelines.has_statistics or batcher.fits_statistics:
+            self._arrays()  # they take in the steps, whatever is sampled
 
     def _arrays(self) -> Arrays | None:
         """The steps after the connectors."""

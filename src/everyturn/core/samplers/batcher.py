@@ -73,6 +73,8 @@ class Batcher:
         self.rng, self.prepares = np.random.default_rng(seed), self.algorithm._prepares()
         self.columns = (*asked.columns, *asked.views, *(f"new_{x}" for x in policy.identity))
         self._views, self._keeps_steps = tuple(asked.views), asked.prepare_each_epoch
+        # Replay fits them to samples, since its rounds are too short for that.
+        self.fits_statistics = bool(policy.statistics.all) and not asked._replays
         self._central = [f"new_{GLOBAL_STATE}"] if GLOBAL_STATE in asked.columns else []
         self._numbers = ("rewards", "discounts", *self.columns, *self._central)
         self.replayed_columns = dict.fromkeys((MASK, NEW_MASK, "new_inputs", *self._numbers))
@@ -109,7 +111,17 @@ class Batcher:
 
     def observed(self, steps: Arrays) -> Arrays:
         """The steps after the connectors of the model's inputs alone."""
-        return self.policy.pipelines.for_both_ends(self._apart_from_views(steps))
+        steps = self.policy.pipelines.for_both_ends(self._apart_from_views(steps))
+        return self.policy.statistics.with_standard_state(steps)
+
+    def fit_statistics(self, sample: Arrays | None) -> None:
+        """`sample` is this learner's, before the connectors. All get the mean of their results."""
+        statistics, pipelines = self.policy.statistics, self.policy.pipelines
+        statistics.fit(sample and pipelines.for_both_ends(self._apart_from_views(sample)))
+        for each in statistics.all if self.peers.size > 1 else ():
+            own = [1.0, *each.moments.ravel()]
+            count, *totals = self.peers.totals([x * bool(sample) for x in own])
+            each.set_moments(np.divide(totals, count) if count else each.moments)
 
     def _apart_from_views(self, steps: Arrays) -> Arrays:
         """Without a `new_` twin, the sampler's views count as no input of the model."""
@@ -118,10 +130,18 @@ class Batcher:
         return steps
 
     def connect(self, steps: Arrays | None, update: bool = False) -> Arrays | None:
-        """The steps after the connectors, or None for no rows.
+        """The steps after the connectors, or None for no rows. With `update`, they are new."""
+        if not (steps := self._connected(steps, update)):
+            return None
+        statistics = self.policy.statistics
+        if update and self.fits_statistics and statistics.due(len(steps["t"])):
+            statistics.fit(steps)
+        return statistics.with_standard_state(steps)
 
-        A row's discount follows what learner connectors made of its duration and its end flag,
-        unless they changed the discount itself.
+    def _connected(self, steps: Arrays | None, update: bool) -> Arrays | None:
+        """A row's discount follows what learner connectors made of its duration and its end flag.
+
+        That is, unless they changed the discount itself.
         """
         pipelines = self.policy.pipelines
         if not (steps and (pipelines.env_to_module or pipelines.learner)):

@@ -28,6 +28,7 @@ from everyturn.kernels import kernel
 
 _STRETCH = 1024  # ticks of an episode that one of several learners stores in a row
 _ROWS_IN_A_RUN = 8192
+_BYTES_TO_FIT = 2**21  # of the steps that the statistics of the inputs are fitted to at once
 _NO_COLUMN = np.zeros((0, 0), np.float32)
 LARGEST = 1e15  # the square of a sum of such numbers still fits in single precision
 _MORE_THAN_HALF = -0.69  # as a log-probability
@@ -144,6 +145,19 @@ class Replay(Sampler):
         due = now // self.train_every - start // self.train_every
         learns = due > 0 and present and self._has_enough(waiting)
         vars(self).update(_fresh=fresh and not learns, _due=due * self.updates if learns else 0)
+        statistics = self._batcher.policy.statistics
+        if present and statistics.due(new) and (learns or statistics.waiting >= 128):
+            self._fit_statistics()
+
+    def _fit_statistics(self) -> None:
+        """To a sample as the loss would get it, with any new goals of hindsight."""
+        sample, buffer = None, self.buffer
+        if len(buffer):
+            row_bytes = self._stored.sequences.ring.row_bytes
+            size = min(4 * len(buffer), 1024, max(32, _BYTES_TO_FIT // row_bytes))
+            one = Span(1, self._span.gamma, self._span.by_tick, None)
+            sample = self._drawn(buffer._sample_spans(size, 0.0, one))
+        self._batcher.fit_statistics(sample)
 
     def _has_enough(self, waiting: int) -> bool:
         """While most steps wait for their episode's end, the buffer has only short episodes."""

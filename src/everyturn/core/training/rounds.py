@@ -24,7 +24,7 @@ class Rounds:
     """
 
     def __init__(self, builder: PolicyBuilder, settings: RunSettings) -> None:
-        self._builder = builder
+        self._builder, self._budget = builder, settings.budget or 0
         asked = all(each.overlap for each in builder.data.values())
         self.overlap = asked if settings.overlap is None else settings.overlap
         on_policy = not all(each._replays for each in builder.data.values())
@@ -52,7 +52,7 @@ class Rounds:
         if not (isinstance(source, LocalSource) and source.lends and len(learners) == 1):
             return
         (learner,), ticks = learners.values(), self._usual_ticks(source)
-        now = Round(metrics.env_steps, ticks * source.size, ticks, False, goal)
+        now = Round(metrics.env_steps, ticks * source.size, ticks, False, self._end(goal))
         until = min(due - 1, goal - 2 * now.new_steps)
         if now.env_steps + 2 * now.new_steps > until or not learner.only_stores_steps():
             return
@@ -79,7 +79,7 @@ class Rounds:
                 self._begin(source, done, goal)
             self._begun, rollouts = None, source.finish()
             new = sum(rollout.env_steps for rollout in rollouts)
-            now = Round(done + new, new, self._ticks, done + new >= goal, goal)
+            now = Round(done + new, new, self._ticks, done + new >= goal, self._end(goal))
             if self.overlap and not now.last:
                 self._begin(source, now.env_steps, goal)
         if self.overlap:
@@ -87,6 +87,9 @@ class Rounds:
                 name: x.get_state() for name, x in self._builder.policies.items()
             }
         return rollouts, now
+
+    def _end(self, goal: int) -> int:
+        return max(goal, self._budget)
 
     def _usual_ticks(self, source: Source) -> int:
         return max(min([x._ticks(source.size) for x in self._builder.data.values()]), self._least)

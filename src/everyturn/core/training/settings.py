@@ -52,6 +52,10 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """The keyword arguments of the environment, or the contents of [the one
     config](rllib.md#constructors) that its constructor takes.
     """
+    budget: Count | None = None
+    """The number of environment steps that the whole run is to take, over all calls of `train`.
+    The [defaults follow it](units.md#a-budget). The command line's `--steps` sets it.
+    """
     dataset: _Folder | None = None
     """A folder of recorded episodes. BC learns from them, and an algorithm with a replay buffer
     starts with them in its buffer.

@@ -107,11 +107,13 @@ class Trainer(HasPolicies):
             env, settings = seams.env_of_dataset(settings)
         if settings.views is None and not loaded:
             settings = settings.model_copy(update={"views": default_views(env, settings.env_args)})
+        start = None
+        if not loaded:
+            builder.suit(settings.budget)
+            if start := settings.start_from and seams.StartingRuns(settings.start_from):
+                builder.algorithms = {n: start.like(n, x) for n, x in builder.algorithms.items()}
         num_envs = settings.num_envs or max(x.num_envs for x in builder.data.values())
         self._settings = builder.settings = settings.model_copy(update={"num_envs": num_envs})
-        start = (
-            seams.StartingRuns(settings.start_from) if settings.start_from and not loaded else None
-        )
         make_env = functools.partial(_new_env, env, settings.env_args)
         kind: Callable[..., Learners] = seams.RemoteLearners if settings.learners else Learners
         self._learners = kind(builder, self._settings, start, make_env)

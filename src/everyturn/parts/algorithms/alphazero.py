@@ -37,7 +37,7 @@ class GameNetwork(nn.Module):
         self.learning = nn.Sequential(encoder, spec.head(encoder.width, sum(self.sizes)))
         self.average = copy.deepcopy(self.learning).requires_grad_(False)
         self.complete = False
-        self.register_buffer("scale", torch.ones(()))  # of the returns less `origin`, from 1 up
+        self.register_buffer("scale", torch.zeros(()))  # the largest return less `origin` so far
         self.register_buffer("origin", torch.zeros(()), persistent=tie_gamma < 1)
         # The lowest and the highest return so far, in the wrong order until there is one.
         self.register_buffer("extremes", torch.tensor([1.0, -1.0]), persistent=tie_gamma < 1)
@@ -61,7 +61,7 @@ class GameNetwork(nn.Module):
         low, high = self.extremes
         if self.tie_gamma < 1 and low < high:  # tanh could not tell 100 from 101 if it began at 0
             self.origin.zero_().clamp_(low, high)
-            self.scale.fill_(1)
+            self.scale.zero_()
         self.scale.clamp_(min=(self.extremes - self.origin).abs().max())
 
     def finish(self) -> None:
@@ -100,8 +100,8 @@ class AlphaZero(Algorithm):
     """AlphaZero applies `gamma` once for each move of any player. This setting cannot be
     changed.
     """
-    normalize_obs: Annotated[bool, tk.Needs(None)] = False
-    """AlphaZero does not normalise observations."""
+    normalize_obs: Literal[False] | None = None
+    """Unless this is false, the residual network [standardises its inputs](units.md)."""
     normalize_rewards: Annotated[bool, tk.Needs(None)] = False
     """AlphaZero does not use `NormalizeRewards`."""
     simulations: Annotated[tk.Count, Field(ge=2, le=100_000)] = 16
@@ -192,8 +192,8 @@ class AlphaZero(Algorithm):
             further = paid, discounts * waits * self.tie_gamma
             returns.append(self._returns(net, batch, tie_values, *further))
         targets = torch.cat(returns, dim=1)
+        targets.clamp_(net.origin - net.scale, net.origin + net.scale)
         if net.origin:  # moves that were searched before it was known have values far outside
-            targets.clamp_(net.origin - net.scale, net.origin + net.scale)
             targets[:, :: net.players].clamp_(*net.extremes)  # which are those of movers
         return {"returns": targets}
 
@@ -223,7 +223,8 @@ class AlphaZero(Algorithm):
         obs = {"observation": seen, "action_mask": mask.to(torch.int8)}
         logits, values = net.learning({"obs": obs}).split(net.sizes, dim=1)
         policy_loss = -(goal * tk.masked(logits, mask).log_softmax(1)).sum(1)
-        value_loss = (values.tanh() - (batch["returns"] - net.origin) / net.scale).square().mean(1)
+        wanted = (batch["returns"] - net.origin) / net.scale.clamp(min=1e-30)
+        value_loss = (values.tanh() - wanted).square().mean(1)
         total = batch.mean(policy_loss + self.value_weight * value_loss)
         return tk.Loss(total, {"policy_loss": policy_loss, "value_loss": value_loss})
 

@@ -10,16 +10,21 @@ from torch import Tensor
 from everyturn import UsageError
 from everyturn import toolkit as tk
 
+_NO_SCALE = tk.ReturnScale(active=False)
+
 
 class QNetwork(tk.Network):
     """With `dueling`, the outputs are each action's advantage, and last the observation's value."""
 
     def __init__(self, spec: tk.Spec, dueling: bool, lstm: int) -> None:
         super().__init__(spec, spec.require_discrete() + dueling, gain=0.1, lstm=lstm)
-        self.dueling = dueling
+        self.dueling, self.scale = dueling, spec.return_scale()
 
     def q(self, batch: tk.Batch) -> Tensor:
-        """[N, n]."""
+        """[N, n], in the rewards' units."""
+        return self.scale(self._standard_q(batch))
+
+    def _standard_q(self, batch: tk.Batch) -> Tensor:
         outputs = self(batch)
         if not self.dueling:
             return outputs
@@ -112,8 +117,15 @@ class DQN(tk.OffPolicy):
     def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
         return tk.PeriodicCopy(self.target_every)
 
+    @staticmethod
+    def _scale_of(net: Any) -> tk.ReturnScale:
+        """A subclass's network of another kind learns in the rewards' units."""
+        return net.scale if isinstance(net, QNetwork) else _NO_SCALE
+
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         """The squared error. Huber's loss underrates rare ends, which lets the values diverge."""
+        scale = self._scale_of(net)
+        scale.observe(batch)
         values = net.q(batch).gather(1, batch["discrete"]).squeeze(1)
         with torch.no_grad():
             later = batch.next
@@ -124,12 +136,12 @@ class DQN(tk.OffPolicy):
             if "continues" in batch and (length := self._length()):
                 continues, count = batch["continues"], len(best) // length
                 if self.cut_traces:
-                    continues = continues & _next_is_greedy(batch, ranks, count)
+                    continues = continues & _next_is_greedy(batch, scale.normalize(ranks), count)
                 columns = batch["rewards"], best, batch["discounts"], continues
                 rewards, best, discounts, continues = (x.view(length, count) for x in columns)
                 n = min(self.n_step, length)
                 targets = tk.n_step(rewards, best, discounts, continues, n).flatten()
-        errors = values - targets
+        errors = (values - targets) / scale.deviation
         loss = batch.mean(errors.square())
         return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
 

@@ -87,6 +87,9 @@ class PPO(Algorithm):
     magnet_every: Annotated[tk.Count, tk.Needs("magnet")] = 1000
     """The number of updates between two refreshes of the magnet."""
 
+    def defaults_for(self, budget: int) -> dict[str, Any]:
+        return {"lr_decay": True}
+
     def data(self) -> tk.Rollouts:
         return tk.Rollouts(
             columns=("action_logp", "global_state") if self.central_critic else ("action_logp",),
@@ -124,6 +127,7 @@ class PPO(Algorithm):
 
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """Standardised `advantages`, and `returns` in the critic's units."""
+        net.critic.begin(batch)
         if isinstance(net, ActorCritic):  # a method of the network is compiled with the loss
             values, new_values = batch.now_and_next(net.expected_return)
         else:
@@ -134,9 +138,11 @@ class PPO(Algorithm):
         found: dict[str, Any] = {"returns": net.critic.normalize(returns)}
         if self.value_clip:
             found["old_values"] = net.critic.normalize(values)
-        if len(spread := advantages.numpy(force=True)) > 1:
+        if len(spread := advantages.numpy(force=True)) == 1:
+            advantages = advantages.sign()
+        else:
             scatter, deviation = float(spread.std()), float(returns.numpy(force=True).std())
-            standardised = (spread - spread.mean()) / (scatter + 1e-8)
+            standardised = (spread - spread.mean()) / (scatter or 1.0)
             advantages = torch.from_numpy(standardised).to(advantages.device)
             if deviation <= 1e-3 * scatter:
                 advantages *= 0  # all did equally well, so these are only the critic's errors

@@ -78,20 +78,23 @@ class QMIX(DQN):
         return Mixer(members, state_width) if self.mixer == "qmix" else Sum()
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
-        taken, best, strayed = [], [], []
+        """The team has the scale of its first policy, and the mixer works in standard units."""
+        taken, best, strayed, scale = [], [], [], self._scale_of(net.policies[0])
+        scale.observe(batch)
         for number, steps in batch.policies.items():
-            q, actions = net.policies[number].q(steps), steps["discrete"]
+            member, standard = net.policies[number], self._scale_of(net.policies[number]).normalize
+            q, actions = standard(member.q(steps)), steps["discrete"]
             taken.append(q.gather(1, actions).squeeze(1))
             with torch.no_grad():
-                target_q = update.target.policies[number].q(steps)
+                target_q = standard(update.target.policies[number].q(steps))
                 ranks = tk.masked(q if self.double else target_q, steps.get("action_mask"))
                 greedy = ranks.argmax(1, keepdim=True)
                 best.append(target_q.gather(1, greedy).squeeze(1))
                 strayed.append((greedy != actions).squeeze(1))
-        values = net.central(batch.by_member(taken), batch)
+        values = scale(net.central(batch.by_member(taken), batch))
         with torch.no_grad():
             later, continues = batch.next, batch["continues"]
-            new_values = update.target.central(later.by_member(best), later)
+            new_values = scale(update.target.central(later.by_member(best), later))
             if self.cut_traces:
                 continues = continues & ~later.by_member(strayed).any(1)
             columns = batch["rewards"], new_values, batch["discounts"], continues
@@ -99,7 +102,7 @@ class QMIX(DQN):
                 each.view(self.sequence_length, -1) for each in columns
             )
             targets = tk.td_lambda(rewards, later_values, discounts, linked, self.td_lambda)
-        errors = values - targets.flatten()
+        errors = (values - targets.flatten()) / scale.deviation
         loss = batch.mean(errors.square())
         return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
 

@@ -19,11 +19,12 @@ class SACNetwork(tk.Network):
         size = spec.require_bounded()
         super().__init__(spec, 2 * size)
         self.critics = spec.head(self.width + size, 1, copies=2)
+        self.scale = spec.return_scale()
         self.log_temperature = nn.Parameter(torch.tensor(temperature).log())
 
     def q(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
-        """[2, N]."""
-        return self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2)
+        """[2, N], in the rewards' units."""
+        return self.scale(self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2))
 
     def draw(
         self, features: Tensor, noise: Tensor, batch: tk.Batch | None = None
@@ -50,7 +51,7 @@ class SAC(tk.OffPolicy):
     """The Polyak coefficient: each update moves the target critics this fraction of the way toward
     the critics.
     """
-    temperature: Annotated[tk.Positive, tk.Fixed] = 1.0
+    temperature: Annotated[tk.Positive, tk.Fixed] = 0.1
     """The initial entropy coefficient, which is then learned."""
     target_entropy: float | None = None
     """The temperature is tuned to bring the policy's entropy to this value. By default it is -1 for
@@ -68,19 +69,23 @@ class SAC(tk.OffPolicy):
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         """The sum of three losses, each of which reaches only its own weights."""
+        net.scale.observe(batch)
+        unit = net.scale.deviation
         with torch.no_grad():
             temperature, later, target = net.log_temperature.exp(), batch.next, update.target
             actions, log_prob = net.draw(net.features(later), later["noise"], later)
             values = target.q(target.features(later), actions).amin(0)
-            targets = batch["rewards"] + batch["discounts"] * (values - temperature * log_prob)
+            targets = batch["rewards"] + batch["discounts"] * (
+                values - unit * temperature * log_prob
+            )
 
         features = net.features(batch)
-        errors = net.q(features, batch["continuous"]) - targets
+        errors = (net.q(features, batch["continuous"]) - targets) / unit
         critic_loss = 0.5 * batch.mean(errors.square().sum(0))
 
         features = features.detach()  # the critics alone train the encoder
         actions, log_prob = net.draw(features, batch["noise"], batch)
-        values = net.q(features, actions, frozen=True).amin(0)
+        values = net.scale.normalize(net.q(features, actions, frozen=True).amin(0))
         actor_loss = batch.mean(temperature * log_prob - values)
 
         entropy = -batch.mean(log_prob.detach()) / batch["weights"].sum()

@@ -171,6 +171,7 @@ def train(
         findable(chosen.pop("env", None)),
         whole_number("steps", chosen.pop("steps", 100_000)),
     )
+    chosen.setdefault("budget", count or None)
     settings = trainer_arguments(chosen)[1]
     if env is None and "dataset" not in settings:
         raise UsageError("Name an environment, as in: everyturn train CartPole-v1")

@@ -116,7 +116,8 @@ class Tuning:
 
     def _trainer(self, changes: Mapping[str, Any], **own: Any) -> Trainer:
         algorithm, settings = trainer_arguments(self._settings(changes))
-        return Trainer(findable(self._config["env"]), algorithm, **settings | own)
+        settings = {"budget": self._config["steps"]} | settings | own
+        return Trainer(findable(self._config["env"]), algorithm, **settings)
 
     def _changes(self, trial: Any) -> dict[str, Any]:
         """The study's file holds only numbers, since a setting could name code to import."""

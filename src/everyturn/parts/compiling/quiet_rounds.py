@@ -50,7 +50,7 @@ class QuietRounds:
         assert isinstance(sampler, Replay)
         collector.advance(0)
         (writer,), ring = collector.writers.values(), sampler._stored.sequences.ring
-        done, new, ticks, _, goal = now
+        done, new, ticks, _, end = now
         same_columns = len((log := writer.log).extras) == len(ring.log.extras)
         if not (ring.follows(log) and same_columns and self._aim(log, ring.log)):
             return
@@ -66,7 +66,7 @@ class QuietRounds:
                 self.steps + new,
                 self.agent_steps + stored,
             )
-            learner.set_clock(Round(done, new, ticks, False, goal))
+            learner.set_clock(Round(done, new, ticks, False, end))
             sampler._plan_updates(done, new, True, True, 0)
             if sampler._due:
                 learner.run_loop(learner.updater, batches)

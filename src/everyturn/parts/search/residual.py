@@ -24,9 +24,20 @@ class ResidualNetwork(nn.Sequential):
         layers = _convolutional if channels else _dense
         super().__init__(*layers(game, width, blocks, channels), nn.ReLU())
         self.size, self._is_dense = size, type(self) is ResidualNetwork and not channels
+        self._alike = _alike(game)
 
     def forward(self, batch: Batch) -> Tensor:
         return super().forward(batch["obs"]["observation"].reshape(-1, self.size).float())
+
+
+def _alike(game: GameSpec) -> np.ndarray:
+    """[size]: one number for the entries of a plane, and for those that a symmetry swaps."""
+    groups, before = game.obs_orders[0].copy(), None
+    while not np.array_equal(groups, before):  # type: ignore[arg-type]
+        before, groups = groups, groups[game.obs_orders].min(axis=0)
+        if game.board is not None:
+            groups[game.board] = groups[game.board].min(axis=(0, 1))
+    return groups
 
 
 class _Residual(nn.Sequential):

@@ -124,7 +124,7 @@ def improved_logits(nodes: Array, edges: Array, rules: Rules, node: int, scores:
     low, high = (mixed, mixed) if count < len(scores) else (np.inf, -np.inf)
     for i in range(count):
         low, high = min(low, scores[i]), max(high, scores[i])
-    scale = (C_VISIT + most) * C_SCALE / max(high - low, 1e-8)
+    scale = (C_VISIT + most) * C_SCALE / max(high - low, 1e-8 * rules[3], 1e-100)
     for i in range(count):
         scores[i] = edges[first + i]["logit"] + scale * (scores[i] - low)
 

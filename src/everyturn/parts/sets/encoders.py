@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from everyturn.core.models.encoders import Encoder
 from everyturn.core.models.layers import MLP, ItemReader
 from everyturn.core.models.modules import dtype_of
 from everyturn.core.models.ragged import Ragged, laid_out, of_owner, pooled
+from everyturn.core.models.standardizers import Standardizer
 from everyturn.core.spaces import changing
 from everyturn.core.spaces.layout import Array, Layout, Tree
 
@@ -46,6 +48,15 @@ class ItemEncoder(ItemReader):
             items = self._read(i, [np.concatenate(x) for x in zip(blanks, columns, strict=True)])
             found.append(Ragged(1 + counts.cumsum().reshape(counts.shape) - counts, counts, items))
         return tuple(found)
+
+    def standardizers(self) -> list[Standardizer]:
+        encoders = (each for each in self.inner if isinstance(each, Encoder))
+        return [x for each in encoders for x in each.standardizers()]
+
+    def numbers(self, column: Any) -> list[Array]:
+        groups = enumerate(changing.split_present(self.kind, column))
+        items = ((i, {"obs": self._layout(i).join(columns)}) for i, (_, columns) in groups)
+        return [x for i, each in items for x in self.inner[i].numbers(each)]
 
     def _layout(self, group: int) -> Layout:
         return list(self.kind.groups.values())[group]

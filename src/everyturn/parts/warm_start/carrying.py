@@ -12,9 +12,10 @@ import torch
 from everyturn.core.connectors.rewards import NormalizeRewards
 from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.models import trials
-from everyturn.core.models.layers import MLP, PopArt
+from everyturn.core.models.layers import MLP
 from everyturn.core.models.modules import weights_of
 from everyturn.core.models.policy import Policy
+from everyturn.core.models.values import PopArt, ReturnScale
 from everyturn.core.policies import config_io
 from everyturn.core.policies.records import (
     learner_connectors_in,
@@ -63,6 +64,7 @@ class Carrying:
         state, taken = self._state, self.taken.difference(kept)
         state["weights"] |= {name: self._stored[name] for name in taken}
         state["connectors"]["env_to_module"] = self._record["state"]["connectors"]["env_to_module"]
+        state["statistics"] = self._record["state"].get("statistics", state.get("statistics"))
         self._policy.set_state(state)
         if self._factor != 1:
             self._convert_values(taken)
@@ -217,7 +219,10 @@ class Carrying:
         for name, head in heads.items():
             if f"{name}.moments" in taken:
                 head.moments *= self._factor
-        if heads:
+        scales = [x for x in network.modules() if isinstance(x, ReturnScale) and x.active]
+        for scale in scales:
+            scale.convert(self._factor)
+        if heads or scales:
             return
         # The actor's outputs are the values, if scaling them scales what `value` gives.
         before = trials.values(policy, network)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.connectors.trial_input import MODEL_VERSION
+from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.records import (
@@ -15,7 +16,9 @@ from everyturn.core.policies.records import (
     spaces_in,
     trial_input_in,
 )
+from everyturn.core.settings import fixed_settings
 from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
+from everyturn.core.storage.json_text import json_text
 from everyturn.errors import UsageError, suggest
 from everyturn.parts.warm_start.carrying import Carrying
 
@@ -44,6 +47,18 @@ class StartingRuns:
             raise UsageError(
                 f"start_from= names {name!r}, but no policy that learns has that name. {hint}"
             )
+
+    def like(self, name: str, algorithm: Algorithm) -> Algorithm:
+        """The algorithm with the stored shape of network, wherever the user has chosen none."""
+        runs = [self._runs[name]] if name in self._runs else self._runs.values()
+        records = [run._records for run in runs]
+        forms = [x["recipe"]["algorithm"] for each in records for x in each.values()]
+        forms = [each[name]["recipe"]["algorithm"] for each in records if name in each] or forms
+        found = {}
+        for key in set(fixed_settings(Algorithm)) - algorithm.model_fields_set:
+            if len({json_text(form.get(key)) for form in forms}) == 1 and key in forms[0]:
+                found[key] = forms[0][key]
+        return algorithm._with(found)
 
     def copy_to(self, policy: Policy, trained: Iterable[Policy]) -> None:
         """A policy for which no run is named stays new."""
