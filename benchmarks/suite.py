@@ -2,7 +2,8 @@
 
 Each seed trains on one thread, and then plays the same episodes as the reference and random play.
 The gap is the median seed's shortfall from the reference, with its paired 95% interval over the
-episodes. With `--steps 0`, only the references are shown.
+episodes. With `--steps 0`, only the references are shown. The unseen problems, on which nothing is
+tuned, run only when they are named, or with `--unseen`.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import numpy as np
 import everyturn as et
 from benchmarks.learning import EPISODES_SEED
 from benchmarks.problems import PROBLEMS, gap, planning
+from benchmarks.problems.unseen import UNSEEN
 from everyturn.errors import UsageError
 from everyturn.parts.cli.config import trainer_arguments, with_pairs
 
@@ -87,19 +89,21 @@ def summary(problem, trials):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=", ".join(PROBLEMS))
+    known = PROBLEMS | UNSEEN
+    parser.add_argument("problems", nargs="*", metavar="PROBLEM", help=", ".join(known))
+    parser.add_argument("--unseen", action="store_true", help=f"names {' and '.join(UNSEEN)}")
     parser.add_argument("--algo", choices=STEPS, default="ppo")
     parser.add_argument("--steps", type=float, help=f"by default {STEPS}")
     parser.add_argument("--seeds", type=lambda x: [*map(int, x.split(","))], default="0,1,2")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=OUT, help="where the baselines are kept")
     given = parser.parse_args(arguments)
-    for name in set(given.problems) - set(PROBLEMS):
-        parser.error(f"{name} is none of {', '.join(PROBLEMS)}.")
+    for name in set(given.problems) - set(known):
+        parser.error(f"{name} is none of {', '.join(known)}.")
     steps = STEPS[given.algo] if given.steps is None else int(given.steps)
     settings, refused = with_pairs({}, given.set), []
-    for name in given.problems or PROBLEMS:
-        problem = PROBLEMS[name]
+    for name in dict.fromkeys([*given.problems, *(UNSEEN if given.unseen else ())]) or PROBLEMS:
+        problem = known[name]
         parts = [f"{key} {x['return']:,.0f}" for key, x in baselines(problem, given.out).items()]
         try:
             if steps:

@@ -9,6 +9,7 @@ import pytest
 import everyturn as et
 from benchmarks import suite
 from benchmarks.problems import PROBLEMS, battery, dispatching, gap, machines, pricing
+from benchmarks.problems.unseen import UNSEEN, first, second
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def assert_mean(samples, expected):
     assert abs(np.mean(samples) - expected) < 4 * error < 0.15 * abs(expected)
 
 
-@pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
+@pytest.mark.parametrize("problem", (PROBLEMS | UNSEEN).values(), ids=PROBLEMS | UNSEEN)
 def test_a_reference_plays_legally_and_beats_random_play(problem):
     space = problem.env(**problem.env_args).action_space
 
@@ -72,6 +73,16 @@ def test_the_battery_earns_what_its_plan_predicts_for_ten_days():
     assert_mean(totals, battery.values()[23, len(battery.DEVIATIONS) // 2, 0])
 
 
+def by(rule):
+    return lambda env: np.asarray(rule(0, env.observation())).tolist()
+
+
+def test_the_first_unseen_reference_earns_what_its_plan_predicts():
+    rng, kind = np.random.default_rng(0), UNSEEN["unseen-1"].env
+    totals = [sum(rewards(started(kind, rng), by(first.rule), rng)) for _ in range(100)]
+    assert_mean(totals, first.plan()[1])
+
+
 def colour(env):
     return dispatching.rule(0, env.observation() | {"broken": [env.broken]})
 
@@ -85,6 +96,7 @@ def stops(env):
     [
         (dispatching.Dispatching, colour, dispatching.plan, 2000),
         (machines.Machines, stops, machines.plan, 200),
+        (UNSEEN["unseen-2"].env, by(second.rule), second.plan, 800),
     ],
 )
 def test_a_long_run_earns_what_its_plan_predicts(kind, act, plan, steps):
@@ -97,6 +109,16 @@ def test_a_gap_is_a_share_of_the_cost_or_else_of_the_lead_over_random_play():
     assert gap(PROBLEMS["inventory"], -103, -100, -900) == 0.03
     assert gap(PROBLEMS["battery"], 90, 100, -100) == 0.05
     assert gap(PROBLEMS["battery"], 110, 100, -100) == -0.05
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [([], PROBLEMS), (["--unseen"], UNSEEN), (["unseen-2", "battery"], ["unseen-2", "battery"])],
+)
+def test_unseen_problems_run_only_when_asked_for(arguments, expected, monkeypatch, capsys):
+    monkeypatch.setattr(suite, "baselines", lambda *_: {})
+    suite.main([*arguments, "--steps", "0"])
+    assert capsys.readouterr().out.split() == [*expected]
 
 
 def test_baselines_are_kept_apart_for_each_rule_and_pair_with_a_later_score(tmp_path):

@@ -100,7 +100,9 @@ def plan():
         best = best_dose(best_dose(worths[0], 1, WATER, MOST_WATER), 2, NITROGEN, MOST_NITROGEN)
         values = np.average(best, 0, CHANCES)
     starts = *np.ix_(np.linspace(*FIRST_WATER), np.linspace(*FIRST_NITROGEN)), POTENTIAL
-    return np.array(worths), HECTARES * interpolated(values, *zip(GRIDS, starts, strict=True)).mean()
+    return np.array(worths), HECTARES * interpolated(
+        values, *zip(GRIDS, starts, strict=True)
+    ).mean()
 
 
 def rule(agent, obs):
