@@ -19,6 +19,7 @@ BOXES = spaces.Dict(push=spaces.Box(0, 4, (1,)), turn=spaces.Tuple([spaces.Box(-
 # An algorithm gets the first of these that it takes.
 ACTIONS = [
     spaces.Dict(pick=spaces.MultiDiscrete([3, 2]), push=spaces.Box(0, 4, (1,))),
+    spaces.Dict(pick=spaces.MultiDiscrete([3, 2])),
     spaces.Discrete(3),
     BOXES,
 ]
@@ -65,7 +66,9 @@ class Cued(Toy):
         legal = np.int8([1, 1, 1 - t % 2])
         if isinstance(self.action_space, spaces.Discrete):
             return {"action_mask": legal}
-        return {"action_mask": {"pick": (legal, np.int8([1, 1])), "push": None}}
+        return {
+            "action_mask": dict.fromkeys(self.action_space) | {"pick": (legal, np.int8([1, 1]))}
+        }
 
     def _pay(self, obs, action):
         if isinstance(action, dict) and "pick" not in action:

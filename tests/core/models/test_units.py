@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from optree import tree_leaves
 from pettingzoo import ParallelEnv
 
 import everyturn as et
@@ -11,6 +12,7 @@ from everyturn.core.models.modules import weights_of
 from everyturn.core.models.standardizers import Standardizer
 
 ANY = -np.inf, np.inf
+CHOICE, BOX = spaces.Discrete(3, start=-1), spaces.Box(-1, 1, (1,))
 SMALL = {"hidden": (8,)}
 REPLAY = SMALL | {"learning_starts": 40, "batch_size": 16, "train_every": 8}
 
@@ -18,9 +20,8 @@ REPLAY = SMALL | {"learning_starts": 40, "batch_size": 16, "train_every": 8}
 class Tank(gym.Env):
     """A level, a constant, a rare alarm and a heavy tail, each in `unit` from `origin`."""
 
-    def __init__(self, unit=1.0, origin=0.0, box=False, shape="vector"):
-        self.unit, self.origin, self.box, self.shape = unit, origin, box, shape
-        self.action_space = spaces.Box(-1, 1, (1,)) if box else spaces.Discrete(3)
+    def __init__(self, unit=1.0, origin=0.0, actions=CHOICE, shape="vector"):
+        self.unit, self.origin, self.action_space, self.shape = unit, origin, actions, shape
         vector = spaces.Box(*ANY, (4,), np.float64 if origin else np.float32)
         self.dtype = vector.dtype
         self.observation_space = {
@@ -45,7 +46,7 @@ class Tank(gym.Env):
         return self._obs(), {}
 
     def step(self, action):
-        self.level += 0.5 * (action[0] if self.box else action - 1)
+        self.level += 0.5 * sum(np.sum(x) for x in tree_leaves(action))
         self.t += 1
         reward = float(np.float32(3 - self.level**2)) * self.unit
         return self._obs(), reward, bool(abs(self.level) > 2.5), self.t == 20, {}
@@ -130,7 +131,7 @@ PPO = et.PPO(rollout_steps=8, epochs=2, **SMALL)
     ("algorithm", "arguments"),
     [
         (PPO, {}),
-        (PPO, {"box": True}),
+        (PPO, {"actions": BOX}),
         (PPO, {"shape": "set"}),
         (PPO, {"shape": "graph"}),
         (PPO, {"shape": "image"}),
@@ -138,7 +139,10 @@ PPO = et.PPO(rollout_steps=8, epochs=2, **SMALL)
         (et.APPO(rollout_steps=8, epochs=2, **SMALL), {}),
         (et.DQN(**REPLAY), {}),
         (et.DQN(prioritized=True, lstm=4, **REPLAY), {}),
-        (et.SAC(**REPLAY), {"box": True}),
+        (et.DQN(**REPLAY), {"actions": spaces.Tuple([CHOICE, spaces.Discrete(2)])}),
+        (et.SAC(**REPLAY), {}),
+        (et.SAC(**REPLAY), {"actions": BOX}),
+        (et.SAC(**REPLAY), {"actions": spaces.Tuple([CHOICE, BOX])}),
     ],
 )
 def test_one_agent_learns_the_same_in_any_units(algorithm, arguments):

@@ -132,7 +132,7 @@ TRIES = {
     },
     et.DQN: Q_LEARNING | {"cut_traces": False},
     et.QMIX: Q_LEARNING | {"mixer": "vdn", "td_lambda": 0.1, "cut_traces": False},
-    et.SAC: REPLAY | {"tau": 0.9, "temperature": 0.1, "target_entropy": 5.0},
+    et.SAC: REPLAY | {"tau": 0.9, "temperature": 0.1, "target_entropy": 5.0, "entropy_share": 0.9},
     et.BC: COMMON | {"activation": "relu", "batch_size": 4, "lstm": 2},
     et.League: {
         "size": 1,
@@ -193,7 +193,7 @@ TRIES[et.APPO] = TRIES[et.PPO] | {"max_ratio": 0.5, "max_trace": 0.5}
 REFUSED = {
     et.APPO: {"recompute_advantages"},
     et.DQN: {"hindsight"},
-    et.SAC: {"hindsight"},
+    et.SAC: {"hindsight", "entropy_share"},
     et.QMIX: {"n_step", "hindsight"},
     et.BC: {"gamma", "normalize_rewards", "discount_by"},
     RunSettings: {"device", "dataset", "workers", "ray_address", *WORKERS}

@@ -215,8 +215,9 @@ def test_sacs_target_moves_by_tau_in_each_update():
 
 
 def test_each_of_sacs_losses_reaches_only_its_own_weights():
-    trainer = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC())
+    trainer = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC(temperature=1))
     network, zeros = network_of(trainer), torch.zeros(1, 1)
+    network.scale.active = False
     fix_outputs(network.actor, [0.0, 0.0])
     fix_outputs(network.critics, [[[1.0]], [[2.0]]])
     fix_outputs(target_of(trainer).critics, [[[7.0]], [[4.0]]])
@@ -363,8 +364,7 @@ def test_schedules_run_on_environment_steps():
         (lambda: et.Trainer(Toy, et.PPO(), num_env=2), "Did you mean 'num_envs'"),
         (lambda: et.Trainer(Toy, et.PPO), "such as et.PPO()"),
         (lambda: et.Trainer(Toy, et.PPO(), device="gpu"), "device is"),
-        (lambda: et.Trainer("Pendulum-v1", et.DQN()), "DQN needs one Discrete action"),
-        (lambda: et.Trainer("CartPole-v1", et.SAC()), "SAC needs bounded Box"),
+        (lambda: et.Trainer("Pendulum-v1", et.DQN()), "DQN needs discrete actions"),
         (lambda: et.Trainer("CartPole-v1", et.DQN(buffer_size=10**13)), "GB|TB"),
         (lambda: et.Trainer(Toy, et.PPO(**QUICK, lr=1e38)).train(999), "diverged"),
     ],

@@ -355,7 +355,7 @@ def favour_b(batch):
 
 PAIR = {"assign": {"a": "one", "b": "two"}}
 REFUSED = [
-    (lambda: Turns(spaces.Box(-1, 1, (1,))), et.QMIX(), {}, r"QMIX needs one Discrete .* Box"),
+    (lambda: Turns(spaces.Box(-1, 1, (1,))), et.QMIX(), {}, r"QMIX needs discrete .* Box"),
     (Schedule, et.QMIX(mixer="vdn"), {}, "must declare its agents as possible_agents"),
     (Schedule, et.QMIX(), {}, "mixer needs possible_agents in any case"),
     (Stranger, et.QMIX(), {}, "does not declare 'c'"),

@@ -163,6 +163,14 @@ def test_it_draws_from_torchs_generator_when_it_runs_and_not_before():
     assert found.equal(f.dropout(x) + torch.rand_like(x))
 
 
+def test_the_gradient_of_an_index_adds_up_where_places_repeat():
+    def gradient(x, places):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x[:, places].square().sum(), x)
+
+    assert_like_torch(gradient, torch.randn(18, 5), torch.tensor([[0, 4, 4], [-1, 2, 0]]))
+
+
 @pytest.mark.parametrize("bad", [-1, 3, 2**40])
 @pytest.mark.parametrize("pick", [lambda x, i: x.gather(0, i), lambda x, i: x.take(i - 3)])
 def test_an_index_out_of_range_is_an_error_before_anything_is_written(pick, bad):

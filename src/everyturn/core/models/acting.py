@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -101,7 +100,7 @@ class Decision:
     _actor_state: Any = None
     _next_actor_state: Any = None  # its leaves, as the actor returned them
     _logits: Any = None
-    _values: Any = None  # that `epsilon_greedy` got
+    _values: Any = None  # that `epsilon_greedy` got, as [N, K, widest]
     _drawn: Mapping[str, Any] = {}  # by the methods below, so it needs no check
 
     def __init__(
@@ -179,30 +178,28 @@ class Decision:
         return self._as_drawn(chosen, log_prob)
 
     def epsilon_greedy(self, values: Any, epsilon: float) -> Chosen:
-        """Return the legal action with the highest of `values` [N, n], an array or a tensor.
+        """Return the legal options with the highest of `values` [N, logits], an array or a tensor.
 
-        When exploring, return a random legal action instead with probability `epsilon`.
+        When exploring, each discrete entry takes a random legal option with probability `epsilon`.
         """
         code, mask = self._inference.actions, self.mask
         if isinstance(values, Tensor):
             values = self._inference.array(values)
-        if values.shape != (self._rows, code.logits) or len(code.counts) != 1:
+        if values.shape != (self._rows, code.logits) or not code.logits:
             raise self._misshapen("gave epsilon_greedy values", values, code.logits)
-        best = (values[:, None] if mask is None else code.by_choice(values, mask)).argmax(2)
-        self._values = values
+        self._values = code.by_choice(values, mask)
+        drawn = best = self._values.argmax(2)
         if not self.explore:
             return self._as_drawn({DISCRETE: best}, None)
         epsilon = min(epsilon, 1.0) if type(epsilon) is float else np.minimum(epsilon, 1.0)
-        share = epsilon / (code.logits if mask is None else mask.sum(axis=1))
-        chances = self._noise.random(self._rows)
-        if type(chances) is np.ndarray and min(chances.tolist()) >= epsilon:  # nobody strays
-            chances[:] = (math.log if mask is None else np.log)(share + 1 - epsilon)
-            return self._as_drawn({DISCRETE: best}, chances)
-        drawn = code.by_choice(self._noise.random(values.shape), mask).argmax(axis=2)
-        drawn = np.where(chances[:, None] < epsilon, drawn, best)
-        return self._as_drawn(
-            {DISCRETE: drawn}, np.log(share + (1 - epsilon) * (drawn == best)[:, 0])
-        )
+        chances, options = self._noise.random(best.shape), np.array(code.counts)
+        if type(chances) is not np.ndarray or (chances < epsilon).any():
+            drawn = code.by_choice(self._noise.random(values.shape), mask).argmax(axis=2)
+            drawn = np.where(chances < epsilon, drawn, best)
+        if mask is not None:
+            options = (code.by_choice(np.zeros(values.shape, np.float32), mask) == 0).sum(axis=2)
+        chances = epsilon / options + (1 - epsilon) * (drawn == best)
+        return self._as_drawn({DISCRETE: drawn}, np.log(chances).sum(axis=1))
 
     def uniform(self) -> Chosen:
         """Return a uniformly random legal action. Box entries are uniform from -1 to 1."""

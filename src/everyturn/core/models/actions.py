@@ -115,7 +115,7 @@ class ActionCode:
         }
 
     def by_choice(self, logits: Any, mask: Any = None) -> Any:
-        """Arrays or tensors [N, logits] as [N, K, widest], ILLEGAL where masked or padded."""
+        """Return [N, logits] as [N, K, most options], very negative where masked or padded."""
         xp: Any = torch if isinstance(logits, Tensor) else np
         if mask is not None:
             logits = xp.where(mask, logits, ILLEGAL)

@@ -76,25 +76,34 @@ class Spec:
         """Return a new module that gives a critic in replay the units of the rewards."""
         return ReturnScale(self._scales_returns)
 
-    def require_discrete(self) -> int:
-        """Return the number of actions. Raise an error unless the action is one Discrete."""
-        if self.actions.continuous or len(self.actions.counts) != 1:
+    def require_discrete(self, several: bool = False) -> int:
+        """Return the number of options. Raise an error unless the action is one Discrete.
+
+        With `several`, it may have any number of discrete entries, whose options are added up.
+        """
+        entries = len(self.actions.counts)
+        if self.actions.continuous or not (entries == 1 or (several and entries)):
+            needed = "discrete actions" if several else "one Discrete action"
             raise UsageError(
-                f"{type(self._algorithm).__name__} needs one Discrete action, not "
-                f"{self.action_space}. PPO takes any action space, and SAC bounded Boxes."
+                f"{type(self._algorithm).__name__} needs {needed}, not {self.action_space}. PPO "
+                "takes any action space, and SAC any whose Boxes are bounded."
             )
         return self.actions.logits
 
-    def require_bounded(self) -> int:
-        """Return the action's size D. Raise an error unless every leaf is a bounded Box."""
-        needs = f"{type(self._algorithm).__name__} needs bounded Box actions"
+    def require_bounded(self, discrete: bool = False) -> int:
+        """Return the number D of Box entries. Raise an error unless every leaf is a bounded Box.
+
+        With `discrete`, a leaf may also be discrete.
+        """
+        needs = f"{type(self._algorithm).__name__} needs bounded Box"
+        needs += " or discrete actions" if discrete else " actions"
         for leaf in self.actions.env_layout.leaves:
-            if leaf.size and (leaf.counts is not None or not bounded(leaf.space).all()):
+            if leaf.size and not (bounded(leaf.space).all() if leaf.counts is None else discrete):
                 raise UsageError(
                     f"{needs}, but {leaf_name('actions', leaf.path)} is {leaf.space}. PPO takes "
-                    "any action space, and DQN a Discrete one."
+                    "any action space."
                 )
-        if not self.actions.continuous:
+        if not (self.actions.continuous or self.actions.logits):
             raise UsageError(f"{needs}, but the action is empty. Use PPO.")
         return self.actions.continuous
 

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from everyturn.core.samplers.base import Sampler
 
 NEW_MASK = f"new_{MASK}"
+NOISES = ("noise", "new_noise")  # as wide as the Box entries, and left out where there are none
 _OPTIONAL = (MASK, NEW_MASK, STATE_IN, NEW_STATE)
 _FOR_PREPARE = ("new_inputs", "rewards", "discounts", "terminateds", "truncateds", "continues")
 _FOR_PREPARE += ("durations", "t", "eps_id", "agent_id", *_OPTIONAL)  # type: ignore[assignment]
@@ -71,7 +72,8 @@ class Batcher:
         self.algorithm: Algorithm = policy.algorithm
         self.name, self.device = type(self.algorithm).__name__, policy.inference.device
         self.rng, self.prepares = np.random.default_rng(seed), self.algorithm._prepares()
-        self.columns = (*asked.columns, *asked.views, *(f"new_{x}" for x in policy.identity))
+        columns = [x for x in asked.columns if policy.actions.continuous or x not in NOISES]
+        self.columns = (*columns, *asked.views, *(f"new_{x}" for x in policy.identity))
         self._views, self._keeps_steps = tuple(asked.views), asked.prepare_each_epoch
         # Replay fits them to samples, since its rounds are too short for that.
         self.fits_statistics = bool(policy.statistics.all) and not asked._replays
@@ -191,7 +193,7 @@ class Batcher:
     def _derived(self, steps: Arrays, name: str, found: Arrays) -> Any:
         if name == "new_inputs":
             return self.policy.encoder.inputs(steps, "new_")
-        if name in ("noise", "new_noise") and CONTINUOUS in found:
+        if name in NOISES:
             return self.rng.standard_normal(found[CONTINUOUS].shape, np.float32)
         if name == "continues":
             return continues(steps)

@@ -341,7 +341,9 @@ def would_take(decision: Decision, taken: list[Array], action_logp: Array) -> Ar
     same = ~(best != other).any(axis=1)
     if (values := decision._values) is None:
         return same
-    best, other = (np.take_along_axis(values, each, 1)[:, 0] for each in (best, other))
+    best, other = (
+        np.take_along_axis(values, each[:, :, None], 2).mean(axis=(1, 2)) for each in (best, other)
+    )
     return same | is_still_greedy(other, best, action_logp)
 
 

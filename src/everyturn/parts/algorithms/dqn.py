@@ -17,11 +17,11 @@ class QNetwork(tk.Network):
     """With `dueling`, the outputs are each action's advantage, and last the observation's value."""
 
     def __init__(self, spec: tk.Spec, dueling: bool, lstm: int) -> None:
-        super().__init__(spec, spec.require_discrete() + dueling, gain=0.1, lstm=lstm)
+        super().__init__(spec, spec.require_discrete(several=True) + dueling, gain=0.1, lstm=lstm)
         self.dueling, self.scale = dueling, spec.return_scale()
 
     def q(self, batch: tk.Batch) -> Tensor:
-        """[N, n], in the rewards' units."""
+        """[N, n], in the rewards' units. With several entries, an action has its options' mean."""
         return self.scale(self._standard_q(batch))
 
     def _standard_q(self, batch: tk.Batch) -> Tensor:
@@ -36,16 +36,8 @@ class QNetwork(tk.Network):
         return advantages + (value - advantages.mean(1, keepdim=True))
 
 
-def _next_is_greedy(batch: tk.Batch, ranks: Tensor, sequences: int) -> Tensor:
-    """[N]: whether each step's successor takes the best action by `ranks` [N, n], or nearly."""
-    actions, greedy = batch["discrete"].roll(-sequences, 0), ranks.argmax(1, keepdim=True)
-    taken, top = (ranks.gather(1, each).squeeze(1) for each in (actions, greedy))
-    logp = batch.get("action_logp", 0 * top).roll(-sequences, 0)
-    return (actions == greedy).squeeze(1) | tk.is_still_greedy(taken, top, logp)
-
-
 class DQN(tk.OffPolicy):
-    """Deep Q-learning, an off-policy algorithm for one `Discrete` action.
+    """Deep Q-learning, an off-policy algorithm for discrete actions, of one or several entries.
 
     See [its settings](settings.md#dqn).
     """
@@ -59,7 +51,9 @@ class DQN(tk.OffPolicy):
     lr: tk.Schedule = 5e-4
     hidden: tk.Hidden = (128, 128)
     epsilon: tk.Schedule = ((0, 1.0), (10_000, 0.05))
-    """The probability of a random legal action in epsilon-greedy exploration."""
+    """The probability of a random legal option in epsilon-greedy exploration, for each entry of the
+    action.
+    """
     double: bool = True
     """If true, targets use double Q-learning: the online network picks the next action, and the
     target network values it.
@@ -122,21 +116,42 @@ class DQN(tk.OffPolicy):
         """A subclass's network of another kind learns in the rewards' units."""
         return net.scale if isinstance(net, QNetwork) else _NO_SCALE
 
+    @staticmethod
+    def _by_entry(net: Any, values: Tensor, batch: tk.Batch | None = None) -> Tensor:
+        """[N, n] as [N, K, most options], under the mask of any `batch`."""
+        values = tk.masked(values, None if batch is None else batch.get("action_mask"))
+        return net.actions.by_choice(values) if isinstance(net, tk.Network) else values[:, None]
+
+    @staticmethod
+    def _value_of(actions: Tensor, values: Tensor) -> Tensor:
+        """[N], for `actions` [N, K] and `values` [N, K, most options]."""
+        chosen = values.gather(2, actions.unsqueeze(2))
+        return chosen.view(-1) if actions.shape[1] == 1 else chosen.mean((1, 2))
+
+    def _next_is_greedy(self, batch: tk.Batch, ranks: Tensor, sequences: int) -> Tensor:
+        """[N]: whether each step's successor takes the best action by `ranks`, or nearly."""
+        actions, greedy = batch["discrete"].roll(-sequences, 0), ranks.argmax(2)
+        taken, top = (self._value_of(each, ranks) for each in (actions, greedy))
+        logp = batch.get("action_logp", 0 * top).roll(-sequences, 0)
+        return ~(actions != greedy).any(1) | tk.is_still_greedy(taken, top, logp)
+
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         """The squared error. Huber's loss underrates rare ends, which lets the values diverge."""
         scale = self._scale_of(net)
         scale.observe(batch)
-        values = net.q(batch).gather(1, batch["discrete"]).squeeze(1)
+        values = self._value_of(batch["discrete"], self._by_entry(net, net.q(batch)))
         with torch.no_grad():
             later = batch.next
             new_values = update.target.q(later)
-            ranks = tk.masked(net.q(later) if self.double else new_values, later.get("action_mask"))
-            best = new_values.gather(1, ranks.argmax(1, keepdim=True)).squeeze(1)
+            ranks = self._by_entry(net, net.q(later) if self.double else new_values, later)
+            best = self._value_of(ranks.argmax(2), self._by_entry(net, new_values))
             targets = torch.addcmul(batch["rewards"], batch["discounts"], best)
             if "continues" in batch and (length := self._length()):
                 continues, count = batch["continues"], len(best) // length
                 if self.cut_traces:
-                    continues = continues & _next_is_greedy(batch, scale.normalize(ranks), count)
+                    continues = continues & self._next_is_greedy(
+                        batch, scale.normalize(ranks), count
+                    )
                 columns = batch["rewards"], best, batch["discounts"], continues
                 rewards, best, discounts, continues = (x.view(length, count) for x in columns)
                 n = min(self.n_step, length)
@@ -159,7 +174,7 @@ class DQN(tk.OffPolicy):
         return act
 
     def value(self, net: Any, batch: tk.Batch) -> Tensor:
-        return tk.masked(net.q(batch), batch.get("action_mask")).amax(1)
+        return self._by_entry(net, net.q(batch), batch).amax(2).mean(1)
 
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
         return super().metrics(net, scheduled) | {"epsilon": min(scheduled["epsilon"], 1.0)}

@@ -42,7 +42,7 @@ class Mixer(nn.Module):
 
 
 class QMIX(DQN):
-    """QMIX and VDN, off-policy algorithms for a team whose members each have one `Discrete` action.
+    """QMIX and VDN, off-policy algorithms for a team whose members have discrete actions.
 
     See [its settings](settings.md#qmix).
     """
@@ -84,13 +84,12 @@ class QMIX(DQN):
         for number, steps in batch.policies.items():
             member, standard = net.policies[number], self._scale_of(net.policies[number]).normalize
             q, actions = standard(member.q(steps)), steps["discrete"]
-            taken.append(q.gather(1, actions).squeeze(1))
+            taken.append(self._value_of(actions, self._by_entry(member, q)))
             with torch.no_grad():
                 target_q = standard(update.target.policies[number].q(steps))
-                ranks = tk.masked(q if self.double else target_q, steps.get("action_mask"))
-                greedy = ranks.argmax(1, keepdim=True)
-                best.append(target_q.gather(1, greedy).squeeze(1))
-                strayed.append((greedy != actions).squeeze(1))
+                greedy = self._by_entry(member, q if self.double else target_q, steps).argmax(2)
+                best.append(self._value_of(greedy, self._by_entry(member, target_q)))
+                strayed.append((greedy != actions).any(1))
         values = scale(net.central(batch.by_member(taken), batch))
         with torch.no_grad():
             later, continues = batch.next, batch["continues"]

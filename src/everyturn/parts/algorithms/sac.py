@@ -7,39 +7,80 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from everyturn import UsageError
 from everyturn import toolkit as tk
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
+_ACTIONS = "discrete", "continuous"
 
 
 class SACNetwork(tk.Network):
-    """The outputs are means and log deviations. It also has twin critics and the temperature."""
+    """The outputs are logits, means and log deviations. It has twin critics and the temperature.
+
+    `q` and `draw` have actions as one matrix: each option's probability, and then the Box entries.
+    A critic reads the Box entries, and adds a term for each option. So its mean over the options is
+    exact. An action that has both kinds of entries has a temperature for each kind.
+    """
 
     def __init__(self, spec: tk.Spec, temperature: float) -> None:
-        size = spec.require_bounded()
-        super().__init__(spec, 2 * size)
-        self.critics = spec.head(self.width + size, 1, copies=2)
+        size, counts = spec.require_bounded(discrete=True), spec.actions.counts
+        if spec.actions.pointers:
+            raise UsageError("SAC's critics cannot value the items of a pointer. Use PPO or DQN.")
+        super().__init__(spec, spec.actions.logits + 2 * size)
+        self.options = len(counts) * max(counts, default=0)  # with the padding of `log_probs`
+        self.critics = spec.head(self.width + size, 1 + self.options, copies=2)
         self.scale = spec.return_scale()
-        self.log_temperature = nn.Parameter(torch.tensor(temperature).log())
+        kinds = (2,) if counts and size else ()
+        self.log_temperature = nn.Parameter(torch.full(kinds, temperature).log())
 
     def q(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
         """[2, N], in the rewards' units."""
-        return self.scale(self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2))
+        if not self.options:
+            return self.scale(self.critics(torch.cat([features, actions], 1), frozen).squeeze(2))
+        if self.actions.continuous:
+            features = torch.cat([features, actions[:, self.options :]], 1)
+        base, terms = self.critics(features, frozen).split([1, self.options], 2)
+        return self.scale(base.squeeze(2) + (terms * actions[:, : self.options]).sum(2))
 
     def draw(
-        self, features: Tensor, noise: Tensor, batch: tk.Batch | None = None
+        self, features: Tensor, noise: Tensor | None, batch: tk.Batch | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The actions [N, D] for standard normal `noise`, and their log-density [N].
+        """The actions for standard normal `noise` [N, D], and their log-density [N].
 
-        With the features' `batch`, they come from calling the whole network, as in acting.
+        For options, that is its mean, and with both kinds of entries it is [2, N]. With the
+        features' `batch`, the actions obey its mask, and come from calling the whole network.
         """
         outputs = self.actor(features) if batch is None else self.outputs_from(features, batch)
-        mean, log_std = outputs.chunk(2, dim=1)
-        return tk.squashed_normal(mean, log_std.clamp(_LEAST_LOG_STD, _MOST_LOG_STD), noise)
+        found = []
+        if self.options:
+            policy = self.among_options(outputs, batch)
+            chances = policy.exp()
+            found.append((chances.flatten(1), (chances * policy).sum((1, 2))))
+            outputs = outputs[:, self.actions.logits :]
+        if noise is not None:
+            mean, log_std = outputs.chunk(2, dim=1)
+            log_std = log_std.clamp(_LEAST_LOG_STD, _MOST_LOG_STD)
+            found.append(tk.squashed_normal(mean, log_std, noise))
+        actions, log_probs = zip(*found, strict=True)
+        return found[0] if len(found) == 1 else (torch.cat(actions, 1), torch.stack(log_probs))
+
+    def among_options(self, outputs: Tensor, batch: tk.Batch | None) -> Tensor:
+        """The log-probabilities [N, K, most options]."""
+        mask = None if batch is None else batch.get("action_mask")
+        return tk.Distribution(self.actions, outputs, mask).log_probs
+
+    def certain(self, discrete: Tensor | None, continuous: Tensor | None) -> Any:
+        """The matrix for the options `discrete` [N, K] and the Box entries `continuous` [N, D]."""
+        if discrete is None:
+            return continuous
+        chosen = discrete.unsqueeze(2)
+        zeros = chosen.new_zeros(*discrete.shape, max(self.actions.counts), dtype=torch.float32)
+        one_hot = zeros.scatter_add(2, chosen, torch.ones_like(zeros[:, :, :1])).flatten(1)
+        return one_hot if continuous is None else torch.cat([one_hot, continuous], 1)
 
 
 class SAC(tk.OffPolicy):
-    """Soft actor-critic, an off-policy algorithm for bounded `Box` actions, in any nesting.
+    """Soft actor-critic, an off-policy algorithm for discrete and bounded `Box` actions.
 
     See [its settings](settings.md#sac).
     """
@@ -54,14 +95,22 @@ class SAC(tk.OffPolicy):
     temperature: Annotated[tk.Positive, tk.Fixed] = 0.1
     """The initial entropy coefficient, which is then learned."""
     target_entropy: float | None = None
-    """The temperature is tuned to bring the policy's entropy to this value. By default it is -1 for
-    each dimension of the action.
+    """The temperature is tuned to bring the entropy of the `Box` entries to this value. By default
+    it is -1 for each of them.
     """
+    entropy_share: tk.Share = 0.2
+    """The same for discrete entries, as a share of the most entropy that the masks allow."""
 
     def data(self) -> tk.Replay:
         return super().data().with_columns("noise", "new_noise")
 
     def network(self, spec: tk.Spec) -> SACNetwork:
+        for name, kind, present in (
+            ("target_entropy", "Box", spec.actions.continuous),
+            ("entropy_share", "discrete", spec.actions.logits),
+        ):
+            if not present and getattr(self, name) != type(self).model_fields[name].default:
+                raise UsageError(f"{name} has no effect, since the action has no {kind} entry.")
         return SACNetwork(spec, self.temperature)
 
     def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
@@ -70,44 +119,63 @@ class SAC(tk.OffPolicy):
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         """The sum of three losses, each of which reaches only its own weights."""
         net.scale.observe(batch)
-        unit = net.scale.deviation
-        with torch.no_grad():
-            temperature, later, target = net.log_temperature.exp(), batch.next, update.target
-            actions, log_prob = net.draw(net.features(later), later["noise"], later)
-            values = target.q(target.features(later), actions).amin(0)
-            targets = batch["rewards"] + batch["discounts"] * (
-                values - unit * temperature * log_prob
-            )
+        unit, temperature = net.scale.deviation, net.log_temperature.detach().exp()
 
-        features = net.features(batch)
-        errors = (net.q(features, batch["continuous"]) - targets) / unit
+        def bonus(log_prob: Tensor) -> Tensor:
+            weighted = -temperature.unsqueeze(-1) * log_prob
+            return weighted.sum(0) if temperature.ndim else weighted
+
+        with torch.no_grad():
+            later, target = batch.next, update.target
+            actions, log_prob = net.draw(net.features(later), later.get("noise"), later)
+            values = target.q(target.features(later), actions).amin(0) + unit * bonus(log_prob)
+            targets = batch["rewards"] + batch["discounts"] * values
+
+        features, taken = net.features(batch), net.certain(*map(batch.get, _ACTIONS))
+        errors = (net.q(features, taken) - targets) / unit
         critic_loss = 0.5 * batch.mean(errors.square().sum(0))
 
         features = features.detach()  # the critics alone train the encoder
-        actions, log_prob = net.draw(features, batch["noise"], batch)
+        actions, log_prob = net.draw(features, batch.get("noise"), batch)
         values = net.scale.normalize(net.q(features, actions, frozen=True).amin(0))
-        actor_loss = batch.mean(temperature * log_prob - values)
+        actor_loss = -batch.mean(values + bonus(log_prob))
 
-        entropy = -batch.mean(log_prob.detach()) / batch["weights"].sum()
-        wanted = -net.actions.continuous if self.target_entropy is None else self.target_entropy
-        total = critic_loss + actor_loss + net.log_temperature * (entropy - wanted)
+        weights = batch["weights"] / batch["weights"].sum()
+        excess = (-(log_prob.detach() + self._wanted_entropy(net, batch)) * weights).sum(-1)
+        total = critic_loss + actor_loss + (net.log_temperature * excess).sum()
         metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss}
-        metrics |= {"entropy": entropy, "temperature": temperature}
+        metrics |= {"entropy": -(log_prob * weights).sum(), "temperature": temperature.mean()}
         return tk.Loss(total, metrics, errors.detach().abs().mean(0) if self.prioritized else None)
 
+    def _wanted_entropy(self, net: Any, batch: tk.Batch) -> Tensor | float:
+        """In the shape of the log-density that `draw` gives."""
+        code, wanted = net.actions, self.target_entropy
+        wanted = -code.continuous if wanted is None else wanted
+        if not code.logits:
+            return wanted
+        rewards = batch["rewards"]
+        uniform = net.among_options(rewards.new_zeros(len(rewards), code.logits), batch)
+        share = -self.entropy_share * uniform.amax(2).sum(1)
+        return torch.stack([share, torch.full_like(share, wanted)]) if code.continuous else share
+
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
-        size = net.actions.continuous
+        size, width = net.actions.continuous, net.actions.logits + net.actions.continuous
 
         def act(decision: tk.Decision) -> dict[str, Any]:
             if decision.explore and decision.scheduled["warm_up"]:
                 return decision.uniform()
-            mean, log_std = decision.outputs[:, :size], decision.outputs[:, size:]
+            if not size:
+                return decision.sample(decision.outputs)
+            outputs, log_std = decision.outputs[:, :width], decision.outputs[:, width:]
             log_std = np.minimum(np.maximum(log_std, _LEAST_LOG_STD), _MOST_LOG_STD)
-            return decision.sample(mean, log_std, squash=True)
+            return decision.sample(outputs, log_std, squash=True)
 
         return act
 
     def value(self, net: Any, batch: tk.Batch) -> Tensor:
         """That of the greedy action. It includes the entropy bonus of the steps that follow."""
-        features = net.features(batch)
-        return net.q(features, net.outputs_from(features, batch).chunk(2, dim=1)[0].tanh()).amin(0)
+        code, features = net.actions, net.features(batch)
+        outputs = net.outputs_from(features, batch)
+        discrete = net.among_options(outputs, batch).argmax(2) if code.logits else None
+        continuous = outputs[:, code.logits :][:, : code.continuous].tanh()
+        return net.q(features, net.certain(discrete, continuous)).amin(0)

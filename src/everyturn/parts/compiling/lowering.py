@@ -15,6 +15,7 @@ from everyturn.parts.compiling.tracing import Call, Ref, Shape, Trace, with_refs
 
 # In multiplications. Above these, torch's library is as quick as ours, or shares out the work.
 _LARGE_PRODUCT, _LARGE_PRODUCT_WITH_THREADS = 2**26, 2**22
+_LONGEST_SEARCH = 64  # entries of an axis, if each is compared with every index
 
 
 def _elu_backward(g: Expr, alpha: Any, scale: Any, inner: Any, is_result: bool, x: Expr) -> Expr:
@@ -299,6 +300,24 @@ class _Lowering:
         offsets = where(places < 0, places + size, places) * x.strides[axis]
         firsts = x._replace(shape=shape, strides=strides).squeezed()
         self.store(self.out, Expr("gather", x.dtype, offsets, detail=firsts))
+
+    def op_index_put(
+        self, x: Ref, indices: Sequence[Any], values: Ref, accumulate: bool = False
+    ) -> None:
+        """Only as the gradient of `index` on a short last axis, as of `by_choice`."""
+        *others, index = indices
+        if any(others) or not (index and accumulate) or len(indices) != len(x.shape):
+            raise Unsupported
+        if (size := x.shape[-1]) > _LONGEST_SEARCH or values.shape != x.shape[:-1] + index.shape:
+            raise Unsupported
+        self._checked(index, size, -size)
+        axis, shape = len(others), x.shape + index.shape
+        places, here = converted(load(index.spread(shape)), torch.int64), ex.position(shape, axis)
+        chosen = where(places < 0, places + size, places).compared("eq", here)
+        terms = where(chosen, load(values.unsqueezed(axis).spread(shape)), 0)
+        total = self.trace.temporary(x.dtype, x.shape)
+        self.reduce("add", terms, shape, range(axis + 1, len(shape)), total)
+        self.store(self.out, load(x) + load(total))
 
     def op_scatter_add(self, x: Ref, dim: int, index: Ref, source: Ref) -> None:
         """Only of one entry into each row, as in the gradient of a chosen action."""

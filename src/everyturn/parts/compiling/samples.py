@@ -15,7 +15,7 @@ from everyturn.core.experience.rules import CLOSED
 from everyturn.core.models.actions import CONTINUOUS
 from everyturn.core.models.policy import Policy
 from everyturn.core.replay.spans import Span
-from everyturn.core.samplers.batcher import Batcher
+from everyturn.core.samplers.batcher import NOISES, Batcher
 from everyturn.core.samplers.replay import would_take
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
@@ -25,7 +25,6 @@ from everyturn.parts.compiling.decisions import TracedPolicy
 from everyturn.parts.compiling.memory import address_of
 from everyturn.parts.compiling.rows import Plan, RowProgram
 
-_NOISES = ("noise", "new_noise")
 _MOST_BYTES = 2**22  # of the columns, unless one batch has more
 
 
@@ -46,8 +45,8 @@ class CompiledSamples:
         if span.follows and batcher.policy.can_be_compiled():
             with suppress(Exception):
                 self._cuts = _Cuts(batcher.policy, log)
-        self._noises = [name for name in names if name in _NOISES]
-        self._names = [x for x in names if x not in (*_NOISES, "rewards", "discounts")]
+        self._noises = [name for name in names if name in NOISES]
+        self._names = [x for x in names if x not in (*NOISES, "rewards", "discounts")]
         self._masks = [MASK] * (MASK in log.extras)
         self._own = [x for x in log.extras if x in names and x not in OBSERVED]
         block = min(size, 64)

@@ -102,7 +102,7 @@ class GraphDecision(Decision):
         best = code.by_choice(values, self.mask).argmax(axis=2)
         if not self.explore:
             return {DISCRETE: best}
-        strays: Any = Traced(torch.rand(self._free_rows, 1) < epsilon)
+        strays: Any = Traced(torch.rand(self._free_rows, len(code.counts)) < epsilon)
         return {DISCRETE: np.where(strays, self.uniform()[DISCRETE], best)}
 
     def uniform(self) -> Chosen:
