@@ -44,6 +44,13 @@ def _runs(value: Any) -> Any:
     return None if value is None else path_of(value)
 
 
+def _datasets(value: Any) -> Any:
+    folders = getattr(value, "paths", value)  # of an open dataset
+    if not isinstance(folders, list | tuple):
+        return None if value is None else path_of(value)
+    return path_of(folders[0]) if len(folders) == 1 else list(map(path_of, folders))
+
+
 _Folder = Annotated[Path, BeforeValidator(path_of)]
 
 
@@ -56,9 +63,9 @@ class RunSettings(ClusterSettings, title="Trainer"):
     """The number of environment steps that the whole run is to take, over all calls of `train`.
     The [defaults follow it](units.md#a-budget). The command line's `--steps` sets it.
     """
-    dataset: _Folder | None = None
-    """A folder of recorded episodes. BC learns from them, and an algorithm with a replay buffer
-    starts with them in its buffer.
+    dataset: Annotated[Any, BeforeValidator(_datasets)] = None
+    """A folder of recorded episodes, or a list of such folders. BC learns from them, and an
+    algorithm with a replay buffer starts with them in its buffer.
     """
     start_from: Annotated[Any, BeforeValidator(_runs)] = None
     """A run folder whose weights and normalisation statistics the policies start with, or a dict of

@@ -73,7 +73,7 @@ def with_pairs(config: Mapping[str, Any], pairs: Iterable[str]) -> dict[str, Any
         for table in tables:
             place[table] = dict(place[table]) if isinstance(place.get(table), dict) else {}
             place = place[table]
-        if _NAMES.fullmatch(key) and not (key == "start_from" and text.startswith("{")):
+        if _NAMES.fullmatch(key) and (key, text[:1]) not in (("start_from", "{"), ("dataset", "[")):
             place[last] = values.name(key, text)
         elif tables and tables[0] in _ENV_TABLES:
             place[last] = values.env_argument(key, text)

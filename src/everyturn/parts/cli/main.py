@@ -489,6 +489,7 @@ def record(
     env: Env = None,
     env_args: EnvArgs = None,
     code: Code = None,
+    append: Annotated[bool, Option("--append", help="Add to a dataset that is in --out.")] = False,
 ) -> None:
     """Record episodes as a dataset."""
     from everyturn.core.collecting.runner import mapping_of
@@ -502,8 +503,11 @@ def record(
 
         mapping = SetPlayer(load_policy_set(source, **_code(code)), Style(explore)).lineup()
         source, args = saved_env(source, env, args)
-    dataset = record_mapping(findable(source), out, episodes, mapping, seed=seed, env_args=args)
-    say(f"Recorded {len(dataset):,} episodes with {dataset.agent_steps:,} steps in {out}.")
+    dataset = record_mapping(
+        findable(source), out, episodes, mapping, seed=seed, env_args=args, append=append
+    )
+    total = f"{len(dataset):,} episodes with {dataset.agent_steps:,} steps"
+    say(f"{out} now has {total}." if append else f"Recorded {total} in {out}.")
 
 
 @app.command()

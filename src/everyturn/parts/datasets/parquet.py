@@ -1,15 +1,18 @@
 """Datasets: folders of Parquet files, each of which holds whole episodes and can be read alone."""
 
+import functools
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from everyturn import __version__
 from everyturn.core.experience.batch import steps_of
+from everyturn.core.experience.columns import LOGP
 from everyturn.core.experience.log import Log
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.codec import decode_space
@@ -18,7 +21,7 @@ from everyturn.core.storage.codec import decode, encode
 from everyturn.core.storage.files import FilePath
 from everyturn.errors import UsageError, require
 from everyturn.parts.datasets.columns import pa
-from everyturn.parts.datasets.folder import DatasetFolder
+from everyturn.parts.datasets.folder import DatasetFolder, parts_in
 from everyturn.parts.datasets.mixing import Part, thinned
 from everyturn.parts.datasets.reading import TableReader
 from everyturn.parts.datasets.schema import StoredFile, fixed_columns, widened
@@ -43,78 +46,178 @@ _HOW_TO_MAKE = (
 )
 
 
-def write_dataset(episodes: Any, out: FilePath) -> "Dataset":
-    """Write episodes or rollouts to the new folder `out`, and return the dataset.
+def write_dataset(episodes: Any, out: FilePath, *, append: bool = False) -> "Dataset":
+    """Write episodes or rollouts to the folder `out`, and return the dataset.
 
-    `episodes` may be any iterable of them. A rollout is stored with the actions that the
-    environment received. A failure leaves nothing behind, unless `episodes` is an iterator. Since
-    that cannot be read again, the episodes written so far are kept.
+    `episodes` may be any iterable of them. With `append`, they are added to any dataset that is
+    there. A rollout is stored with the actions that the environment received. A failure leaves
+    nothing new behind, unless `episodes` is an iterator. Since that cannot be read again, the
+    episodes written so far are kept.
     """
-    once = isinstance(episodes, Iterator)
-    return write_chunks(records_as_sent(episodes), out, None, {}, keep_partial=once)
+    chunks, once = records_as_sent(episodes), isinstance(episodes, Iterator)
+    return write_chunks(chunks, out, None, {}, keep_partial=once, append=append)
 
 
 def write_chunks(
-    chunks: Iterable[ChunkRecord], out: FilePath, env_id: Any, env_args: Any, *, keep_partial: bool
+    chunks: Iterable[ChunkRecord], out: FilePath, env_id: Any, env_args: Any, **options: bool
 ) -> "Dataset":
-    """With `keep_partial`, a failure or an interrupt leaves the episodes so far as a dataset."""
-    folder, writer = DatasetFolder(Path(out).expanduser(), keep_partial), TableWriter()
-    written: list[tuple[Any, Any]] = []  # the schema and the metadata of each part
-    about = {
-        "format_version": FORMAT_VERSION,
-        "everyturn": __version__,
-        "env_id": env_id,
-        "env_args": encode(env_args, where="env_args"),
-    }
+    with DatasetWriter(out, env_id, env_args, **options) as writer:
+        for chunk in chunks:
+            writer.add(chunk)
+    return read_dataset(out)
 
-    def write(number: int, table: Any, metadata: dict[str, Any]) -> None:
-        text = json.dumps(about | metadata)
+
+class DatasetWriter:
+    """Adds episodes to a folder, which it holds within a `with` block.
+
+    With `keep_partial`, readers see each full file at once, and everything so far after `flush`.
+    A failure or an interrupt then keeps the episodes so far, and a kill those that readers saw.
+    Without it, nothing appears until the block ends well.
+    """
+
+    def __init__(
+        self,
+        out: FilePath,
+        env_id: Any = None,
+        env_args: Any = None,
+        *,
+        append: bool = False,
+        keep_partial: bool = True,
+    ) -> None:
+        self._folder = DatasetFolder(Path(out).expanduser(), append)
+        self._keep_partial = keep_partial
+        self._about = {
+            "format_version": FORMAT_VERSION,
+            "everyturn": __version__,
+            "env_id": env_id,
+            "env_args": encode(env_args or {}, where="env_args"),
+        }
+        self._parts: dict[Path, Any] = {}  # the schema of each
+        self._last: tuple[Any, dict[str, Any]] | None = None  # the widest schema, and its metadata
+        self._small: tuple[Path, Any, list[Any]] | None = None  # our last part, while it has room
+        self.earlier_spaces: list[list[Any]] = []  # the pairs of the dataset that was there
+        self.first_episode = 0  # the index of our first one in the dataset
+
+    def __enter__(self) -> "DatasetWriter":
+        with ExitStack() as cleanup:
+            for part in cleanup.enter_context(self._folder).parts:
+                self._follow(part)
+            outputs = self._last[1]["outputs"] if self._last else {}
+            self._episodes = TableWriter(self.first_episode, self.earlier_spaces, outputs)
+            cleanup.pop_all()
+        return self
+
+    def _follow(self, part: Path) -> None:
+        """Go on after a part that was there."""
+        with _opened(part) as source:
+            self._parts[part] = schema = source.schema_arrow
+            own, numbers = _metadata(schema), source.read(["episode"])["episode"].to_numpy()
+        if own["format_version"] == 1:
+            raise UsageError(
+                f"{part} has format 1, which cannot grow. Convert the dataset first, with "
+                "et.write_dataset(et.read_dataset(old), new)."
+            )
+        if not self._about["env_id"]:
+            self._about |= {name: own[name] for name in ("env_id", "env_args")}
+        elif own["env_id"] not in (None, self._about["env_id"]):
+            raise UsageError(
+                f"{part.parent} holds episodes of {own['env_id']}, so those of "
+                f"{self._about['env_id']} cannot be added. Choose another folder."
+            )
+        last = max([numbers.max(initial=-1), *(number for number, _ in own["stepless"])])
+        self.first_episode = self._about["first_episode"] = max(self.first_episode, int(last) + 1)
+        self.earlier_spaces = [list(map(decode_space, pair)) for pair in own["spaces"]]
+        self._last = schema, own
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if not failure or (self._keep_partial and (self._episodes.episodes or self._parts)):
+                self.flush()
+        finally:
+            self._folder.__exit__()
+
+    def add(self, chunk: ChunkRecord) -> None:
+        gathered = self._episodes
+        gathered.add(chunk)
+        if _share_of_file(max(gathered.rows, gathered.episodes), gathered.bytes) >= 1:
+            self.add_table(*gathered.flush())
+
+    def add_table(self, table: Any, metadata: dict[str, Any]) -> None:
+        """Write whole episodes that are in the columns of a file already."""
+        if self._last:
+            schema, last = self._last
+            new = [each for each in schema if each.name not in table.column_names]
+            table = widened(table, {}, pa.schema([*table.schema, *new]), {})
+            metadata = _beside(metadata, last) | {"outputs": last["outputs"] | metadata["outputs"]}
+        self._last, stepless = (table.schema, metadata), metadata["stepless"]
+        # Otherwise frequent flushes would make ever more files, of a few rows each.
+        if self._small and self._small[1].schema == table.schema:
+            part, earlier, without_steps = self._small
+            table, stepless = pa.concat_tables([earlier, table]), without_steps + stepless
+        else:
+            part = self._folder.next_part()
+        self._write(part, table, self._about | metadata | {"stepless": stepless})
+        has_room = _share_of_file(len(table) + len(stepless), table.nbytes) < 1 / 4
+        self._small = (part, table.combine_chunks(), stepless) if has_room else None
+        if self._keep_partial:
+            self._folder.publish()
+
+    def flush(self) -> None:
+        """Put the episodes so far on the disk, where readers see them."""
+        if self._episodes.episodes or not self._last:
+            self.add_table(*self._episodes.flush())
+        assert self._last
+        widest, last = self._last
+        # Tools take a folder's schema from its first file, so earlier parts get later columns.
+        for part in [part for part, schema in self._parts.items() if schema != widest]:
+            with _opened(self._folder.latest(part)) as source:
+                own = _metadata(source.schema_arrow)
+                table = pa.Table.from_batches(_batches(source), source.schema_arrow)
+            table = widened(table, own["outputs"], widest, last["outputs"])
+            self._write(part, table, _beside(own, last) | {"outputs": last["outputs"]})
+        self._folder.publish()
+
+    def _write(self, part: Path, table: Any, metadata: dict[str, Any]) -> None:
+        text = json.dumps(metadata)
         table = table.replace_schema_metadata(
             {_KEY: text, _PANDAS: json.dumps({"everyturn": text})}
         )
         rows = _rows_at_once(len(table), table.nbytes)  # an entry takes about a byte or more
-        with folder.writing(number) as path:
+        with self._folder.drafting(part) as path:
             pq.write_table(table, path, rows, compression="zstd", write_page_checksum=True)
+        self._parts[part] = table.schema
 
-    def flush() -> None:
-        table, metadata = writer.flush()
-        write(len(folder.parts), table, metadata)
-        written.append((table.schema, metadata))
 
-    def finish() -> None:
-        """Tools take a folder's schema from its first file, so earlier parts get later columns."""
-        if writer.episodes or not written:
-            flush()
-        last_schema, last = written[-1]
-        for number, (schema, own) in enumerate(written):
-            if schema != last_schema:
-                with _opened(folder.parts[number]) as source:
-                    table = pa.Table.from_batches(_batches(source), schema)
-                table = widened(table, own["outputs"], last_schema, last["outputs"])
-                write(number, table, last | {"stepless": own["stepless"]})
+def _beside(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """A file's metadata, with the further pairs of spaces that another has columns for."""
+    return own | {"spaces": own["spaces"] + other["spaces"][len(own["spaces"]) :]}
 
-    with folder:
-        try:
-            for chunk in chunks:
-                writer.add(chunk)
-                rows = max(writer.rows, writer.episodes)
-                if rows >= ROWS_PER_FILE or writer.bytes >= BYTES_PER_FILE:
-                    flush()
-        except BaseException:
-            if keep_partial and (writer.episodes or written):
-                finish()
-            raise
-        finish()
-    return Dataset(folder.path)
+
+def _share_of_file(rows: int, size: int) -> float:
+    return max(rows / ROWS_PER_FILE, size / BYTES_PER_FILE)
 
 
 def _rows_at_once(rows: int, entries: int) -> int:
     return max(rows * _ENTRIES_AT_ONCE // max(entries, _ENTRIES_AT_ONCE), 1)
 
 
-def read_dataset(path: FilePath) -> "Dataset":
-    """Open a dataset's folder, or one of its files. Episodes are read as you iterate."""
-    return Dataset(Path(path).expanduser())
+def read_dataset(path: FilePath | Sequence[FilePath]) -> "Dataset":
+    """Open a dataset's folder, one of its files, or a list of those as one dataset.
+
+    Episodes are read as you iterate. Those that are appended after this call are left out.
+    """
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    paths = [x for each in paths for x in getattr(each, "paths", None) or [each]]
+    return Dataset([Path(each).expanduser() for each in paths])
+
+
+class _File(NamedTuple):
+    """What a file held when the dataset was opened. It may have grown since."""
+
+    path: Path
+    steps: int
+    stepless: int
+    batch: int  # which of the writings that the dataset is made of; each has ids of its own
 
 
 class Dataset:
@@ -122,40 +225,49 @@ class Dataset:
 
     `len()` gives the number of episodes, and `agent_steps` is the number of steps. `spaces` lists
     the pairs of observation space and action space in it. `env_id` is the id of the environment, or
-    `None` if the dataset has none.
+    `None` if the dataset has none. `has_probabilities` says whether the probability of every action
+    [was logged](datasets.md#probabilities).
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        parts = sorted(each for each in path.glob("*.parquet") if each.name[0] != ".")
-        self._files = [path] if path.is_file() else parts
-        if not self._files:
-            cause = "it has no .parquet files" if path.exists() else "it does not exist"
-            raise UsageError(f"{path} is not a dataset: {cause}. {_HOW_TO_MAKE}")
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths, self._files = paths, list[_File]()
         self.agent_steps = self._bytes = 0
-        known: dict[str, Any] = {}
-        for file in self._files:
+        known, batches, envs = dict[str, Any](), dict[Any, int](), dict[Any, Any]()
+        for file in _files_in(paths):
             with _stored(file) as (metadata, _, steps, size):
                 self.agent_steps, self._bytes = self.agent_steps + steps, self._bytes + size
                 known |= {json.dumps(pair): pair for pair in metadata["spaces"]}
-                self.env_id, self.env_args = metadata["env_id"], decode(metadata["env_args"])
+                envs.setdefault(metadata["env_id"], decode(metadata["env_args"]))
+                writing = file.parent, metadata.get("first_episode", 0)
+                batch = batches.setdefault(writing, len(batches))
+                self._files.append(_File(file, steps, len(metadata["stepless"]), batch))
+        named = [each for each in envs.items() if each[0]]
+        self.env_id, self.env_args = named[0] if len(named) == 1 else (None, {})
         self.spaces = [tuple(map(decode_space, pair)) for pair in known.values()]
         self._only_block: list[Log] | None = None
 
     def __repr__(self) -> str:
-        return f"Dataset({str(self._path)!r}, agent_steps={self.agent_steps})"
+        shown = list(map(str, self.paths)) if self.paths[1:] else str(self.paths[0])
+        return f"Dataset({shown!r}, agent_steps={self.agent_steps})"
 
     def __fspath__(self) -> str:
-        return str(self._path)
+        if self.paths[1:]:
+            raise UsageError(f"{self} is in several folders. Give the list of them.")
+        return str(self.paths[0])
 
     def __len__(self) -> int:
         """The number of episodes."""
         total = 0
         for file in self._files:
-            with _opened(file) as source:
-                total += len(source.read(["episode"])["episode"].unique())
-                total += len(_metadata(source.schema_arrow)["stepless"])
+            with _opened(file.path) as source:
+                numbers = source.read(["episode"])["episode"][: file.steps]
+                total += len(numbers.unique()) + file.stepless
         return total
+
+    @functools.cached_property
+    def has_probabilities(self) -> bool:
+        files = [file for file in self._files if file.steps]
+        return bool(files) and all(map(_has_probabilities, files))
 
     def __iter__(self) -> Iterator[Episode]:
         return map(episode_of, self._records())
@@ -172,12 +284,11 @@ class Dataset:
             yield self._only_block
             return
         for file in self._files:
-            yield _read(file).logs(keep_infos)
+            yield _read(file, f" ({file.batch + 1})" * bool(file.batch)).logs(keep_infos)
 
     def _piles(self) -> int:
         """Into how many piles the steps must be dealt, so that each fits in memory."""
-        files = max(self.agent_steps / ROWS_PER_FILE, self._bytes / BYTES_PER_FILE)
-        return int(files / _FILES_PER_PILE) + 1
+        return int(_share_of_file(self.agent_steps, self._bytes) / _FILES_PER_PILE) + 1
 
     def _steps_for(
         self, capacity: int, agent_ids: Any, rng: np.random.Generator
@@ -191,9 +302,9 @@ class Dataset:
             yield [(part.log, part.rows) for part in parts]
 
     def _agents(self) -> dict[Any, AgentSpaces]:
-        """Those that act in the first file, in order of appearance."""
+        """Those that act in the first file with steps, in order of appearance."""
         found: list[Any] = []
-        for log in next(self._blocks()):
+        for log in next(filter(None, self._blocks()), ()):
             obs: Any = log.obs_layout.space
             actions: Any = log.action_layout.space
             spaces, rows = AgentSpaces.shared(obs, actions), log.closed()
@@ -203,21 +314,51 @@ class Dataset:
         return {agent: spaces for _, agent, spaces in sorted(found)}
 
 
-def _read(file: Path) -> TableReader:
-    with _stored(file) as stored:
-        return TableReader(stored)
+def _files_in(paths: Sequence[Path]) -> list[Path]:
+    if not paths:
+        raise UsageError("The list of datasets is empty.")
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not (files := [path] if path.is_file() else parts_in(path)):
+            cause = "it has no .parquet files" if path.exists() else "it does not exist"
+            raise UsageError(f"{path} is not a dataset: {cause}. {_HOW_TO_MAKE}")
+        if files[0].resolve() in found:
+            raise UsageError(f"The list of datasets has {path} twice.")
+        found |= {each.resolve(): each for each in files}
+    return list(found.values())
+
+
+def _has_probabilities(file: _File) -> bool:
+    """An actor that gives none leaves zeros, so a file of zeros counts only if it says so."""
+    with _opened(file.path) as source:
+        metadata = _metadata(source.schema_arrow)
+        if not metadata["outputs"].get(LOGP):
+            return False
+        logp = source.read([LOGP])[LOGP][: file.steps]
+    return not logp.null_count and bool(metadata.get("probabilities") or logp.to_numpy().any())
+
+
+def _read(file: _File, suffix: str = "") -> TableReader:
+    with _stored(file.path, file.steps) as stored:
+        del stored.metadata["stepless"][file.stepless :]
+        return TableReader(stored, suffix)
 
 
 @contextmanager
-def _stored(file: Path) -> Iterator[StoredFile]:
-    """The file, in today's format."""
+def _stored(file: Path, rows: int | None = None) -> Iterator[StoredFile]:
+    """The file, or its first `rows`, in today's format."""
+
+    def pieces(name: str) -> Iterator[Any]:
+        left = steps
+        for batch in _batches(source, [name]):
+            if left > 0:
+                yield batch[name][:left]
+            left -= len(batch)
+
     with _opened(file) as source:
-        stored = StoredFile(
-            _metadata(source.schema_arrow),
-            pieces=lambda name: (batch[name] for batch in _batches(source, [name])),
-            steps=source.metadata.num_rows,
-            bytes=max(_entries(source), sum(x.total_byte_size for x in _groups(source))),
-        )
+        steps = source.metadata.num_rows if rows is None else rows
+        size = max(_entries(source), sum(x.total_byte_size for x in _groups(source)))
+        stored = StoredFile(_metadata(source.schema_arrow), pieces, steps, size)
         yield upgraded(stored) if stored.metadata["format_version"] < FORMAT_VERSION else stored
 
 

@@ -32,11 +32,11 @@ class _Agent(NamedTuple):
 class TableReader:
     """Reads a file to one log for each pair of spaces. Its rows and columns may be in any order.
 
-    `chunks` are the file's episodes, whose spans share those logs.
+    `chunks` are the file's episodes, whose spans share those logs. Their ids get the `suffix`.
     """
 
-    def __init__(self, file: StoredFile) -> None:
-        self._pieces, metadata = file.pieces, file.metadata
+    def __init__(self, file: StoredFile, suffix: str = "") -> None:
+        self._pieces, self._suffix, metadata = file.pieces, suffix, file.metadata
         self._spaces = [list(map(decode_space, pair)) for pair in metadata["spaces"]]
         self._outputs = {key: Layout(decode_space(x)) for key, x in metadata["outputs"].items()}
         self._numbers = numbers = {name: self._number(name) for name in NUMBERS}
@@ -111,6 +111,8 @@ class TableReader:
             span = Span(log, rows, notes.outputs, spaces, declared, notes.lookback, notes.t)
             dicts |= zip([*rows[: notes.lookback], *rows[-1:]], notes.rows, strict=True)
             own_id, agent_id, module_id, eps_id = notes.names
+            if self._suffix:
+                own_id, eps_id = f"{own_id}{self._suffix}", eps_id and f"{eps_id}{self._suffix}"
             record = AgentRecord(span, declared, own_id, agent_id, module_id, eps_id)
             members.append(Member(order, rank, record))
         log.size, spans = size, [member.agent.rows for member in members]

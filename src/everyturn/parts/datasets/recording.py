@@ -31,14 +31,16 @@ def record(
     env_args: Mapping[str, Any] | None = None,
     late_rewards: bool | int = True,
     state: bool = False,
+    append: bool = False,
 ) -> Dataset:
-    """Play `episodes` episodes, write them to the new folder `out`, and return the dataset.
+    """Play `episodes` episodes, write them to the folder `out`, and return the dataset.
 
     The dataset stores the actions that the environment received. `policy` is a loaded policy or a
     function `(agent_id, obs) -> action`. With `None`, each action is drawn uniformly from the legal
     ones. A loaded policy acts [as it is served](serving.md#greedy-or-stochastic), unless `explore`
     says whether to sample. With `state=True`, each info also has the `global_state`, which a
-    central critic or a mixer needs.
+    central critic or a mixer needs. With `append`, the episodes are added to any dataset in `out`.
+    Give another `seed` then, or the same episodes are played again.
 
     The dataset names its environment if `env` is an id, and `env_args` are made of numbers, text,
     arrays, tuples, lists and dicts.
@@ -52,6 +54,7 @@ def record(
         env_args=env_args,
         late_rewards=late_rewards,
         state=state,
+        append=append,
     )
 
 
@@ -65,13 +68,14 @@ def record_mapping(
     env_args: Mapping[str, Any] | None,
     late_rewards: bool | int = True,
     state: bool = False,
+    append: bool = False,
 ) -> Dataset:
     """`record`, where each agent may have another player."""
     played = play(factory_of(env, env_args), mapping, episodes, seed, late_rewards, state)
     named = isinstance(env, str) and _storable(env_args or {})
     env_id, args = (env, env_args or {}) if named else (None, {})
     with closing(played):
-        return write_chunks(played, out, env_id, args, keep_partial=True)
+        return write_chunks(played, out, env_id, args, append=append)
 
 
 def play(
@@ -126,6 +130,8 @@ def _for_dataset(rollout: Rollout, writers: Collection[Any]) -> Any:
         extras.pop(STATE_OUT, None)
         if not getattr(writer.actor.actor, "explore", True):  # its actions were certain
             extras[LOGP] = np.zeros_like(extras[LOGP])
+        elif hasattr(writer.actor.actor, "function"):  # which may draw, with unknown odds
+            del extras[LOGP]
     return sent
 
 

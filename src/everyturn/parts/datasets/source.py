@@ -10,7 +10,7 @@ from everyturn.core.collecting.rollout import ActorLog, Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.envs.ids import factory_of, names_user_code
 from everyturn.core.experience import rules
-from everyturn.core.experience.columns import GLOBAL_STATE, INFOS
+from everyturn.core.experience.columns import GLOBAL_STATE, INFOS, LOGP
 from everyturn.core.experience.log import Log
 from everyturn.core.learning.algorithm import data_of
 from everyturn.core.models.policy import Policy
@@ -102,6 +102,11 @@ class DatasetSource(Source):
         log, data = policy.adopt(recorded), data_of(policy.algorithm)
         if INFOS in log.extras or info_columns(data.columns):
             log = with_infos(log.delivering(rows), info_columns(data.columns))
+        if LOGP in data.columns and not self._dataset.has_probabilities:
+            raise UsageError(
+                f"{type(policy.algorithm).__name__} reads the column {LOGP!r}, but {self._dataset} "
+                "did not log the probability of every action."
+            )
         if GLOBAL_STATE in data.columns:
             self._require_states(policy, log)
         if policy.state_size or data.joint:

@@ -12,8 +12,9 @@ import numpy as np
 
 from everyturn.core.experience import rules
 from everyturn.core.experience.columns import INFOS
-from everyturn.core.spaces.codec import encode_space
-from everyturn.core.spaces.layout import Array, Layout, Space
+from everyturn.core.spaces.agent import AgentSpaces
+from everyturn.core.spaces.codec import decode_space, encode_space
+from everyturn.core.spaces.layout import Array, Layout
 from everyturn.core.storage.codec import decode, encode, to_json
 from everyturn.errors import UsageError
 from everyturn.parts.datasets import schema
@@ -34,14 +35,20 @@ class _Agent(NamedTuple):
 
 
 class TableWriter:
-    """Gathers episodes until `flush`. Each table has the columns of all earlier ones."""
+    """Gathers episodes until `flush`. Each table has the columns of all earlier ones.
 
-    def __init__(self) -> None:
-        self._spaces: dict[str, list[Space | None]] = {}  # pairs, by their signature
-        self._outputs: dict[str, list[Array]] = {}  # a blank row of the kind of the earlier values
+    To go on with a dataset, it gets the `number` of its episodes, its `pairs` of spaces, and the
+    encoded spaces of its `outputs`.
+    """
+
+    def __init__(self, number: int, pairs: list[list[Any]], outputs: dict[str, Any]) -> None:
+        self._spaces = {AgentSpaces.shared(*pair).key: pair for pair in pairs}
+        self._earlier = [AgentSpaces.shared(*pair) for pair in pairs]
+        # For each output, a blank row of the kind of the earlier values.
+        self._outputs = {key: Layout(decode_space(x)).zeros(1) for key, x in outputs.items()}
         self._agent_names: dict[Any, str] = {}
         self._taken_names: set[str] = set()
-        self._number = 0
+        self._number = number
         self._clear()
 
     def _clear(self) -> None:
@@ -55,6 +62,8 @@ class TableWriter:
     def add(self, chunk: ChunkRecord) -> None:
         """Raises before it adds any row."""
         spans = [agent.packed() for agent in chunk.agents]
+        if self._earlier and not chunk.clock:  # only a multi-agent episode can bring new spaces
+            require_among(spans[0].spaces, self._earlier)
         agents = list(map(self._notes_of, chunk.agents, spans))
         keys = dict.fromkeys(key for span in spans for key in span.keys or ())
         for key in {*keys, *self._outputs}.intersection(schema.fixed_columns(len(self._spaces))):
@@ -155,6 +164,13 @@ class TableWriter:
             "terminateds": rows["status"][steps + 1] == rules.TERMINATED,
             "truncateds": rows["status"][steps + 1] == rules.TRUNCATED,
         }
+
+
+def require_among(spaces: Any, earlier: list[AgentSpaces]) -> None:
+    if not any(map(spaces.fits, earlier)):
+        raise UsageError(
+            f"The dataset has {earlier[0]}, so episodes with {spaces} cannot be added to it."
+        )
 
 
 def _episode_notes(chunk: ChunkRecord, agents: list[AgentNotes]) -> str:
