@@ -35,11 +35,14 @@ if TYPE_CHECKING:
     from everyturn.parts.compiling.quiet_rounds import QuietRounds as QuietRounds
     from everyturn.parts.compiling.rollouts import CompiledRollouts as CompiledRollouts
     from everyturn.parts.compiling.samples import CompiledSamples as CompiledSamples
+    from everyturn.parts.constraints.lagrangian import Lagrangian as Lagrangian
+    from everyturn.parts.constraints.pricing import Pricing as Pricing
     from everyturn.parts.datasets.source import DatasetSource as DatasetSource
     from everyturn.parts.datasets.source import env_of_dataset as env_of_dataset
     from everyturn.parts.episodes.connector import logs_after as logs_after
     from everyturn.parts.episodes.rollouts import episodes_in as episodes_in
     from everyturn.parts.episodes.rollouts import records_of as records_of
+    from everyturn.parts.evaluation.bounds import checked_constraints as checked_constraints
     from everyturn.parts.evaluation.progress import Progress as Progress
     from everyturn.parts.evaluation.reports import evaluate_set as evaluate_set
     from everyturn.parts.evaluation.rules import RuleActor as RuleActor
@@ -99,9 +102,12 @@ __getattr__ = lazy.attributes(
         "compiling.quiet_rounds": ["QuietRounds"],
         "compiling.rollouts": ["CompiledRollouts"],
         "compiling.samples": ["CompiledSamples"],
+        "constraints.lagrangian": ["Lagrangian"],
+        "constraints.pricing": ["Pricing"],
         "datasets.source": ["DatasetSource", "env_of_dataset"],
         "episodes.connector": ["logs_after"],
         "episodes.rollouts": ["episodes_in", "records_of"],
+        "evaluation.bounds": ["checked_constraints"],
         "evaluation.progress": ["Progress"],
         "evaluation.reports": ["evaluate_set"],
         "evaluation.rules": ["RuleActor", "asked_by"],

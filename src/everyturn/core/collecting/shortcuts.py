@@ -11,6 +11,7 @@ from everyturn.core.collecting.collector import MOST_IDLE_TICKS, Collector
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.writer import LogWriter
 from everyturn.core.envs.tick import Actions, Agent, ContractError, Tick
+from everyturn.core.experience.columns import INFOS
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 
@@ -29,6 +30,7 @@ class Seats(NamedTuple):
     patience: int
     most_idle: int
     keeps_state: bool
+    keeps_numbers: bool  # of each info, as a record
 
 
 class Played(NamedTuple):
@@ -45,16 +47,24 @@ class Played(NamedTuple):
 class QuickCollector(Collector):
     """`compile` and `threads` are the trainer's settings.
 
-    `same_mapping` declares that the matchmaker gives every episode one mapping.
+    `same_mapping` declares that the matchmaker gives every episode one mapping, and
+    `only_numbers` that nothing else is read of the infos that are kept.
     """
 
     def __init__(
-        self, *given: Any, compile: bool | None, threads: int, same_mapping: bool, **named: Any
+        self,
+        *given: Any,
+        compile: bool | None,
+        threads: int,
+        same_mapping: bool,
+        only_numbers: bool,
+        **named: Any,
     ) -> None:
         super().__init__(*given, **named)
         self._compile, self._threads, frames = compile, threads, self.envs.frames
         has_state = frames and "global_state" in (frames.records.dtype.names or ())
-        needs_python = named["keep_infos"] or self._hooks or (self._state and not has_state)
+        self.envs.only_numbers = only_numbers
+        needs_python = not only_numbers or self._hooks or (self._state and not has_state)
         self._whole_rollouts = bool(frames and same_mapping and not needs_python)
         self._rollouts: seams.CompiledRollouts | None = None
         self._seats: Seats | None = None
@@ -126,7 +136,8 @@ class QuickCollector(Collector):
         if not writer.compiled or tick.joined or tick.unplaced or tick.last_infos:
             return None
         log, count = writer.log, len(seen.places)
-        same_columns = seen.infos is None and (seen.masks is None) != (MASK in log.extras)
+        given = seen.infos is not None, seen.masks is not None
+        same_columns = given == (INFOS in log.extras, MASK in log.extras)
         if not same_columns or tick.rewards.size != len(self._slots):
             return None
         log.reserve(count, 0 if self.envs.single_agent else len(self._slots))
@@ -166,6 +177,7 @@ class QuickCollector(Collector):
                 self._patience,
                 MOST_IDLE_TICKS,
                 bool(self._state),
+                INFOS in self.writers[writer].log.extras,
             )
         return self._seats
 

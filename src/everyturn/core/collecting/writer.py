@@ -84,6 +84,9 @@ class LogWriter:
     def store_last_info(self, step: int, info: Info) -> None:
         """For an agent that ended with no observation. The repeated one keeps its own mask."""
         log, row = self.log, self.log.next[step]
+        if isinstance(info, np.void):
+            log.extras[INFOS][row] = info
+            return
         old = (log.extras[INFOS][row] if INFOS in log.extras else None) or {}
         mask = {MASK: old[MASK]} if MASK in old else {}
         log.write_extra(INFOS, np.array([row]), objects([{**info, **mask}]))

@@ -51,7 +51,7 @@ class Observations:
     places: Array  # [N]
     obs: list[Array]  # [N, ...] for each leaf
     masks: Array | None = None  # [N, width]
-    infos: Array | None = None  # [N] of dicts, where infos are kept
+    infos: Array | None = None  # [N] of dicts or records, where infos are kept
 
     def part(self, chosen: Array) -> "Observations":
         masks, infos = (None if x is None else x[chosen] for x in (self.masks, self.infos))
@@ -112,6 +112,7 @@ class Envs(ABC):
     must_mix: bool | None = None  # whether good play must be random; None if the game does not say
     mask_member: str | None = None  # a method or property that offers a mask, and is not read
     frames: Frames | None = None  # where machine code can step them
+    only_numbers = False  # whether a kept info may be a record of its numbers, and not a dict
 
     @abstractmethod
     def spaces(self, agent: Agent) -> AgentSpaces: ...

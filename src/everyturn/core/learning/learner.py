@@ -39,6 +39,7 @@ class Round(NamedTuple):
     ticks: int  # that each environment was asked for
     last: bool  # of this call of `train`
     end: int = 0  # the step at which that call ends, or the run's budget if that is later
+    prices: Sequence[Any] = ()  # of the numbers that have constraints
 
 
 class Waiting(NamedTuple):

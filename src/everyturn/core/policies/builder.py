@@ -86,6 +86,7 @@ class PolicyBuilder:
             assign = {"*": next(iter(players))} if len(players) == 1 else {n: n for n in players}
         self.policies: dict[str, Policy] = {}  # those of `policy_set`
         self.policy_set = PolicySet(self.policies, frozen, assign or {}, Teams(settings.teams))
+        self.policy_set.constraints = settings.constraints
         self.settings, self._device = settings, torch.device(device)
         self._by_spaces: dict[str, str] | None = {} if assign is None else None
         self._names = list(players) if self.named else list(self.policy_set.patterns.values())
@@ -124,7 +125,7 @@ class PolicyBuilder:
     @property
     def reads_infos(self) -> bool:
         columns = any(info_columns(each.columns) for each in self.data.values())
-        return columns or frozen_reads_info(self.policy_set)
+        return columns or bool(self.settings.constraints) or frozen_reads_info(self.policy_set)
 
     @property
     def reads_episodes(self) -> bool:
@@ -140,6 +141,7 @@ class PolicyBuilder:
             seed,
             late_rewards=settings.late_rewards,
             keep_infos=self.reads_infos or self.reads_episodes,  # which show them
+            only_numbers=not (self.reads_episodes or frozen_reads_info(self.policy_set)),
             state=self.central,
             processes=settings.processes,
             hooks=settings.hooks,

@@ -46,6 +46,7 @@ class PolicySet:
         patterns = {} if callable(assign) else assign
         self.patterns = {storable(pattern): name for pattern, name in patterns.items()}
         self.agents: list[Agent] = []  # those that the environment of training declares
+        self.constraints: Mapping[str, Any] = {}  # that it was trained under, for reports
 
     def assigned(self, agent: Agent) -> str | None:
         """An exact id goes before patterns, and an earlier pattern before a later one."""
@@ -105,6 +106,7 @@ class PolicySet:
         }
         policies = stored_once(policies, self.policies)
         record = {"policies": policies, "frozen": frozen, "assign": self.patterns}
+        record |= {"constraints": self.constraints} if self.constraints else {}
         return (
             record | {"teams": storable_teams(self._stored_teams())} if self.teams.given else record
         )
@@ -136,7 +138,9 @@ class PolicySet:
         if only is not None:
             return PolicySet(policies, {}, {}, teams)
         require_distinct(records, policies)
-        return PolicySet(policies, record["frozen"], record["assign"], teams)
+        found = PolicySet(policies, record["frozen"], record["assign"], teams)
+        found.constraints = record.get("constraints", {})
+        return found
 
 
 def storable_teams(teams: Any) -> Any:

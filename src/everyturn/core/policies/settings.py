@@ -24,6 +24,10 @@ def _teams(value: Any) -> Any:
     return list(listed.values()) if isinstance(value, list | tuple) else listed or value
 
 
+def _constraints(value: Any) -> Any:
+    return {} if value in (None, {}) else seams.checked_constraints(value)
+
+
 def _hooks(value: Any) -> Any:
     return [value] if callable(value) else value or []
 
@@ -56,6 +60,10 @@ class PolicySettings(Settings):
     league: Annotated[Matchmaker | None, BeforeValidator(_league)] = None
     """With `True` or an `et.League`, the learner plays against earlier snapshots of itself. A
     [`tk.Matchmaker`](multi-agent.md#a-matchmaker-of-your-own) of your own picks the players itself.
+    """
+    constraints: Annotated[dict[str, Any], BeforeValidator(_constraints)] = {}  # noqa: RUF012
+    """[Upper bounds](constraints.md) on numbers from `info`, by their keys. `{"late": 0.02}` bounds
+    the mean over steps, and `{"late": {"per_episode": 3}}` the mean of an episode's sum.
     """
     model: Any = None
     """Your own encoder of the batch. It is a `torch.nn.Module`, or a class or function that makes

@@ -17,18 +17,23 @@ def info_columns(columns: Sequence[str]) -> list[str]:
     return [name for name in columns if name.startswith(_INFO)]
 
 
-def with_infos(log: Log, names: Sequence[str]) -> Log:
+def with_infos(log: Log, names: Sequence[str], user: str = "The column") -> Log:
     """A copy with these numbers of the info that came with each step's result, and no infos."""
     log, steps = log.sharing(), log.closed()
     infos = log.extras.pop(INFOS, np.full(log.size, None))[log.next[steps]]
     names = [name for name in names if name not in log.extras]
-    found = [numbers_in(each) for each in infos] if names else []
+    keys = infos.dtype.names or ()  # those of a compiled simulator's records
+    if {*names} <= {_INFO + key for key in keys}:
+        for name in names:
+            log.write_extra(name, steps, infos[name.removeprefix(_INFO)].astype(np.float32))
+        return log
+    found = [dict.fromkeys(keys, 0.0) | numbers_in(each) for each in infos]
     for name in names:
         key = name.removeprefix(_INFO)
         for step, numbers in zip(steps, found, strict=True):
             if key not in numbers:
                 raise UsageError(
-                    f"The column {name!r} needs a finite number {key!r} in the info of every step, "
+                    f"{user} {name!r} needs a finite number {key!r} in the info of every step, "
                     f"but step {log.t[step]} of agent {log.agent_id(step)!r} has none. "
                     f"Report 0 where nothing happened. {suggest(key, numbers, bool(numbers))}"
                 )

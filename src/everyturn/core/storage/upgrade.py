@@ -18,6 +18,7 @@ from everyturn.core.storage.codec import INHERITED, USER_CODE, UserCode
 # Of the trainer.
 _LATER_SETTINGS: dict[str, Any] = {
     "budget": None,
+    "constraints": {},
     "teams": None,
     "stochastic": False,
     "best_by": None,

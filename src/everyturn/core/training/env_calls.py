@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -48,6 +48,9 @@ class EnvCalls:
         if not (lost and lost[-1] == text):
             self._on_change()
         return answers
+
+    def made(self) -> Iterator[MethodCall]:
+        return (kept() for kept in self._made)
 
     def repeat(self, source: Source) -> None:
         for kept in self._made:

@@ -80,6 +80,8 @@ class Learners(dict[str, Learner]):
             builder.model_version = start.model_version
         self.non_finite_by_design: dict[str, set[Place]] = {}
         self.teams: list[seams.TeamLearner] = []  # of the policies that learn from joint steps
+        self._pricing = seams.Pricing() if settings.constraints else None
+        self.tallies: Sequence[Any] = ()  # of the latest round's steps, for the constraints
 
     def catch_up(self) -> None:
         """Give a learner to each policy that has appeared."""
@@ -129,8 +131,11 @@ class Learners(dict[str, Learner]):
     def learn(self, rollouts: Sequence[Rollout], now: Round) -> Sequence[Rollout]:
         """Returns the rollouts that reached the learners."""
         self.catch_up()
+        priced = rollouts
+        if self._pricing:
+            priced, self.tallies = self._pricing.apply(now.prices, rollouts, self)
         for name, learner in self.items():
-            learner.learn([_of_policy(rollout, name) for rollout in rollouts], now)
+            learner.learn([_of_policy(rollout, name) for rollout in priced], now)
         for team in self.teams:
             team.learn(rollouts)
         return rollouts

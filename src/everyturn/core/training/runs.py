@@ -54,8 +54,10 @@ def resumed(
     algorithm = _retuned(algorithm, given)
     if isinstance(given.get("env_args"), Mapping) and same_env(run, given.get("env")):
         given["env_args"] = {**run["settings"]["env_args"], **given["env_args"]}
-    if isinstance(given.get("league"), Mapping):
-        given["league"] = {**(run["settings"]["league"] or {}), **given["league"]}
+    for name in (
+        name for name in ("league", "constraints") if isinstance(given.get(name), Mapping)
+    ):
+        given[name] = {**(run["settings"].get(name) or {}), **given[name]}
     stored = {name: each for name, each in run["settings"].items() if name not in UNSTORED}
     stored["tensorboard"] &= bool(given.get("out"))
     stored |= {"env": env_form(run["env"]), "algorithm": algorithm}

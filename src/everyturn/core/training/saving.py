@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from everyturn.core import seams
 from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.config_io import code_in
 from everyturn.core.storage.checkpoints import (
@@ -62,8 +63,9 @@ class Saver:
         calls: EnvCalls,
         rounds: Rounds,
         score: Score,
+        lagrangian: "seams.Lagrangian | None",
     ) -> None:
-        self._rounds, self._score = rounds, score
+        self._rounds, self._score, self._lagrangian = rounds, score, lagrangian
         self._env, self._settings, self._builder = env, settings, builder
         self._learners, self._metrics, self._calls = learners, metrics, calls
         self.folder: RunFolder | None = None
@@ -88,6 +90,14 @@ class Saver:
             self.goal = training["goal"]
             self._calls.set_state(training["env_calls"])
             self._rounds.earlier_states = training["behind"] if self._rounds.overlap else {}
+            bounded = saved["run"]["settings"].get("constraints", {}).keys()
+            if saved.get("replay") and bounded != self._settings.constraints.keys():
+                raise UsageError(
+                    f"The steps in this run's replay buffers were stored under the constraints "
+                    f"{[*bounded]}. Change only their bounds, or begin a new run with start_from=."
+                )
+            if self._lagrangian and bounded:
+                self._lagrangian.set_state(training["constraints"])
             if not runs.same_task(saved["run"], self._described()):
                 self._metrics.note_change()
         for row in read_metrics(loaded.home, self._metrics.env_steps):
@@ -227,6 +237,9 @@ class Saver:
             self._best = self._sections(buffers=False)
             if self._score.evaluated and "evaluation" in row:  # other scores come too often
                 self._write_best()
+        elif self._incomparable and self._lagrangian and not self._best:  # it kept other bounds
+            self._set_best_aside(self.folder)
+            self.folder.files.replace(BEST, {})
 
     def _write_best(self) -> None:
         best, self._best = self._best, None
@@ -235,11 +248,14 @@ class Saver:
             self._best_due = time.monotonic() + self._settings.checkpoint_seconds / 10
 
     def _replace_best(self, folder: RunFolder, sections: Mapping[str, Any]) -> None:
+        self._set_best_aside(folder)
+        folder.save_best(sections)
+
+    def _set_best_aside(self, folder: RunFolder) -> None:
         """One that won on another scale may be the better policy still, so it is kept."""
         if self._incomparable and folder.files.of(BEST):
             folder.keep_a_copy("earlier-best", [BEST], of=BEST)
         self._incomparable = False
-        folder.save_best(sections)
 
     def checkpoint_if_due(self) -> None:
         if self._best and time.monotonic() > self._best_due:
@@ -322,6 +338,8 @@ class Saver:
                 "behind": self._rounds.earlier_states,
             },
         }
+        if self._lagrangian:
+            sections["training"]["constraints"] = self._lagrangian.get_state()
         if buffers:
             sections["replay"] = learners.buffers()
         for name in learners:

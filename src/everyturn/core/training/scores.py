@@ -30,6 +30,7 @@ def _conditions(run: Mapping[str, Any]) -> str:
     settings = run["settings"]
     name = _name(settings["best_by"], settings["eval_every"])
     found = {"env": run["env"], **{key: settings[key] for key in _GAME}}
+    found["constraints"] = sorted(settings.get("constraints", {}).items())
     if _EVALUATION in name:
         if settings["eval_env"]:
             del found["env"], found["env_args"]
@@ -37,6 +38,24 @@ def _conditions(run: Mapping[str, Any]) -> str:
         found["eval_seed"] = found["eval_seed"] or 0
         del found["eval_every"], found["league"]
     return json_text([name, found])
+
+
+def _keeps_bounds(row: Mapping[str, Any], last: bool) -> bool:
+    """Whether this very policy was found to keep its constraints.
+
+    Of many that are checked, some pass by luck. So all but the last need intervals that show it.
+    """
+    checked = [x for x in row["constraints"].values() if x["env_steps"] == row["env_steps"]]
+    evaluated = [*row.get("evaluation", {}).get("constraints", {}).values()]
+    if not all(each["kept"] for each in checked + evaluated):
+        return False
+    return any(each and (last or all(map(_is_sure, each))) for each in (checked, evaluated))
+
+
+def _is_sure(found: Mapping[str, Any]) -> bool:
+    """No interval can lie under a bound of 0 on a count."""
+    highest = found["interval"][1] if found["interval"] else math.inf
+    return bool(highest <= found["bound"] or found["mean"] == found["bound"])
 
 
 class Score:
@@ -52,9 +71,15 @@ class Score:
         self.evaluated = self._metric.startswith(_EVALUATION)
         self.bar = -math.inf
         self._seen: set[str] = set()
-        self._warned = False
+        self._warned, self._allowed = False, True
 
-    def of(self, row: Mapping[str, Any]) -> float | None:
+    def of(self, row: Mapping[str, Any], last: bool) -> float | None:
+        """A policy that is not known to keep its constraints has none, and is never the best."""
+        self._allowed = not self._settings.constraints or _keeps_bounds(row, last)
+        score = self._read(row)
+        return score if self._allowed else None
+
+    def _read(self, row: Mapping[str, Any]) -> float | None:
         if type(value := row.get(self._metric)) is float and self._metric in self._seen:
             return self._sign * value if math.isfinite(value) else None
         found = scalars(json.loads(line_of(row)))  # as the file has them
@@ -74,6 +99,8 @@ class Score:
         episodes has an error, and lags behind the policy, so it must raise the bar by more than
         its error. Only the last policy need not.
         """
+        if not self._allowed:
+            return False
         if not self._tells_policies_apart():
             self.bar = -math.inf
             return True

@@ -121,6 +121,9 @@ class Trainer(HasPolicies):
         self._env, self._starts = env, 0
         self._calls = EnvCalls(self._metrics.note_change)
         self._score = Score(self._settings, self._metrics)
+        self._lagrangian: seams.Lagrangian | None = None
+        if settings.constraints:
+            self._lagrangian = seams.Lagrangian(env, builder, self._metrics, self._calls)
         self._saver = Saver(
             env,
             self._settings,
@@ -130,6 +133,7 @@ class Trainer(HasPolicies):
             self._calls,
             self._rounds,
             self._score,
+            self._lagrangian,
         )
         self._source: Source | None = None
         self._sampling = ExitStack()
@@ -288,6 +292,8 @@ class Trainer(HasPolicies):
         if not steps:
             return row
         self._calls.require_made_again()
+        if lagrangian := self._lagrangian:
+            lagrangian.begin()
         self._learners.get_ready()
         with (
             self._closing_failed_source(),
@@ -305,17 +311,22 @@ class Trainer(HasPolicies):
                 if bar:
                     bar.show()
                 evaluate = every and (stop or metrics.env_steps // every > reported // every)
-                if stop or evaluate or metrics.env_steps - reported >= settings.report_every:
+                check = lagrangian and lagrangian.check_is_due()
+                if stop or evaluate or check or metrics.env_steps >= report:
                     reported, row = metrics.env_steps, self._row()
                     try:
                         with interrupts.allowed():
                             if evaluate:
                                 row["evaluation"] = self._evaluate_as_set(settings.eval_episodes)
+                            if lagrangian:
+                                row["constraints"] = lagrangian.check(stop)
                             if bar:
                                 bar.add_to(row, stop)
                             stop |= bool(callback and callback(self, row))
+                            if lagrangian and stop:
+                                row["constraints"] = lagrangian.check(stop)
                     finally:
-                        stop |= self._score.reached(score := self._score.of(row))
+                        stop |= self._score.reached(score := self._score.of(row, stop))
                         saver.add_row(logged(row), score, stop)
                     self._score.require_in(row)
                 saver.checkpoint_if_due()
@@ -342,8 +353,10 @@ class Trainer(HasPolicies):
                 source = self._running_source()
         began = time.perf_counter()
         try:
-            self._rounds.take_quiet(source, self._learners, metrics, due, goal, interrupts)
+            if not (lagrangian := self._lagrangian):
+                self._rounds.take_quiet(source, self._learners, metrics, due, goal, interrupts)
             rollouts, now = self._rounds.sample(source, metrics.env_steps, goal, interrupts)
+            now = now._replace(prices=lagrangian.prices) if lagrangian else now
             with self._learners.all_or_nothing() if self._saver.folder else nullcontext():
                 rollouts = self._learners.learn(rollouts, now)
         except BaseException:
@@ -355,6 +368,8 @@ class Trainer(HasPolicies):
         if abandoned := source.abandoned():
             self._learners.abandon(abandoned)
         metrics.count(rollouts, builder, source.size)
+        if lagrangian:
+            lagrangian.count(self._learners.tallies)
         if builder.matches:
             builder.matches.record(each for one in rollouts for each in one._results)
             builder.matches.keep_up(metrics.env_steps)
@@ -369,6 +384,7 @@ class Trainer(HasPolicies):
         own = any(type(x).metrics is not Algorithm.metrics for x in builder.algorithms.values())
         with generators_restored() if own else nullcontext():  # its `metrics` may draw
             row = self._metrics.row(idle | self._learners.metrics())
+        row |= {"constraints": self._lagrangian.report()} if self._lagrangian else {}
         return row | {"league": builder.matches.metrics()} if builder.matches else row
 
     def evaluate(

@@ -60,7 +60,7 @@ CodeAndTeams = Annotated[
     Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Your own algorithm, model or connectors as MODULE:NAME, or other teams.",
+        help="Your own algorithm, model or connectors as MODULE:NAME, teams or constraints.",
     ),
 ]
 Env = Annotated[
@@ -279,6 +279,8 @@ def _run(trainer: Any, steps: int, folder: object, code: dict[str, Any]) -> None
             f"Evaluation{f' against {opponent}' if opponent else ''}:\n"
             f"{report_text(metrics['evaluation'])}"
         )
+    if "constraints" in metrics:
+        _say_constraints(metrics["constraints"], trainer._settings.out)
     if folder is None:
         say(f"Took {metrics['env_steps']:,} steps. Nothing is saved, since out is None.")
         return
@@ -292,6 +294,17 @@ def _run(trainer: Any, steps: int, folder: object, code: dict[str, Any]) -> None
     if trainer._builder.game and trainer._builder.game.num_players > 1:
         say(f"  Play it:      everyturn play {quoted} --simulations 200")
     say(f"  Load it:      policy = everyturn.load_policy({str(folder)!r}{name})")
+
+
+def _say_constraints(found: dict[str, Any], out: Path | None) -> None:
+    from everyturn.core.storage.ownership import BEST, RunFiles
+    from everyturn.parts.evaluation.bounds import verdicts
+
+    say("\n".join(verdicts("The last policy", found)))
+    if out and RunFiles(out).of(BEST):
+        say(f"The best policy that keeps the constraints is in {out / BEST}.")
+    elif out:
+        say("No checkpoint is called best, since none was shown to keep the constraints.")
 
 
 @app.command("eval")
@@ -611,7 +624,7 @@ def _arena(
         if name in players.values() and (runs_in(name)[0] / INDEX).exists():
             raise UsageError(f"{name} is a player, and also a run here. Write ./{name} for that.")
     options = {"env_args": _args(env_args), "explore": explore, "simulations": simulations}
-    options |= _code(code, "teams", "hooks")
+    options |= _code(code, "teams", "hooks", "constraints")
     return Arena(env, players, options, opponent and player_named(opponent), inherit=True)
 
 

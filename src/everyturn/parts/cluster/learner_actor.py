@@ -40,6 +40,7 @@ class Report(NamedTuple):
     delivered: list[int]  # the places of the rollouts that every learner could fetch
     metrics: dict[str, dict[str, Any]]
     states: Any  # of the policies and of their learners, from the first learner alone
+    tallies: Sequence[Any] = ()  # for the constraints, likewise
 
 
 class LearnerActor:
@@ -130,7 +131,8 @@ class LearnerActor:
             peers.repeating = False
         if peers.failure:
             return Report(peers.failure, [], {}, None)
-        return Report(None, delivered, learners.metrics(), self._states())
+        tallies = () if peers.rank else learners.tallies
+        return Report(None, delivered, learners.metrics(), self._states(), tallies)
 
     def _states(self) -> Any:
         if self._peers.rank:

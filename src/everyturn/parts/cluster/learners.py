@@ -76,7 +76,7 @@ class RemoteLearners(Learners):
         reports = self._together(attempt)
         self._take_on(reports[0].states)
         self._report([each.metrics for each in reports])
-        self._abandoned = []
+        self._abandoned, self.tallies = [], reports[0].tallies
         for place, rollout in enumerate(rollouts):
             if place not in reports[0].delivered:
                 self._faults["lost_steps"] += rollout.env_steps

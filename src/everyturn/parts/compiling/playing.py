@@ -21,7 +21,7 @@ OFFSETS += ("numbers", "global_state")  # type: ignore[assignment]
 # The simulator's functions and records, the offsets of their fields, and the collector's settings.
 _ADDRESSES, _SETTINGS = (
     ("reset", "step", "constants", "records"),
-    ("writer", "patience", "most_idle"),
+    ("writer", "patience", "most_idle", "keeps_numbers"),
 )
 SIMULATOR = np.dtype([(name, "i8") for name in (*_ADDRESSES, "size", *OFFSETS, *_SETTINGS)])
 # How far a lane has come: the ticks that it has left, its part of the log, and its lists' lengths.
@@ -212,6 +212,10 @@ def _write(
         for k in range(len(stores)):
             size = stores[k, 1]
             copy(stores[k, 2] + row * size, stores[k, 2] + rows[row].prev * size, size)
+        for agent in range(len(books.agents) * sim.keeps_numbers):  # its last info is new
+            if books.agents[agent] == rows[row].agent:
+                record, size = sim.records + (rows[row].order >> 32) * sim.size, stores[-1, 1]
+                copy(stores[-1, 2] + row * size, record + sim.numbers + agent * size, size)
     for place in unpaid[:misses]:
         reward, now = rewards[place % count, place // count], episodes[place % count].now
         _note_unpaid(books, lane, place, reward, now)

@@ -15,6 +15,7 @@ import numpy as np
 from everyturn.core.collecting.shortcuts import Played, Seats
 from everyturn.core.envs.frames import Frames
 from everyturn.core.experience import rules
+from everyturn.core.experience.columns import INFOS
 from everyturn.core.experience.log import Log
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
@@ -77,10 +78,10 @@ class CompiledRollouts:
             frames.records.itemsize,
         )
         simulator["writer"], simulator["patience"] = seats.writer, seats.patience
-        simulator["most_idle"] = seats.most_idle
+        simulator["most_idle"], simulator["keeps_numbers"] = seats.most_idle, seats.keeps_numbers
         self._functions = simulator.view(np.int64)[:3]
         observed = [f"obs{i}" for i in range(len(actor.spaces.obs.leaves))]
-        observed += ["mask"] * ("mask" in self._fields)
+        observed += ["mask"] * ("mask" in self._fields) + ["numbers"] * seats.keeps_numbers
         self._books = Books(
             simulator,
             seats.slots,
@@ -181,8 +182,8 @@ class CompiledRollouts:
                 each.payments["earlier"][0] = each.paid = paid
                 each.heads = self._seats.slots["head"].reshape(agents, -1)[:, each.envs].ravel()
         self.actor.aim_at(log)
-        columns = [*log.obs, log.extras[MASK]] if "mask" in self._fields else log.obs
-        self._books.stores[:, 2] = [*map(address_of, columns)]
+        extras = [MASK] * ("mask" in self._fields) + [INFOS] * self._seats.keeps_numbers
+        self._books.stores[:, 2] = [*map(address_of, log.obs + [log.extras[x] for x in extras])]
 
     def _run(self, log: Log, workers: list[_Worker]) -> None:
         if not workers[1:] and 2 * workers[0].left <= self._ticks_in_a_call:  # short, as is known

@@ -26,7 +26,7 @@ from everyturn.parts.evaluation.entrants import (
 )
 from everyturn.parts.evaluation.seating import Seating
 
-OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", *CODE)
+OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", "constraints", *CODE)
 
 
 class Arena:
@@ -60,6 +60,7 @@ class Arena:
             None if opponent is None else entrant_of(opponent, Style(style.explore), code)
         )
         self.hooks = PolicySettings(hooks=options.get("hooks") or ()).hooks
+        self.constraints = _common_constraints(everyone, options.get("constraints"))
         self.teams = _common_teams(
             {name: seeds[0] for name, seeds in self.players.items()}, options
         )
@@ -140,6 +141,14 @@ def _unlike_seeds(players: Mapping[str, Sequence[Entrant]]) -> Iterator[str]:
             yield f"The runs of {name} differ in more settings than their seed."
         if (least := min(x.steps for x in runs)) < 0.9 * (most := max(x.steps for x in runs)):
             yield f"The runs of {name} were trained for {least:,} to {most:,} steps."
+
+
+def _common_constraints(entrants: Sequence[Entrant], given: Any) -> dict[str, Any]:
+    """All are held to the bounds of every run, and of two for one key to the first run's."""
+    if given is not None:
+        return PolicySettings(constraints=given).constraints
+    sets = [each for entrant in entrants for each in entrant.sets]
+    return {key: bound for each in reversed(sets) for key, bound in each.constraints.items()}
 
 
 def _common_teams(entrants: Mapping[str, Entrant], options: Mapping[str, Any]) -> Teams:

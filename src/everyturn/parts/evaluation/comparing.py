@@ -12,6 +12,7 @@ from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.generators import generators_restored
 from everyturn.errors import UsageError
 from everyturn.parts.evaluation.arena import Arena
+from everyturn.parts.evaluation.bounds import verdicts
 from everyturn.parts.evaluation.comparison import Comparison
 from everyturn.parts.evaluation.entrants import label_of, named
 from everyturn.parts.evaluation.intervals import (
@@ -112,7 +113,7 @@ def compared(
         reports = []
         for each in seeds:
             seating = Seating(each, arena.opponent, arena.teams, frozen)
-            rest = arena.hooks, win, exploitability
+            rest = arena.hooks, win, exploitability, arena.constraints
             report, match = judged(seating, arena.factory, episodes, seed, *rest)
             reports.append(report)
             matches.append(match)
@@ -129,6 +130,8 @@ def compared(
     if len(matches) > 1 and len(set(map(_frozen_in, matches))) > 1:
         table.notes.append(_OTHER_COMPANY)
     table.notes += [note for name, row in table.items() for note in sameness(name, row)]
+    for name, row in table.items():
+        table.notes += verdicts(name, row.get("constraints", {}))
     return table
 
 
@@ -168,6 +171,8 @@ def _values(reports: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
     if "episode_scores" in reports[0]:
         scores = np.array([each["episode_scores"] for each in reports])
         found |= {name: (scores == score) * 1.0 for name, score in RATES.items()}
+    for key in reports[0].get("constraints", ()):
+        found[f"constraints/{key}"] = np.array([x["episode_constraints"][key] for x in reports])
     missing = [None] * reports[0]["episodes"]
     for key in sorted({key for each in reports for key in each["info"]}):
         found[f"info/{key}"] = np.array(
@@ -210,9 +215,14 @@ def _row(
         figures = {"mean": float(np.mean(exact)), "interval": bounds, "by_seed": exact}
         measures["exploitability"] = dict.fromkeys(measures["return"]) | figures
     row: dict[str, Any] = {"seeds": len(reports), "episodes": reports[0]["episodes"]}
-    for key in (key for key in measures if not key.startswith("info/")):
+    for key in (key for key in measures if "/" not in key):
         row |= {key: measures[key]["mean"], f"{key}_interval": measures[key]["interval"]}
     row |= {key: measures["return"][key] for key in ("difference", "difference_interval")}
+    for key, each in reports[0].get("constraints", {}).items():
+        kept = [report["constraints"][key]["kept"] for report in reports]
+        own = {name: measures[f"constraints/{key}"][name] for name in ("mean", "interval")}
+        own |= {"kept": all(kept), "kept_by_seed": kept}
+        row.setdefault("constraints", {})[key] = each | own
     low, high = row["difference_interval"] or (0, 0)
     row["verdict"] = (
         "better" if low > 0 else "worse" if high < 0 else "not shown" if first else None

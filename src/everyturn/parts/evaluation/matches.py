@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,10 +13,12 @@ from everyturn.core.collecting.collector import Collector
 from everyturn.core.collecting.hooks import Hook
 from everyturn.core.collecting.rollout import EpisodeResult
 from everyturn.core.collecting.runner import require_an_end
+from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.tick import Agent, Envs
 from everyturn.core.models.seeds import seed_for
 from everyturn.core.training.generators import generators_restored
 from everyturn.errors import whole_number
+from everyturn.parts.evaluation.bounds import Totals
 from everyturn.parts.evaluation.seating import Seating
 from everyturn.parts.evaluation.seeding import Episodes, SeededByEpisode, Watcher
 
@@ -39,8 +41,13 @@ def opened(
     copies: int = 1,
     hooks: Sequence[Hook] = (),
     watcher: Watcher | None = None,
+    numbers: bool = False,
 ) -> Iterator[tuple[Collector, Episodes]]:
-    """Environments with their players seated. Episode i depends on `seed` and i alone."""
+    """Environments with their players seated. Episode i depends on `seed` and i alone.
+
+    With `numbers`, the logs keep those of each info.
+    """
+    whole = bool(watcher) or any(each.reads_info for each in seating.entrants)
     seed = whole_number("seed", seed)
     episodes = Episodes(seed_for(seed, "evaluate"), watcher)
     seeded = functools.cache(lambda actor: SeededByEpisode(actor, episodes))
@@ -56,12 +63,12 @@ def opened(
             copies,
             episodes.seeds,
             late_rewards=False,  # a return counts a late reward either way, and no step needs it
-            keep_infos=bool(watcher) or any(each.reads_info for each in seating.entrants),
+            keep_infos=whole or numbers,
             episode_seed=episodes.seed_of,
             hooks=hooks,
         )
         with closing(collector):
-            episodes.num_envs = collector.size
+            episodes.num_envs, collector.envs.only_numbers = collector.size, not whole
             seating.meet(collector, factory)
             yield collector, episodes
 
@@ -72,10 +79,19 @@ def play_match(
     episodes: int,
     seed: int,
     hooks: Sequence[Hook] = (),
+    totals: Totals | None = None,
+    copies: int = 0,
+    calls: Iterable[MethodCall] = (),
 ) -> Match:
-    """The episodes that begin first. Taking those that end first would favour short ones."""
+    """The episodes that begin first. Taking those that end first would favour short ones.
+
+    Their steps are added to `totals`. The environments get the `calls` first.
+    """
     count, found = whole_number("episodes", episodes, 1), dict[int, EpisodeResult]()
-    with opened(seating, factory, seed, math.isqrt(min(count, 256)), hooks) as (collector, seen):
+    copies = copies or math.isqrt(min(count, 256))
+    with opened(seating, factory, seed, copies, hooks, None, bool(totals)) as (collector, seen):
+        for call in calls:
+            collector.call(call)
         # Environments that take seeds only when all are reset play in waves.
         wave, starts = collector.size if collector.envs.one_seed else count, []
         for first in range(0, count, wave):
@@ -86,6 +102,8 @@ def play_match(
                 rollout = collector.sample(8)
                 found |= {each.number: each for each in rollout._results if each.number in wanted}
                 require_an_end(rollout)
+                if totals:
+                    totals.add(rollout, wanted, collector.size)
             starts += [seen.starts[number] for number in wanted]
         outcomes = [found[number] for number in range(count)]
         return Match(outcomes, seating, collector.agents, starts, _takes_one_seed(collector.envs))

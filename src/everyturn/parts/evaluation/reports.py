@@ -14,7 +14,8 @@ from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import Team
 from everyturn.core.policies.players import TRAINED, SetPlayer, Style
 from everyturn.core.training.generators import generators_restored
-from everyturn.errors import UsageError, suggest
+from everyturn.errors import UsageError, suggest, whole_number
+from everyturn.parts.evaluation.bounds import Totals, bounds_of, verdicts
 from everyturn.parts.evaluation.entrants import Single, entrant_of
 from everyturn.parts.evaluation.exploitability import exact_gains
 from everyturn.parts.evaluation.intervals import mean_interval, mean_of, possible_for, wilson
@@ -36,6 +37,7 @@ def evaluate_set(
     """For a trainer. The opponent explores as the player does."""
     rival = None if opponent is None else entrant_of(opponent, Style(player.style.explore))
     seating = Seating(Single(player, "The policy"), rival, player.teams)
+    options["constraints"] = player.policy_set.constraints
     return judged(seating, factory, episodes, **options)[0]
 
 
@@ -47,6 +49,7 @@ def judged(
     hooks: Sequence[Hook] = (),
     win: Any = None,
     exploitability: bool = False,
+    constraints: Mapping[str, Any] = {},
 ) -> tuple[dict[str, Any], Match]:
     """Play a match, and return its report."""
     if not (win is None or isinstance(win, str) or callable(win)):
@@ -60,7 +63,9 @@ def judged(
 
     company = len(seating.entrants) > 1 or any(each.frozen for each in seating.player.sets)
     kept = company or win is not None
-    match = play_match(seating, factory, episodes, seed, [*hooks, keep] if kept else hooks)
+    hooks, bounds = [*hooks, keep] if kept else hooks, bounds_of(constraints)
+    totals = Totals(bounds, whole_number("episodes", episodes, 1)) if bounds else None
+    match = play_match(seating, factory, episodes, seed, hooks, totals)
     scores, seats = [], seating.seats
     for outcome in match.outcomes if kept else ():
         seat = seating.seat(outcome.number) if seats else None
@@ -74,7 +79,11 @@ def judged(
     report = _report(match, scores)
     if gains:
         report |= {"exploitability": fmean(gains.values()), "gains": gains}
+    if totals:
+        values = zip(constraints, map(np.ndarray.tolist, totals.values()), strict=True)
+        report |= {"constraints": totals.report(), "episode_constraints": dict(values)}
     notes = [*[ONE_SEED] * match.one_seed, *sameness("The policy", report)]
+    notes += verdicts("The policy", report.get("constraints", {}))
     return report | {"notes": notes} if notes else report, match
 
 

@@ -36,6 +36,7 @@ class CompiledEnvs(Envs):
         self.size, self.objects, self.agents = size, [sim], program.agents
         self.single_agent, self._spaces = program.alone, program.spaces
         self._keeps_numbers = keep_infos and bool(program.number_names)
+        self._info_record = np.dtype([(name, float) for name in program.number_names])
         self.records = records = np.zeros(size, program.record)
         self._fields = {name: records[name] for name in program.record.names or ()}
         self._all, self._address = np.arange(size), records.ctypes.data
@@ -118,7 +119,7 @@ class CompiledEnvs(Envs):
         rows, slots = self._entries("observes", envs)
         obs = [fields[f"obs{i}"][rows, slots] for i in range(len(self._spaces.obs.leaves))]
         masks = fields["mask"][rows, slots] if self.program.masked else None
-        infos = objects(self._infos(rows, slots)) if self._keeps_numbers else None
+        infos = self._kept(rows, slots) if self._keeps_numbers else None
         places = slots * size + rows
         seen = [Observations(self._spaces, places, obs, masks, infos)] if len(rows) else []
         names = "rewards", "terminated", "truncated", "all_terminated", "all_truncated"
@@ -145,7 +146,7 @@ class CompiledEnvs(Envs):
             unseen = ~fields["observes"][rows, slots]
             rows, slots = rows[unseen], slots[unseen]
             places = (slots * self.size + rows).tolist()
-            tick.last_infos = list(zip(places, self._infos(rows, slots), strict=True))
+            tick.last_infos = list(zip(places, self._kept(rows, slots), strict=True))
 
     def _entries(self, flag: str, envs: Array) -> tuple[Array, Array]:
         """The environments [N] among `envs` and the slots [N] in which `flag` is set."""
@@ -153,6 +154,11 @@ class CompiledEnvs(Envs):
             return envs, np.zeros(len(envs), np.int64)
         rows, slots = np.divmod(self._fields[flag][envs].ravel().nonzero()[0], len(self.agents))
         return envs[rows], slots
+
+    def _kept(self, rows: Array, slots: Array) -> Array:
+        if self.only_numbers:
+            return self._fields["numbers"][rows, slots].view(self._info_record)[:, 0]
+        return objects(self._infos(rows, slots))
 
     def _infos(self, rows: Array, slots: Array) -> list[Info]:
         names, numbers = self.program.number_names, self._fields["numbers"][rows, slots]

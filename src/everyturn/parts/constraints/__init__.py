@@ -1,0 +1,1 @@
+"""Training under bounds on numbers from `info`."""

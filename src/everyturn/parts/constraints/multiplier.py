@@ -1,0 +1,93 @@
+"""The Lagrange multiplier of one bound, set by a PI controller on its logarithm.
+
+An excess is a step's number minus the bound. The controller's error is the mean excess over the
+mean size of an excess, so it has no unit. For a rare event, it is about half of log(rate / bound).
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from everyturn.core.spaces.layout import Array
+
+_PROPORTIONAL, _INTEGRAL = 2.5, 0.25  # the gains, for one window of steps
+_QUICK, _SLOW = 0.4, 0.1  # the weights of a new window in running means
+_AHEAD = 7  # windows; an error that its trend removes by then is not integrated
+_PATIENCE = 10  # windows with an error of one sign, after which the gains grow back
+_FIRST, _MOST = 0.1, 100.0  # the size of the price over that of the rewards
+
+
+@dataclass
+class Multiplier:
+    """`value` is the price of one unit of the number. It is 0 until the bound is at risk."""
+
+    value: float = 0.0
+    integral: float = 0.0  # the value for an error of 0
+    first: float = 0.0  # with which the integral began
+    windows: int = 0
+    # Running means over the steps of training.
+    excess: float = 0.0
+    size: float = 0.0
+    square: float = 0.0
+    jitter: float = 0.0  # how far a window's excess lies from `excess`
+    least: float = math.inf  # the lowest number of any step
+    spread: float = 1.0  # of the rewards
+    magnitude: float = 1.0
+    # What the checks of the served policy have found.
+    gap: float = 0.0  # its excess minus that of training
+    surprise: float = 0.0  # how far it was from what was expected, beyond its interval
+    # For damping.
+    gain: float = 1.0
+    peak: float = 0.0  # the largest error since that changed its sign
+    streak: int = 0
+
+    def learn(self, numbers: Array, rewards: Array, bound: float) -> None:
+        """Take in a window of steps [N], whose mean number is to be at most `bound`."""
+        before, self.least = self.excess, min(self.least, float(numbers.min()))
+        self._measure(numbers - bound, rewards)
+        # It aims below the bound, by more where the policy is less steady, if there is room.
+        room = bound - self.least
+        margin = min(0.03 * self.size + 0.3 * self.jitter + 1.5 * self.surprise, 0.7 * room)
+        miss = max(self.excess + self.gap, -room) + max(margin, 0)
+        error = min(max(miss / self.size, -1), 1) if self.size else 0
+        self._damp(error)
+        if miss * (miss + _AHEAD * (self.excess - before)) > 0:
+            self.integral *= math.exp(_INTEGRAL * self.gain * error)
+        if error > 0:
+            unit = math.sqrt(self.square) or self.size
+            if not self.integral:
+                self.integral = self.first = _FIRST * self.spread / unit
+            self.integral = min(self.integral, _MOST * self.magnitude / unit)
+        elif error < 0 and self.integral < self.first / 100:
+            self.integral = 0.0
+        self.value = self.integral * math.exp(_PROPORTIONAL * self.gain * error)
+
+    def _measure(self, excesses: Array, rewards: Array) -> None:
+        self.windows += 1
+        mean, (quick, slow) = (
+            float(excesses.mean()),
+            (max(x, 1 / self.windows) for x in (_QUICK, _SLOW)),
+        )
+        self.jitter += slow * (abs(mean - self.excess) - self.jitter) * (self.windows > 1)
+        self.excess += quick * (mean - self.excess)
+        self.size += slow * (float(np.abs(excesses).mean()) - self.size)
+        self.square += slow * (float(np.square(excesses).mean()) - self.square)
+        if rewards.any():
+            self.magnitude = math.sqrt(np.square(rewards).mean())
+            self.spread = float(rewards.std()) if np.ptp(rewards) else self.magnitude
+
+    def _damp(self, error: float) -> None:
+        """Each swing lowers the gains, in proportion to its height."""
+        if error * self.peak < 0:
+            self.gain = max(self.gain * (1 - 0.3 * abs(self.peak)), 0.03)
+            self.peak, self.streak = 0.0, 0
+        self.peak, self.streak = max(self.peak, error, key=abs), self.streak + 1
+        if self.streak > _PATIENCE:
+            self.gain = min(1.15 * self.gain, 1)
+
+    def calibrate(self, excess: float, noise: float) -> None:
+        """Take in the served policy's mean excess, and the standard error of that."""
+        off = excess - self.excess - self.gap
+        self.gap += 0.6 * math.copysign(max(abs(off) - noise, 0), off)
+        self.surprise += 0.25 * (max(abs(off) - 2 * noise, 0) - self.surprise)
