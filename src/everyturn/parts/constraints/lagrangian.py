@@ -24,7 +24,7 @@ from everyturn.core.training.settings import RunSettings
 from everyturn.errors import UsageError, noted
 from everyturn.parts.constraints.multiplier import Multiplier
 from everyturn.parts.constraints.pricing import Price, Tally
-from everyturn.parts.evaluation.bounds import Totals, bounds_of
+from everyturn.parts.evaluation.bounds import Bound, Totals, bounds_of
 from everyturn.parts.evaluation.entrants import Single
 from everyturn.parts.evaluation.matches import opened, play_match
 from everyturn.parts.evaluation.seating import Seating
@@ -91,9 +91,13 @@ class Lagrangian:
             share = 0.4 if self._length else 1
             self._length += share * (float(steps.lengths.mean()) - self._length)
         for bound, numbers in zip(self._bounds, steps.numbers.T, strict=True):
-            if length := self._length if bound.per_episode else 1:
+            if length := self._steps_in(bound):
                 self._multipliers[bound.key].learn(numbers, steps.rewards, bound.most / length)
         self._set_prices()
+
+    def _steps_in(self, bound: Bound) -> float:
+        """The multipliers work with means over steps."""
+        return self._length if bound.per_episode else 1
 
     def check_is_due(self) -> bool:
         """Even the smallest check then takes at most half as many steps as training did."""
@@ -113,9 +117,8 @@ class Lagrangian:
         if self.check_is_due():
             totals = self._played(self._episodes_in(now - self._checked) / 4, "check")
             for bound, values in zip(self._bounds, totals.values(), strict=True):
-                steps = self._length if bound.per_episode else 1
-                excess, noise = values.mean() - bound.most, stdev(values) / math.sqrt(len(values))
-                self._multipliers[bound.key].calibrate(float(excess / steps), noise / steps)
+                found = float(values.mean()), stdev(values) / math.sqrt(len(values)), bound.most
+                self._multipliers[bound.key].calibrate(*(x / self._steps_in(bound) for x in found))
             self._checked, self._windows = now, 0
         if last and self._ended != now:
             trained = self._episodes_in(now - self._began)

@@ -31,7 +31,7 @@ class Multiplier:
     size: float = 0.0
     square: float = 0.0
     jitter: float = 0.0  # how far a window's excess lies from `excess`
-    least: float = math.inf  # the lowest number of any step
+    least: float = math.inf  # the lowest number that is known to occur
     spread: float = 1.0  # of the rewards
     magnitude: float = 1.0
     # What the checks of the served policy have found.
@@ -86,8 +86,8 @@ class Multiplier:
         if self.streak > _PATIENCE:
             self.gain = min(1.15 * self.gain, 1)
 
-    def calibrate(self, excess: float, noise: float) -> None:
-        """Take in the served policy's mean excess, and the standard error of that."""
-        off = excess - self.excess - self.gap
+    def calibrate(self, mean: float, noise: float, bound: float) -> None:
+        """Take in the served policy's mean number, and the standard error of that."""
+        off, self.least = mean - bound - self.excess - self.gap, min(self.least, mean)
         self.gap += 0.6 * math.copysign(max(abs(off) - noise, 0), off)
         self.surprise += 0.25 * (max(abs(off) - 2 * noise, 0) - self.surprise)
