@@ -31,7 +31,7 @@ from everyturn.parts.evaluation.seating import Seating
 
 _SHORTEST, _LONGEST, _WINDOWS_IN_RUN = 256, 2**20, 50  # a window is a fiftieth of the run so far
 _WINDOWS_PER_CHECK = 5
-_FEWEST, _USUAL, _MOST = 8, 100, 500  # episodes in a check
+_FEWEST, _USUAL, _MOST = 8, 104, 512  # episodes in a check
 _UNCHECKED = {"mean": None, "interval": None, "kept": None, "ever_kept": False, "env_steps": None}
 
 
@@ -59,6 +59,7 @@ class Lagrangian:
         self._length = 0.0  # of an agent's episodes in training; 0 until one has ended
         self._checked = self._windows = 0  # the step of the last regular check, and windows since
         self._began, self._ended = 0, -1  # the steps at which calls of `train` last did
+        self._copies = 0  # of the environment in a check, at most
         self._set_prices()
 
     def _set_prices(self) -> None:
@@ -69,13 +70,14 @@ class Lagrangian:
         ]
 
     def begin(self) -> None:
-        """For a call of `train`. A new run tries one step, since a rollout may take long."""
+        """For a call of `train`. The first tries one step, since a rollout may take long."""
         self._began = self._metrics.env_steps
-        if not self._began:
+        if not self._copies:
             with opened(self._seating(), self._factory, 0, numbers=True) as (collector, _):
                 for call in self._calls.made():
                     collector.call(call)
                 Totals(self._bounds, 1).add(collector.sample(1), range(1), collector.size)
+                self._copies = _MOST if collector.envs.frames else _FEWEST
 
     def count(self, tallies: Sequence[Tally]) -> None:
         """Take in the steps of a round."""
@@ -127,14 +129,16 @@ class Lagrangian:
         return self.report()
 
     def _played(self, episodes: float, purpose: str) -> Totals:
-        now, count = self._metrics.env_steps, int(min(max(episodes, _FEWEST), _MOST))
-        copies = min(max(self._factory.copies or 1, math.isqrt(count)), count)
+        now, count = (
+            self._metrics.env_steps,
+            min(_FEWEST * max(round(episodes / _FEWEST), 1), _MOST),
+        )
         seed = int(seed_for(self._seed, f"{purpose} {now}").generate_state(1)[0])
-        totals = Totals(self._bounds, count := round(count / copies) * copies)
+        totals = Totals(self._bounds, count)
         with noted(
             "This was in a check of the constraints, which plays the policy as it is served."
         ):
-            more = totals, copies, self._calls.made()
+            more = totals, min(self._copies, count), self._calls.made()
             play_match(self._seating(), self._factory, count, seed, (), *more)
         for key, found in totals.report().items():
             ever_kept = found["kept"] or self._found[key]["ever_kept"]

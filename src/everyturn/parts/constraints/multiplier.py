@@ -48,7 +48,7 @@ class Multiplier:
         self._measure(numbers - bound, rewards)
         # It aims below the bound, by more where the policy is less steady, if there is room.
         room = bound - self.least
-        margin = min(0.03 * self.size + 0.3 * self.jitter + 1.5 * self.surprise, 0.7 * room)
+        margin = min(0.05 * self.size + 0.3 * self.jitter + 1.5 * self.surprise, 0.7 * room)
         miss = max(self.excess + self.gap, -room) + max(margin, 0)
         error = min(max(miss / self.size, -1), 1) if self.size else 0
         self._damp(error)
@@ -89,5 +89,7 @@ class Multiplier:
     def calibrate(self, mean: float, noise: float, bound: float) -> None:
         """Take in the served policy's mean number, and the standard error of that."""
         off, self.least = mean - bound - self.excess - self.gap, min(self.least, mean)
-        self.gap += 0.6 * math.copysign(max(abs(off) - noise, 0), off)
-        self.surprise += 0.25 * (max(abs(off) - 2 * noise, 0) - self.surprise)
+        gap = self.gap + 0.6 * math.copysign(max(abs(off) - noise, 0), off)
+        # The limits keep one wild check, as of an untrained policy, from having a long effect.
+        self.gap = min(max(gap, -1.5 * self.size), 1.5 * self.size)
+        self.surprise += 0.25 * (min(max(abs(off) - 2 * noise, 0), self.size / 2) - self.surprise)
