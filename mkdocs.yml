@@ -6,6 +6,7 @@ nav:
   - Guides:
       - Command line and configs: command-line.md
       - Monitor and steer a run: monitoring.md
+      - Constraints: constraints.md
       - Judge and compare policies: judging.md
       - Reports and tuning: reports.md
       - Serve a policy: serving.md

@@ -58,7 +58,8 @@ class Turns:
         move = float(np.sum(*actions.values()))
         ends = {"b": self.t == 4, "__all__": self.t == self.length}
         mover = "b" if self.t in (1, 3) else "a"
-        return {mover: self.see()}, {"a": move + self.rng.random(), "b": 1 - move}, ends, {}, {}
+        obs, rewards = {mover: self.see()}, {"a": move + self.rng.random(), "b": 1 - move}
+        return obs, rewards, ends, {}, {mover: {"move": move}}
 
 
 class Encoder(torch.nn.Module):
@@ -148,6 +149,7 @@ TRIES = {
         "assign": {"a": "one", "b": "two"},
         "teams": Try([["b"], ["a"]], {"league": True}),
         "league": True,
+        "constraints": {"move": 0},
         "model": Encoder,
         "views": {"last": et.View(shift=-1)},
         "env_to_module": [et.NormalizeObservations()],

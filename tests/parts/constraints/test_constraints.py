@@ -147,6 +147,12 @@ def test_the_command_line_says_what_was_kept_and_calls_only_that_best(cli, tmp_p
     assert "constraints/steps" in text and "random keeps the bound of 1 on steps" in text
 
 
+def test_tuning_counts_a_broken_bound_as_the_worst_score(cli):
+    quick = ["--steps", 16, "--trials", 1, "--episodes", 1, "--set", "compile=false"]
+    text = cli("tune", f"{HERE}:Furnace", *quick, "--set", "constraints.steps=0")
+    assert "Trial 0: breaks a constraint" in text
+
+
 def test_a_higher_return_that_breaks_the_bound_is_not_best_and_stops_nothing(tmp_path):
     settings = {"out": tmp_path, "eval_every": 256, "eval_episodes": 2, "stop_at": 3.9}
     trainer = et.Trainer(Furnace, PPO, constraints={"heat": 0.8}, **PLAIN, **settings)
@@ -204,6 +210,8 @@ def test_a_report_counts_the_judged_agents_alone_and_every_seed_must_keep_a_boun
     one, two = (row["constraints"]["cost"] for row in table.values())
     assert (one["mean"], one["kept"], two["mean"], two["kept"]) == (0, True, 2, False)
     assert "1 of its 2 seeds keep it" in str(table)
+    with pytest.raises(et.UsageError, match="Unknown argument 'constraints'"):
+        et.payoffs(Pair, [idle, busy], constraints=bounds)
     assert et.evaluate(Pair, busy, 2, constraints=bounds)["constraints"]["cost"]["mean"] == 4
 
 

@@ -332,7 +332,7 @@ def evaluate(
         ownership.require_free(gif)
     with contextlib.redirect_stdout(sys.stderr):  # environments print too
         players = {player: player_named(player)}
-        arena = _arena(players, opponent, env, env_args, code, explore, simulations)
+        arena = _arena(players, opponent, env, env_args, code, explore, simulations, True)
         if gif:
             record_video(arena.seating(player), arena.factory, gif, seed)
         found = compared(arena, episodes, seed, imported("win", win), exploitability)
@@ -371,7 +371,8 @@ def compare(
     for path in out or ():
         require_table(path)
     with contextlib.redirect_stdout(sys.stderr):
-        arena = _arena(players_named(players), opponent, env, env_args, code, explore, simulations)
+        named = players_named(players)
+        arena = _arena(named, opponent, env, env_args, code, explore, simulations, True)
         found = compared(arena, episodes, seed, imported("win", win), exploitability)
     for path in out or ():
         found.save(path)
@@ -434,7 +435,7 @@ def report(
     page = Page(groups := groups_named(folders), metric)
     players = _with_baselines(groups, baseline)
     with contextlib.redirect_stdout(sys.stderr):
-        arena = _arena(players, opponent, env, env_args, code, explore, simulations)
+        arena = _arena(players, opponent, env, env_args, code, explore, simulations, True)
         page.judge(arena, episodes, seed, imported("win", win), frames)
     page.write(out)
     say(f"{page.comparison}\nWrote {out}")
@@ -615,6 +616,7 @@ def _arena(
     code: list[str] | None,
     explore: bool | None,
     simulations: int | None = None,
+    bounded: bool = False,
 ) -> "Arena":
     from everyturn.core.storage.checkpoints import INDEX
     from everyturn.parts.evaluation.arena import Arena
@@ -625,7 +627,7 @@ def _arena(
             raise UsageError(f"{name} is a player, and also a run here. Write ./{name} for that.")
     options = {"env_args": _args(env_args), "explore": explore, "simulations": simulations}
     options |= _code(code, "teams", "hooks", "constraints")
-    return Arena(env, players, options, opponent and player_named(opponent), inherit=True)
+    return Arena(env, players, options, opponent and player_named(opponent), True, bounded)
 
 
 @contextlib.contextmanager

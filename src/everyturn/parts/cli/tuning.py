@@ -141,7 +141,8 @@ class Tuning:
                 return None
             trial.set_user_attr("self_play", self_play := plays_itself(trainer))
             opponent = self._rival(self_play)
-            return float(trainer.evaluate(self._episodes, opponent, seed=_FIRST_SEED)["return"])
+            report = trainer.evaluate(self._episodes, opponent, seed=_FIRST_SEED)
+            return float(report["return"]) if _keeps_bounds(report) else -math.inf
 
     def _search(self, job: int, end: float, spare: float, confirming: int, most: float) -> None:
         """Leave time before `end` for `confirming` runs in a row, but at most `spare` seconds."""
@@ -166,7 +167,8 @@ class Tuning:
             if score is not None:
                 changes = self._changes(trial).items()
                 listed = " ".join(f"{key}={json_text(each)}" for key, each in changes)
-                say(f"Trial {trial.number}: return {number(score)}  {listed or 'the defaults'}")
+                result = f"return {number(score)}" if score > -math.inf else "breaks a constraint"
+                say(f"Trial {trial.number}: {result}  {listed or 'the defaults'}")
 
     def _confirm(self, folder: Path, changes: Mapping[str, Any], seed: int) -> None:
         """A run that an earlier call finished is kept."""
@@ -211,7 +213,7 @@ class Tuning:
         say(f"Wrote {out / 'best.toml'}")
 
     def _holds_up(self, best: Any, seeds: int, jobs: int) -> bool:
-        """Whether its mean on fresh seeds is at least that of the defaults."""
+        """Whether its mean on fresh seeds reaches that of the defaults. Constraints go first."""
         out, changes = self._out, self._changes(best)
         opponent = self._rival(best.user_attrs["self_play"])
         say(f"Confirming it on {seeds} fresh seeds.")
@@ -224,7 +226,12 @@ class Tuning:
         arena = Arena(self._config["env"], runs, options, opponent, inherit=True)
         say(table := compared(arena, self._episodes, 0))
         table.save(out / "confirmation.md")
-        return bool(table[f"trial-{best.number}"]["difference"] >= 0)
+        defaults, tuned = ((_keeps_bounds(x), x["difference"] or 0) for x in table.values())
+        return tuned >= defaults
+
+
+def _keeps_bounds(report: Mapping[str, Any]) -> bool:
+    return all(each["kept"] for each in report.get("constraints", {}).values())
 
 
 def _state(name: str) -> Any:

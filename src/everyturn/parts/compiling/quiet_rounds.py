@@ -50,7 +50,7 @@ class QuietRounds:
         assert isinstance(sampler, Replay)
         collector.advance(0)
         (writer,), ring = collector.writers.values(), sampler._stored.sequences.ring
-        done, new, ticks, _, end = now
+        done, new, ticks, _, end, *_ = now
         same_columns = len((log := writer.log).extras) == len(ring.log.extras)
         if not (ring.follows(log) and same_columns and self._aim(log, ring.log)):
             return

@@ -26,13 +26,14 @@ from everyturn.parts.evaluation.entrants import (
 )
 from everyturn.parts.evaluation.seating import Seating
 
-OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", "constraints", *CODE)
+OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", *CODE)
 
 
 class Arena:
     """Loads `players`, each a list of seeds, and settles what they share. See `OPTIONS`.
 
-    With `inherit`, `env` keeps the arguments that the runs stored for it.
+    With `inherit`, `env` keeps the arguments that the runs stored for it. With `bounded`, there is
+    also the option `constraints`.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class Arena:
         options: Mapping[str, Any],
         opponent: Any = None,
         inherit: bool = False,
+        bounded: bool = False,
     ) -> None:
-        for key in options.keys() - {*OPTIONS}:
-            raise UsageError(f"Unknown argument {key!r}. {suggest(key, OPTIONS)}")
+        for key in options.keys() - (known := {*OPTIONS, *["constraints"] * bounded}):
+            raise UsageError(f"Unknown argument {key!r}. {suggest(key, sorted(known))}")
         if not isinstance(args := options.get("env_args") or {}, Mapping):
             raise UsageError(f"env_args is a dict of arguments, not {args!r:.60}.")
         code = {key: options[key] for key in CODE if options.get(key) is not None}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +38,11 @@ def checked_constraints(given: Any) -> dict[str, Any]:
     for key, value in given.items() if isinstance(given, Mapping) else [(None, given)]:
         summed = isinstance(value, Mapping) and value.keys() == {_PER_EPISODE}
         most = value[_PER_EPISODE] if summed else value
-        sound = isinstance(most, Real) and not isinstance(most, bool) and abs(most) < 1e30
+        sound = (
+            isinstance(most, int | float | np.number)
+            and not isinstance(most, bool)
+            and abs(float(most)) < 1e30
+        )
         if not (isinstance(key, str) and (sound or most is None)):
             raise UsageError(
                 'constraints is a dict from keys of info to bounds, such as {"late": 0.02} for a '

@@ -94,7 +94,7 @@ def compare(
     one entry. Each entry's difference from the first is paired by episode. The other arguments are
     those of `evaluate`.
     """
-    arena = Arena(env, named(players), options, opponent)
+    arena = Arena(env, named(players), options, opponent, bounded=True)
     return compared(arena, episodes, seed, win, exploitability)
 
 
