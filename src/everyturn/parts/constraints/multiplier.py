@@ -46,10 +46,10 @@ class Multiplier:
         """Take in a window of steps [N], whose mean number is to be at most `bound`."""
         before, self.least = self.excess, min(self.least, float(numbers.min()))
         self._measure(numbers - bound, rewards)
-        # It aims below the bound, by more where the policy is less steady, if there is room.
-        room = bound - self.least
-        margin = min(0.05 * self.size + 0.3 * self.jitter + 1.5 * self.surprise, 0.7 * room)
-        miss = max(self.excess + self.gap, -room) + max(margin, 0)
+        # It aims under the bound, and further where the policy is less steady.
+        margin = 0.05 * self.size + 0.3 * self.jitter + 1.5 * self.surprise
+        room = bound - self.least if self.least <= bound else math.inf  # a count has none under 0
+        miss = max(self.excess + self.gap, -room) + min(margin, 0.7 * room)
         error = min(max(miss / self.size, -1), 1) if self.size else 0
         self._damp(error)
         if miss * (miss + _AHEAD * (self.excess - before)) > 0:
