@@ -11,6 +11,8 @@ nav:
       - Reports and tuning: reports.md
       - Serve a policy: serving.md
       - Environments: environments.md
+      - A simulator with its own loop: own-loop.md
+      - Real time: time.md
       - Compiled simulators: simulators.md
       - Array environments: arrays.md
       - Spaces and models: spaces.md

@@ -174,14 +174,24 @@ class Schedule:
         return obs if len(obs) > 1 else obs["id"], info
 
 
+def time_at(tick):
+    """The clock of a `TimedSchedule`. Its gaps are uneven, and every fourth is 0."""
+    return 50 + sum((0.3, 0, 2.5, 1.1)[i % 4] for i in range(tick))
+
+
+class TimedSchedule(Schedule):
+    def clock_time(self):
+        return time_at(len(self.transcripts[-1]) - 1)
+
+
 class Schedules:
     """A function that makes `Schedule` environments, numbers them and remembers them."""
 
-    def __init__(self, seed=0, **options):
-        self.seed, self.options, self.envs = seed, options, []
+    def __init__(self, seed=0, kind=Schedule, **options):
+        self.seed, self.kind, self.options, self.envs = seed, kind, options, []
 
     def __call__(self):
-        self.envs.append(Schedule(self.seed, len(self.envs), **self.options))
+        self.envs.append(self.kind(self.seed, len(self.envs), **self.options))
         return self.envs[-1]
 
     def ledger(self, late_rewards=1000):
@@ -304,6 +314,21 @@ def check_row(batch, row, step, last=None, reward=None):
     assert plain(found) == plain(expected), f"{step}: {plain(found)} != {plain(expected)}"
     reward = step.reward() if reward is None else reward
     assert abs(batch["rewards"][row] - reward) < 1e-5, (step, batch["rewards"][row], reward)
+
+
+def check_timed_row(batch, row, step, horizon, n_step=1):
+    """Assert a row of up to `n_step` steps of a `TimedSchedule`, as its clock discounts them."""
+    run = [step]
+    while len(run) < n_step and run[-1].successor and run[-1].successor.closed:
+        run.append(run[-1].successor)
+    start, last = time_at(step.tick), run[-1]
+    paid = [(time_at(x.tick + k + 1) - start, reward) for x in run for k, reward in x.payments]
+    check_row(batch, row, step, last, sum(x * math.exp(-ahead / horizon) for ahead, x in paid))
+    elapsed = time_at(last.tick + last.duration) - start
+    assert abs(batch["elapsed"][row] - elapsed) < 1e-9
+    assert (
+        abs(batch["discounts"][row] - math.exp(-elapsed / horizon) * (not last.terminated)) < 1e-6
+    )
 
 
 def view_arguments(nested=False, masks=None):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from everyturn.core.replay.buffer import ReplayBuffer as ReplayBuffer
     from everyturn.core.training.trainer import Trainer as Trainer
     from everyturn.errors import UsageError as UsageError
+    from everyturn.parts.adapters.simulation import Simulation as Simulation
     from everyturn.parts.algorithms.alphazero import AlphaZero as AlphaZero
     from everyturn.parts.algorithms.appo import APPO as APPO
     from everyturn.parts.algorithms.bc import BC as BC
@@ -65,6 +66,7 @@ _HOMES = {
     "core.envs.array_env": ["ArrayEnv", "ArrayTick"],
     "core.envs.compiled": ["compiled"],
     "core.envs.game": ["Game"],
+    "parts.adapters.simulation": ["Simulation"],
     "core.connectors.observations": [
         "DropObservations",
         "FlattenObservations",

@@ -14,6 +14,7 @@ import everyturn as et
 from everyturn import toolkit as tk
 from everyturn.core.collecting.actors import RandomActor
 from everyturn.core.collecting.collector import Collector
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.replay.sequences import Sequences
 from everyturn.parts.teams.joint_steps import JointSteps
 from tests.core.collecting.test_ticks import Stated
@@ -122,7 +123,7 @@ def test_sequences_are_an_agents_own_stored_steps(seed):
         length, burn_in = int(rng.integers(1, 6)), int(rng.integers(4))
         grid, _ = sequences.draw(6, length, 1.0)
         earlier = sequences.links().before(grid[0], burn_in)
-        batch = sequences.read(whole := np.concatenate([earlier, grid]), 0.9, False)
+        batch = sequences.read(whole := np.concatenate([earlier, grid]), Discount(0.9))
         keys = keys_of(batch)
         for column in range(6):
             (places,) = whole[:, column].nonzero()
@@ -285,7 +286,7 @@ def test_joint_steps_equal_the_ledger(seed):
         reader = joint
         if turn % 3 == 0:
             (reader := JointSteps(*settings)).set_state(through_a_file(joint.get_state()))
-        if not (sample := reader.draw(8, int(rng.integers(1, 6)), 1.0, 0.9, by_tick)):
+        if not (sample := reader.draw(8, int(rng.integers(1, 6)), 1.0, Discount(0.9, by_tick))):
             assert not (roomy and ledger)
             continue
         for s, length in enumerate(np.count_nonzero(sample.entries, axis=0)):

@@ -87,6 +87,7 @@ COMMON = {
     "gamma": 0.5,
     "normalize_rewards": True,
     "discount_by": "env_step",
+    "horizon": Try(0.5, {"discount_by": "time", "horizon": 9.0}),
 }
 REPLAY = COMMON | {
     "activation": "tanh",
@@ -197,7 +198,7 @@ REFUSED = {
     et.DQN: {"hindsight"},
     et.SAC: {"hindsight", "entropy_share"},
     et.QMIX: {"n_step", "hindsight"},
-    et.BC: {"gamma", "normalize_rewards", "discount_by"},
+    et.BC: {"gamma", "normalize_rewards", "discount_by", "horizon"},
     RunSettings: {"device", "dataset", "workers", "ray_address", *WORKERS}
     | {"eval_simulations", "ordered_obs", "pointer", "action_order", "learners", *LEARNERS},
 }
@@ -227,6 +228,7 @@ def visible(kind, settings, inputs, folder):
 
     def env(actions=None, length=7):
         game = Turns(BOX if learner in (et.PPO, et.APPO, et.SAC) else None, length)
+        game.clock_time = (lambda: game.t**2) if "horizon" in settings else None
         step = game.step
         game.step = lambda actions: steps.append(os.getpid()) or step(actions)
         return game
@@ -283,6 +285,7 @@ def test_a_setting_changes_something_or_is_refused(kind, name, inputs, tmp_path,
             visible(kind, context, inputs, tmp_path / "without")
         assert visible(kind, context | {name: value}, inputs, tmp_path / "with")[0]
         return
+    context = {} if (kind, name) == (et.BC, "horizon") else context
     without = visible(kind, context, inputs, tmp_path / "without")
     if name in REFUSED.get(kind, ()):
         with pytest.raises(et.UsageError, match=name.removesuffix("s")):

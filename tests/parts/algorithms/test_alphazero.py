@@ -320,7 +320,7 @@ CHANGES = {
     "updates": 1,
     "buffer_size": 16,
 }
-REFUSED = {"activation": "tanh", "normalize_obs": True, "normalize_rewards": True}
+REFUSED = {"activation": "tanh", "normalize_obs": True, "normalize_rewards": True, "horizon": 5}
 
 
 def test_every_setting_is_obeyed_or_refused():

@@ -14,6 +14,7 @@ from torch import nn
 import everyturn as et
 from everyturn import toolkit as tk
 from everyturn.core.experience.batch import read_batch
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.rules import ROW
 from everyturn.core.models import noise
 from everyturn.core.training.metrics import Metrics
@@ -92,7 +93,7 @@ def contents(rollout):
     """All that a learner or the metrics can read of it."""
     (part,) = rollout._parts
     log = part.log
-    batch = read_batch(log, log.in_order(log.closed()), part.views, tick_discount=0.5)
+    batch = read_batch(log, log.in_order(log.closed()), part.views, Discount(0.5, True))
     batch = {name: np.asarray(x) if "state" in name else x for name, x in batch.items()}
     results = sorted(rollout._results, key=lambda each: each.number)
     exact = [x._replace(numbers={k: round(v, 6) for k, v in x.numbers.items()}) for x in results]
@@ -291,7 +292,7 @@ def test_a_lent_log_fills_the_buffer_as_cut_logs_do(env, capacity, monkeypatch, 
             trainer.save(tmp_path / str(lends))
         buffer = trainer._learners["policy"].sampler.buffer
         ring = buffer._ring
-        return read_batch(ring.log, ring.rows[: len(ring)], buffer._views, 0.5, 4, 0.5)
+        return read_batch(ring.log, ring.rows[: len(ring)], buffer._views, Discount(0.5, True), 4)
 
     np.testing.assert_equal(stored(True), stored(False))
 

@@ -14,6 +14,7 @@ from minari.data_collector import EpisodeBuffer
 
 import everyturn as et
 from everyturn.core.experience.batch import read_batch
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.views import Views
 from everyturn.parts.datasets import parquet
 from everyturn.parts.episodes.agent_log import AgentLog
@@ -350,7 +351,9 @@ def test_the_logs_that_training_reads_are_those_of_the_episodes(write, tmp_path)
         member.get_infos()  # which leaves the packed columns behind
     ((direct,),), (slow,) = dataset._blocks(), to_logs(records_in(episodes))
     views = Views(None, slow.obs_layout, slow.action_layout, {})
-    one, other = (read_batch(log, log.closed(), views, 0.5, 2, 0.5) for log in (direct, slow))
+    one, other = (
+        read_batch(log, log.closed(), views, Discount(0.5, True), 2) for log in (direct, slow)
+    )
     assert len(one["t"]) == dataset.agent_steps > 0
     np.testing.assert_equal(one, other)
     assert [name for name, each in one.items() if getattr(each, "dtype", None) == "O"] == [

@@ -15,6 +15,7 @@ from everyturn.core.collecting.actors import Actor, MappingForEpisode, PolicyMap
 from everyturn.core.collecting.hooks import Hook, numbers_from
 from everyturn.core.collecting.results import AgentsWithoutSlot, Ended, Results
 from everyturn.core.collecting.rollout import ActorLog, Rollout, UncreditedReward
+from everyturn.core.collecting.timekeeping import Timekeeper, checked_times
 from everyturn.core.collecting.writer import LogWriter
 from everyturn.core.envs.infos import means_of, numbers_in
 from everyturn.core.envs.making import make_envs
@@ -24,6 +25,7 @@ from everyturn.core.envs.sharing import EnvsInUse
 from everyturn.core.envs.state import GlobalState
 from everyturn.core.envs.tick import Actions, Agent, ContractError, Observations, Tick
 from everyturn.core.experience import rules
+from everyturn.core.experience.columns import TIME
 from everyturn.core.experience.ids import Ids
 from everyturn.core.experience.log import renewed_ids, renewed_ticks
 from everyturn.core.experience.ticks import TickTable
@@ -97,6 +99,7 @@ class Collector:
         self._now, self._codes = self._clocks["now"], self._clocks["episode"]
         self._orders = self._clocks["order"]
         self._now[:], self._resting = -1, self.size  # how many have no episode
+        self._times = Timekeeper(self.size)
         self._mappings: dict[int, PolicyMapping] = {}
         self._without_slot: dict[int, AgentsWithoutSlot] = defaultdict(AgentsWithoutSlot)
         self._all, self._ended = np.arange(self.size), np.zeros(self.size, np.int64)
@@ -209,6 +212,10 @@ class Collector:
             self._take_slots(np.concatenate([self._slots, np.zeros(missing, rules.SLOT)]))
         if self._state:
             self._keep_state(tick, self._state.of(tick, beginning))
+        if self.envs.has_clock:
+            tick.times = checked_times(self.envs.times(tick.envs), tick.envs)
+        if timed := tick.times is not None:
+            self._times.note(tick, beginning)
         if beginning:
             self._begin(tick.envs)
         for env, agent, reward, late in tick.unplaced:
@@ -231,17 +238,30 @@ class Collector:
             self._ended,
         )
         ready, ended, last = 0, _NOBODY, []
+        if timed and not self.envs.single_agent:  # whose rewards all come as its steps close
+            self._pay_timed(self._times.payments(tick), tick.rewards)
+        early = [(self._owners[x], self._heads[x], t) for x, t in tick.end_times] if timed else ()
         for place, info in tick.last_infos:
             last.append((self.writers[self._owners[place]], self._heads[place], info))
         for number, seen in self._by_writer(tick):
             ready += self._write_log(number, tick, seen, events)
         for writer, step, info in last:
             writer.store_last_info(step, info)
+        for number, step, time in early:
+            log = self.writers[number].log
+            log.extras[TIME][log.next[step]] = time
         if over:
-            self._finish(ended := self._ended[:over].copy())
+            self._finish(ended := self._ended[:over].copy(), timed)
         if ready + over == len(tick.envs):
             return ended, _NOBODY
         return ended, np.setdiff1d(tick.envs[self._clocks["due"][tick.envs] == 0], ended)
+
+    def _pay_timed(self, paid: Array, rewards: Array) -> None:
+        for number, writer in self.writers.items() if len(paid) else ():
+            (log := writer.log).reserve(0, len(paid))
+            rules.pay_timed(
+                log.rows, log.payments, number, self._slots, self._clocks, paid, rewards
+            )
 
     def _by_writer(self, tick: Tick) -> list[tuple[int, Observations | None]]:
         """The writers that this tick concerns, each with its agents' observations."""
@@ -280,6 +300,8 @@ class Collector:
             writer.store(slice(start, start + count), seen)
         if log.size > start + count:
             log.repeat(slice(start + count, log.size))
+        if tick.times is not None:
+            self._times.stamp(log, slice(start, log.size))
         due = places if dues == count else places[self._slots["live"][places] != 0]
         if dues and number in self._due:
             self._due[number] = due = np.concatenate([self._due[number], due])
@@ -332,11 +354,13 @@ class Collector:
         others.pay(agent, slot["total"].item())
         others.played.append((slot["rank"].item(), agent, self._names[slot["writer"]]))
 
-    def _finish(self, envs: Array) -> None:
+    def _finish(self, envs: Array, timed: bool) -> None:
         episodes = np.empty(len(envs), rules.EPISODE)
         slots = np.empty((len(envs), len(self._slots) // self.size), rules.SLOT)
         rules.finish(self._slots, self._clocks, envs, episodes, slots)
         ended = self._ended_with(episodes, slots, [])
+        if timed:
+            ended = ended._replace(elapsed=self._times.elapsed(envs))
         if ended.without_slot and self.agents:
             self._refuse_strangers(ended)
         infos = self.envs.last_infos(envs, bool(self._hooks))

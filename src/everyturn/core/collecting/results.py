@@ -1,6 +1,7 @@
 """The episodes that ended, kept as arrays until someone reads one."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class Ended(NamedTuple):
     actors: Mapping[int, str]  # by writer
     num_envs: int
     numbers: list[dict[str, float]]  # for each episode, or empty if none has any
+    elapsed: Sequence[float] = ()  # for each episode, or empty without a clock
 
     def result(self, index: int) -> EpisodeResult:
         now, order, _, code, *_, terminated = self.episodes.item(index)
@@ -46,7 +48,8 @@ class Ended(NamedTuple):
         returns = dict.fromkeys(actors, 0.0) | returns  # in the order in which they appeared
         number = count * self.num_envs + env
         own = self.numbers[index] if self.numbers else {}
-        return EpisodeResult(ids[code], number, now, bool(terminated), returns, actors, own)
+        time = self.elapsed[index] if self.elapsed and math.isfinite(self.elapsed[index]) else None
+        return EpisodeResult(ids[code], number, now, bool(terminated), returns, actors, own, time)
 
 
 class Results(Sequence[EpisodeResult]):

@@ -34,6 +34,7 @@ class EpisodeResult(NamedTuple):
     returns: dict[Agent, float]  # all that was paid, to a step or not
     actors: dict[Agent, str]  # who played each agent that observed
     numbers: Mapping[str, float] = {}  # from its last infos and the hooks
+    elapsed: float | None = None  # on the environment's own clock
 
 
 class UncreditedReward(NamedTuple):

@@ -65,6 +65,7 @@ class QuickCollector(Collector):
         has_state = frames and "global_state" in (frames.records.dtype.names or ())
         self.envs.only_numbers = only_numbers
         needs_python = not only_numbers or self._hooks or (self._state and not has_state)
+        needs_python = needs_python or self.envs.has_clock
         self._whole_rollouts = bool(frames and same_mapping and not needs_python)
         self._rollouts: seams.CompiledRollouts | None = None
         self._seats: Seats | None = None
@@ -131,6 +132,8 @@ class QuickCollector(Collector):
     def _taken(self, tick: Tick, answers: bool) -> list[Actions] | None:
         """Write a usual tick in one call, or return None. With `answers`, that may also act."""
         if len(self.writers) != 1 or len(tick.observations) != 1 or self._resting or self._state:
+            return None
+        if self.envs.has_clock or tick.times is not None:
             return None
         ((number, writer),), (seen,) = self.writers.items(), tick.observations
         if not writer.compiled or tick.joined or tick.unplaced or tick.last_infos:

@@ -1,5 +1,6 @@
 """What is asked of one environment, whatever its protocol, and of a group of them."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from everyturn.core.envs.infos import numbers_in
 from everyturn.core.envs.methods import MethodCall, attribute_of
-from everyturn.core.envs.tick import Agent, Envs, Info
+from everyturn.core.envs.tick import CLOCK, Agent, Envs, Info
 from everyturn.core.spaces.layout import Array, Space, Tree, copied, snapshot
 from everyturn.core.spaces.masks import MASK, MASKS
 from everyturn.errors import EnvError
@@ -38,6 +39,11 @@ class Answer:
     ended: dict[Agent, bool]  # True: terminated; False: truncated
     over: bool = False  # the episode ends, and every agent with it
     terminated: bool = False  # how `over` ends the agents that are not in `ended`
+    # For an environment that says when each thing happened: its clock, each of the rewards that
+    # `rewards` sums with its time, and the times of those that `ended`.
+    time: float | None = None
+    payments: Sequence[tuple[Agent, float, float]] = ()
+    end_times: Sequence[tuple[Agent, float]] = ()
 
 
 class Adapter(ABC):
@@ -75,6 +81,13 @@ class Adapter(ABC):
             return method() if callable(method) else None
         except NotImplementedError:  # any other error is a mistake for the user to see
             return None
+
+    @functools.cached_property
+    def _clock(self) -> Callable[[], Any]:
+        return attribute_of(self.env, CLOCK)
+
+    def time(self, _: None = None) -> Any:
+        return self._clock()
 
     def note_endings(self, infos: Any, agents: Iterable[Agent]) -> None:
         for agent in agents if isinstance(infos, Mapping) else ():
@@ -253,6 +266,9 @@ class GroupedEnvs(Envs):
 
     def states(self, envs: Array) -> list[Any]:
         return self.group.states(envs)
+
+    def times(self, envs: Array) -> list[Any]:
+        return self.group.call("time", dict.fromkeys(envs.tolist()).items())
 
     def last_infos(self, envs: Array, whole: bool) -> list[Any]:
         return self.group.last_infos(envs, whole)

@@ -14,13 +14,14 @@ from everyturn.core.envs.compiled import is_compiled
 from everyturn.core.envs.game import Game
 from everyturn.core.envs.ids import factory_of, indexed
 from everyturn.core.envs.mask_members import unread_mask_member
+from everyturn.core.envs.methods import attribute_of
 from everyturn.core.envs.mixing import must_mix
 from everyturn.core.envs.normalizing import refuse_running_statistics
 from everyturn.core.envs.registrations import packed_registry, unpack_registry
 from everyturn.core.envs.sharing import EnvsInUse, require_unused
 from everyturn.core.envs.single_agent import SingleAgentEnvs
 from everyturn.core.envs.slots import SlottedEnvs
-from everyturn.core.envs.tick import Envs
+from everyturn.core.envs.tick import CLOCK, Envs
 from everyturn.core.spaces.masks import MASKS
 from everyturn.errors import UsageError
 
@@ -30,6 +31,8 @@ def adapt(env: Any, keep_infos: bool = True) -> Adapter:
 
 
 def _protocol(env: Any) -> type[Adapter]:
+    if adapter := getattr(type(env), "_adapter", None):  # one of our own, such as a Simulation
+        return adapter
     if isinstance(env, Game):
         require_unused(env)  # its adapter resets it, to see the shape of an observation
         return seams.GameAdapter
@@ -86,6 +89,8 @@ def make_envs(
         envs = (
             seams.GymEnvs(group, keep_infos) if single else SlottedEnvs(group, keep_infos, patience)
         )
+    if not isinstance(first, VectorEnv) or _is_plain_list(first):  # or else it knows itself
+        envs.has_clock = callable(attribute_of(first, CLOCK))
     envs.must_mix = must_mix(first, envs)
     if not is_compiled(first):  # which refuses a mask that it would not read
         envs.mask_member = unread_mask_member(first, isinstance(envs, SingleAgentEnvs))

@@ -88,10 +88,15 @@ class SlottedEnvs(GroupedEnvs):
         all_terminated, all_truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
         seen: dict[Any, list[tuple[int, Tree, Info, bool]]] = defaultdict(list)
         paid_places, amounts, ends, joined, unplaced, last_infos = [], [], [], [], [], []
+        timed = any(answer.time is not None for answer in answers)
+        payments, end_times = list[tuple[int, float, float]](), list[tuple[int, float]]()
         for env, answer in zip(envs.tolist(), answers, strict=True):
             seating, ended, infos = self._seatings[env], answer.ended, answer.infos
             places, spaces_of, over = seating.places, seating.spaces, answer.over
             seating.now += 1
+            if timed:
+                payments += [(places[x], y, time) for x, y, time in answer.payments if x in places]
+                end_times += [(places[x], time) for x, time in answer.end_times if x in spaces_of]
             for agent, reward in answer.rewards.items():
                 if type(reward) not in (float, int) or not -3e38 < reward < 3e38:
                     try:
@@ -139,7 +144,11 @@ class SlottedEnvs(GroupedEnvs):
             flags[int(not terminated), place % self.size, place // self.size] = True
         observations = [self._checked(spaces, each) for spaces, each in seen.items() if each]
         ending = flags[0], flags[1], all_terminated, all_truncated
-        return Tick(envs, observations, rewards, *ending, joined, unplaced, last_infos)
+        tick = Tick(envs, observations, rewards, *ending, joined, unplaced, last_infos)
+        if timed:
+            tick.times = np.array([answer.time for answer in answers], float)
+            tick.payments, tick.end_times = payments, end_times
+        return tick
 
     def _seat(self, env: int, agent: Agent) -> AgentSpaces:
         seating, self._asked = self._seatings[env], env

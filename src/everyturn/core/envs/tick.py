@@ -25,6 +25,7 @@ Actions: TypeAlias = tuple[AgentSpaces, Array, list[Array]]
 # The seed of the episode that an environment begins next. Where each episode has a seed, asking
 # again gives it again. Otherwise an environment gets one seed, and None from then on.
 SeedOf: TypeAlias = Callable[[int], int | None]
+CLOCK = "clock_time"  # the method by which an environment reports its own clock
 
 
 class ContractError(EnvError):
@@ -98,6 +99,11 @@ class Tick:
     # The rewards of agents with no slot: environment, agent, reward, and whether it has ended.
     unplaced: Sequence[tuple[int, Agent, float, bool]] = ()
     last_infos: Sequence[tuple[int, Info]] = ()  # of places that end with no observation
+    times: Array | None = None  # [len(envs)], on their own clocks; NaN for one that has none
+    # By default all happens at those times. These give each reward's place, amount and own time,
+    # and the places that ended earlier.
+    payments: Sequence[tuple[int, float, float]] | None = None
+    end_times: Sequence[tuple[int, float]] = ()
 
 
 class Envs(ABC):
@@ -111,6 +117,7 @@ class Envs(ABC):
     one_seed = False  # whether they take seeds only when all are reset
     must_mix: bool | None = None  # whether good play must be random; None if the game does not say
     mask_member: str | None = None  # a method or property that offers a mask, and is not read
+    has_clock = False  # whether `times` can be asked
     frames: Frames | None = None  # where machine code can step them
     only_numbers = False  # whether a kept info may be a record of its numbers, and not a dict
 
@@ -138,6 +145,10 @@ class Envs(ABC):
     def states(self, envs: Array) -> list[Any] | Array:
         """Each one's `state()`, or None where it has none; or else all as float32 [N, S]."""
         return [None] * len(envs)
+
+    def times(self, envs: Array) -> Any:
+        """What each one's `clock_time()` gives, unchecked."""
+        raise NotImplementedError
 
     @abstractmethod
     def last_infos(self, envs: Array, whole: bool) -> Sequence[Mapping[Agent, Info]]:

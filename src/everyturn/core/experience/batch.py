@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import optree
 
-from everyturn.core.experience.columns import GLOBAL_STATE, LATER_T, OBSERVED
+from everyturn.core.experience.columns import ELAPSED, GLOBAL_STATE, LATER_T, OBSERVED, TIME
+from everyturn.core.experience.discounts import UNDISCOUNTED, Discount
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.returns import TIME_ADDED, spans
 from everyturn.core.experience.ticks import SharedRows
@@ -36,23 +37,19 @@ def read_batch(
     log: Log,
     rows: Array,
     views: Views,
-    tick_discount: float | None = None,
-    n_step: int | Array = 1,
-    gamma: float | None = None,
+    discount: Discount = UNDISCOUNTED,
+    n_step: int | Array | None = None,
 ) -> Arrays:
     """The closed steps `rows`. Each column of `observed` comes with a `new_` twin.
 
-    With `tick_discount`, what was paid on a step's k-th tick is weighed by `tick_discount ** k`.
-    With `gamma`, a row spans up to `n_step` steps, and has the `discounts` of what follows them.
-    `n_step` is one number, or one for each row.
+    Each reward is weighed by the `discount` since its row began. With `n_step`, one number or one
+    for each row, a row spans up to so many steps, and has the `discounts` of what follows them.
     """
-    by_tick = tick_discount is not None
-    discount = float(tick_discount or 0) if by_tick else float(gamma or 0)
     most = np.empty(len(rows), np.int64)
-    most[:] = n_step
-    added = log.extras.get(TIME_ADDED, NO_TIME)
+    most[:] = 1 if n_step is None else n_step
+    added, times = log.extras.get(TIME_ADDED, NO_TIME), discount.times_in(log)
     integers, floats, flags, durations = spans(
-        log.rows, log.payments, added, rows, most, discount, by_tick
+        log.rows, log.payments, added, times, rows, most, *discount
     )
     batch = observed(log, rows, views)
     for name, column in observed(log, integers[0], views).items():
@@ -67,7 +64,9 @@ def read_batch(
             batch[name] = column.take(rows, axis=0)
     if views.counts_steps:
         batch[LATER_T] = log.t[integers[0]]
-    if gamma is not None:
+    if TIME in log.extras:
+        batch[ELAPSED] = log.extras[TIME][integers[0]] - log.extras[TIME][rows]
+    if n_step is not None:
         batch["discounts"] = floats[1]
     return batch
 

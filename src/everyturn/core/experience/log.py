@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.experience import rules
-from everyturn.core.experience.columns import GLOBAL_STATE, LOGP, OBSERVED
+from everyturn.core.experience.columns import GLOBAL_STATE, LOGP, OBSERVED, TIME
 from everyturn.core.experience.ids import Ids
 from everyturn.core.experience.rules import PAYMENT, ROW
 from everyturn.core.experience.ticks import SharedRows, TickTable
@@ -225,7 +225,7 @@ class Log:
         payments, ticks = self.payments[: self.payments.item(0)[0] + 1], self.ticks
         return {
             "columns": {name: column[:size] for name, column in self._named().items()},
-            "payments": {name: payments[name] for name in PAYMENT.names or ()},
+            "payments": {name: payments[name] for name in _payment_fields(TIME in self.extras)},
             "ids": from_json(to_json(self.ids.listed(), repr)),  # the user's own classes as text
             "ticks": ticks and (ticks.state[1 : ticks.size], ticks.observers[1 : ticks.size]),
         }
@@ -237,7 +237,7 @@ class Log:
         size = len(stored["rows/status"])
         log = Log(obs, actions, max(size, room), Ids(state["ids"]))
         log.size, log.payments = size, np.zeros(len(payments["earlier"]), PAYMENT)
-        for name in PAYMENT.names or ():
+        for name in _payment_fields(f"extras/{TIME}" in stored):
             log.payments[name] = payments[name]
         if state["ticks"]:
             log.ticks = TickTable(state["ticks"][0].shape[1])
@@ -302,11 +302,17 @@ def renewed_ticks(old: TickTable, logs: Sequence[Log]) -> TickTable:
     return ticks
 
 
+def _payment_fields(timed: bool) -> list[str]:
+    return [name for name in PAYMENT.names or () if timed or name != "time"]
+
+
 def _resized(column: Array, rows: int, name: str = "") -> Array:
     """A copy with blank rows added. A row without a mask allows every action."""
     shape = (rows, *column.shape[1:])
     blank = np.empty if column.dtype.hasobject else np.ones if name == MASK else np.zeros
     resized: Array = blank(shape, column.dtype)
+    if name == TIME:
+        resized[:] = np.nan
     resized[: len(column)] = column[:rows]
     return resized
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from everyturn.core.experience.discounts import MOST_HORIZONS
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.rules import CLOSED, TERMINATED, TRUNCATED
 from everyturn.core.spaces.layout import Array
@@ -42,17 +43,20 @@ def spans(
     rows: Array,
     payments: Array,
     time_added: Array,
+    times: Array,
     firsts: Array,
     most: Array,
     gamma: float,
     by_tick: bool,
+    horizon: float,
 ) -> tuple[Array, Array, Array, Array]:
     """Add up runs of up to `most` [N] closed steps, which begin at `firsts` [N].
 
     Returns integers [5, N]: the row that a run leads to, its ticks, and its first step's number,
     episode and agent. Then floats [2, N]: its discounted reward, and the discount of what follows.
     Then flags [2, N]: terminated and truncated. Then its duration [N], which includes the log's
-    column `time_added` unless that is empty. `by_tick` discounts by duration, not per step.
+    column `time_added` unless that is empty. The last arguments are a `Discount`, and `times` is
+    the column that it reads.
     """
     count = len(firsts)
     integers, flags = np.empty((5, count), np.int64), np.empty((2, count), np.bool_)
@@ -66,12 +70,20 @@ def spans(
             if done >= most[i] or (done and step.status != CLOSED):
                 continue
             reward, entry, after = step.rewards, step.payment, rows[step.next]
+            duration = after.tick - step.tick + (time_added[following[i]] if len(time_added) else 0)
+            discount = gamma**duration if by_tick else gamma
             while by_tick and entry:
                 reward += payments[entry].amount * (gamma ** payments[entry].delay - 1)
                 entry = payments[entry].earlier
-            duration = after.tick - step.tick + (time_added[following[i]] if len(time_added) else 0)
-            discount = 0 if after.status == TERMINATED else gamma**duration if by_tick else gamma
-            _extend(sums, i, reward, discount, duration)
+            if horizon:
+                start = times[following[i]]
+                discount = weight(times[step.next] - start, horizon)
+                reward *= discount
+                while entry:
+                    paid = payments[entry]
+                    reward += paid.amount * (weight(paid.time - start, horizon) - discount)
+                    entry = paid.earlier
+            _extend(sums, i, reward, 0.0 if after.status == TERMINATED else discount, duration)
             following[i], going_on = step.next, done + 1 < most[i] or going_on
         if not going_on:
             break
@@ -92,6 +104,12 @@ def added_up(steps: Array, firsts: Array, lasts: Array) -> Array:
         for j in range(firsts[i], lasts[i] + 1):
             _extend(sums, i, steps[0, j], steps[1, j], steps[2, j])
     return sums
+
+
+@inner
+def weight(ahead: float, horizon: float) -> float:
+    """Of what lies so far `ahead` on the clock."""
+    return np.exp(-MOST_HORIZONS if ahead > MOST_HORIZONS * horizon else -ahead / horizon)
 
 
 @inner

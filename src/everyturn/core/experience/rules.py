@@ -42,14 +42,16 @@ ROW = np.dtype(
         ("joint", "i4"),  # its entry in the table of ticks, or 0
     ]
 )
-# A reward that came after the first tick of its step. Entry 0 stands for "no payment", and its
-# `earlier` is the last entry in use.
+# A reward that came after the first tick of its step, or at a known time. The rest of a step's
+# rewards count as paid on its first tick, and by the environment's own clock when it closed.
+# Entry 0 stands for "no payment", and its `earlier` is the last entry in use.
 PAYMENT = np.dtype(
     [
         ("earlier", "i8"),  # the step's payment before this one
         ("delay", "i8"),  # it was paid on the step's k-th tick, from 0
         ("amount", "f8"),
         ("before", "f8"),  # what the step had collected until then
+        ("time", "f8"),  # on the environment's own clock, if it has one
     ]
 )
 # What the collector knows of the agent in a slot, and of the episode in an environment.
@@ -97,13 +99,41 @@ def pay(rows: Array, payments: Array, head: int, reward: float, now: int) -> boo
     if not head or step.status != OPEN:
         return False
     if reward and now - step.tick > 1:
-        payments[0].earlier += 1
-        entry = payments[payments[0].earlier]
-        entry.earlier, entry.delay = step.payment, now - step.tick - 1
-        entry.amount, entry.before = reward, step.rewards
-        step.payment = payments[0].earlier
+        _list_payment(step, payments, reward, now, 0.0)
     step.rewards += reward
     return True
+
+
+@kernel
+def _list_payment(step: Array, payments: Array, reward: float, now: int, time: float) -> None:
+    payments[0].earlier += 1
+    entry = payments[payments[0].earlier]
+    entry.earlier, entry.delay = step["payment"], now - step["tick"] - 1
+    entry.amount, entry.before, entry.time = reward, step["rewards"], time
+    step["payment"] = payments[0].earlier
+
+
+@kernel
+def pay_timed(
+    rows: Array,
+    payments: Array,
+    writer: int,
+    slots: Array,
+    episodes: Array,
+    paid: Array,
+    rewards: Array,
+) -> None:
+    """Credit the rewards of a resolved tick, given as the slot, amount and time [M, 3] of each.
+
+    It clears them in `rewards` [E, A], so that `write_tick` is left with those that found no step.
+    """
+    for i in range(len(paid)):
+        a, env = divmod(int(paid[i, 0]), len(episodes))
+        slot = slots[a * len(episodes) + env]
+        if slot.writer == writer and slot.head and rows[slot.head].status == OPEN:
+            _list_payment(rows[slot.head], payments, paid[i, 1], episodes[env].now, paid[i, 2])
+            rows[slot.head].rewards += paid[i, 1]
+            rewards[env, a] = 0
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from inspect import get_annotations
 from itertools import takewhile
@@ -12,6 +12,7 @@ from pydantic import ConfigDict
 from torch import Tensor, nn
 
 from everyturn.core.experience.columns import LOGP
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.learning.optimizers import Adam
 from everyturn.core.models.acting import Chosen, Decision, sample_policy
 from everyturn.core.models.batches import Batch, Steps, WithTarget
@@ -135,10 +136,13 @@ class Algorithm(Settings):
     """If true, the connector `NormalizeRewards` scales the rewards. The built-in algorithms have
     no need of it.
     """
-    discount_by: Literal["own_step", "env_step"] = "own_step"
+    discount_by: Literal["own_step", "env_step", "time"] = "own_step"
     """With "own_step", `gamma` applies once for each step of the agent. With "env_step", it applies
-    once for each step of the environment.
+    once for each step of the environment. With "time", [the environment's clock](time.md) and
+    `horizon` take its place.
     """
+    horizon: Positive | None = None
+    """With `discount_by="time"`, a reward that lies this far ahead on the clock weighs 1/e."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -234,6 +238,20 @@ class Algorithm(Settings):
     def metrics(self, net: Any, scheduled: Mapping[str, float]) -> dict[str, float]:
         """Return extra metrics to log, besides `lr` and those of `loss` and `prepare`."""
         return {}
+
+    def _discount(self) -> Discount:
+        return Discount.of(self.gamma, self.discount_by, self.horizon)
+
+    def _require_effects(self, given: Collection[str] | None = None) -> None:
+        super()._require_effects(given)
+        given, fields = self.model_fields_set if given is None else given, type(self).model_fields
+        if self._discount().horizon:
+            if "gamma" in given and not fields.keys() <= {*given}:  # a stored run gives them all
+                raise UsageError("gamma has no effect beside horizon, which takes its place.")
+        elif "horizon" in given and self.horizon is not None:
+            declaring = [kind for kind in type(self).__mro__ if "horizon" in get_annotations(kind)]
+            if declaring == [Algorithm]:  # or else it is a subclass's own setting
+                raise UsageError('horizon has no effect without discount_by="time". Set that too.')
 
     def _suited_to(self, budget: int | None) -> dict[str, Any]:
         """Those of `defaults_for` that apply. A schedule is never decayed a second time."""

@@ -132,6 +132,8 @@ class Learner:
         self.sampler._preload(NewSteps([self._with_columns(log)], self.batcher))
 
     def _with_columns(self, log: Log) -> Log:
+        if self.batcher.discount.horizon:
+            self.batcher.discount.require_clock(log, log.closed())
         log = with_infos(log, self._infos) if self._infos else log
         return with_identity(log, self.policy) if self.policy.identity else log
 

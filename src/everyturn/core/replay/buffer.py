@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from everyturn.core.experience.batch import Arrays, read_batch, steps_of, take_rows, unshared
-from everyturn.core.experience.columns import INFOS
+from everyturn.core.experience.columns import ELAPSED, INFOS
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.views import View, Views, history_of, spaces_of_extras
 from everyturn.core.replay.ring import Ring, check_memory, check_room
@@ -17,9 +18,7 @@ from everyturn.core.replay.spans import Span, span_grid
 from everyturn.core.replay.sum_tree import SumTree
 from everyturn.core.spaces.codec import decode_space, encode_space, signature
 from everyturn.core.spaces.layout import Array, Layout
-from everyturn.errors import UsageError, suggest, whole_number
-
-_CLOCKS = ("own_step", "env_step")
+from everyturn.errors import UsageError, whole_number
 
 
 class ReplayBuffer:
@@ -73,9 +72,10 @@ class ReplayBuffer:
         self,
         n: int,
         n_step: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         beta: float = 0.4,
-        discount_by: Literal["own_step", "env_step"] = "own_step",
+        discount_by: Literal["own_step", "env_step", "time"] = "own_step",
+        horizon: float | None = None,
     ) -> Arrays:
         """A batch of `n` steps, drawn with replacement.
 
@@ -83,28 +83,30 @@ class ReplayBuffer:
         step. `rewards` is their discounted sum and `durations` their total. The `new_` columns and
         the end flags are those of the last one, so the target is
         `rewards + discounts * value(new_obs)`. `weights` undo prioritization to the degree `beta`.
+        `gamma` is 0.99 by default, and `discount_by="time"` takes a `horizon` in its place.
         """
         if type(n) is not int or type(n_step) is not int or n < 0 or n_step < 1:
             n, n_step = whole_number("n", n), whole_number("n_step", n_step, 1)
-        gamma, beta = _number("gamma", gamma, 1), _number("beta", beta, 1)
-        if discount_by not in _CLOCKS:
-            raise UsageError(
-                f"Unknown discount_by={discount_by!r}. {suggest(discount_by, _CLOCKS)}"
-            )
-        return unshared(self._sample_spans(n, beta, Span(n_step, gamma, discount_by == "env_step")))
+        if horizon is not None and (gamma is not None or discount_by != "time"):
+            raise UsageError('horizon goes with discount_by="time", in place of gamma.')
+        gamma = 0.99 if gamma is None else _number("gamma", gamma, 1)
+        discount = Discount.of(gamma, discount_by, horizon and _number("horizon", horizon, 1e300))
+        batch = self._sample_spans(n, _number("beta", beta, 1), Span(n_step, discount))
+        if discount.horizon and not (batch[ELAPSED] >= 0).all():  # only some steps have times
+            discount.require_clock(*self._place_of(batch["indexes"]))
+        return unshared(batch)
 
     def _sample_spans(self, n: int, beta: float, span: Span) -> Arrays:
         log, views, rows, drawn = self._draw(n, beta)
-        by_tick = span.gamma if span.by_tick else None
         most = span.most(log, rows) if span.follows else span.n_step
-        return read_batch(log, rows, views, by_tick, most, span.gamma) | drawn
+        return read_batch(log, rows, views, span.discount, most) | drawn
 
     def _sample_steps(self, n: int, beta: float, span: Span) -> Arrays:
         """The steps of `n` spans, one per row, with the `places` that `spans.fold` reads."""
         log, views, rows, drawn = self._draw(n, beta)
         grid = span_grid(log, rows, span.n_step, span.follows)
         rows, places = grid[grid > 0], np.flatnonzero(grid)
-        steps = read_batch(log, rows, views, span.gamma if span.by_tick else None, 1, span.gamma)
+        steps = read_batch(log, rows, views, span.discount, 1)
         return steps | take_rows(drawn, places // (span.n_step + 1)) | {"places": places}
 
     def _draw(self, n: int, beta: float) -> tuple[Log, Views, Array, Arrays]:

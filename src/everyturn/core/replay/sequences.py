@@ -11,6 +11,7 @@ import numpy as np
 from everyturn.core.experience import rules
 from everyturn.core.experience.batch import Arrays, read_batch
 from everyturn.core.experience.columns import LATER_T
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.ticks import SharedRows
 from everyturn.core.replay.buffer import ReplayBuffer
 from everyturn.core.replay.ring import Ring
@@ -80,7 +81,7 @@ class Sequences:
         _, _, rows, drawn = self.buffer._draw(count, beta)
         return self.links().windows(rows, length, self.buffer._rng), drawn
 
-    def read(self, grid: Array, gamma: float, by_tick: bool) -> Arrays:
+    def read(self, grid: Array, discount: Discount) -> Arrays:
         """The steps of a grid, by step and then by sequence. A gap repeats the first one there is.
 
         The row of a final observation has that as its `obs`, and otherwise the step before it.
@@ -91,7 +92,7 @@ class Sequences:
         rows = np.where(grid, grid, np.where(firsts, firsts, self.ring.rows[0])).ravel()
         final = np.flatnonzero(log.status[rows] != rules.CLOSED)
         rows[final] = log.prev[rows[final]]
-        steps = read_batch(log, rows, views, gamma if by_tick else None, 1, gamma)
+        steps = read_batch(log, rows, views, discount, 1)
 
         def move_on(now: Any, later: Any) -> None:
             now, later = (x.index if isinstance(x, SharedRows) else x for x in (now, later))

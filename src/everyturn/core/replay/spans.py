@@ -7,7 +7,8 @@ import numpy as np
 
 from everyturn.core.experience import rules
 from everyturn.core.experience.batch import Arrays, take_rows
-from everyturn.core.experience.columns import LATER_T
+from everyturn.core.experience.columns import ELAPSED, LATER_T
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.returns import added_up
 from everyturn.core.spaces.layout import Array
@@ -44,6 +45,9 @@ def fold(steps: Arrays, n_step: int) -> Arrays:
     spans = take_rows({name: steps[name] for name in steps if name not in late}, firsts)
     spans |= take_rows({name: steps[name] for name in late}, lasts)
     sums = added_up(np.array([steps[name] for name in summed], float), firsts, lasts)
+    if ELAPSED in steps:
+        totals = np.append(0, steps[ELAPSED].cumsum())
+        spans[ELAPSED] = totals[lasts + 1] - totals[firsts]
     dtypes = np.float32, np.float32, steps["durations"].dtype
     return spans | {x: each.astype(y) for x, each, y in zip(summed, sums, dtypes, strict=True)}
 
@@ -52,8 +56,7 @@ class Span(NamedTuple):
     """How many steps a replayed row adds up, and how it discounts them."""
 
     n_step: int
-    gamma: float
-    by_tick: bool
+    discount: Discount
     follows: Follows | None = None
 
     def most(self, log: Log, rows: Array) -> Array:

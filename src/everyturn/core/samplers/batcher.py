@@ -18,6 +18,7 @@ from everyturn.core.experience.batch import (
 )
 from everyturn.core.experience.columns import (
     ACTOR_STATE,
+    ELAPSED,
     GLOBAL_STATE,
     GROUP,
     IDENTITY,
@@ -70,6 +71,7 @@ class Batcher:
         self.members, self.env_steps = members, 0
         self.policy, self.peers, self.updaters, self.env = policy, peers, updaters, env
         self.algorithm: Algorithm = policy.algorithm
+        self.discount = self.algorithm._discount()
         self.name, self.device = type(self.algorithm).__name__, policy.inference.device
         self.rng, self.prepares = np.random.default_rng(seed), self.algorithm._prepares()
         columns = [x for x in asked.columns if policy.actions.continuous or x not in NOISES]
@@ -102,11 +104,10 @@ class Batcher:
 
     def read(self, logs: Sequence[Log], sources: bool = False) -> Arrays | None:
         """The steps of `logs`, each agent's in a row. `sources` adds each one's log and row."""
-        discount = self.algorithm.gamma if self.algorithm.discount_by == "env_step" else None
         batches = []
         for number, log in enumerate(logs):
             if len(rows := log.in_order(log.closed())):
-                batches.append(read_batch(log, rows, self.policy.batch_views, discount))
+                batches.append(read_batch(log, rows, self.policy.batch_views, self.discount))
                 if sources:
                     batches[-1]["sources"] = np.stack([np.full_like(rows, number), rows], axis=1)
         return _joined(concat_batches(batches)) if batches[1:] else batches[0] if batches else None
@@ -150,7 +151,7 @@ class Batcher:
             return steps
         if pipelines.on_batches:
             if "discounts" not in steps:
-                steps["discounts"] = self.discounts(steps)
+                steps["discounts"] = self.discount.after(steps)
             steps[_DISCOUNTS_GIVEN] = steps["discounts"].copy()
         needed = [name for name in self._apart_from_views(steps) if not name.endswith("obs")]
         steps = pipelines.for_learner(steps, update)
@@ -158,9 +159,10 @@ class Batcher:
             if name not in steps and name.removeprefix("new_") not in self.policy.views:
                 raise UsageError(f"A learner connector removed the column {name!r}. Keep it.")
         if pipelines.on_batches:
-            require_durations(np.asarray(steps["durations"]), "After the connectors, 'durations'")
+            for name in ("durations", *[ELAPSED] * bool(self.discount.horizon)):
+                require_durations(np.asarray(steps[name]), f"After the connectors, {name!r}")
             given, left = steps.pop(_DISCOUNTS_GIVEN), steps["discounts"]
-            steps["discounts"] = np.where(left == given, self.discounts(steps), left)
+            steps["discounts"] = np.where(left == given, self.discount.after(steps), left)
         return steps if len(steps["t"]) else None
 
     def require_agreement(self, columns: Iterable[Array]) -> None:
@@ -171,11 +173,6 @@ class Batcher:
                 "learner. With learners=, draw from the global generator of NumPy or torch, or "
                 "keep your own generator in the connector's get_state."
             )
-
-    def discounts(self, steps: Arrays) -> Array:
-        """[N]: the factor for what follows each single step, from its end flag and its duration."""
-        powers = steps["durations"] if self.algorithm.discount_by == "env_step" else 1
-        return np.logical_not(steps["terminateds"]) * self.algorithm.gamma**powers
 
     def arrays(self, steps: Arrays, names: Iterable[str]) -> Arrays:
         """The model's `inputs`, the actions as `discrete` and `continuous`, and `names`."""
@@ -198,7 +195,7 @@ class Batcher:
         if name == "continues":
             return continues(steps)
         if name == "discounts":
-            return self.discounts(steps)
+            return self.discount.after(steps)
         if name == ACTOR_STATE and self.policy.initial_state:
             return self.policy.initial_state.in_batch(steps)
         if name.removeprefix("new_") in self.policy.identity:

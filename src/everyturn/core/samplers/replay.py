@@ -97,9 +97,8 @@ class Replay(Sampler):
         self._stored = StoredSteps(batcher, self.buffer_size * batcher.members, alpha, self.burn_in)
         self.buffer, self._length = self._stored.buffer, self.sequence_length or 1
         self._count = max(1, self.batch_size // self._length)  # of sequences in a batch
-        algorithm, cuts = batcher.algorithm, self.cut_traces and self.n_step > 1
-        by_tick, follows = algorithm.discount_by == "env_step", self._is_greedy if cuts else None
-        self._span = Span(self.n_step, float(algorithm.gamma), by_tick, follows)
+        follows = self._is_greedy if self.cut_traces and self.n_step > 1 else None
+        self._span = Span(self.n_step, batcher.discount, follows)
         self._compiled: Any = None
         self._compiles = True  # until that has been tried
         self._due = 0  # updates in this round
@@ -155,7 +154,7 @@ class Replay(Sampler):
         if len(buffer):
             row_bytes = self._stored.sequences.ring.row_bytes
             size = min(4 * len(buffer), 1024, max(32, _BYTES_TO_FIT // row_bytes))
-            one = Span(1, self._span.gamma, self._span.by_tick, None)
+            one = Span(1, self._span.discount)
             sample = self._drawn(buffer._sample_spans(size, 0.0, one))
         self._batcher.fit_statistics(sample)
 

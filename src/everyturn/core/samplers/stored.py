@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from everyturn.core.experience.batch import Arrays, take_rows
-from everyturn.core.experience.columns import STATE_IN, STATE_OUT
+from everyturn.core.experience.columns import ELAPSED, STATE_IN, STATE_OUT
 from everyturn.core.experience.log import Log
 from everyturn.core.models.acting import TAKEN
 from everyturn.core.models.batches import Batch, as_tensors
@@ -86,6 +86,7 @@ class StoredSteps:
         ):
             return logs
         sources, paid = steps["sources"], steps["rewards"].copy()
+        elapsed = np.array(steps.get(ELAPSED, 0.0))
         batch, changed = batcher.prepare(steps)
         if not (self._on_policy and batcher.policy.pipelines.on_batches):  # which would run again
             changed.pop("rewards", None)
@@ -99,6 +100,8 @@ class StoredSteps:
         self.prepared = list(dict.fromkeys([*self.prepared, *changed]))
         columns = {name: single_precision(x).numpy(force=True) for name, x in changed.items()}
         gains, copies = batch["rewards"].numpy(force=True) - paid, []
+        if batcher.discount.horizon:  # the log counts them as paid when their steps close
+            gains = gains / batcher.discount.weights(elapsed)
         for number, log in enumerate(logs):
             mine = sources[:, 0] == number
             copies.append(log := log.delivering(rows := sources[mine, 1]))
@@ -117,12 +120,11 @@ class StoredSteps:
 
         `columns` [T * S] replace those of the steps before the connectors see them.
         """
-        batcher, algorithm, earlier = self._batcher, self._batcher.algorithm, grid[:0]
+        batcher, earlier = self._batcher, grid[:0]
         if self._burn_in:
             earlier = self.sequences.links().before(grid[0], self._burn_in)
             earlier = earlier[earlier.any(axis=1)]
-        by_tick = algorithm.discount_by == "env_step"
-        read = self.sequences.read(np.concatenate([earlier, grid]), algorithm.gamma, by_tick)
+        read = self.sequences.read(np.concatenate([earlier, grid]), batcher.discount)
         for name, column in columns.items():
             read[name][earlier.size :] = column
         order = read["t"].copy()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from everyturn.core.experience.columns import TIME
 from everyturn.errors import UsageError
 
 Place: TypeAlias = tuple[Any, ...]  # the keys that lead to a value of a nested state
@@ -35,17 +36,18 @@ def require_sound(name: str, sections: Mapping[str, Any], by_design: Collection[
     """Check all that a checkpoint holds of one policy.
 
     `by_design` is where the policy was not finite before it trained, as in an attention mask. A
-    replay buffer may hold infinite observations.
+    replay buffer may hold infinite observations, and NaN for an unknown time.
     """
     policy = sections["policies"]["policies"][name]["state"]
     copies = {place[-1] for place in by_design}  # which a target network has too
     learner = dict(sections["training"]["learners"][name])
     sampler = learner.pop("sampler")
+    in_buffer = non_finite(sections.get("replay", {}).get(name), nan_only=True)
     found = {
         "state": (each for each in non_finite(policy) if each not in by_design),
         "learner": (each for each in non_finite(learner) if each[-1] not in copies),
         "sampler": non_finite(sampler, nan_only=True),
-        "replay buffer": non_finite(sections.get("replay", {}).get(name), nan_only=True),
+        "replay buffer": (each for each in in_buffer if each[-1] != f"extras/{TIME}"),
     }
     for part, places in found.items():
         for place in places:

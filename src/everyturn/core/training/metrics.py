@@ -55,6 +55,7 @@ class Metrics:
         weakref.finalize(self, self._lines.close)
         self._steps: Counter[str] = Counter()
         self._returns, self._lengths, self._numbers = _Window(), _Window(), _Window()
+        self._timed = _Window()  # the return and the time of episodes that have a clock
         self._returns_of: dict[str, _Window] = defaultdict(_Window)
         self._changed_at: int | None = None  # the step at which the task last changed
         self._mixed_until = -1  # episodes counted until this step may have begun before that
@@ -103,6 +104,8 @@ class Metrics:
             self._returns_of[name].append((now, fmean(values)))
         if learning:
             self._returns.append((now, fmean([result.returns[agent] for agent in learning])))
+            if result.elapsed is not None:
+                self._timed.append((now, [self._returns[-1][1], result.elapsed]))
         if len(learning) > 1 and not self.has_rivals:
             self.has_rivals = not _one_team(learning, result.returns, builder)
         self._lengths.append((now, result.ticks))
@@ -116,6 +119,7 @@ class Metrics:
             "episodes": self.episodes,
             "return": self._returns.mean(),
             "episode_length": self._lengths.mean(),
+            **per_time(self._timed.values()),
             "info": means_of(self._numbers.values()),
             "seconds": self.seconds,
             "steps_per_second": self.env_steps / self.seconds if self.seconds else 0.0,
@@ -175,6 +179,7 @@ class Metrics:
             "lengths": list(map(list, self._lengths)),
             "numbers": [[step, list(map(list, each.items()))] for step, each in self._numbers],
             "returns_of": {name: list(map(list, each)) for name, each in self._returns_of.items()},
+            **({"timed": list(map(list, self._timed))} if self._timed else {}),
             "has_rivals": self.has_rivals,
             "changed_at": self._changed_at,
             "mixed_until": self._mixed_until,
@@ -186,8 +191,16 @@ class Metrics:
         self._returns, self._lengths = _Window(state["returns"]), _Window(state["lengths"])
         self._numbers = _Window((step, dict(pairs)) for step, pairs in state["numbers"])
         self._returns_of |= {name: _Window(each) for name, each in state["returns_of"].items()}
-        self.has_rivals = state["has_rivals"]
+        self.has_rivals, self._timed = state["has_rivals"], _Window(state.get("timed", ()))
         self._changed_at, self._mixed_until = state["changed_at"], state["mixed_until"]
+
+
+def per_time(episodes: Sequence[Sequence[float]]) -> dict[str, float]:
+    """The metrics of episodes with a clock, from the return and the time of each."""
+    if not any(time for _, time in episodes):
+        return {}
+    paid, time = map(fmean, zip(*episodes, strict=True))
+    return {"episode_time": time, "return_per_time": paid / time}
 
 
 def _one_team(agents: list[Agent], returns: Mapping[Agent, float], builder: PolicyBuilder) -> bool:

@@ -13,6 +13,7 @@ from gymnasium import Space
 from everyturn.core.envs.array_env import ArrayEnv, ArrayTick
 from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.tick import (
+    CLOCK,
     Actions,
     Agent,
     ContractError,
@@ -293,6 +294,12 @@ class ArrayEnvs(Envs):
         if array.shape[:1] != (self.size,):
             raise _misshapen("state()", array, f"({self.size}, ...)")
         return array[envs].reshape(len(envs), -1).astype(np.float32)
+
+    def times(self, envs: Array) -> Array:
+        array = _numpy(getattr(self.env, CLOCK)(), f"{CLOCK}()")
+        if array.shape != (self.size,):
+            raise _misshapen(f"{CLOCK}()", array, (self.size,))
+        return array[envs]
 
     def render(self) -> Any:
         return self.env.render()

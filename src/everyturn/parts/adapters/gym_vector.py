@@ -12,7 +12,7 @@ from everyturn.core.envs.adapter import RESET, STEP, copy_info, unpack, with_mas
 from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.sharing import layers
 from everyturn.core.envs.single_agent import SingleAgentEnvs
-from everyturn.core.envs.tick import Actions, Info, SeedOf, Tick
+from everyturn.core.envs.tick import CLOCK, Actions, Info, SeedOf, Tick
 from everyturn.core.experience.columns import SINGLE_AGENT
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, Tree, objects, snapshot
@@ -55,7 +55,10 @@ class VectorEnvs(SingleAgentEnvs):
             inner = env.unwrapped.envs  # Gymnasium resets them without copying the ending first
             inner[:] = map(_Copying, inner)
         self._flags: Any = ()  # the end flags of the latest step
-        self._action_masks = _masks_method(env)
+        self._action_masks = _method(env, MASKS)
+        # In same-step mode, an episode's last time is gone before it can be read.
+        self._clock: Any = self._mode is not AutoresetMode.SAME_STEP and _method(env, CLOCK)
+        self.has_clock = bool(self._clock)
         self._actions = self._spaces.actions.zeros(self.size)
 
     def reset(self, seed_of: SeedOf) -> Tick:
@@ -97,6 +100,11 @@ class VectorEnvs(SingleAgentEnvs):
             infos = infos.get("final_info", {}) if final else infos
             rows = [_row(infos, env, self.size) for env in envs.tolist()]
         return [{SINGLE_AGENT: row} for row in rows]
+
+    def times(self, envs: Array) -> list[Any]:
+        if not _has_rows(times := self._clock(), self.size):
+            raise EnvError(f"The vector environment's {CLOCK}() needs {self.size} numbers.")
+        return [times[env] for env in envs.tolist()]
 
     def call(self, method: MethodCall) -> list[Any]:
         return method.answers(self.env)
@@ -197,13 +205,13 @@ def _has_rows(values: Any, size: int) -> bool:
     return isinstance(shape := getattr(values, "shape", ()), tuple) and shape[:1] == (size,)
 
 
-def _masks_method(env: Any) -> Callable[[], Any] | None:
-    """What gives a mask for each environment: its own `action_masks`, or those of its parts."""
+def _method(env: Any, name: str) -> Callable[[], Any] | None:
+    """What answers for each environment: its own method of that name, or those of its parts."""
     for layer in (each for each in layers(env) if isinstance(each, VectorEnv)):
-        if callable(method := getattr(layer, "action_masks", None)):
+        if callable(method := getattr(layer, name, None)):
             return method
     inner = env.unwrapped
-    has = inner.call("has_wrapper_attr", "action_masks") if hasattr(inner, "env_fns") else ()
+    has = inner.call("has_wrapper_attr", name) if hasattr(inner, "env_fns") else ()
     if any(has) and not all(has):
-        raise UsageError("Only some parts of the vector environment have action_masks().")
-    return functools.partial(inner.call, "action_masks") if any(has) else None
+        raise UsageError(f"Only some parts of the vector environment have {name}().")
+    return functools.partial(inner.call, name) if any(has) else None

@@ -13,9 +13,8 @@ def say(text: object = "") -> None:
 
 def report_text(report: Mapping[str, Any]) -> str:
     rows = [["episodes", report["episodes"], ""]]
-    keys = [
-        x for x in ("return", "win_rate", "draw_rate", "loss_rate", "exploitability") if x in report
-    ]
+    keys = ["return", "return_per_time", "win_rate", "draw_rate", "loss_rate", "exploitability"]
+    keys = [x for x in keys if x in report]
     figures = [(x.replace("_", " "), report[x], report.get(f"{x}_interval")) for x in keys]
     figures += [(f"info/{x}", y, report["info_intervals"][x]) for x, y in report["info"].items()][
         :20

@@ -89,6 +89,7 @@ class Tuning:
             raise UsageError(f"--try cannot vary {key}, which is no setting of how a run learns.")
         kind = class_of(imported("algorithm", config.get("algo", "ppo")))
         space = next(SPACES[x.__name__] for x in kind.__mro__ if x.__name__ in SPACES)
+        held = [*held, *["gamma"] * (config.get("discount_by") == "time")]
         self._space = {key: each for key, each in space.items() if key not in held} | dict(tried)
         for key, values in tried.items():
             if not (isinstance(values, list) and values):

@@ -100,9 +100,9 @@ class CompiledSamples:
             most = self._cuts.most(log, rows, span.n_step)
         else:
             most = span.most(log, rows) if span.follows else self._uncut[: len(rows)]
-        added = log.extras.get(TIME_ADDED, NO_TIME)
-        plan, gamma, by_tick = self._plan.table, span.gamma, span.by_tick
-        _read(plan, self._sums, log.rows, log.payments, added, rows, most, gamma, by_tick)
+        added, times = log.extras.get(TIME_ADDED, NO_TIME), span.discount.times_in(log)
+        stored = log.rows, log.payments, added, times
+        _read(self._plan.table, self._sums, *stored, rows, most, *span.discount)
         for each in self._noise[: len(self._noises) * len(rows) // self._size]:
             self._batcher.rng.standard_normal(dtype=np.float32, out=each)
 
@@ -159,12 +159,16 @@ def _read(
     rows: Array,
     payments: Array,
     time_added: Array,
+    times: Array,
     firsts: Array,
     most: Array,
     gamma: float,
     by_tick: bool,
+    horizon: float,
 ) -> None:
-    integers, floats, _, _ = spans(rows, payments, time_added, firsts, most, gamma, by_tick)
+    integers, floats, _, _ = spans(
+        rows, payments, time_added, times, firsts, most, gamma, by_tick, horizon
+    )
     for i in range(len(firsts)):
         sums[0, i], sums[1, i] = floats[0, i], floats[1, i]
     moves.apply(plan, rows, firsts, integers[0])

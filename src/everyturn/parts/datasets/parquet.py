@@ -103,7 +103,8 @@ class DatasetWriter:
             for part in cleanup.enter_context(self._folder).parts:
                 self._follow(part)
             outputs = self._last[1]["outputs"] if self._last else {}
-            self._episodes = TableWriter(self.first_episode, self.earlier_spaces, outputs)
+            timed = bool(self._last and self._last[1].get("clock"))
+            self._episodes = TableWriter(self.first_episode, self.earlier_spaces, outputs, timed)
             cleanup.pop_all()
         return self
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from everyturn.core.experience import rules
-from everyturn.core.experience.columns import INFOS
+from everyturn.core.experience.columns import INFOS, TIME
 from everyturn.core.experience.log import Log
 from everyturn.core.experience.views import box_of
 from everyturn.core.spaces.agent import AgentSpaces
@@ -16,7 +16,7 @@ from everyturn.core.spaces.layout import Array, Layout, objects
 from everyturn.core.storage.codec import from_json
 from everyturn.errors import UsageError
 from everyturn.parts.datasets.columns import from_arrow
-from everyturn.parts.datasets.schema import NUMBERS, AgentNotes, StoredFile, suffixed
+from everyturn.parts.datasets.schema import NUMBERS, TIMES, AgentNotes, StoredFile, suffixed
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord, Member, for_learning
 from everyturn.parts.episodes.row_dicts import write_rows
 from everyturn.parts.episodes.spans import NO_IDS, Declared, Span, stack_outputs
@@ -42,6 +42,7 @@ class TableReader:
         self._numbers = numbers = {name: self._number(name) for name in NUMBERS}
         self._sorted = np.lexsort([numbers["t"], numbers["agent"], numbers["episode"]])
         self._cells = {name: self._texts(name) for name in (INFOS, "step_notes")}
+        self._times = [*map(self._floats, TIMES)] if metadata.get("clock") else []
         self.chunks: list[ChunkRecord] = []
         # Agents without steps get logs of their own, which training leaves out.
         groups: dict[tuple[int, bool], list[_Agent]] = defaultdict(list)
@@ -62,6 +63,11 @@ class TableReader:
         layout = Layout(box_of((), np.dtype(NUMBERS[name])))
         parts = (from_arrow(layout, piece, name)[0] for piece in self._pieces(name))
         return np.concatenate([*layout.zeros(0), *parts])
+
+    def _floats(self, name: str) -> Array:
+        """A column of numbers, with NaN in its empty cells."""
+        parts = (x.cast("float64").to_numpy(zero_copy_only=False) for x in self._pieces(name))
+        return np.concatenate([np.zeros(0), *parts])
 
     def _texts(self, name: str) -> Array:
         """A column of text, with None in its empty cells."""
@@ -140,6 +146,9 @@ class TableReader:
         self._fill(suffixed("actions", group), log.action_layout, log.actions, table, steps)
         heads = steps[lasts] + 1
         self._fill(suffixed("new_obs", group), log.obs_layout, log.obs, table[lasts], heads)
+        if self._times:
+            log.write_extra(TIME, steps, self._times[0][table])
+            log.write_extra(TIME, heads, self._times[1][table[lasts]])
         infos, notes = self._cells[INFOS][table], self._cells["step_notes"][table]
         if len(filled := infos.nonzero()[0]):
             log.write_extra(INFOS, steps[filled], objects([*map(from_json, infos[filled])]))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from everyturn.core.experience.columns import TIME
 from everyturn.core.experience.views import box_of
 from everyturn.core.spaces.codec import decode_space
 from everyturn.core.spaces.layout import Array, Layout, Space, objects
@@ -16,6 +17,7 @@ NUMBERS: dict[str, Any] = {
     "rewards": np.float64,
     **dict.fromkeys(("terminateds", "truncateds"), np.bool_),
 }
+TIMES = (TIME, f"new_{TIME}")  # only where the metadata has "clock"
 IDS, JSON = ("eps_id", "agent_id"), ("infos", "step_notes", "episode_notes")
 
 

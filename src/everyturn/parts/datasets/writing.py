@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from everyturn.core.experience import rules
-from everyturn.core.experience.columns import INFOS
+from everyturn.core.experience.columns import INFOS, TIME
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.codec import decode_space, encode_space
 from everyturn.core.spaces.layout import Array, Layout
@@ -19,7 +19,7 @@ from everyturn.core.storage.codec import decode, encode, to_json
 from everyturn.errors import UsageError
 from everyturn.parts.datasets import schema
 from everyturn.parts.datasets.columns import claim_name, pa
-from everyturn.parts.datasets.schema import IDS, JSON, NESTED, AgentNotes, suffixed
+from everyturn.parts.datasets.schema import IDS, JSON, NESTED, TIMES, AgentNotes, suffixed
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord
 from everyturn.parts.episodes.row_dicts import notes_of, to_rows
 from everyturn.parts.episodes.spans import TIMING, Span, is_blank
@@ -37,18 +37,20 @@ class _Agent(NamedTuple):
 class TableWriter:
     """Gathers episodes until `flush`. Each table has the columns of all earlier ones.
 
-    To go on with a dataset, it gets the `number` of its episodes, its `pairs` of spaces, and the
-    encoded spaces of its `outputs`.
+    To go on with a dataset, it gets the `number` of its episodes, its `pairs` of spaces, the
+    encoded spaces of its `outputs`, and whether it is `timed`.
     """
 
-    def __init__(self, number: int, pairs: list[list[Any]], outputs: dict[str, Any]) -> None:
+    def __init__(
+        self, number: int, pairs: list[list[Any]], outputs: dict[str, Any], timed: bool = False
+    ) -> None:
         self._spaces = {AgentSpaces.shared(*pair).key: pair for pair in pairs}
         self._earlier = [AgentSpaces.shared(*pair) for pair in pairs]
         # For each output, a blank row of the kind of the earlier values.
         self._outputs = {key: Layout(decode_space(x)).zeros(1) for key, x in outputs.items()}
         self._agent_names: dict[Any, str] = {}
         self._taken_names: set[str] = set()
-        self._number = number
+        self._number, self._timed = number, timed
         self._clear()
 
     def _clear(self) -> None:
@@ -113,6 +115,9 @@ class TableWriter:
         nested = [x[:-1] for x in seen], actions, [x[1:] for x in seen]
         columns = {suffixed(name, group): x for name, x in zip(NESTED, nested, strict=True)}
         columns |= {key: [column[steps].copy()] for key, column in span.outputs().items()}
+        if TIME in log.extras:
+            self._timed, times = True, log.extras[TIME][rows].copy()
+            columns |= zip(TIMES, ([times[:-1]], [times[1:]]), strict=True)
         places = np.arange(self.rows, self.rows + span.steps)
         for name, leaves in columns.items():
             self._nested[name].append((places, leaves))
@@ -135,6 +140,11 @@ class TableWriter:
                 name = suffixed(name, group)
                 columns[name] = schema.spread(space, self._nested[name], self.rows)
         columns |= self._numbers(owners)
+        for name in TIMES if self._timed else ():
+            column = np.full(self.rows, np.nan)
+            for places, (times,) in self._nested[name]:
+                column[places] = times
+            columns[name] = pa.array(column, from_pandas=True)  # NaN becomes an empty cell
         for key, earlier in self._outputs.items():
             parts = [*earlier, *(values for _, (values,) in self._nested[key])]
             kind = schema.output_space(parts) if parts else None
@@ -148,7 +158,7 @@ class TableWriter:
         spaces = [list(map(encode_space, pair)) for pair in self._spaces.values()]
         metadata = {"spaces": spaces, "outputs": outputs, "stepless": self._stepless}
         self._clear()
-        return pa.table(columns), metadata
+        return pa.table(columns), {**metadata, "clock": True} if self._timed else metadata
 
     def _numbers(self, owners: Array) -> dict[str, Array]:
         """The columns `schema.NUMBERS`. `owners` [rows] says whose step each row is."""

@@ -192,7 +192,7 @@ class AgentLog(Span):
         if self.status in (rules.OPEN, rules.CLOSED) and self.when("acted", head) <= tick:
             rules.act(log.status, head)
             while payment[head] and log.tick[head] + log.payments["delay"][payment[head]] >= tick:
-                payment[head], _, _, log.rewards[head] = log.payments.item(payment[head])
+                payment[head], _, _, log.rewards[head], _ = log.payments.item(payment[head])
         elif not (self.done and self.when("ended", head) <= tick):
             log.status[head], log.rewards[head], payment[head] = rules.SEEN, 0.0, 0
             earlier = list((timing := self.timing(head)).get("earlier", ()))

@@ -6,7 +6,7 @@ any value, so an **unpacked** log has a column of the user's own objects for eac
 
 import numpy as np
 
-from everyturn.core.experience.columns import INFOS
+from everyturn.core.experience.columns import INFOS, TIME
 from everyturn.core.experience.log import Log
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import BadValueError, Layout, objects
@@ -45,7 +45,7 @@ def pack(source: Span, declared: Declared) -> tuple[Log, AgentSpaces]:
     if not all(map(is_blank, infos := source.items(INFOS, seen))):
         log.write_extra(INFOS, seen, objects(infos))
     for key in (source.keys or ()) if source.acted else ():
-        if key in (INFOS, TIMING):
+        if key in (INFOS, TIMING, TIME):
             raise UsageError(f"The extra model output {key!r} has the name of a column.")
         items = source.items(f"{OUTPUT}{key}", steps)
         column = stack(items)
@@ -68,6 +68,6 @@ def unpack(source: Span) -> Log:
 def _with_rows_of(source: Log, log: Log) -> Log:
     log.size = size = source.size
     log.rows[:size], log.payments = source.rows[:size], source.payments.copy()
-    if TIMING in source.extras:
-        log.write_extra(TIMING, slice(size), source.extras[TIMING][:size])
+    for name in filter(source.extras.__contains__, (TIMING, TIME)):
+        log.write_extra(name, slice(size), source.extras[name][:size])
     return log

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.core.experience.columns import INFOS
+from everyturn.core.experience.columns import INFOS, TIME
 from everyturn.core.experience.log import Log
 from everyturn.core.spaces.layout import Array, objects
 from everyturn.parts.episodes.spans import OUTPUT, TIMING, Span, is_blank
@@ -31,11 +31,11 @@ def to_rows(own: Span, rows: Iterable[int] | None = None) -> list[dict[str, Any]
 
 
 def notes_of(own: Span, row: int) -> dict[str, Any]:
-    """The row's timing, and its `payments` as (delay, amount, before) if it has any."""
+    """The row's timing, and its `payments` as (delay, amount, before) and any time."""
     entry, payments = own.log.rows["payment"][row], list[Any]()
     while entry:
         entry, *payment = own.log.payments.item(entry)
-        payments.insert(0, payment)
+        payments.insert(0, payment if TIME in own.log.extras else payment[:3])
     return own.timing(row) | ({"payments": payments} if payments else {})
 
 
@@ -69,9 +69,9 @@ def _write_payments(log: Log, by_row: Mapping[int, Sequence[Sequence[float]]]) -
     log.reserve(0, sum(map(len, by_row.values())))
     latest, entry = log.rows["payment"], log.payments["earlier"].item(0)
     for row, payments in by_row.items():
-        for delay, amount, before in payments:
+        for payment in payments:
             entry += 1
-            log.payments[entry], latest[row] = (latest[row], delay, amount, before), entry
+            log.payments[entry], latest[row] = (latest[row], *payment, 0.0)[:5], entry
     log.payments["earlier"][0] = entry
 
 

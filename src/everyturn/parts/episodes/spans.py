@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from everyturn.core.experience import rules
-from everyturn.core.experience.columns import INFOS
+from everyturn.core.experience.columns import INFOS, TIME
 from everyturn.core.experience.ids import Ids
 from everyturn.core.experience.log import Log
 from everyturn.core.spaces.agent import AgentSpaces
@@ -120,7 +120,7 @@ class Span:
 
     def copy(self) -> "Span":
         """The same rows, in a log that has no other agent's rows or outputs."""
-        log, kept = copy_of(self.log, self.rows), (INFOS, TIMING, *(self.keys or ()))
+        log, kept = copy_of(self.log, self.rows), (INFOS, TIMING, TIME, *(self.keys or ()))
         log.extras = {name: column for name, column in log.extras.items() if name in kept}
         rows, lookback = range(1, log.size), self.first - self.start
         other = Span(log, rows, self.keys, self.spaces, self.declared, lookback, self.t_started)

@@ -27,7 +27,14 @@ from everyturn.parts.evaluation.intervals import (
     t_interval,
 )
 from everyturn.parts.evaluation.matches import Match
-from everyturn.parts.evaluation.reports import ONE_SEED, RATES, judged, possible_returns, sameness
+from everyturn.parts.evaluation.reports import (
+    ONE_SEED,
+    RATES,
+    judged,
+    possible_returns,
+    rates_of,
+    sameness,
+)
 from everyturn.parts.evaluation.seating import Seating
 
 SELF_PLAY = (
@@ -171,6 +178,8 @@ def _values(reports: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
     if "episode_scores" in reports[0]:
         scores = np.array([each["episode_scores"] for each in reports])
         found |= {name: (scores == score) * 1.0 for name, score in RATES.items()}
+    if all("return_per_time" in each for each in reports):
+        found["return_per_time"] = np.array([*map(rates_of, reports)])
     for key in reports[0].get("constraints", ()):
         found[f"constraints/{key}"] = np.array([x["episode_constraints"][key] for x in reports])
     missing = [None] * reports[0]["episodes"]

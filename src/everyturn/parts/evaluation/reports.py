@@ -14,6 +14,7 @@ from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import Team
 from everyturn.core.policies.players import TRAINED, SetPlayer, Style
 from everyturn.core.training.generators import generators_restored
+from everyturn.core.training.metrics import per_time
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.parts.evaluation.bounds import Totals, bounds_of, verdicts
 from everyturn.parts.evaluation.entrants import Single, entrant_of
@@ -158,12 +159,25 @@ def _report(match: Match, scores: list[float]) -> dict[str, Any]:
         "info_intervals": {key: mean_interval(x, possible_for(x)) for key, x in given.items()},
         "episode_info": by_episode,
     }
+    times: list[Any] = [outcome.elapsed for outcome in outcomes]
+    if None not in times and any(times):
+        report |= per_time([*zip(means, times, strict=True)]) | {"episode_times": times}
+        report["return_per_time_interval"] = mean_interval(rates_of(report))
     if scores:
         report |= _rates(scores) | {"episode_scores": scores}
     if seats := seating.seats:
         by_seat = {seat: scores[i :: len(seats)] for i, seat in enumerate(seats)}
         report["seats"] = {k: {"episodes": len(x), **_rates(x)} for k, x in by_seat.items() if x}
     return report | {"teams": dict(seats)} if seats and seating.teams.given else report
+
+
+def rates_of(report: Mapping[str, Any]) -> list[float]:
+    """For each episode, a number whose mean is `return_per_time`, and whose spread is its error.
+
+    That is the delta method. A mean of each episode's own ratio would favour the short ones.
+    """
+    rate, pairs = report["return_per_time"], (report["episode_returns"], report["episode_times"])
+    return [rate + (x - rate * y) / report["episode_time"] for x, y in zip(*pairs, strict=True)]
 
 
 def _rates(scores: Sequence[float]) -> dict[str, Any]:

@@ -88,8 +88,13 @@ class Hindsight:
         pairs = zip(reached, goals, strict=True)
         return np.array([bool(self._terminated(*pair, {})) for pair in pairs], bool)
 
-    def relabel(self, log: Log, rows: Array, steps: Arrays, share: float, rng: Any) -> Arrays:
-        """Give that `share` of `steps`, which lie at `rows` [N], a goal that was reached later."""
+    def relabel(
+        self, log: Log, rows: Array, steps: Arrays, share: float, rng: Any, weights: Any = 1.0
+    ) -> Arrays:
+        """Give that `share` of `steps`, which lie at `rows` [N], a goal that was reached later.
+
+        A new reward counts with its step's entry of `weights`.
+        """
         chosen = np.flatnonzero(rng.random(len(rows)) < share)
         if not (count := len(chosen)):
             return steps
@@ -97,7 +102,9 @@ class Hindsight:
         goals, reached = log.obs[self._achieved][later], steps["new_obs"][ACHIEVED][chosen]
         wanted = steps["new_obs"][DESIRED][chosen]
         steps["obs"][DESIRED][chosen] = steps["new_obs"][DESIRED][chosen] = goals
-        steps["rewards"][chosen] = self._rewards(reached, goals)
+        steps["rewards"][chosen] = (
+            self._rewards(reached, goals) * np.broadcast_to(weights, len(rows))[chosen]
+        )
         if self._terminated:
             otherwise = steps["terminateds"][chosen]  # than by reaching the true goal
             otherwise[otherwise] = ~self._ends(reached[otherwise], wanted[otherwise])

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.envs.methods import attribute_of
-from everyturn.core.experience.batch import Arrays
+from everyturn.core.experience.batch import Arrays, read_batch
+from everyturn.core.experience.columns import ELAPSED
 from everyturn.core.experience.log import Log
 from everyturn.core.samplers.replay import Replay
 from everyturn.errors import UsageError
@@ -32,13 +33,19 @@ class HindsightReplay(Replay):
 
     def _check_new(self, logs: Sequence[Log]) -> None:
         super()._check_new(logs)
-        if new := self._batcher.read(logs):
+        if self._batcher.discount.horizon:  # compute_reward knows nothing of that
+            for log in logs:
+                if len(rows := log.closed()):
+                    self._goals.check(read_batch(log, rows, self._batcher.policy.batch_views))
+        elif new := self._batcher.read(logs):
             self._goals.check(new)
 
     def _drawn(self, steps: Arrays) -> Arrays:
         log, rows = self.buffer._place_of(steps["indexes"])
-        steps = self._goals.relabel(log, rows, steps, self.hindsight, self.rng)
-        return steps | {"discounts": np.float32(self._batcher.discounts(steps))}
+        discount = self._batcher.discount
+        weights = discount.weights(steps[ELAPSED]) if discount.horizon else np.ones(len(rows))
+        steps = self._goals.relabel(log, rows, steps, self.hindsight, self.rng, weights)
+        return steps | {"discounts": np.float32(discount.after(steps))}
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 
 from everyturn.core.envs.frames import Frames
 from everyturn.core.envs.methods import MethodCall
-from everyturn.core.envs.tick import Actions, Agent, Envs, Info, Observations, SeedOf, Tick
+from everyturn.core.envs.tick import CLOCK, Actions, Agent, Envs, Info, Observations, SeedOf, Tick
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, objects
 from everyturn.errors import EnvError, UsageError
@@ -177,6 +177,9 @@ class CompiledEnvs(Envs):
         if "global_state" not in self._fields:
             return super().states(envs)
         return self._fields["global_state"][envs]
+
+    def times(self, envs: Array) -> Array:
+        return self._fields[CLOCK][envs]
 
     def call(self, method: MethodCall) -> list[Any]:
         """It runs once, on the instance that holds the constants and the state's first values."""

@@ -18,7 +18,7 @@ from gymnasium import spaces as gym_spaces
 from everyturn.core.envs.compiled import filled_observation
 from everyturn.core.envs.frames import frame_fields
 from everyturn.core.envs.game import Game
-from everyturn.core.envs.tick import Agent
+from everyturn.core.envs.tick import CLOCK, Agent
 from everyturn.core.experience.columns import SINGLE_AGENT
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, Path, Tree, pick
@@ -201,7 +201,7 @@ class Program:
         viewer = [] if self.is_game else agent
         seeing = {"observe": [*viewer, "out"]} if self._has("observe") else {"observation": viewer}
         needed = {"reset": ["rng"], **seeing}
-        optional = {"info": agent, "global_state": []}
+        optional = {"info": agent, "global_state": [], CLOCK: []}
         refused = {MASKS: f"Call it {MASK}"}
         if self.is_game:
             needed |= {"play": ["action", "rng"], "legal_actions": []}
@@ -310,6 +310,7 @@ class Program:
         fields += [(name, bool, (slots,)) for name in _FLAGS.split()] + [("stepping", bool, ())]
         fields += [(name, np.int64, ()) for name in _COUNTERS.split()]
         fields += [(name, np.int64, self.initial.shape) for name in ("state", "before")]
+        fields += [(CLOCK, np.float64, ())] * self._has(CLOCK)
         fields += [("given_mask", np.float32, (1 + _size(self._mask_parts),))]
         for i, leaf in enumerate(() if self.is_game else self.spaces.actions.leaves):
             wide = np.float64 if leaf.dtype.kind == "f" else np.int64
@@ -321,6 +322,7 @@ class Program:
         base = stepping.Players if self.is_game else base
         optional = {"_observes": "observes", "_ask_for_mask": MASK, "_numbers": "info"}
         optional |= {"_global_state": "global_state", "_show_the_end": "final_observation"}
+        optional |= {"_time": CLOCK}
         members: dict[str, Any] = {
             k: base._nothing for k, x in optional.items() if not self._has(x)
         }
@@ -374,6 +376,7 @@ class Program:
         found["mask"] = _side_by_side(given, [((), ()), *self._mask_parts])[1:]
         found["obs"] = obs if self._has(MASK) else obs + found["mask"]
         found["numbers"], found["global_state"] = [], []
+        found[CLOCK] = [field(CLOCK, f"{CLOCK}()")] if self._has(CLOCK) else []
         if names := [((name,), ()) for name in self.number_names]:
             found["numbers"] = _side_by_side(field("numbers", "info()", (), True), names)
         if _size(self._state_parts):

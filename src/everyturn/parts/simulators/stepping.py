@@ -89,6 +89,7 @@ class Agents:
                 self._numbers(agent)
         self.blamed = -1
         self._global_state()
+        self._time()
         for agent in range(len(self.acts)):
             self.joins[agent] = self.observes[agent] and not self.joined[agent]
             self.joined[agent] |= self.observes[agent]
@@ -132,6 +133,9 @@ class Agents:
 
     def _global_state(self, _: int = 0) -> None:
         store(self, "global_state", 0, self.sim.global_state())
+
+    def _time(self, _: int = 0) -> None:
+        store(self, "clock_time", 0, self.sim.clock_time())
 
     def _nothing(self, _: int = 0) -> bool:
         """It stands in where the simulator lacks a method."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.experience.batch import Arrays
-from everyturn.core.experience.columns import GLOBAL_STATE, GROUP, STATE_IN
+from everyturn.core.experience.columns import ELAPSED, GLOBAL_STATE, GROUP, STATE_IN
 from everyturn.core.models.batches import Batch, as_tensors
 from everyturn.core.replay.shards import joined_index
 from everyturn.core.samplers.base import Batches, Sampler
@@ -50,8 +50,8 @@ class JointBatches(Batches):
             self.steps = JointSteps(sources, first.buffer_size, alpha, first.rng)
         else:
             self.steps = JointSteps(sources, None, 0, first.rng)
-        algorithm = first._batcher.algorithm
-        self._gamma, self._by_tick = algorithm.gamma, algorithm.discount_by == "env_step"
+        self._discount = first._batcher.discount
+        self._shown = (*_SHOWN, *[ELAPSED] * bool(self._discount.horizon))
         for each in self._samplers:
             each._stored.teams.append(self.steps)
             each._stored.agents |= {agent for agent, x in self._members.items() if x is each}
@@ -85,7 +85,7 @@ class JointBatches(Batches):
         for _ in range(replay._due):
             shape = replay._count, replay._length
             yield (
-                self.steps.draw(*shape, replay._beta(), self._gamma, self._by_tick),
+                self.steps.draw(*shape, replay._beta(), self._discount),
                 len(self.steps),
             )
 
@@ -97,14 +97,14 @@ class JointBatches(Batches):
             entries = grid[chosen].T
             lengths = np.count_nonzero(entries, axis=0) * real
             weights = lengths * len(lengths) / max(lengths.sum(), 1)  # so all steps count alike
-            yield self.steps.read(entries, weights, self._gamma, self._by_tick), int(lengths.sum())
+            yield self.steps.read(entries, weights, self._discount), int(lengths.sum())
 
     def _batch(self, sample: JointSample) -> Batch:
         """Each member's own steps follow each other in its policy's rows."""
         acting = sample.rows > 0  # [T + 1, S, A]
         own_steps, places = (acting.cumsum(axis=0) - 1).clip(0), np.zeros_like(sample.rows)
-        shown = np.zeros((len(_SHOWN), *acting.shape[:2]), np.float32)
-        shown[:, :-1] = sample.rewards, sample.discounts, sample.durations, sample.terminateds
+        shown = np.zeros((len(self._shown), *acting.shape[:2]), np.float32)
+        shown[:, :-1] = [getattr(sample, name) for name in self._shown]
         given = np.repeat(shown[: len(_GIVEN), :, :, None], acting.shape[2], axis=3)
         # What belongs to the team is read from the first member that acts, after its connectors.
         speaks = acting.argmax(axis=2)[:, :, None] == np.arange(acting.shape[2])
@@ -117,7 +117,7 @@ class JointBatches(Batches):
             mine = self.steps.places[sampler._stored.sequences]
             acts, width = acting[:, :, mine], acting.shape[1] * len(mine)
             own = own_steps[:, :, mine] * width + np.arange(width).reshape(-1, len(mine))
-            rows, paid = np.zeros(own.size, np.int64), np.zeros((len(_SHOWN), own.size), np.float32)
+            rows, paid = np.zeros(own.size, np.int64), np.zeros((len(shown), own.size), np.float32)
             rows[own[acts]] = sample.rows[:, :, mine][acts]
             times, sequences, _ = acts.nonzero()
             paid[:, own[acts]] = shown[:, times, sequences]
@@ -160,9 +160,9 @@ class JointBatches(Batches):
         Both have been through the connectors.
         """
         stored = sampler._stored
-        steps, state = stored.read_grid(grid, **dict(zip(_SHOWN, shown, strict=True)))
+        steps, state = stored.read_grid(grid, **dict(zip(self._shown, shown, strict=True)))
         own = steps
-        if set(_SHOWN) & set(self._own):
+        if set(self._shown) & set(self._own):
             own, state = stored.read_grid(grid)
         tensors = as_tensors(stored.arrays(own, self._own), sampler._batcher.device)
         return steps, tensors if state is None else tensors | {STATE_IN: state}

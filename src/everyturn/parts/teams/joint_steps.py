@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from everyturn.core.experience import rules
+from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.log import Log
+from everyturn.core.experience.returns import weight
 from everyturn.core.replay.sequences import Links, Sequences
 from everyturn.core.replay.sum_tree import SumTree
 from everyturn.core.spaces.layout import Array
@@ -63,6 +65,7 @@ class JointSample(NamedTuple):
     discounts: Array  # [T, S]
     durations: Array  # [T, S]
     terminateds: Array  # [T, S]
+    elapsed: Array  # [T, S]: 0 after a termination, and unless it is discounted by time
     indexes: Array  # [S], for `update_priorities`
     weights: Array  # [S]
 
@@ -224,9 +227,7 @@ class JointSteps:
             found[places] = count(source.ring)
         return found
 
-    def draw(
-        self, count: int, length: int, beta: float, gamma: float, by_tick: bool
-    ) -> JointSample | None:
+    def draw(self, count: int, length: int, beta: float, discount: Discount) -> JointSample | None:
         """`count` sequences, or None where there is no joint step to draw."""
         replaced = self._by_member(lambda ring: ring.added - len(ring))
 
@@ -246,21 +247,40 @@ class JointSteps:
         links = Links(self._entries["prev"], self._entries["next"], usable)
         grid = links.windows(drawn, length, self._rng)
         weights = self._priorities.weights(drawn - 1, beta) if self._priorities else np.ones(count)
-        return self.read(grid, weights, gamma, by_tick)._replace(indexes=drawn - 1)
+        return self.read(grid, weights, discount)._replace(indexes=drawn - 1)
 
-    def read(self, grid: Array, weights: Array, gamma: float, by_tick: bool) -> JointSample:
+    def read(self, grid: Array, weights: Array, discount: Discount) -> JointSample:
         """The joint steps of a grid [T, S] of entries, whose sequences have `weights` [S]."""
         entries, numbers = self._entries[grid], self._steps[grid]
         rows = np.zeros((len(grid) + 1, grid.shape[1], len(self.members)), np.int64)
-        rewards = np.zeros(grid.shape)
-        for source, places in self.places.items():
-            ring, log = source.ring, source.ring.log
-            facts = entries, numbers, np.array(places), gamma if by_tick else 1.0
-            _gather(log.rows, log.payments, ring.rows, *facts, rows, rewards)
-        go_on: Any
-        durations, go_on = entries["until"] - entries["tick"], numbers[:, :, 1].any(axis=2)
-        discounts: Any = gamma ** (durations if by_tick else 1) * go_on
-        return JointSample(grid, rows, rewards, discounts, durations, ~go_on, grid[0] - 1, weights)
+        clock = np.full(rows.shape[:2], np.nan if discount.horizon else 0.0)
+
+        def gathered(discount: Discount) -> Array:
+            rewards = np.zeros(grid.shape)
+            for source, places in self.places.items():
+                if (ring := source.ring).added:
+                    stored = (
+                        ring.log.rows,
+                        ring.log.payments,
+                        discount.times_in(ring.log),
+                        ring.rows,
+                    )
+                    facts = entries, numbers, np.array(places), clock, *discount
+                    _gather(*stored, *facts, rows, rewards)
+            return rewards
+
+        if discount.horizon:  # the rows come first, since they tell when each joint step began
+            gathered(Discount())
+            for source, places in self.places.items():
+                for place in places if source.ring.added else ():
+                    np.fmax(clock, discount.times_in(source.ring.log)[rows[..., place]], out=clock)
+        steps: dict[str, Any] = {
+            "durations": entries["until"] - entries["tick"],
+            "terminateds": ~numbers[:, :, 1].any(axis=2),
+            "elapsed": np.fmax(clock[1:] - clock[:-1], 0),
+        }
+        paid = gathered(discount), discount.after(steps)
+        return JointSample(grid, rows, *paid, **steps, indexes=grid[0] - 1, weights=weights)
 
     def update_priorities(self, indexes: Array, errors: Array) -> None:
         """For the latest sample."""
@@ -308,15 +328,22 @@ class JointSteps:
 def _gather(
     log: Array,
     payments: Array,
+    times: Array,
     stored: Array,
     entries: Any,
     numbers: Array,
     members: Array,
+    clock: Array,
     gamma: float,
+    by_tick: bool,
+    horizon: float,
     rows: Array,
     rewards: Array,
 ) -> None:
-    """Write the `rows` of some `members` of one ring, and add what they were paid to `rewards`."""
+    """Write the `rows` of some `members` of one ring, and add what they were paid to `rewards`.
+
+    `clock` [T + 1, S] has the time at which each joint step begins.
+    """
     for t, s in np.ndindex(entries.shape):
         entry = entries[t, s]
         for member in members:
@@ -332,8 +359,11 @@ def _gather(
             while place:
                 payment, delay = payments[place], step.tick + payments[place].delay - entry.tick
                 if 0 <= delay < entry.until - entry.tick:
-                    rewards[t, s] += payment.amount * gamma**delay
+                    share = gamma**delay if by_tick else 1.0
+                    share *= weight(payment.time - clock[t, s], horizon) if horizon else 1.0
+                    rewards[t, s] += payment.amount * share
                 at_once, place = at_once - payment.amount, payment.earlier
             if step.tick == entry.tick:
                 rows[t, s, member] = row
-                rewards[t, s] += at_once
+                share = weight(times[step.next] - clock[t, s], horizon) if horizon else 1.0
+                rewards[t, s] += at_once * share

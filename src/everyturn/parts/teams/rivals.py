@@ -58,11 +58,13 @@ def _payments(rows: Array, size: int, payments: Array) -> tuple[Array, Array, Ar
         if step.status != OPEN and step.status != CLOSED:
             continue
         at_once, entry = step.rewards, step.payment
-        while entry:
-            payment = payments[entry]
-            payees[count], ticks[count] = row, step.tick + payment.delay
-            amounts[count], count = payment.amount, count + 1
-            at_once, entry = payment.before, payment.earlier
+        while entry and payments[entry].delay:
+            amount, delay = 0.0, payments[entry].delay
+            while entry and payments[entry].delay == delay:  # paid at several times in one tick
+                amount += payments[entry].amount
+                at_once, entry = payments[entry].before, payments[entry].earlier
+            payees[count], ticks[count], amounts[count] = row, step.tick + delay, amount
+            count += amount != 0
         if at_once:
             payees[count], ticks[count], amounts[count] = row, step.tick, at_once
             count += 1
