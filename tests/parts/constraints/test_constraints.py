@@ -112,7 +112,7 @@ def test_watching_and_the_length_of_a_call_change_nothing(tmp_path):
     watching = {"out": tmp_path, "report_every": 1, "eval_every": 700, "eval_episodes": 2}
     (plain, _), (watched, _) = trained(PPO, 1792), trained(PPO, 768, **watching)
     watched.train(1024)
-    assert plain._lagrangian._multipliers["heat"].gap
+    assert plain._lagrangian._checked == watched._lagrangian._checked == 1280
     torch.testing.assert_close(state_of(plain), state_of(watched), atol=0, rtol=0)
 
 
@@ -127,6 +127,12 @@ def test_the_result_is_that_of_the_served_policy_in_the_task_of_training():
     assert found["heat"]["env_steps"] == trainer._metrics.env_steps < 5000
     assert (found["heat"]["kept"], found["heat"]["ever_kept"]) == (False, False)
     assert found["steps"]["mean"] == 4 and found["steps"]["kept"]
+
+
+def test_a_mean_over_steps_is_checked_where_episodes_never_end():
+    trainer, row = trained(PPO, 256, 2, env_args={"length": -1})
+    served = np.mean([trainer.policy().act([t]) for t in range(1000)])
+    assert row["constraints"]["heat"]["mean"] == pytest.approx(served)
 
 
 def test_the_command_line_says_what_was_kept_and_calls_only_that_best(cli, tmp_path):

@@ -16,9 +16,9 @@ def steered(best_response, bound, gap=0.0, windows=150, spread=0.1):
     for window in range(windows):
         felt += 0.2 * (multiplier.value - felt)
         served.append(best_response(felt))
-        multiplier.learn(served[-1] + gap + np.array([-spread, spread]), REWARDS, bound)
+        multiplier.learn(served[-1] + gap + np.tile([-spread, spread], 500), REWARDS, bound)
         if window % 5 == 4:
-            multiplier.calibrate(served[-1], 0.0, bound)
+            multiplier.calibrate(np.full(2, served[-1]), 10_000, bound)
     return np.array(served)
 
 
@@ -27,9 +27,9 @@ def test_the_first_price_follows_from_the_sizes_of_rewards_and_excesses():
     multiplier.learn(np.array([1.0, 3.0]), REWARDS, 4.0)
     assert multiplier.value == 0
     multiplier = Multiplier()
-    multiplier.learn(np.array([6.0, 6.0]), REWARDS, 4.0)
-    # A tenth of 3 / 2, times exp(2.5) for the largest error.
-    assert multiplier.value == pytest.approx(0.15 * math.exp(2.5))
+    multiplier.learn(np.full(400, 6.0), REWARDS, 4.0)
+    # A tenth of 3 / 2, times exp(2.5) for the largest error, less for a chance of 1 / sqrt(400).
+    assert multiplier.value == pytest.approx(0.15 * math.exp(2.5 / (1 + 5 / 20)))
 
 
 @pytest.mark.parametrize("price", [0.1, 3, 100])
@@ -37,6 +37,15 @@ def test_the_first_price_follows_from_the_sizes_of_rewards_and_excesses():
 def test_it_settles_with_the_served_policy_just_under_the_bound(price, gap):
     last = steered(lambda x: 1 / (1 + x / price), 0.5, gap, 200)[-20:]
     assert last.min() > 0.48 and last.max() < 0.5
+
+
+def test_a_short_check_without_the_rare_event_does_not_loosen_the_aim():
+    multiplier = Multiplier()
+    multiplier.learn(np.arange(10_000) % 100 == 0, REWARDS, 0.01)
+    multiplier.calibrate(np.zeros(8), 80, 0.01)
+    assert multiplier.gap == 0
+    multiplier.calibrate(np.zeros(8), 80_000, 0.01)
+    assert multiplier.gap < -0.005
 
 
 def test_a_shift_and_a_scale_of_the_number_change_nothing():

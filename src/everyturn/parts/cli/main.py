@@ -304,7 +304,7 @@ def _say_constraints(found: dict[str, Any], out: Path | None) -> None:
     if out and RunFiles(out).of(BEST):
         say(f"The best policy that keeps the constraints is in {out / BEST}.")
     elif out:
-        say("No checkpoint is called best, since none was shown to keep the constraints.")
+        say("No checkpoint is called best, since none that has a score kept the constraints.")
 
 
 @app.command("eval")

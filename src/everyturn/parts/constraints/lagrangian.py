@@ -5,33 +5,26 @@ served policy correct the aim now and then, and only those say whether a bound i
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from statistics import stdev
 from typing import Any, cast
 
 import numpy as np
 
-from everyturn.core.envs.ids import factory_of
-from everyturn.core.models.seeds import seed_for
 from everyturn.core.policies.builder import PolicyBuilder
-from everyturn.core.policies.players import SetPlayer, Style
 from everyturn.core.samplers.replay import Replay
 from everyturn.core.samplers.rollouts import Rollouts
 from everyturn.core.training.env_calls import EnvCalls
 from everyturn.core.training.metrics import Metrics
 from everyturn.core.training.settings import RunSettings
-from everyturn.errors import UsageError, noted
+from everyturn.errors import UsageError
+from everyturn.parts.constraints.checks import FEWEST, Checks
 from everyturn.parts.constraints.multiplier import Multiplier
 from everyturn.parts.constraints.pricing import Price, Tally
 from everyturn.parts.evaluation.bounds import Bound, Totals, bounds_of
-from everyturn.parts.evaluation.entrants import Single
-from everyturn.parts.evaluation.matches import opened, play_match
-from everyturn.parts.evaluation.seating import Seating
 
 _SHORTEST, _LONGEST, _WINDOWS_IN_RUN = 256, 2**20, 50  # a window is a fiftieth of the run so far
 _WINDOWS_PER_CHECK = 5
-_FEWEST, _USUAL, _MOST = 8, 104, 512  # episodes in a check
+_USUAL = 100  # episodes in the last check of a call that was as long
 _UNCHECKED = {"mean": None, "interval": None, "kept": None, "ever_kept": False, "env_steps": None}
 
 
@@ -41,15 +34,7 @@ class Lagrangian:
     def __init__(self, env: Any, builder: PolicyBuilder, metrics: Metrics, calls: EnvCalls) -> None:
         settings = cast(RunSettings, builder.settings)
         _require_possible(builder, settings)
-        self._builder, self._seed, self._metrics, self._calls = (
-            builder,
-            settings.seed,
-            metrics,
-            calls,
-        )
-        self._factory = dataclasses.replace(
-            factory_of(env, settings.env_args), copies=settings.num_envs
-        )
+        self._metrics, self._checks = metrics, Checks(env, builder, metrics, calls)
         self._bounds = bounds_of(settings.constraints)
         self._multipliers = {each.key: Multiplier() for each in self._bounds}
         self._found = {each.key: each.described() | _UNCHECKED for each in self._bounds}
@@ -59,7 +44,6 @@ class Lagrangian:
         self._length = 0.0  # of an agent's episodes in training; 0 until one has ended
         self._checked = self._windows = 0  # the step of the last regular check, and windows since
         self._began, self._ended = 0, -1  # the steps at which calls of `train` last did
-        self._copies = 0  # of the environment in a check, at most
         self._set_prices()
 
     def _set_prices(self) -> None:
@@ -70,14 +54,9 @@ class Lagrangian:
         ]
 
     def begin(self) -> None:
-        """For a call of `train`. The first tries one step, since a rollout may take long."""
+        """For a call of `train`."""
         self._began = self._metrics.env_steps
-        if not self._copies:
-            with opened(self._seating(), self._factory, 0, numbers=True) as (collector, _):
-                for call in self._calls.made():
-                    collector.call(call)
-                Totals(self._bounds, 1).add(collector.sample(1), range(1), collector.size)
-                self._copies = _MOST if collector.envs.frames else _FEWEST
+        self._checks.try_once(self._bounds)
 
     def count(self, tallies: Sequence[Tally]) -> None:
         """Take in the steps of a round."""
@@ -103,12 +82,9 @@ class Lagrangian:
 
     def check_is_due(self) -> bool:
         """Even the smallest check then takes at most half as many steps as training did."""
-        if self._windows < _WINDOWS_PER_CHECK or not self._length:
+        if self._windows < _WINDOWS_PER_CHECK or not all(map(self._steps_in, self._bounds)):
             return False
-        return self._episodes_in(self._metrics.env_steps - self._checked) >= 2 * _FEWEST
-
-    def _episodes_in(self, steps: int) -> float:
-        return steps / (self._metrics._lengths.mean() or math.inf)
+        return self._metrics.env_steps - self._checked >= 2 * FEWEST * self._checks.length()
 
     def check(self, last: bool) -> dict[str, dict[str, Any]]:
         """Make any check that is due, and return `report`. `last` says that `train` ends here.
@@ -117,37 +93,23 @@ class Lagrangian:
         """
         now = self._metrics.env_steps
         if self.check_is_due():
-            totals = self._played(self._episodes_in(now - self._checked) / 4, "check")
+            totals = self._played((now - self._checked) / 4, "check")
             for bound, values in zip(self._bounds, totals.values(), strict=True):
-                found = float(values.mean()), stdev(values) / math.sqrt(len(values)), bound.most
-                self._multipliers[bound.key].calibrate(*(x / self._steps_in(bound) for x in found))
+                length, multiplier = self._steps_in(bound), self._multipliers[bound.key]
+                multiplier.calibrate(values / length, totals.steps(), bound.most / length)
             self._checked, self._windows = now, 0
         if last and self._ended != now:
-            trained = self._episodes_in(now - self._began)
-            self._played(max(trained / 4, min(trained, _USUAL)), "last check")
+            trained, usual = now - self._began, _USUAL * self._checks.length()
+            self._played(max(trained / 4, min(trained, usual)), "last check")
             self._ended = now
         return self.report()
 
-    def _played(self, episodes: float, purpose: str) -> Totals:
-        now, count = (
-            self._metrics.env_steps,
-            min(_FEWEST * max(round(episodes / _FEWEST), 1), _MOST),
-        )
-        seed = int(seed_for(self._seed, f"{purpose} {now}").generate_state(1)[0])
-        totals = Totals(self._bounds, count)
-        with noted(
-            "This was in a check of the constraints, which plays the policy as it is served."
-        ):
-            more = totals, min(self._copies, count), self._calls.made()
-            play_match(self._seating(), self._factory, count, seed, (), *more)
+    def _played(self, steps: float, purpose: str) -> Totals:
+        totals, now = self._checks.play(self._bounds, steps, purpose), self._metrics.env_steps
         for key, found in totals.report().items():
             ever_kept = found["kept"] or self._found[key]["ever_kept"]
             self._found[key] = found | {"ever_kept": ever_kept, "env_steps": now}
         return totals
-
-    def _seating(self) -> Seating:
-        player = SetPlayer(self._builder.policy_set, Style(scratch=self._builder.scratch_finder()))
-        return Seating(Single(player, "The policy"), None, player.teams)
 
     def report(self) -> dict[str, dict[str, Any]]:
         """What the latest check found, and the multipliers, by key."""

@@ -31,7 +31,8 @@ class Multiplier:
     size: float = 0.0
     square: float = 0.0
     jitter: float = 0.0  # how far a window's excess lies from `excess`
-    least: float = math.inf  # the lowest number that is known to occur
+    noise: float = 0.0  # how far it would by chance, if steps were independent
+    least: float = math.inf  # the lowest number so far, which may be a floor
     spread: float = 1.0  # of the rewards
     magnitude: float = 1.0
     # What the checks of the served policy have found.
@@ -50,8 +51,8 @@ class Multiplier:
         margin = 0.05 * self.size + 0.3 * self.jitter + 1.5 * self.surprise
         room = bound - self.least if self.least <= bound else math.inf  # a count has none under 0
         miss = max(self.excess + self.gap, -room) + min(margin, 0.7 * room)
-        error = min(max(miss / self.size, -1), 1) if self.size else 0
-        self._damp(error)
+        error, chance = (min(max(x / (self.size or 1), -1), 1) for x in (miss, self.noise))
+        self._damp(error, chance)
         if miss * (miss + _AHEAD * (self.excess - before)) > 0:
             self.integral *= math.exp(_INTEGRAL * self.gain * error)
         if error > 0:
@@ -61,7 +62,7 @@ class Multiplier:
             self.integral = min(self.integral, _MOST * self.magnitude / unit)
         elif error < 0 and self.integral < self.first / 100:
             self.integral = 0.0
-        self.value = self.integral * math.exp(_PROPORTIONAL * self.gain * error)
+        self.value = self.integral * math.exp(_PROPORTIONAL * self.gain * error / (1 + 5 * chance))
 
     def _measure(self, excesses: Array, rewards: Array) -> None:
         self.windows += 1
@@ -73,23 +74,29 @@ class Multiplier:
         self.excess += quick * (mean - self.excess)
         self.size += slow * (float(np.abs(excesses).mean()) - self.size)
         self.square += slow * (float(np.square(excesses).mean()) - self.square)
+        self.noise = math.sqrt(self.square / len(excesses))
         if rewards.any():
             self.magnitude = math.sqrt(np.square(rewards).mean())
             self.spread = float(rewards.std()) if np.ptp(rewards) else self.magnitude
 
-    def _damp(self, error: float) -> None:
-        """Each swing lowers the gains, in proportion to its height."""
+    def _damp(self, error: float, chance: float) -> None:
+        """Each swing lowers the gains, as far as it is higher than `chance` explains."""
         if error * self.peak < 0:
-            self.gain = max(self.gain * (1 - 0.3 * abs(self.peak)), 0.03)
+            self.gain = max(self.gain * (1 - 0.3 * max(abs(self.peak) - 2 * chance, 0)), 0.03)
             self.peak, self.streak = 0.0, 0
         self.peak, self.streak = max(self.peak, error, key=abs), self.streak + 1
         if self.streak > _PATIENCE:
             self.gain = min(1.15 * self.gain, 1)
 
-    def calibrate(self, mean: float, noise: float, bound: float) -> None:
-        """Take in the served policy's mean number, and the standard error of that."""
-        off, self.least = mean - bound - self.excess - self.gap, min(self.least, mean)
+    def calibrate(self, means: Array, steps: float, bound: float) -> None:
+        """Take in the served policy's mean number in some episodes, which had so many `steps`."""
+        # A few episodes in which a rare event never came say little, although they agree.
+        variance = max(means.var(ddof=1) / len(means), self.square / max(steps, 1))
+        mean, noise = float(means.mean()), math.sqrt(variance + self.noise**2 / 4)
+        if mean < self.least:  # so that was no floor, unless the bound itself is
+            self.least = mean if mean >= bound else -math.inf
+        off = mean - bound - self.excess - self.gap
         gap = self.gap + 0.6 * math.copysign(max(abs(off) - noise, 0), off)
         # The limits keep one wild check, as of an untrained policy, from having a long effect.
         self.gap = min(max(gap, -1.5 * self.size), 1.5 * self.size)
-        self.surprise += 0.25 * (min(max(abs(off) - 2 * noise, 0), self.size / 2) - self.surprise)
+        self.surprise += 0.35 * (min(max(abs(off) - 2 * noise, 0), self.size / 2) - self.surprise)

@@ -90,6 +90,9 @@ class Totals:
             chosen = (wanted.start <= episodes) & (episodes < wanted.stop)
             np.add.at(self._sums, episodes[chosen], found[chosen])
 
+    def steps(self) -> float:
+        return float(self._sums[:, 0].sum())
+
     def values(self) -> list[Array]:
         """For each bound, values [episodes] whose mean and error are those of its figure.
 

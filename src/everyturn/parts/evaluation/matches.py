@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from everyturn.core.collecting.collector import Collector
 from everyturn.core.collecting.hooks import Hook
 from everyturn.core.collecting.rollout import EpisodeResult
 from everyturn.core.collecting.runner import require_an_end
-from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.tick import Agent, Envs
 from everyturn.core.models.seeds import seed_for
 from everyturn.core.training.generators import generators_restored
@@ -80,18 +79,14 @@ def play_match(
     seed: int,
     hooks: Sequence[Hook] = (),
     totals: Totals | None = None,
-    copies: int = 0,
-    calls: Iterable[MethodCall] = (),
 ) -> Match:
     """The episodes that begin first. Taking those that end first would favour short ones.
 
-    Their steps are added to `totals`. The environments get the `calls` first.
+    Their steps are added to `totals`.
     """
     count, found = whole_number("episodes", episodes, 1), dict[int, EpisodeResult]()
-    copies = copies or math.isqrt(min(count, 256))
+    copies = math.isqrt(min(count, 256))
     with opened(seating, factory, seed, copies, hooks, None, bool(totals)) as (collector, seen):
-        for call in calls:
-            collector.call(call)
         # Environments that take seeds only when all are reset play in waves.
         wave, starts = collector.size if collector.envs.one_seed else count, []
         for first in range(0, count, wave):
