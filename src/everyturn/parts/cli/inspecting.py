@@ -1,9 +1,10 @@
 """Descriptions of datasets, runs and environments."""
 
 import json
+import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from everyturn.core.experience import rules
 from everyturn.core.spaces.changing import changing
 from everyturn.core.spaces.layout import Layout, Leaf, dotted, leaf_name
 from everyturn.core.spaces.masks import MASK
+from everyturn.core.storage.checkpoints import INDEX, damage_reported, read_checkpoint
 from everyturn.errors import UsageError
 from everyturn.parts.adapters.arrays import ArrayEnvs
 from everyturn.parts.episodes.records import ChunkRecord
@@ -28,12 +30,15 @@ _MOST_AGENTS, _MOST_TICKS, _TRIAL_STEPS = 12, 40, 1000
 _MOST_NUMBERS, _LONGEST_SPACE = 32, 160  # of one array, and in characters
 
 
+def is_run(target: str) -> bool:
+    """Or a folder of seeds."""
+    return Path(target, INDEX).exists() or any(Path(target).glob(f"seed-*/{INDEX}"))
+
+
 def describe(target: str, episode: int, env_args: Mapping[str, Any]) -> Iterator[str]:
     path = Path(target)
-    if (path / "checkpoint.json").exists():
-        yield from _run(path)
-    elif any(path.glob("seed-*/checkpoint.json")):
-        yield from _seeds(path)
+    if is_run(target):
+        yield from _run(path) if (path / INDEX).exists() else _seeds(path)
     elif path.exists():
         yield from _dataset(path, episode)
     else:
@@ -162,7 +167,6 @@ def _run(folder: Path) -> Iterator[str]:
     from everyturn.core.policies import config_io
     from everyturn.core.policies.recipe import Recipe
     from everyturn.core.policies.records import spaces_in, trial_input_in
-    from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
     from everyturn.core.training.metrics import Metrics
     from everyturn.core.training.settings import RunSettings
 
@@ -206,6 +210,21 @@ def _run(folder: Path) -> Iterator[str]:
             yield "  " + repr(pipelines).replace("\n", "\n  ")
         for name in saved["policies"]["frozen"]:
             yield f"\nPolicy {name} is frozen."
+
+
+def diagnosis(folder: Path, arena_of: Callable[[dict[str, Any]], Any], seconds: float) -> str:
+    """`arena_of` loads players. Without their code or their environment, the metrics must do."""
+    from everyturn.parts.diagnosis.diagnosing import diagnose
+    from everyturn.parts.evaluation.entrants import runs_in
+
+    entries = {str(folder): runs_in(folder)}
+    with redirect_stdout(sys.stderr):  # environments print too
+        try:
+            arena = arena_of(entries)
+        except UsageError as error:
+            arena = str(error)
+        (found,) = diagnose(entries, arena, seconds).values()
+    return "\n".join(["\nDiagnosis, with 95% intervals in brackets:", *found.lines()])
 
 
 class _Named:

@@ -65,6 +65,13 @@
     plot("score-plot", traces, 85 + 36 * names.length, label, "", { showlegend: false, yaxis: { ...named(names), range: [names.length - 0.4, -0.5] } });
   }
 
+  function showDiagnosis([name, [findings, notes]]) {
+    const paragraphs = findings.flatMap(([title, evidence, advice]) => [element("p", [element("strong", `${title}. `), evidence]), element("p", `Try this: ${advice}`, "advice")]);
+    const made = element("div", [element("h3", name), ...paragraphs, ...notes.map((each) => element("p", each, "quiet"))], "diagnosis");
+    made.style.borderColor = colourOf(name);
+    byId("diagnoses").append(made);
+  }
+
   function showCurves(index) {
     const [metric, curves] = data.curves[index];
     const traces = [];
@@ -184,6 +191,7 @@
   document.title = byId("title").textContent = data.title;
   byId("subtitle").textContent = `A report by everyturn ${data.version}. The episodes have the seed ${data.seed}.${data.opponent ? ` The opponent is ${data.opponent}.` : ""}`;
   showScores();
+  data.diagnoses.forEach(showDiagnosis);
   byId("learning").hidden = !data.curves.length;
   choose("metric", data.curves.map(([metric]) => metric), showCurves);
   byId("line-ups").hidden = !data.payoffs;

@@ -15,6 +15,7 @@ from everyturn.core.envs.tick import Envs
 from everyturn.core.storage.json_text import json_text, labels
 from everyturn.core.storage.ownership import require_free
 from everyturn.errors import UsageError, noted, require
+from everyturn.parts.diagnosis.diagnosing import diagnose
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.comparison import empty_or_marked, write_text
 from everyturn.parts.evaluation.entrants import training_of
@@ -92,6 +93,9 @@ class Page:
             "payoffs": _payoffs(arena, episodes, seed),
             "episodes": [_episode(arena, name, seed, frames, pictures, room) for name in shown],
         }
+
+    def diagnose(self, arena: Arena, seconds: float) -> None:
+        self._data["diagnoses"] = list(diagnose(self._groups, arena, seconds).items())
 
     def write(self, path: Path) -> None:
         """No text of the user's can end the script that holds it, since it has no "<"."""
