@@ -134,7 +134,7 @@ class Checks:
         return Finding(
             "Still improving",
             f"From step {steps[-late]:,.0f} on, its {metric} rose by "
-            f"{with_interval(climb, interval)} to {number(values[-1])}, and it had not levelled off.",
+            f"{with_interval(climb, interval)} to {number(values[-1])}, with no plateau yet.",
             f"Train for {3 * self._run.steps:,} steps, which is three times as long.",
         )
 
@@ -201,7 +201,8 @@ class Checks:
                     "Entropy collapsed",
                     f"{self._whose(name)} entropy has been at most {number(values[since:].max())} "
                     f"since step {steps[since]:,.0f}, so it has stopped trying other actions."
-                    + " It takes one action whatever it observes." * alike,
+                    + " It takes one action whatever it observes."
+                    * alike,
                     f"Train anew with {'entropy=0.01 and ' * bonus}{self._lower_rate()}.",
                 )
         return None
@@ -249,7 +250,9 @@ class Checks:
         for policy, episodes in self._trials.steps.items():
             if isinstance(policy.algorithm, seams.BC) or (gamma := policy.algorithm.gamma) == 1:
                 continue
-            rewards, counts = np.unique(np.hstack([x.rewards for x in episodes]), return_counts=True)
+            rewards, counts = np.unique(
+                np.hstack([x.rewards for x in episodes]), return_counts=True
+            )
             usual = rewards[counts.argmax()]
             news = [(x.rewards != usual) | x.terminated for x in episodes]
             ends = [np.arange(len(x.ticks)) == len(x.ticks) - 1 for x in episodes]

@@ -14,7 +14,7 @@ from everyturn.parts.evaluation.intervals import t_quantile
 FEWEST_POINTS, _MOST_POINTS = 4, 20
 
 
-class NotChecked(Exception):  # noqa: N818
+class NotChecked(Exception):
     """Its message says why a check could not be made."""
 
 

@@ -163,12 +163,15 @@ class Trials:
                     raise
                 break
             returns = {who: _returns(match) for who, match in matches.items()}
-            own, bar = returns[ahead], np.average([*map(returns.get, behind)], 0, [*behind.values()])
+            own, bar = (
+                returns[ahead],
+                np.average([*map(returns.get, behind)], 0, [*behind.values()]),
+            )
             low, high = interval = difference_interval(own[None], bar[None]) or [0.0, 0.0]
             found = Lead(float(np.mean(own - bar)), interval, returns)
             ticks = max(fmean(x.ticks for x in each.outcomes) for each in matches.values())
             margin = (high - low) / 4  # since each further look is another chance of an error
-            if low >= margin or high <= 0 or more * ticks > _MOST_TICKS:
+            if low >= margin or high <= -margin or more * ticks > _MOST_TICKS:
                 break
         assert found
         return found
