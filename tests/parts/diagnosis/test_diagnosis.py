@@ -189,7 +189,9 @@ def test_entropy_collapsed_before_the_prize_was_found():
     def pay(task):
         return 1000 if task.actions == [2] * 16 else task.actions[-1] == 0
 
-    found = findings(partial(Task, pay, 16), ppo(lr=0.1, gamma=0.5), 1024)
+    found = findings(
+        partial(Task, pay, 16), ppo(lr=0.1, gamma=0.5, epochs=1, minibatch_size=8), 768
+    )
     assert "one action whatever it observes" in found["Entropy collapsed"].evidence
     assert found["Entropy collapsed"].advice == "Train anew with entropy=0.01 and lr=0.01."
 
@@ -234,7 +236,7 @@ def test_random_play_takes_only_the_seats_that_learn():
 
 
 def test_an_offline_run_is_played_if_it_has_an_environment(cli):
-    et.record(Cued, "data", 40, lambda agent, obs: 2)
+    et.record(Cued, "data", 40, policy=lambda agent, obs: 2)
     train(None, et.BC(hidden=(8,), lr=0.02), 1024, dataset="data", num_envs=None)
     assert re.search("Not checked: play against random.*no environment", cli("inspect", "run"))
     assert LIKE_RANDOM in cli("inspect", "run", "--env", f"{__name__}:Cued")

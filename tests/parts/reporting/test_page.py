@@ -75,6 +75,9 @@ def test_two_algorithms_get_a_verdict_beside_a_baseline(cli):
     )
     assert re.search(r"\bD .*ppo", data["verdicts"][2])
     assert "minus that of random" in data["method"] and "for 0 steps" in data["training"]
+    assert [(x, y[0][0][0]) for x, y in data["diagnoses"]] == [
+        (name, "No update yet") for name in ("ppo", "D")
+    ]
     settings = [row[0] for row in data["settings"]]
     assert "algo" in settings and "sequence_length" not in settings
 
@@ -118,6 +121,7 @@ def test_the_page_works_offline_and_names_stay_text(cli):
         assert len(events) == 1 and page.locator("main img").count() == 0  # the page's own request
         for place in ("#scores", "#curves", "#payoffs", "#agents", "#timeline", "#settings"):
             assert HOSTILE in page.text_content(place), place
+        assert re.match(rf"{re.escape(HOSTILE)}.*Not checked: ", page.text_content("#diagnoses"))
         assert "lr0.0010.002" in page.text_content("#settings")
         page.click("#next")
         assert page.text_content("#agents") == "The episode is over."

@@ -25,7 +25,7 @@ from everyturn.parts.evaluation.intervals import mean_interval, t_interval
 from everyturn.parts.evaluation.text import number, with_interval
 
 _LITTLE, _MUCH = 0.05, 0.25
-_LOW_ENTROPY, _LOW_BOX_ENTROPY = 0.05, -2.5  # for each entry; the latter is a deviation of 0.02
+_LOW_ENTROPY, _LOW_BOX_ENTROPY = 0.1, -2.5  # for each entry; the latter is a deviation of 0.02
 
 
 class Finding(NamedTuple):
@@ -250,13 +250,8 @@ class Checks:
         for policy, episodes in self._trials.steps.items():
             if isinstance(policy.algorithm, seams.BC) or (gamma := policy.algorithm.gamma) == 1:
                 continue
-            rewards, counts = np.unique(
-                np.hstack([x.rewards for x in episodes]), return_counts=True
-            )
-            usual = rewards[counts.argmax()]
-            news = [(x.rewards != usual) | x.terminated for x in episodes]
             ends = [np.arange(len(x.ticks)) == len(x.ticks) - 1 for x in episodes]
-            for marks, what in ((news, "the next unusual reward or a termination"), (ends, "")):
+            for marks, what in ((_outcomes(episodes), "its outcome"), (ends, "")):
                 pairs = zip(episodes, marks, strict=True)
                 waits = [_wait(_clock(policy, x), marked) for x, marked in pairs if marked.any()]
                 if not (interval := mean_interval(waits)) or gamma ** max(interval[0], 0) > _LITTLE:
@@ -266,7 +261,7 @@ class Checks:
                     return Finding(
                         "A horizon that gamma cuts short",
                         f"{self._whose(policy.name)} typical decision comes "
-                        f"{with_interval(wait, interval)} steps before {what or 'the last one'}, "
+                        f"{with_interval(wait, interval)} steps before {what or 'the end'}, "
                         f"and gamma={gamma:g} gives that a weight of {gamma**wait:.1g}.",
                         f"Train anew with gamma={1 - 10 ** -math.ceil(math.log10(wait + 1)):g}.",
                     )
@@ -322,6 +317,17 @@ def _discounted(steps: Steps, discounts: Array) -> Array:
     for t in reversed(range(len(discounts))):
         returns[t] += discounts[t] * returns[t + 1]
     return returns
+
+
+def _outcomes(episodes: list[Steps]) -> list[Array]:
+    """For each episode [T]: the rewards above the usual one, and a termination that tells anything.
+
+    If no reward is usual, every step is an outcome.
+    """
+    rewards = np.hstack([each.rewards for each in episodes])
+    usual, timed = np.median(rewards), len({len(each.ticks) for each in episodes}) > 1
+    usual = usual if np.mean(rewards == usual) > 0.5 else -np.inf
+    return [(x.rewards > usual) | (x.terminated & ((x.rewards < usual) | timed)) for x in episodes]
 
 
 def _wait(clock: Array, marked: Array) -> float:

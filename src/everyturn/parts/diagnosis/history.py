@@ -19,7 +19,7 @@ class NotChecked(Exception):
 
 
 class History:
-    """`rivals` says whether the learners play against each other. Old runs do not know."""
+    """`rivals` says whether the learners play against each other, or is None if unknown."""
 
     def __init__(self, folder: Path) -> None:
         saved = read_checkpoint(folder, "run", "policies", "training")
@@ -27,7 +27,9 @@ class History:
             state, records = saved["training"]["metrics"], saved["policies"]["policies"]
             self.folder, self.settings = folder, saved["run"]["settings"]
             self.steps, _, self.episodes, _ = state["totals"]
-            self.rivals: bool | None = bool(self.settings["league"]) or state["has_rivals"]
+            self.rivals: bool | None = bool(self.settings["league"]) or (
+                state["has_rivals"] if self.episodes else None
+            )
             self.last_returns = [value for _, value in state["returns"]]
             self.records: Mapping[str, Any] = records
             since = state["changed_at"] or 0  # before that, a curriculum posed another task

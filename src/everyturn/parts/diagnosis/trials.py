@@ -12,10 +12,9 @@ import numpy as np
 
 from everyturn.core.collecting.actors import PolicyMapping
 from everyturn.core.collecting.rollout import Rollout
-from everyturn.core.collecting.runner import mapping_of
 from everyturn.core.envs.tick import Agent
 from everyturn.core.models.policy import Policy
-from everyturn.core.policies.players import TRAINED, SetPlayer
+from everyturn.core.policies.players import TRAINED, Player, RulePlayer, SetPlayer
 from everyturn.core.policies.scoring import team_returns
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array
@@ -23,7 +22,7 @@ from everyturn.errors import UsageError
 from everyturn.parts.diagnosis.history import NotChecked
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.entrants import Single, entrant_of
-from everyturn.parts.evaluation.intervals import difference_interval
+from everyturn.parts.evaluation.intervals import difference_interval, differences_of
 from everyturn.parts.evaluation.matches import Match, play_match
 from everyturn.parts.evaluation.reports import _own
 from everyturn.parts.evaluation.seating import Seating
@@ -51,11 +50,15 @@ class Lead(NamedTuple):
     returns: dict[str, Array]  # [episodes], by player
 
 
-class _AtRandom(SetPlayer):
-    """Plays a run's own agents at random, beside its frozen players."""
+class _InPlaceOf(SetPlayer):
+    """`other` plays the run's own agents, while its frozen players stay as they are."""
+
+    def __init__(self, run: SetPlayer, other: Player) -> None:
+        super().__init__(run.policy_set, run.style)
+        self._other = other
 
     def mapping(self, name: str) -> PolicyMapping:
-        return mapping_of(None, name)
+        return self._other.mapping(name)
 
 
 class Trials:
@@ -121,7 +124,8 @@ class Trials:
 
         look()
         style = style._replace(scratch=policy_for, explore=who == SAMPLING or style.explore)
-        player = Single((_AtRandom if who == RANDOM else SetPlayer)(policy_set, style), "The run")
+        own = RulePlayer(RANDOM) if who == RANDOM else SetPlayer(policy_set, style)
+        player = Single(_InPlaceOf(self.player, own), "The run")
         seating = Seating(player, entrant_of(RANDOM) if opposed else None, self.arena.teams)
         return play_match(seating, self.arena.factory, episodes, 0, look=look)
 
@@ -150,7 +154,7 @@ class Trials:
         return found
 
     def lead(self, ahead: str, behind: Mapping[str, float]) -> Lead:
-        """The return of one player less a weighted mean of others'.
+        """The return of one player less a weighted sum of others'.
 
         It plays more episodes until the sign is clear, or they would take too long.
         """
@@ -163,15 +167,15 @@ class Trials:
                     raise
                 break
             returns = {who: _returns(match) for who, match in matches.items()}
-            own, bar = (
-                returns[ahead],
-                np.average([*map(returns.get, behind)], 0, [*behind.values()]),
-            )
-            low, high = interval = difference_interval(own[None], bar[None]) or [0.0, 0.0]
-            found = Lead(float(np.mean(own - bar)), interval, returns)
+            own = returns[ahead][None]
+            bar = np.sum([weight * returns[who][None] for who, weight in behind.items()], 0)
+            gaps = differences_of(own, bar)
+            low, high = (difference_interval(own, bar) if gaps.any() else None) or (0.0, 0.0)
+            found = Lead(float(gaps.mean()), [low, high], returns)
             ticks = max(fmean(x.ticks for x in each.outcomes) for each in matches.values())
             margin = (high - low) / 4  # since each further look is another chance of an error
-            if low >= margin or high <= -margin or more * ticks > _MOST_TICKS:
+            alike = low == high and episodes > _EPISODES[0]
+            if low > margin or high < -margin or alike or more * ticks > _MOST_TICKS:
                 break
         assert found
         return found
