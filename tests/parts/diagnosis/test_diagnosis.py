@@ -219,6 +219,16 @@ def test_greedy_play_far_below_sampling():
     assert "is 0 when it is greedy" in found["Greedy play far below sampling"].evidence
 
 
+def test_a_constraint_that_cannot_be_kept_is_found_and_excuses_a_low_return():
+    class Dirty(Task):
+        def step(self, action):
+            return *super().step(action)[:4], {"smoke": 1}
+
+    found = findings(partial(Dirty, lottery), ppo(), 64, constraints={"smoke": 0.5})
+    assert list(found) == ["A constraint is not kept"]
+    assert re.match("Its smoke was 1.* bound is 0.5", found["A constraint is not kept"].evidence)
+
+
 def test_self_play_is_judged_against_random_and_its_steady_return_is_no_finding():
     train(Duel, ppo(lr=0.005), 128)
     found = diagnosed(Duel)

@@ -47,6 +47,7 @@ class Checks:
         return {
             "updates": self._no_update,
             "rewards": self._no_reward,
+            **({"constraints": self._not_kept} if self._run.settings.get("constraints") else {}),
             "play against random": self._like_random,
             "late progress": self._improving,
             "lost progress": self._fallen,
@@ -92,6 +93,25 @@ class Checks:
             "Pay a reward for progress toward the goal, or start some episodes near it.",
         )
 
+    def _not_kept(self) -> Finding | None:
+        for key in self._run.settings["constraints"]:
+            if (each := self._run.constraints.get(key, {})).get("mean") is None:
+                raise NotChecked("Its metrics have no check of them. Try: everyturn eval RUN")
+            if not each["kept"]:
+                return Finding(
+                    "A constraint is not kept",
+                    f"Its {key} was {with_interval(each['mean'], each['interval'])} for each "
+                    f"{each['per']} in the last check, and the bound is {number(each['bound'])}.",
+                    f"Use {self._run.folder / BEST}, which keeps every bound."
+                    if (self._run.folder / BEST).is_dir()
+                    else "Find a rule that keeps the bound. If there is one, train for longer.",
+                )
+        return None
+
+    def _require_no_constraints(self) -> None:
+        if self._run.settings.get("constraints"):
+            raise NotChecked("A run with constraints may give up return to keep them.")
+
     @functools.cached_property
     def _over_random(self) -> Lead:
         return self._trials.lead(SERVED, {RANDOM: 1})
@@ -100,6 +120,7 @@ class Checks:
         mean, interval, returns = self._over_random
         if interval[0] > 0:
             return None
+        self._require_no_constraints()
         evidence = (
             f"Over {len(returns[SERVED]):,} episodes"
             f"{' against a random opponent' * self._trials.against_random}, its return is "
@@ -144,6 +165,7 @@ class Checks:
         fall = values[peak] - values[-1]
         if fall <= max(5 * noise, _MUCH * np.ptp(values), _LITTLE * abs(values[peak])):
             return None
+        self._require_no_constraints()
         best = self._run.folder / BEST
         return Finding(
             "Worse than it was",

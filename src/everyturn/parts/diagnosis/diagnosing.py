@@ -45,10 +45,10 @@ def diagnose(
 
 
 def _results(checks: Checks) -> Iterator[tuple[str, Finding | NotChecked | None]]:
-    cause = None
+    cause: NotChecked | None = None
     for topic, check in checks.by_topic().items():
         try:
-            result = cause or check()
+            result: Finding | NotChecked | None = cause or check()
         except NotChecked as error:
             result = error
         if isinstance(result, Finding) and topic in _DECISIVE:
@@ -64,8 +64,8 @@ def _merged(results: Mapping[Path, Mapping[str, Finding | NotChecked | None]]) -
         return f" ({names})" * (len(runs) < len(results))
 
     findings, clear, unmade = [], [], defaultdict[str, list[str]](list)
-    for topic in next(iter(results.values())):
-        own = {run: each[topic] for run, each in results.items()}
+    for topic in dict.fromkeys(topic for each in results.values() for topic in each):
+        own = {run: each.get(topic) for run, each in results.items()}
         if found := {run: x for run, x in own.items() if isinstance(x, Finding)}:
             run, first = next(iter(found.items()))
             if len(results) > 1:

@@ -33,7 +33,11 @@ class History:
             self.last_returns = [value for _, value in state["returns"]]
             self.records: Mapping[str, Any] = records
             since = state["changed_at"] or 0  # before that, a curriculum posed another task
-        self.rows = [scalars(x) for x in read_metrics(folder, self.steps) if x["env_steps"] > since]
+        self.rows: list[dict[str, float]] = []
+        self.constraints: Mapping[str, Any] = {}  # the latest check of each
+        for row in (row for row in read_metrics(folder, self.steps) if row["env_steps"] > since):
+            self.rows.append(scalars(row))
+            self.constraints = row.get("constraints", {})
         self.offline = bool(self.settings["dataset"] and not self.episodes)
 
     def values(self, metric: str) -> list[float]:
