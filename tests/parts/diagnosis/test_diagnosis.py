@@ -271,7 +271,7 @@ def test_an_environment_that_fails_or_never_ends_leaves_checks_unmade():
     assert "ran out" in diagnosed(partial(Task, lottery, None), 0.05).notes[0]
 
 
-@pytest.mark.parametrize("seconds", [0, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_runs_of_every_release_are_diagnosed(cli, seconds):
     runs = [each.parent for each in SAMPLES.rglob("checkpoint.json")]
     assert len(runs) > 25

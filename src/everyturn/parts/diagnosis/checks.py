@@ -207,10 +207,11 @@ class Checks:
     def _collapsed(self) -> Finding | None:
         run = self._run
         for name, record in {} if run.offline else run.records.items():
-            if not run.values(metric := f"policies/{name}/entropy"):
-                continue
-            (steps, values), code = run.curve(metric), ActionCode(spaces_in(record))
+            metric, code = f"policies/{name}/entropy", ActionCode(spaces_in(record))
             limit = _LOW_ENTROPY * len(code.counts) + _LOW_BOX_ENTROPY * code.continuous
+            if run.rows and run.rows[-1].get(metric, limit) >= limit:
+                continue
+            steps, values = run.curve(metric)
             since = int(np.flatnonzero(np.append(True, values >= limit))[-1])
             if since > len(values) * 3 // 4 - 1:
                 continue
@@ -294,7 +295,7 @@ class Checks:
         if all(map(player.style.samples, player.policy_set.policies.values())):
             return None
         # Greedy play must lose more than a quarter of what sampling gains over random play.
-        if self._trials.lead(SERVED, {SAMPLING: 1 - _MUCH, RANDOM: _MUCH}).interval[1] >= 0:
+        if self._trials.lead(SERVED, {SAMPLING: 1 - _MUCH, RANDOM: _MUCH}, 5000).interval[1] >= 0:
             return None
         mean, interval, returns = self._trials.lead(SAMPLING, {SERVED: 1})
         if interval[0] <= 0 or self._trials.lead(SAMPLING, {RANDOM: 1}).interval[0] <= 0:

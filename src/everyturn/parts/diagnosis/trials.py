@@ -29,7 +29,6 @@ from everyturn.parts.evaluation.seating import Seating
 
 SERVED, SAMPLING, RANDOM = "served", "sampling", "random"
 _EPISODES = (16, 64, 256, 1024, 4096)  # each is tried if the one before leaves a question open
-_MOST_TICKS = 20_000  # of one player, but for the first number of episodes
 
 
 class Steps(NamedTuple):
@@ -153,13 +152,13 @@ class Trials:
                 found.setdefault(self._policies[agent], []).append(own)
         return found
 
-    def lead(self, ahead: str, behind: Mapping[str, float]) -> Lead:
+    def lead(self, ahead: str, behind: Mapping[str, float], most: int = 20_000) -> Lead:
         """The return of one player less a weighted sum of others'.
 
-        It plays more episodes until the sign is clear, or they would take too long.
+        It plays more episodes until the sign is clear, or they would take a player `most` ticks.
         """
         found = None
-        for episodes, more in itertools.pairwise([*_EPISODES, _MOST_TICKS + 1]):
+        for episodes, more in itertools.pairwise([*_EPISODES, most + 1]):
             try:
                 matches = {who: self.match(who, episodes) for who in (ahead, *behind)}
             except NotChecked:
@@ -175,7 +174,7 @@ class Trials:
             ticks = max(fmean(x.ticks for x in each.outcomes) for each in matches.values())
             margin = (high - low) / 4  # since each further look is another chance of an error
             alike = low == high and episodes > _EPISODES[0]
-            if low > margin or high < -margin or alike or more * ticks > _MOST_TICKS:
+            if low > margin or high < -margin or alike or more * ticks > most:
                 break
         assert found
         return found
