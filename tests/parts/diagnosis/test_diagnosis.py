@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from gymnasium import spaces
 
 import everyturn as et
-from everyturn.parts.diagnosis.checks import _discounted, _wait
+from everyturn.parts.diagnosis.checks import Checks, _discounted, _wait
 from everyturn.parts.diagnosis.diagnosing import diagnose
 from everyturn.parts.diagnosis.history import History, rise
 from everyturn.parts.diagnosis.trials import Steps
@@ -99,6 +100,17 @@ def test_a_rise_has_the_interval_of_a_fitted_line():
     assert [climb, *interval] == pytest.approx([2.4, 2.4 - margin, 2.4 + margin], abs=1e-3)
 
 
+@pytest.mark.parametrize("points", [4, 8, 20])
+def test_a_curve_of_pure_noise_seldom_rises_or_falls(points):
+    rng, alarms = np.random.default_rng(0), np.zeros(2)
+    for _ in range(1000):
+        curve = "return", np.arange(1.0, points + 1), rng.normal(size=points)
+        run = SimpleNamespace(score=lambda x=curve: x, steps=points, settings={}, records={})
+        run.folder, run.rivals = Path("run"), False
+        alarms += [bool(check(Checks(run, None))) for check in (Checks._improving, Checks._fallen)]
+    assert (alarms < 40).all(), alarms
+
+
 def test_waits_and_returns_follow_the_clock():
     clock, marked = np.array([0, 1, 5, 6, 9]), np.array([0, 0, 1, 1, 0], bool)
     assert _wait(clock, marked) == 2  # of 5, 4, 0 and 0; nothing follows the last decision
@@ -169,11 +181,11 @@ def test_worse_than_it_was():
 
     def sabotage(batch):
         batches.append(1)
-        return batch | {"rewards": batch["rewards"] * (1 if len(batches) <= 12 else -1)}
+        return batch | {"rewards": batch["rewards"] * (1 if len(batches) <= 8 else -1)}
 
-    env = partial(Task, lambda task: -abs(task.actions[-1] - 5), actions=DIAL)
-    found = findings(env, ppo(lr=0.05, log_std=-2, gamma=0), 960, learner=[sabotage])
-    assert re.search(r"lr=0.005\. .* run/best", found["Worse than it was"].advice)
+    env = partial(Task, last_action, actions=DIAL)
+    found = findings(env, ppo(lr=5e-3, log_std=-3, gamma=0), 1152, learner=[sabotage])
+    assert re.search(r"lr=0.0005\. .* run/best", found["Worse than it was"].advice)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +193,8 @@ def test_worse_than_it_was():
     [(DIAL, 1, "bound 10 "), (spaces.Box(0, np.inf, (1,)), -1, "bound 0 ")],
 )
 def test_actions_stuck_at_a_bound(space, sign, place):
-    found = findings(partial(Task, lambda x: sign * x.actions[-1], actions=space), ppo(lr=0.1), 320)
+    env = partial(Task, lambda task: sign * task.actions[-1], actions=space)
+    found = findings(env, ppo(lr=0.05, gamma=0), 1024)
     assert f"{place}in 100% of its decisions" in found["Actions stuck at a bound"].evidence
 
 

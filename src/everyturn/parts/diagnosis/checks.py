@@ -161,7 +161,8 @@ class Checks:
 
     def _fallen(self) -> Finding | None:
         metric, steps, values = self._run.score()
-        peak, noise = values.argmax(), float(np.median(np.abs(np.diff(values))))
+        # Second differences leave out a steady trend, and have three times the variance of first.
+        peak, noise = values.argmax(), float(np.abs(np.diff(values, 2)).mean()) / math.sqrt(3)
         fall = values[peak] - values[-1]
         if fall <= max(5 * noise, _MUCH * np.ptp(values), _LITTLE * abs(values[peak])):
             return None
@@ -170,7 +171,7 @@ class Checks:
         return Finding(
             "Worse than it was",
             f"Its {metric} fell from {number(values[peak])} near step {steps[peak]:,.0f} to "
-            f"{number(values[-1])}, while the usual change between two points is {number(noise)}.",
+            f"{number(values[-1])}, while its noise from point to point is {number(noise)}.",
             f"Train anew with {self._lower_rate()}."
             + f" Until then, compare it with {best}." * (best.is_dir() and not self._run.rivals),
         )
