@@ -212,15 +212,31 @@ def test_entropy_collapsed_before_the_prize_was_found():
 @pytest.mark.parametrize("gamma", [0.5, 0.99])
 def test_a_horizon_that_gamma_cuts_short(gamma):
     env = partial(Task, lambda task: len(task.actions) == 21 and task.np_random.normal(), 21)
-    short = findings(env, ppo(gamma=gamma), 256).get("A horizon that gamma cuts short")
+    short = findings(env, ppo(gamma=gamma), 256).get("A horizon that is too short")
     assert bool(short) == (gamma == 0.5)
     if short:  # the decisions wait for 20 steps down to 0, and 0.5 ** 10 is 0.001
         assert re.search(r"comes 10 .* weight of 0.001", short.evidence)
         assert short.advice == "Train anew with gamma=0.99."
 
 
+def test_a_horizon_on_the_environments_clock():
+    def shift(sim):
+        for hour in range(3):
+            sim.act("agent", np.float32([hour]), time=60.0 * hour)
+        sim.reward("agent", sim.seed % 1000 + 1)
+        sim.end("agent", np.float32([3]))
+
+    algorithm = et.PPO(discount_by="time", horizon=10.0, rollout_steps=16, epochs=1, hidden=(8,))
+    found = findings(et.Simulation(shift, LINE, spaces.Discrete(2)), algorithm, 64)
+    short = found[
+        "A horizon that is too short"
+    ]  # the waits are 120, 60 and 0, and e ** -6 is 0.002
+    assert re.search(r"comes 60 .* horizon=10 gives that a weight of 0.002", short.evidence)
+    assert short.advice == "Train anew with horizon=120."
+
+
 def test_a_short_horizon_among_dense_rewards_counts_only_beside_harm():
-    title = "A horizon that gamma cuts short"
+    title = "A horizon that is too short"
     assert title in findings(partial(Task, lottery, 21), ppo(gamma=0.5), 256)
     sound = partial(Task, lambda task: lottery(task) + task.actions[-1], 21)
     assert title not in findings(sound, ppo(gamma=0.5), 512, overwrite=True)

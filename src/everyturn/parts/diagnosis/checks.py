@@ -261,7 +261,9 @@ class Checks:
         played = [(x, y) for x, each in self._trials.steps.items() for y in each if x.name == name]
         if self._trials.against_random or not played or np.isnan(played[0][1].values).any():
             raise NotChecked("It logs no explained variance, and learned no value of such play.")
-        returns = [_discounted(steps, _discounts(policy, steps)) for policy, steps in played]
+        returns = [
+            _discounted(steps, _weight(policy, np.diff(steps.clock))) for policy, steps in played
+        ]
         errors = [x - steps.values for x, (_, steps) in zip(returns, played, strict=True)]
         spread, left = (
             np.array([fmean((x - mean) ** 2) for x in each])
@@ -272,23 +274,29 @@ class Checks:
 
     def _short_horizon(self) -> Finding | None:
         for policy, episodes in self._trials.steps.items():
-            if isinstance(policy.algorithm, seams.BC) or (gamma := policy.algorithm.gamma) == 1:
+            if isinstance(policy.algorithm, seams.BC):
                 continue
-            ends = [np.arange(len(x.ticks)) == len(x.ticks) - 1 for x in episodes]
-            for marks, what in ((_outcomes(episodes), "its outcome"), (ends, "")):
-                pairs = zip(episodes, marks, strict=True)
-                waits = [_wait(_clock(policy, x), marked) for x, marked in pairs if marked.any()]
-                if not (interval := mean_interval(waits)) or gamma ** max(interval[0], 0) > _LITTLE:
+            ends = [np.arange(len(x.clock)) == len(x.clock) - 1 for x in episodes]
+            stride = fmean(np.ptp(x.clock) / max(len(x.clock) - 1, 1) for x in episodes)
+            for marks, what in ((_outcomes(episodes), "its outcome"), (ends, "the end")):
+                waits = [_wait(x.clock, y) for x, y in zip(episodes, marks, strict=True) if y.any()]
+                interval = mean_interval(waits)
+                if not interval or _weight(policy, max(interval[0], 0)) > _LITTLE:
                     continue
-                if what or (gamma < 0.9 and self._harmed()):
-                    wait = fmean(waits)
-                    return Finding(
-                        "A horizon that gamma cuts short",
-                        f"{self._whose(policy.name)} typical decision comes "
-                        f"{with_interval(wait, interval)} steps before {what or 'the end'}, "
-                        f"and gamma={gamma:g} gives that a weight of {gamma**wait:.1g}.",
-                        f"Train anew with gamma={1 - 10 ** -math.ceil(math.log10(wait + 1)):g}.",
-                    )
+                if marks is ends and not (_weight(policy, stride) < 0.9 and self._harmed()):
+                    continue
+                wait, way = fmean(waits), policy.algorithm._discount()
+                gamma = 1 - 10 ** -math.ceil(math.log10(wait + 1))
+                old = f"horizon={way.horizon:g}" if way.horizon else f"gamma={way.gamma:g}"
+                new = f"horizon={float(f'{2 * wait:.2g}'):g}" if way.horizon else f"gamma={gamma:g}"
+                unit = "units of time" if way.horizon else "steps"
+                return Finding(
+                    "A horizon that is too short",
+                    f"{self._whose(policy.name)} typical decision comes "
+                    f"{with_interval(wait, interval)} {unit} "
+                    f"before {what}, and {old} gives that a weight of {_weight(policy, wait):.1g}.",
+                    f"Train anew with {new}.",
+                )
         return None
 
     def _greedy_below(self) -> Finding | None:
@@ -322,16 +330,10 @@ def _bounds_of(policy: Policy) -> Iterator[tuple[int, str, float, float]]:
         start += leaf.size
 
 
-def _clock(policy: Policy, steps: Steps) -> Array:
-    """[T]: the time of each decision, in the units that gamma counts."""
-    clocks: dict[str, Any] = {"own_step": np.arange(len(steps.ticks)), "env_step": steps.ticks}
-    if (unit := policy.algorithm.discount_by) not in clocks:
-        raise NotChecked(f"It discounts by {unit}, and not by gamma.")
-    return clocks[unit]
-
-
-def _discounts(policy: Policy, steps: Steps) -> Array:
-    return policy.algorithm.gamma ** np.diff(_clock(policy, steps))
+def _weight(policy: Policy, span: Any) -> Any:
+    """That of a reward which lies `span` ahead on `Steps.clock`."""
+    way = policy.algorithm._discount()
+    return np.exp(-span / way.horizon) if way.horizon else way.gamma**span
 
 
 def _discounted(steps: Steps, discounts: Array) -> Array:
@@ -349,7 +351,7 @@ def _outcomes(episodes: list[Steps]) -> list[Array]:
     If no reward is usual, every step is an outcome.
     """
     rewards = np.hstack([each.rewards for each in episodes])
-    usual, timed = np.median(rewards), len({len(each.ticks) for each in episodes}) > 1
+    usual, timed = np.median(rewards), len({len(each.clock) for each in episodes}) > 1
     usual = usual if np.mean(rewards == usual) > 0.5 else -np.inf
     return [(x.rewards > usual) | (x.terminated & ((x.rewards < usual) | timed)) for x in episodes]
 

@@ -34,7 +34,7 @@ _EPISODES = (16, 64, 256, 1024, 4096)  # each is tried if the one before leaves 
 class Steps(NamedTuple):
     """The T decisions of one agent in one episode."""
 
-    ticks: Array  # [T], the episode's clock
+    clock: Array  # [T], in the units by which its policy discounts
     rewards: Array  # [T]
     terminated: Array  # [T]
     values: Array  # [T], or NaN if the policy has none
@@ -137,7 +137,9 @@ class Trials:
                 values = policy.values(log, rows) * policy.reward_scale()
             sent = policy.to_env([column[rows] for column in log.actions], policy.see(log, rows))
             actions = np.hstack([x.reshape(len(rows), -1) for x in sent], dtype=float)
-            columns = log.tick[rows], log.rewards[rows], log.read("terminateds", rows)
+            way = policy.algorithm._discount()
+            clock = way.times_in(log) if way.horizon else log.tick if way.by_tick else log.t
+            columns = clock[rows], log.rewards[rows], log.read("terminateds", rows)
             keys = zip(log.eps_id(rows), log.agent_id(rows), strict=True)
             for key, t, *step in zip(keys, log.t[rows], *columns, values, actions, strict=True):
                 self._steps.setdefault(key, [])[t:] = [step]  # a dropped episode's id comes again
