@@ -151,7 +151,7 @@ def _training(training: dict[str, Any]) -> dict[str, Any]:
         "lengths": stamped(old["lengths"]),
         "numbers": stamped(old.get("numbers", ())),
         "returns_of": {name: stamped(each) for name, each in old["returns_of"].items()},
-        "has_rivals": False,
+        "has_rivals": None,  # not known
         "changed_at": None,
         "mixed_until": -1,
     }

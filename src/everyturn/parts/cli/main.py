@@ -114,6 +114,7 @@ Algo = Annotated[
     Option(help="ppo (the default), dqn, sac, bc, alphazero, qmix, or your MODULE:CLASS."),
 ]
 Config = Annotated[str | None, Option(help="A TOML file, or the name of one that ships.")]
+Seconds = Annotated[float, Option(min=0, help="For how long the diagnosis may play episodes.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report alone, as JSON.")]
 
 
@@ -420,6 +421,7 @@ def report(
     opponent: Opponent = None,
     metric: Annotated[str | None, Option(help="The curve that is shown first.")] = None,
     frames: Annotated[bool, Option(help="Whether the environment draws its episode.")] = True,
+    seconds: Seconds = 60,
     explore: Explore = None,
     win: Win = None,
     simulations: Simulations = None,
@@ -428,7 +430,7 @@ def report(
     env_args: EnvArgs = None,
     code: CodeAndTeams = None,
 ) -> None:
-    """Write one HTML page with curves, scores, payoffs, settings and an episode to step through."""
+    """Write one HTML page with scores, a diagnosis, curves and an episode to step through."""
     from everyturn.parts.reporting.page import Page, require_page
 
     require_page(out)
@@ -437,6 +439,7 @@ def report(
     with contextlib.redirect_stdout(sys.stderr):
         arena = _arena(players, opponent, env, env_args, code, explore, simulations, True)
         page.judge(arena, episodes, seed, imported("win", win), frames)
+        page.diagnose(arena, seconds)
     page.write(out)
     say(f"{page.comparison}\nWrote {out}")
 
@@ -528,13 +531,20 @@ def record(
 def inspect(
     target: Annotated[str, Argument(help="A dataset, a run folder or an environment id.")],
     episode: Annotated[int, Option(help="Which episode of a dataset to show, from 0.")] = 0,
+    seconds: Seconds = 60,
+    env: Env = None,
     env_args: EnvArgs = None,
+    code: CodeAndTeams = None,
 ) -> None:
-    """Describe a dataset, a run or an environment."""
-    from everyturn.parts.cli.inspecting import describe
+    """Describe a dataset or an environment, or a run and what held it back."""
+    from everyturn.parts.cli.inspecting import describe, diagnosis, is_run
 
+    if not is_run(target) and (env or code or seconds != 60):
+        raise UsageError(f"--env, --set and --seconds are for a run, and {target} is none.")
     for line in describe(findable(target), episode, _args(env_args)):
         say(line)
+    if is_run(target):
+        say(diagnosis(Path(target), lambda x: _arena(x, None, env, env_args, code, None), seconds))
 
 
 @app.command()

@@ -11,7 +11,7 @@ import numpy as np
 from everyturn.core.collecting.actors import PolicyMapping
 from everyturn.core.collecting.collector import Collector
 from everyturn.core.collecting.hooks import Hook
-from everyturn.core.collecting.rollout import EpisodeResult
+from everyturn.core.collecting.rollout import EpisodeResult, Rollout
 from everyturn.core.collecting.runner import require_an_end
 from everyturn.core.envs.tick import Agent, Envs
 from everyturn.core.models.seeds import seed_for
@@ -79,10 +79,11 @@ def play_match(
     seed: int,
     hooks: Sequence[Hook] = (),
     totals: Totals | None = None,
+    look: Callable[[Rollout], None] = lambda rollout: None,
 ) -> Match:
     """The episodes that begin first. Taking those that end first would favour short ones.
 
-    Their steps are added to `totals`.
+    Their steps are added to `totals`. `look` sees each rollout, and may stop the match by raising.
     """
     count, found = whole_number("episodes", episodes, 1), dict[int, EpisodeResult]()
     copies = math.isqrt(min(count, 256))
@@ -94,7 +95,7 @@ def play_match(
             collector.restart(first // wave)
             seen.starts.clear()
             while len(found) < wanted.stop:
-                rollout = collector.sample(8)
+                look(rollout := collector.sample(8))
                 found |= {each.number: each for each in rollout._results if each.number in wanted}
                 require_an_end(rollout)
                 if totals:
