@@ -1,5 +1,9 @@
 """A small recurrent world model, whose actor learns only from imagined steps, as in Dreamer
-(Hafner et al. 2020). It takes a vector as the observation, and one discrete action.
+(Hafner et al. 2020). It takes a vector as the observation, one discrete action, and rewards from 0
+to 1.
+
+Imagination goes on past an episode's end, into states that no data constrains. So rewards and
+values are bounded, and each imagined step counts only by the chance that it is reached.
 """
 
 import numpy as np
@@ -10,20 +14,22 @@ import everyturn as et
 from everyturn import toolkit as tk
 
 MEMORY, LENGTH = 16, 8
-CHANGE, VALUE = 0.1, 50.0  # the usual sizes of a step in the observation, and of a return
+CHANGE = 0.1  # the usual size of a step in the standardised observation
 
 
 class World(nn.Module):
     def __init__(self, spec, size, actions):
         super().__init__()
-        self.choices, self.cell = actions, nn.GRUCell(size + actions, MEMORY)
+        self.cell = nn.GRUCell(size + actions, MEMORY)
+        self.register_buffer("one_hot", torch.eye(actions))
         self.head = spec.head(size + actions + MEMORY, size + 2)
 
     def forward(self, obs, action, memory):
         """The next observation and memory, the reward, and the logit of going on."""
-        seen = torch.cat([obs, nn.functional.one_hot(action, self.choices)], dim=1)
+        seen = torch.cat([obs, self.one_hot[action]], dim=1)
         outputs = self.head(torch.cat([seen, memory], dim=1))
-        return obs + CHANGE * outputs[:, 2:], self.cell(seen, memory), *outputs[:, :2].unbind(1)
+        later = obs + CHANGE * outputs[:, 2:]
+        return later, self.cell(seen, memory), outputs[:, 0], outputs[:, 1]
 
 
 class Dreamer(nn.Module):
@@ -35,6 +41,8 @@ class Dreamer(nn.Module):
 
 
 class WorldModel(tk.OffPolicy):
+    pure_loss = True
+
     horizon: tk.Count = 20
     entropy: tk.Positive = 0.02
 
@@ -91,31 +99,38 @@ class WorldModel(tk.OffPolicy):
         """From each real step: features [H + 1, N, width], and actions, rewards and discounts."""
         obs, memory, *_ = self.replay(net, batch)
         features, steps = [torch.cat([obs, memory], dim=1)], []
-        for _ in range(self.horizon):
-            action = net.actor(features[-1]).softmax(1).multinomial(1)[:, 0]
+        uniform = torch.rand(self.horizon, len(obs), len(net.world.one_hot), device=obs.device)
+        for gumbel in -(-uniform.log()).log():
+            action = (net.actor(features[-1]) + gumbel).argmax(1)
             obs, memory, reward, going_on = net.world(obs, action, memory)
             features.append(torch.cat([obs, memory], dim=1))
-            steps.append((action, reward, self.gamma * going_on.sigmoid()))
+            steps.append((action, reward.clamp(0, 1), self.gamma * going_on.sigmoid()))
         return torch.stack(features), *map(torch.stack, zip(*steps, strict=True))
 
     def agent_loss(self, net, batch, update):
         features, actions, rewards, discounts = self.imagine(net, batch)
-        values = VALUE * net.critic(features.flatten(0, 1)).view(self.horizon + 1, -1)
+        highest = 1 / (1 - self.gamma)
+        scores = net.critic(features.flatten(0, 1)).view(self.horizon + 1, -1)
+        values = highest * scores.detach().sigmoid()
         linked = torch.ones_like(actions, dtype=torch.bool)
-        returns = tk.td_lambda(rewards, values[1:].detach(), discounts, linked, 0.95)
+        returns = tk.td_lambda(rewards, values[1:], discounts, linked, 0.95)
         reached = torch.cat([torch.ones_like(discounts[:1]), discounts[:-1]]).cumprod(0)
-        logits = net.actor(features[:-1].flatten(0, 1)).unflatten(0, actions.shape)
-        policy, errors = torch.distributions.Categorical(logits=logits), returns - values[:-1]
-        advantages = errors.detach() / (errors.detach().std() + 1e-6)
-        gain = policy.log_prob(actions) * advantages + self.entropy * policy.entropy()
-        losses = reached * ((errors / VALUE).square() - gain)
-        return tk.Loss(batch.mean(losses.mean(0)), {"imagined_return": returns[0]})
+        log_probs = net.actor(features[:-1].flatten(0, 1)).log_softmax(1)
+        taken = log_probs.gather(1, actions.view(-1, 1)).view_as(actions)
+        entropy = -(log_probs.exp() * log_probs).sum(1).view_as(actions)
+        advantages = returns - values[:-1]
+        spread = ((reached * advantages.square()).sum() / reached.sum()).sqrt()
+        # The floor keeps noise from being magnified once every imagined episode survives.
+        gain = taken * advantages / spread.clamp(min=1) + self.entropy * entropy
+        errors = nn.functional.binary_cross_entropy_with_logits(
+            scores[:-1], returns / highest, reduction="none"
+        )
+        metrics = {"imagined_return": returns[0], "entropy": entropy[0]}
+        return tk.Loss(batch.mean((reached * (errors - gain)).mean(0)), metrics)
 
 
 def trainer(**settings):
-    algorithm = WorldModel(
-        lr=2e-3, lr_decay=True, batch_size=128, train_every=8, normalize_obs=True
-    )
+    algorithm = WorldModel(lr=2e-3, lr_decay=True, hidden=(32, 32), batch_size=128, train_every=16)
     return et.Trainer("CartPole-v1", algorithm, num_envs=4, **settings)
 
 
