@@ -88,15 +88,18 @@ class SlottedEnvs(GroupedEnvs):
         all_terminated, all_truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
         seen: dict[Any, list[tuple[int, Tree, Info, bool]]] = defaultdict(list)
         paid_places, amounts, ends, joined, unplaced, last_infos = [], [], [], [], [], []
-        timed = any(answer.time is not None for answer in answers)
-        payments, end_times = list[tuple[int, float, float]](), list[tuple[int, float]]()
+        payments: list[tuple[int, float, float]] = []
+        end_times: list[tuple[int, float]] = []
+        timed = False
         for env, answer in zip(envs.tolist(), answers, strict=True):
             seating, ended, infos = self._seatings[env], answer.ended, answer.infos
             places, spaces_of, over = seating.places, seating.spaces, answer.over
             seating.now += 1
-            if timed:
+            if answer.time is not None:
+                timed = True
                 payments += [(places[x], y, time) for x, y, time in answer.payments if x in places]
-                end_times += [(places[x], time) for x, time in answer.end_times if x in spaces_of]
+                if ended:
+                    end_times += [(places[x], y) for x, y in answer.end_times if x in spaces_of]
             for agent, reward in answer.rewards.items():
                 if type(reward) not in (float, int) or not -3e38 < reward < 3e38:
                     try:

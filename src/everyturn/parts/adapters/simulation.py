@@ -44,7 +44,8 @@ class Sim:
 
         `mask` marks the legal actions, and reaches a policy as `info["action_mask"]`.
         """
-        masks, infos = (None if each is None else {agent: each} for each in (mask, info))
+        masks = None if mask is None else {agent: mask}
+        infos = None if info is None else {agent: info}
         return self._decide(self._calls.ask({agent: obs}, masks, infos, time))[agent]
 
     def act_all(
