@@ -16,25 +16,24 @@ import everyturn as et
 
 MACHINES = ("saw", "lathe", "drill")
 ROUTES = ((0, 1, 2), (1, 0), (2, 1))  # the machines that each product visits
-HOURS = np.array([[0.8, 1.0, 0.0], [0.5, 0.7, 0.9], [0.9, 0.0, 0.7]])  # by machine and product
-SETUPS = (1.0, 1.0, 1.0)  # hours
+HOURS = ((0.8, 1.0, 0.0), (0.5, 0.7, 0.9), (0.9, 0.0, 0.7))  # by machine and product
+SETUP = 1.0  # hours
 ARRIVALS = (0.35, 0.3, 0.2)  # jobs per hour
-COSTS = np.array([3.0, 2.0, 1.0])  # for each hour in the shop
+COSTS = (3.0, 2.0, 1.0)  # for each hour in the shop
 DUE, LATE = (9.0, 6.0, 12.0), 2.0  # hours after its arrival, and the further share once it is late
 WAIT = len(ROUTES)
 
-BY_PRODUCT = ("queued", "waited", "due_in", "hours", "setup", "coming")
-OBSERVATIONS = spaces.Dict(
-    {name: spaces.Box(-np.inf, np.inf, (3,)) for name in BY_PRODUCT}
-    | {name: spaces.Box(0, np.inf, (3, 3)) for name in ("all_queued", "all_setups")}
-)
+# A machine sees these rows, by product. Each machine's queues and each one's setups follow.
+ROWS = ("queued", "waited", "due_in", "hours", "setup", "coming")
+OBSERVATIONS = spaces.Box(-np.inf, np.inf, (len(ROWS) + 2 * len(MACHINES), len(ROUTES)))
 
 
 class Shop:
     def __init__(self, sim):
         self.sim, self.env, self.rng = sim, simpy.Environment(), random.Random(sim.seed)
         self.queues = [[deque() for _ in ROUTES] for _ in MACHINES]
-        self.setups, self.coming = np.eye(3, dtype=np.float32), np.zeros((3, 3), np.float32)
+        self.setups = [[SETUP * (x != y) for y in range(3)] for x in range(3)]  # for each product
+        self.coming = [[0] * 3 for _ in MACHINES]  # jobs whose operation before is under way
         self.news = [self.env.event() for _ in MACHINES]
         self.cost_rate = self.paid_until = 0.0
         for index in range(3):
@@ -52,7 +51,7 @@ class Shop:
     def orders(self, product):
         while True:
             yield self.env.timeout(self.rng.expovariate(ARRIVALS[product]))
-            hours = {x: HOURS[x, product] * self.rng.uniform(0.7, 1.3) for x in ROUTES[product]}
+            hours = {x: HOURS[x][product] * self.rng.uniform(0.7, 1.3) for x in ROUTES[product]}
             done = self.env.process(self.job(product, hours))
             self.env.process(self.bill(product, done))
 
@@ -66,7 +65,7 @@ class Shop:
             yield done
 
     def bill(self, product, done):
-        self.charge(rate := COSTS.item(product))
+        self.charge(rate := COSTS[product])
         if done not in (yield done | self.env.timeout(DUE[product])):
             self.charge(LATE * rate)
             rate += LATE * rate
@@ -85,28 +84,20 @@ class Shop:
                 yield self.news[index]
                 continue
             _, _, hours, following, done = self.queues[index][product].popleft()
-            hours += 0 if self.setups[index, product] else SETUPS[index]
-            self.setups[index] = np.arange(3) == product
-            bound_for = [] if following is None else [following]
-            self.coming[bound_for, product] += 1
-            yield self.env.timeout(float(hours))
-            self.coming[bound_for, product] -= 1
+            hours += self.setups[index][product]
+            self.setups[index] = [SETUP * (each != product) for each in range(3)]
+            coming = [0] * 3 if following is None else self.coming[following]
+            coming[product] += 1
+            yield self.env.timeout(hours)
+            coming[product] -= 1
             done.succeed()
 
     def observe(self, index):
-        """The machine's own queues, with the first job of each, and then the whole shop."""
-        now, queued = self.env.now, np.float32([[len(x) for x in each] for each in self.queues])
-        firsts = np.float32([x[0][:2] if x else (now, now) for x in self.queues[index]])
-        return {
-            "queued": queued[index],
-            "waited": now - firsts[:, 0],
-            "due_in": firsts[:, 1] - now,
-            "hours": HOURS[index],
-            "setup": SETUPS[index] * (1 - self.setups[index]),
-            "coming": self.coming[index],
-            "all_queued": queued,
-            "all_setups": self.setups,
-        }
+        now, queued = self.env.now, [[*map(len, each)] for each in self.queues]
+        waited = [now - jobs[0][0] if jobs else 0 for jobs in self.queues[index]]
+        due_in = [jobs[0][1] - now if jobs else 0 for jobs in self.queues[index]]
+        own = queued[index], waited, due_in, HOURS[index], self.setups[index], self.coming[index]
+        return np.array([*own, *queued, *self.setups], np.float32)
 
 
 def run_shop(sim, hours=200.0):
@@ -125,7 +116,8 @@ def by_priority(priority):
 
     def rule(machine, obs):
         with np.errstate(divide="ignore", invalid="ignore"):  # for a product that never comes here
-            return np.where(obs["queued"] > 0, priority(**obs), -np.inf).argmax()
+            found = priority(**dict(zip(ROWS, obs, strict=False)))
+        return np.where(obs[0] > 0, found, -np.inf).argmax()
 
     return rule
 

@@ -15,6 +15,7 @@ PRINTS = {
     "discrete_sac": "wins against random",
     "dots_and_boxes": "against itself",
     "happo": "return",
+    "job_shop": "return_per_time",
     "merge_repeats": "return",
     "messages": "without messages",
     "novelty_bonus": "CuriousPPO return",
