@@ -47,7 +47,8 @@ class _JoinedObservations:
         if not envs.agents:
             raise UsageError(
                 "A central critic needs the environment's state(), or else its possible_agents. "
-                "A team's mixer needs possible_agents in any case. A Simulation takes them as agents=."
+                "A team's mixer needs possible_agents in any case. A Simulation takes them as "
+                "agents=."
             )
         self._size, self._codes = envs.size, dict[str, FlatCode]()
         self._parts: dict[Agent, tuple[int, int]] = {}  # where each one starts and stops

@@ -351,6 +351,7 @@ _KINDS = {
     "ParallelAdapter": "PettingZoo, in parallel",
     "RLlibAdapter": "the multi-agent dict protocol",
     "OpenSpielAdapter": "OpenSpiel",
+    "SimulationAdapter": "an et.Simulation",
     "GameAdapter": "an et.Game",
     "CompiledEnvs": "a compiled simulator",
     "ArrayEnvs": "an array environment",
