@@ -134,7 +134,7 @@ def test_a_run_that_solved_its_task_has_no_finding(algorithm):
     train(Cued, algorithm, 1536)
     found = diagnosed(Cued)
     assert not found.findings
-    assert [each.partition(":")[0] for each in found.notes] == ["No trouble showed in"]
+    assert found.notes[0].startswith("No trouble showed in") and "a rule" in found.notes[1]
 
 
 def test_a_run_without_an_update_is_told_so_and_nothing_else():
@@ -261,7 +261,7 @@ def test_a_constraint_that_cannot_be_kept_is_found_and_excuses_a_low_return():
 def test_self_play_is_judged_against_random_and_its_steady_return_is_no_finding():
     train(Duel, ppo(lr=0.005), 128)
     found = diagnosed(Duel)
-    assert not found.findings and "play against random" in found.notes[-1]
+    assert not found.findings and "play against random" in found.notes[-2]
     assert "late progress, lost progress. In self-play, only" in found.notes[0]
     negated = [lambda batch: batch | {"rewards": -batch["rewards"]}]
     loser = findings(Duel, ppo(), 128, learner=negated, overwrite=True)
@@ -288,7 +288,7 @@ def test_inspect_says_what_it_could_not_check_and_counts_seeds(cli):
     assert "No update yet, in 2 of 3 seeds (seed-0, seed-2). For seed-0:" in out
     out = cli("inspect", "seeds/seed-1")
     assert re.search(r"Not checked: play against random.*greedy play\. .*--env", out)
-    assert out.endswith("No trouble showed in: updates, rewards, the bounds of actions, entropy.\n")
+    assert "No trouble showed in: updates, rewards, the bounds of actions, entropy.\n" in out
     out = cli("inspect", "seeds/seed-1", "--env", f"{__name__}:Cued", "--seconds", 0)
     assert re.search("Not checked: play against random.*The time to play ran out", out)
     assert "are for a run" in cli("inspect", "CartPole-v1", "--seconds", 1, fails=True)

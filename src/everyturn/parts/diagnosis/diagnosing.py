@@ -12,6 +12,7 @@ from everyturn.parts.diagnosis.trials import Trials
 from everyturn.parts.evaluation.arena import Arena
 
 _DECISIVE = ("updates", "rewards")
+_NO_CEILING = "No check knows the best possible return, so compare the run with a rule of your own."
 
 
 class Diagnosis(NamedTuple):
@@ -76,4 +77,5 @@ def _merged(results: Mapping[Path, Mapping[str, Finding | NotChecked | None]]) -
             unmade[str(own[skipped[0]])].append(topic + among(skipped))
         clear += [topic] * (not found and not skipped)
     notes = [f"Not checked: {', '.join(topics)}. {reason}" for reason, topics in unmade.items()]
-    return Diagnosis(findings, notes + [f"No trouble showed in: {', '.join(clear)}."] * bool(clear))
+    notes += [f"No trouble showed in: {', '.join(clear)}."] * bool(clear)
+    return Diagnosis(findings, notes + [_NO_CEILING] * (not findings))
