@@ -13,6 +13,7 @@ nav:
       - Environments: environments.md
       - A simulator with its own loop: own-loop.md
       - Real time: time.md
+      - Simulators in other processes: remote.md
       - Compiled simulators: simulators.md
       - Array environments: arrays.md
       - Spaces and models: spaces.md

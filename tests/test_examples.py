@@ -1,5 +1,6 @@
 import ast
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,12 +27,15 @@ PRINTS = {
     "td3": "return",
     "three_in_a_row": "against itself",
     "two_against_two": "against the scripted team",
+    "workshop": "an hour",
     "world_model": "return",
 }
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_an_example_runs(path, capsys):
+    if path.with_suffix(".mjs").exists() and not shutil.which("node"):
+        pytest.skip("Its simulator needs Node.js.")
     runpy.run_path(str(path))["main"](steps=1200)
     assert PRINTS[path.stem] in capsys.readouterr().out
 

@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from everyturn.parts.evaluation.tournament import payoffs as payoffs
     from everyturn.parts.evaluation.tournament import round_robin as round_robin
     from everyturn.parts.league.league import League as League
+    from everyturn.parts.remote.client import Client as Client
+    from everyturn.parts.remote.remote import Remote as Remote
     from everyturn.parts.serving.policy import load_policy as load_policy
 
 __version__ = "0.3.0"
@@ -93,6 +95,8 @@ _HOMES = {
     "parts.evaluation.entrants": ["Mixture"],
     "parts.evaluation.replying": ["best_response"],
     "parts.evaluation.tournament": ["payoffs", "round_robin"],
+    "parts.remote.client": ["Client"],
+    "parts.remote.remote": ["Remote"],
     "parts.serving.policy": ["load_policy"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

@@ -1,5 +1,6 @@
 """onnxruntime chooses as the loaded policy does, over whole episodes."""
 
+import functools
 import tracemalloc
 from collections import Counter
 
@@ -323,3 +324,23 @@ def test_an_actor_that_draws_from_numpy_is_not_frozen_into_a_graph(tmp_path):
 
     with pytest.raises(et.UsageError, match=r"decision\.rng\.normal.*stochastic=False"):
         et.Trainer(boxed, Shaky(), stochastic=True).policy().export(tmp_path / "policy.onnx")
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [et.PPO(**QUICK), pytest.param(et.DQN(hidden=(4,)), marks=pytest.mark.slow)],
+    ids=["ppo", "dqn"],
+)
+def test_a_graph_gives_the_policys_probabilities(algorithm, tmp_path):
+    mask, choices = np.array([[1, 1, 0], [0, 1, 1], [1, 1, 1]], bool), spaces.Discrete(3, start=5)
+    env = functools.partial(Toy, actions=choices, info=lambda t: {"action_mask": mask[t % 3]})
+    trainer = et.Trainer(env, algorithm, stochastic=True, compile=False)
+    trainer.train(64)
+    policy, obs = trainer.policy(), np.float32([[-1], [0], [2]])
+    policy.export(path := tmp_path / "odds.onnx", probabilities=True)
+    session = onnxruntime.InferenceSession(path)
+    (found,) = session.run(["probabilities"], {"obs": obs, "action_mask": mask})
+    expected = policy.probabilities(obs, info={"action_mask": mask})
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(et.UsageError, match="needs a Discrete action space"):
+        et.Trainer(boxed).policy().export(path, probabilities=True)

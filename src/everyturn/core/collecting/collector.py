@@ -77,6 +77,8 @@ class Collector:
             factory, num_envs, keep_infos, self._patience, processes, self._in_use
         )
         self.size, self.agents, self.spaces = self.envs.size, self.envs.agents, self.envs.spaces
+        self.per_tick = num_envs if self.envs.arriving else self.size  # steps, for `advance`
+        self.lost: list[str] = []  # episodes that will never end, until their reader clears them
         self._matchmaker, self._views = matchmaker, views
         self._state, self._hooks = GlobalState(self.envs) if state else None, hooks
 
@@ -142,8 +144,8 @@ class Collector:
         try:
             if not running:
                 self._start()
-            self._owed += steps * self.size
-            self._take_steps()
+            self._owed += steps * self.per_tick
+            self._take_arrivals() if self.envs.arriving else self._take_steps()
         except ContractError as error:
             raise self._placed(error) from None
         self._running = True
@@ -156,6 +158,26 @@ class Collector:
             playing = self._playing()
             self._settle(self.envs.step(playing, self._act()), False)
             self._count(len(playing))
+
+    def _take_arrivals(self) -> None:
+        while self._owed > 0 and (news := self.envs.arrived(self._act(), self._owed)):
+            if news.going_on:
+                self._write(news.going_on, False)
+                self._count(len(news.going_on.envs))
+            if news.beginning:
+                self._write(news.beginning, True)
+            for env in (env for env in news.lost if self._now[env] >= 0):
+                self._lose(env)
+        self._owed = 0
+
+    def _lose(self, env: int) -> None:
+        """Truncate an episode at its last whole steps. It has no result."""
+        slots = self._slots[env :: self.size]
+        for slot in slots[slots["head"] != 0]:
+            rules.give_up(self.writers[slot["writer"]].log.rows, slot["head"], slot["live"])
+        self.lost.append(self._ids.values[self._codes[env]])
+        self._without_slot.pop(self._orders.item(env), None)
+        slots[:], self._clocks[env], self._now[env], self._resting = 0, 0, -1, self._resting + 1
 
     def _playing(self) -> Array:
         """The others rest, and take a dummy step."""

@@ -12,6 +12,7 @@ from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.sent import noting, separated
 from everyturn.core.envs.ids import EnvSource, factory_of
 from everyturn.core.envs.making import require_size
+from everyturn.core.envs.tick import Terms
 from everyturn.core.experience.rules import LATE_REWARDS
 from everyturn.core.experience.views import View, history_of
 from everyturn.errors import UsageError, whole_number
@@ -52,18 +53,20 @@ class Runner:
             late_rewards=late_rewards,
             processes=processes,
         )
-        require_size(collector.size, num_envs)
+        require_size(collector.per_tick, num_envs)
         mapping = matchmaker(0, collector.rng)
         for agent in collector.agents[:1000]:  # a view that fits no space fails now
             collector.writer_of(mapping(agent, collector.spaces(agent)))
+        collector.envs.listen(Terms(mapping, False, late_rewards is False))
 
     @property
     def num_envs(self) -> int:
-        return self._collector.size
+        return self._collector.per_tick
 
     def sample(self, steps: int) -> Rollout:
         """Take `steps` more steps in each environment, and return them as a rollout."""
         rollout = self._collector.sample(whole_number("steps", steps))
+        self._collector.lost.clear()
         return separated(rollout, self._collector.writers.values())
 
     def close(self) -> None:

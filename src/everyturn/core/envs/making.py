@@ -73,7 +73,9 @@ def make_envs(
     if processes and isinstance(first, VectorEnv):
         raise UsageError("A vector environment steps itself, so it takes no processes=.")
     envs: Envs
-    if is_compiled(first):
+    if hasattr(type(first), "_envs"):  # one of our own, such as a Remote
+        envs = first._envs(keep_infos, patience, processes)
+    elif is_compiled(first):
         envs = seams.CompiledEnvs(first, count, keep_infos)
     elif isinstance(first, ArrayEnv):
         envs = seams.ArrayEnvs(first, count, keep_infos)

@@ -27,7 +27,7 @@ _NO_INFO: Info = {}
 
 
 @dataclass(slots=True)
-class _Seating:
+class Seating:
     """The agents of one running episode."""
 
     places: dict[Agent, int] = field(default_factory=dict)  # of those that can be paid
@@ -50,7 +50,7 @@ class SlottedEnvs(GroupedEnvs):
         self.group, self.size, self.objects = group, group.size, group.objects
         self.agents, self.single_agent = group.agents, False
         self._keep_infos, self._patience = keep_infos, patience
-        self._seatings = [_Seating() for _ in range(self.size)]
+        self._seatings = [Seating() for _ in range(self.size)]
         self._agent_at: dict[int, Agent] = {}
         self._slots = 1
         self._asked = 0  # the environment to ask about a new agent
@@ -71,7 +71,7 @@ class SlottedEnvs(GroupedEnvs):
 
     def _reset(self, ended: Array, seed_of: SeedOf) -> Tick:
         for env in ended.tolist():
-            self._seatings[env] = _Seating()
+            self._seatings[env] = Seating()
         seeds = [(env, seed_of(env)) for env in ended.tolist()]
         return self._scatter(ended, self.group.call("reset", seeds))
 

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -106,6 +106,22 @@ class Tick:
     end_times: Sequence[tuple[int, float]] = ()
 
 
+class Arrivals(NamedTuple):
+    """What has come from environments that answer in their own time."""
+
+    going_on: Tick | None
+    beginning: Tick | None
+    lost: Sequence[int]  # those whose episodes will never end
+
+
+class Terms(NamedTuple):
+    """What such environments must hold their users' calls to, before those become ticks."""
+
+    actor_of: Callable[[Agent, AgentSpaces], Any]  # it raises for an agent that nobody can play
+    timed: bool  # whether each episode needs a clock
+    drops_late: bool  # whether a reward may come after its agent's last step has closed
+
+
 class Envs(ABC):
     """`size` environments of one kind, which give ticks."""
 
@@ -114,6 +130,8 @@ class Envs(ABC):
     single_agent: bool
     objects: list[Any]  # the user's environments that live in this process
     lockstep = False  # whether they can only step all at once
+    arriving = False  # whether each answers in its own time, so that `arrived` replaces `step`
+    faults: dict[str, int] = {}  # counts for the metrics, which their reader clears  # noqa: RUF012
     one_seed = False  # whether they take seeds only when all are reset
     must_mix: bool | None = None  # whether good play must be random; None if the game does not say
     mask_member: str | None = None  # a method or property that offers a mask, and is not read
@@ -141,6 +159,13 @@ class Envs(ABC):
 
         Returns the tick of the environments that begin an episode now, if any do.
         """
+
+    def listen(self, terms: Terms) -> None:  # noqa: B027
+        """Let `arriving` environments come."""
+
+    def arrived(self, actions: Sequence[Actions], most: int) -> Arrivals | None:
+        """Send `actions`, and wait for up to `most` steps. None ends the round early."""
+        raise NotImplementedError
 
     def states(self, envs: Array) -> list[Any] | Array:
         """Each one's `state()`, or None where it has none; or else all as float32 [N, S]."""

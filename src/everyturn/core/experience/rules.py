@@ -160,6 +160,16 @@ def end(rows: Array, head: int, spare: int, status: int, now: int) -> int:
     return head
 
 
+def give_up(rows: Array, head: int, live: bool) -> None:
+    """No more will be heard of an agent. Unless it has ended, its open step has no outcome.
+
+    That step's observation becomes the final one.
+    """
+    rows["status"][head] = TRUNCATED if live else CLOSED
+    if live:
+        rows["rewards"][head] = rows["payment"][head] = 0
+
+
 @kernel
 def write_steps(rows: Array, head: int, rewards: Array) -> None:
     """Steps of one tick each, from `head` on. The rows right after it are their observations."""

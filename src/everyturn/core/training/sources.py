@@ -8,6 +8,7 @@ import numpy as np
 from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.envs.methods import MethodCall
+from everyturn.core.envs.tick import Terms
 from everyturn.core.policies.builder import PolicyBuilder
 
 
@@ -21,9 +22,12 @@ class LocalSource(Source):
     ) -> None:
         """`read_at_once` says that this process learns from each round before the next begins."""
         copied = all(each._keeps_no_log for each in builder.data.values())
-        self.lends = read_at_once and copied and not (builder.reads_episodes or builder.matches)
         self.collector = builder.collector(factory, seed)
-        self.size = self.collector.size
+        self.size, envs = self.collector.per_tick, self.collector.envs
+        self.lends = read_at_once and copied and not (builder.reads_episodes or builder.matches)
+        self.lends &= not envs.arriving
+        timed = any(each.discount_by == "time" for each in builder.algorithms.values())
+        envs.listen(Terms(builder.actor, timed, builder.settings.late_rewards is False))
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         self.collector.advance(ticks)
@@ -31,6 +35,15 @@ class LocalSource(Source):
 
     def call(self, method: MethodCall) -> list[Any]:
         return self.collector.call(method)
+
+    def faults(self) -> dict[str, int]:
+        found = dict(self.collector.envs.faults)
+        self.collector.envs.faults.clear()
+        return found
+
+    def abandoned(self) -> list[str]:
+        found, self.collector.lost = self.collector.lost, []
+        return found
 
     def close(self) -> None:
         self.collector.close()

@@ -200,8 +200,13 @@ class Trainer(HasPolicies):
                 return
         collector = self._start_sampling().collector
         builder.settle_sampling(collector.envs.must_mix)
-        require_size(collector.size, num_envs)
+        require_size(collector.per_tick, num_envs)
         builder.declare(declared(collector), True)
+        if collector.envs.arriving:
+            if settings.eval_every and not settings.eval_env:
+                raise UsageError("A Remote cannot be evaluated, so eval_every needs an eval_env.")
+            if not (collector.agents or settings.assign or settings.teams or builder.named):
+                builder.declare({"agent": collector.spaces("agent")})  # all have one policy
         if not self._policy_set.agents:
             collector.advance(0)
 

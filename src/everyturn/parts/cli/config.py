@@ -242,3 +242,11 @@ def trainer_arguments(config: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     if not tables:
         return players[""], with_imports(settings)
     return players, with_imports(settings | {key: each for key, each in own.items() if each})
+
+
+def own_code(pairs: list[str] | None, *more: str) -> dict[str, Any]:
+    code = with_imports(with_pairs({}, pairs or []))
+    *keys, last = *more, "algorithm", "model", "env_to_module", "module_to_env"
+    for key in code.keys() - {*keys, last}:
+        raise UsageError(f"Here --set takes {', '.join(keys)} or {last}, not {key!r}.")
+    return code

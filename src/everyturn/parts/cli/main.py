@@ -22,6 +22,7 @@ from everyturn.parts.cli.config import (
     findable,
     groups_named,
     imported,
+    own_code,
     player_named,
     players_named,
     read_config,
@@ -30,6 +31,7 @@ from everyturn.parts.cli.config import (
     with_pairs,
 )
 from everyturn.parts.cli.display import report_text, say, tournament_text
+from everyturn.parts.cli.serving import serve
 from everyturn.parts.evaluation.text import payoff_cells, printable, table
 
 if TYPE_CHECKING:
@@ -518,7 +520,7 @@ def record(
         from everyturn.core.policies.policy_set import load_policy_set
         from everyturn.core.policies.saved_env import saved_env
 
-        mapping = SetPlayer(load_policy_set(source, **_code(code)), Style(explore)).lineup()
+        mapping = SetPlayer(load_policy_set(source, **own_code(code)), Style(explore)).lineup()
         source, args = saved_env(source, env, args)
     dataset = record_mapping(
         findable(source), out, episodes, mapping, seed=seed, env_args=args, append=append
@@ -555,15 +557,21 @@ def export(
     ] = None,
     name: Name = None,
     explore: Explore = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Also give each Discrete action's probability.")
+    ] = False,
     code: Code = None,
 ) -> None:
     """Write a run's policy as one ONNX graph."""
     from everyturn.core.storage.ownership import EXPORT
     from everyturn.parts.serving.policy import load_policy
 
-    policy = load_policy(folder, name, stochastic=explore, **_code(code))
-    ports = policy.export(out := out or folder / EXPORT)
+    policy = load_policy(folder, name, stochastic=explore, **own_code(code))
+    ports = policy.export(out := out or folder / EXPORT, probabilities=probabilities)
     say(f"Wrote {out}{', which samples its actions' * policy.stochastic}\n{table(ports)}")
+
+
+app.command()(serve)
 
 
 @app.command()
@@ -610,14 +618,6 @@ def _args(pairs: list[str] | None) -> dict[str, Any]:
     return with_pairs({}, [f"env_args.{pair}" for pair in pairs or []]).get("env_args", {})
 
 
-def _code(pairs: list[str] | None, *more: str) -> dict[str, Any]:
-    code = with_imports(with_pairs({}, pairs or []))
-    *keys, last = *more, "algorithm", "model", "env_to_module", "module_to_env"
-    for key in code.keys() - {*keys, last}:
-        raise UsageError(f"Here --set takes {', '.join(keys)} or {last}, not {key!r}.")
-    return code
-
-
 def _arena(
     players: dict[str, Any],
     opponent: str | None,
@@ -636,7 +636,7 @@ def _arena(
         if name in players.values() and (runs_in(name)[0] / INDEX).exists():
             raise UsageError(f"{name} is a player, and also a run here. Write ./{name} for that.")
     options = {"env_args": _args(env_args), "explore": explore, "simulations": simulations}
-    options |= _code(code, "teams", "hooks", "constraints")
+    options |= own_code(code, "teams", "hooks", "constraints")
     return Arena(env, players, options, opponent and player_named(opponent), True, bounded)
 
 

@@ -23,12 +23,13 @@ from everyturn.errors import UsageError, require
 from everyturn.parts.datasets.columns import pa
 from everyturn.parts.datasets.folder import DatasetFolder, parts_in
 from everyturn.parts.datasets.mixing import Part, thinned
+from everyturn.parts.datasets.pieces import finished
 from everyturn.parts.datasets.reading import TableReader
 from everyturn.parts.datasets.schema import StoredFile, fixed_columns, widened
 from everyturn.parts.datasets.upgrade import upgraded
 from everyturn.parts.datasets.writing import TableWriter
 from everyturn.parts.episodes.multi import Episode, episode_of
-from everyturn.parts.episodes.records import ChunkRecord, records_as_sent
+from everyturn.parts.episodes.records import ChunkRecord, records_as_sent, to_logs
 
 pq: Any = require("pyarrow.parquet", "datasets")
 
@@ -72,7 +73,8 @@ class DatasetWriter:
 
     With `keep_partial`, readers see each full file at once, and everything so far after `flush`.
     A failure or an interrupt then keeps the episodes so far, and a kill those that readers saw.
-    Without it, nothing appears until the block ends well.
+    Without it, nothing appears until the block ends well. With `pieces`, it takes each episode as
+    successive chunks, which readers join.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class DatasetWriter:
         *,
         append: bool = False,
         keep_partial: bool = True,
+        pieces: bool = False,
     ) -> None:
         self._folder = DatasetFolder(Path(out).expanduser(), append)
         self._keep_partial = keep_partial
@@ -91,7 +94,7 @@ class DatasetWriter:
             "everyturn": __version__,
             "env_id": env_id,
             "env_args": encode(env_args or {}, where="env_args"),
-        }
+        } | ({"pieces": True} if pieces else {})
         self._parts: dict[Path, Any] = {}  # the schema of each
         self._last: tuple[Any, dict[str, Any]] | None = None  # the widest schema, and its metadata
         self._small: tuple[Path, Any, list[Any]] | None = None  # our last part, while it has room
@@ -219,6 +222,7 @@ class _File(NamedTuple):
     steps: int
     stepless: int
     batch: int  # which of the writings that the dataset is made of; each has ids of its own
+    pieces: bool  # whether its episodes may go on in that writing's later files
 
 
 class Dataset:
@@ -241,9 +245,11 @@ class Dataset:
                 envs.setdefault(metadata["env_id"], decode(metadata["env_args"]))
                 writing = file.parent, metadata.get("first_episode", 0)
                 batch = batches.setdefault(writing, len(batches))
-                self._files.append(_File(file, steps, len(metadata["stepless"]), batch))
+                stepless, pieces = len(metadata["stepless"]), "pieces" in metadata
+                self._files.append(_File(file, steps, stepless, batch, pieces))
         named = [each for each in envs.items() if each[0]]
-        self.env_id, self.env_args = named[0] if len(named) == 1 else (None, {})
+        only: tuple[Any, Any] = named[0] if len(named) == 1 else (None, {})
+        self.env_id, self.env_args = only
         self.spaces = [tuple(map(decode_space, pair)) for pair in known.values()]
         self._only_block: list[Log] | None = None
 
@@ -258,6 +264,8 @@ class Dataset:
 
     def __len__(self) -> int:
         """The number of episodes."""
+        if any(file.pieces for file in self._files):
+            return sum(1 for _ in self._records())
         total = 0
         for file in self._files:
             with _opened(file.path) as source:
@@ -275,17 +283,30 @@ class Dataset:
 
     def _records(self) -> Iterator[ChunkRecord]:
         """They are copies, so one that is kept does not keep its file's logs in memory."""
+        running: dict[str, ChunkRecord] = {}
         for file in self._files:
-            yield from map(ChunkRecord.copy, _read(file).chunks)
+            yield from map(ChunkRecord.copy, self._whole(file, _read(file), running))
+
+    def _whole(self, file: _File, reader: TableReader, running: Any) -> Iterable[ChunkRecord]:
+        last = file.pieces and file is [x for x in self._files if x.batch == file.batch][-1]
+        return finished(reader.chunks, running, last) if file.pieces else reader.chunks
 
     def _blocks(self, keep_infos: bool = False) -> Iterator[list[Log]]:
         """The logs of each file."""
+        running: dict[str, ChunkRecord] = {}
+
+        def logs_of(file: _File) -> list[Log]:
+            reader = _read(file, f" ({file.batch + 1})" * bool(file.batch))
+            if not file.pieces:
+                return reader.logs(keep_infos)
+            logs = to_logs(self._whole(file, reader, running), None, keep_infos)
+            return [log for log in logs if len(log.closed())]
+
         if len(self._files) == 1 and not keep_infos:
-            self._only_block = self._only_block or _read(self._files[0]).logs()
+            self._only_block = self._only_block or logs_of(self._files[0])
             yield self._only_block
-            return
-        for file in self._files:
-            yield _read(file, f" ({file.batch + 1})" * bool(file.batch)).logs(keep_infos)
+        else:
+            yield from map(logs_of, self._files)
 
     def _piles(self) -> int:
         """Into how many piles the steps must be dealt, so that each fits in memory."""

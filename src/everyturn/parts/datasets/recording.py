@@ -17,6 +17,7 @@ from everyturn.core.storage.codec import encode
 from everyturn.core.storage.files import FilePath
 from everyturn.errors import UsageError, whole_number
 from everyturn.parts.datasets.parquet import Dataset, write_chunks
+from everyturn.parts.datasets.pieces import joined
 from everyturn.parts.episodes.records import ChunkRecord
 
 
@@ -100,26 +101,12 @@ def play(
             require_an_end(rollout)
             numbers = {each.eps_id: each.number for each in rollout._results}
             for chunk in rollout._records():
-                whole = _joined(running.pop(chunk.id_), chunk) if chunk.id_ in running else chunk
+                whole = joined(running.pop(chunk.id_), chunk) if chunk.id_ in running else chunk
                 if chunk.id_ not in numbers:
                     running[chunk.id_] = whole
                 elif numbers[chunk.id_] < episodes:
                     left -= 1
                     yield whole
-
-
-def _joined(whole: ChunkRecord, later: ChunkRecord) -> ChunkRecord:
-    known = {agent.id_: agent.rows for agent in whole.agents}
-    for agent in later.agents:
-        if agent.id_ in known:
-            known[agent.id_].extend(agent.rows)
-            known[agent.id_].redate_end(0)
-        else:
-            whole.agents.append(agent)
-    if whole.clock and later.clock:
-        whole.clock = whole.clock[0], *later.clock[1:]
-    whole.end, whole.uncredited = later.end, whole.uncredited + later.uncredited
-    return whole
 
 
 def _for_dataset(rollout: Rollout, writers: Collection[Any]) -> Any:

@@ -24,6 +24,8 @@ from everyturn.parts.episodes.records import AgentRecord, ChunkRecord
 from everyturn.parts.episodes.row_dicts import notes_of, to_rows
 from everyturn.parts.episodes.spans import TIMING, Span, is_blank
 
+_MOST_NAMES = 10_000
+
 
 class _Agent(NamedTuple):
     """The columns that are the same in all of an agent's steps."""
@@ -157,6 +159,8 @@ class TableWriter:
             columns[name] = pa.array(cells, pa.large_string())
         spaces = [list(map(encode_space, pair)) for pair in self._spaces.values()]
         metadata = {"spaces": spaces, "outputs": outputs, "stepless": self._stepless}
+        if len(self._agent_names) > _MOST_NAMES:  # a server may meet new ids without end
+            self._agent_names, self._taken_names = {}, set()
         self._clear()
         return pa.table(columns), {**metadata, "clock": True} if self._timed else metadata
 

@@ -42,7 +42,8 @@ def records_of(rollout: Rollout) -> Iterator[ChunkRecord]:
     for (_, eps_id), ranked in sorted(found.items()):
         agents, result = [record for _, record in sorted(ranked)], results.get(eps_id)
         spans, start = [each.rows for each in agents], rollout._clocks_before.get(eps_id, 0)
-        end = (result.terminated, not result.terminated) if result else (False, False)
+        lost = not result and all(span.done for span in spans)
+        end = (result.terminated, not result.terminated) if result else (False, lost)
         if rollout._single_agent:
             if spans[0].steps:
                 yield ChunkRecord(eps_id, agents, end)
@@ -51,7 +52,7 @@ def records_of(rollout: Rollout) -> Iterator[ChunkRecord]:
             if span.steps and span.when("born", span.head) <= start:  # held for late rewards
                 span.note(span.head, born=start + 1, ended=start + 1)
         latest = max(start, *(span.log.tick.item(span.head) for span in spans))  # after an error
-        now = result.ticks if result else rollout._clocks_after.get(eps_id, latest)
+        now = result.ticks if result else rollout._clocks_after.get(eps_id, latest + lost)
         if now > start or result or uncredited[eps_id]:
             yield ChunkRecord(eps_id, agents, end, (start, now, 0, True), uncredited[eps_id])
 

@@ -54,8 +54,9 @@ class _Unknown:
 
 
 class _Graph(nn.Module):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, probabilities: bool) -> None:
         super().__init__()
+        self._probabilities = probabilities
         self.network = copy_of(policy.network)  # a live one stays where it is
         self._inference = GraphInference(
             policy.algorithm, self.network, policy.encoder, policy.actions
@@ -77,6 +78,8 @@ class _Graph(nn.Module):
             outputs["sampled_action"] = policy.sampled
         if policy.state_size:
             outputs[STATE_OUT] = self._layouts[STATE_IN]
+        if probabilities:
+            outputs["probabilities"] = Layout(spaces.Box(0, 1, (policy.actions.logits,)))
         self.outputs = _ports([(name, x) for name, each in outputs.items() for x in each.leaves])
         self._sets = {id(each.kind.space) for each in policy.item_encoders}
         self.inputs = _ports(list(self._input_leaves()), self.outputs)
@@ -122,7 +125,18 @@ class _Graph(nn.Module):
         ]
         found += sampled * self._sampled
         found += [extras[STATE_OUT]] if policy.state_size else []
+        found += [self._odds(decision, seen, rows)] if self._probabilities else []
         return tuple(each.tensor.clone() for each in found)
+
+    def _odds(self, drawn: GraphDecision, seen: Any, rows: Any) -> Traced:
+        """[N, n], as `Decision._probabilities` has them. A draw's own logits have noise."""
+        greedy = GraphDecision(self._inference, seen, rows, False, self._policy.scheduled)
+        greedy._outputs, greedy._recurrent_state = drawn._outputs, drawn._recurrent_state
+        (best,), code = greedy._made()[0], self._policy.actions
+        if greedy._logits is not None:
+            return Traced(self._inference.tensors(greedy._logits)[:, 0].float().softmax(1))
+        options = torch.arange(code.logits) + int(self._policy.spaces.actions.space.start)  # type: ignore[union-attr]
+        return Traced((self._inference.tensors(best)[:, None] == options).float())
 
 
 def _mask_places(policy: Policy) -> Array:
@@ -172,7 +186,7 @@ def _make_mask_optional(graph: Any, width: int) -> None:
         graph.node.insert(place, node)
 
 
-def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
+def export(policy: Policy, path: Path, probabilities: bool) -> list[tuple[str, str, str, str]]:
     """Write the graph. Returns the direction, name, dtype and shape of its inputs and outputs."""
     require("onnxscript", "onnx")
     if not (policy.actions.logits or policy.actions.continuous):
@@ -189,7 +203,7 @@ def export(policy: Policy, path: Path) -> list[tuple[str, str, str, str]]:
             f"Policy {policy.name!r} has seen no step yet, so it cannot know whether its graph "
             f"needs an {MASK} from the info. Train it first. One step is enough, as in train(1)."
         )
-    graph = _Graph(policy).eval()
+    graph = _Graph(policy, probabilities).eval()
     # An info may bring a mask that training has not met.
     optional = MASK if MASK in graph.inputs and not policy.masked else None
     examples = tuple(

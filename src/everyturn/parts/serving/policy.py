@@ -259,15 +259,12 @@ class ServedPolicy(HasPolicies):
         the probability 1. The call adds nothing to the history. For [a batch](serving.md) of N
         observations, the other arguments are those of `act_batch`, and the result has N rows.
         """
-        if not isinstance(self.action_space, spaces.Discrete):
-            raise UsageError(
-                f"probabilities needs a Discrete action space, not {self.action_space}."
-            )
+        options = self._require_discrete()
         if batched := self._is_batch(obs):
             rewards = reward if np.ndim(reward) or reward else None
             histories, rows = self._many(obs, agent_id, rewards, info, keep=False)
             if not len(rows):
-                return np.zeros((0, self.action_space.n))
+                return np.zeros((0, options))
         else:
             agents, seen = _agents_of(agent_id), self._one(obs, reward, info)
             histories = self._histories.trial(agents)
@@ -278,6 +275,14 @@ class ServedPolicy(HasPolicies):
             size = self._actor.pointing.sizes(self._actor.see(trial.log, rows))[0].max().item()
             odds = odds[:, : max(size, self._actor.spaces.masks.options)]
         return odds if batched else odds[0]
+
+    def _require_discrete(self) -> int:
+        """Returns the number of actions."""
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise UsageError(
+                f"probabilities needs a Discrete action space, not {self.action_space}."
+            )
+        return int(self.action_space.n)
 
     def _is_batch(self, obs: Tree) -> bool:
         """Whether its first leaf of a fixed shape has one more axis. Bad input is refused later."""
@@ -310,15 +315,20 @@ class ServedPolicy(HasPolicies):
         """Return an AlphaZero policy as a [player](judging.md#players) that searches each move."""
         return Searching(self, simulations)
 
-    def export(self, path: FilePath) -> list[tuple[str, str, str, str]]:
+    def export(
+        self, path: FilePath, *, probabilities: bool = False
+    ) -> list[tuple[str, str, str, str]]:
         """Write the policy to `path` as an [ONNX graph](export.md), which acts as `act` does.
 
-        The result lists the direction, name, dtype and shape of each input and output.
+        With `probabilities`, the graph has one more output, which is what the method of that name
+        gives. The result lists the direction, name, dtype and shape of each input and output.
         """
         from everyturn.parts.export.graph import export
 
+        if probabilities:
+            self._require_discrete()
         with exporting(self._folder, Path(path).expanduser()) as place:
-            return export(self._policy, place)
+            return export(self._policy, place, probabilities)
 
     def _one(self, obs: Tree, reward: Any, info: Any) -> _Seen:
         self._follow_masks(obs, info, False)

@@ -1,0 +1,1 @@
+"""Episodes that other processes play over HTTP, for training and for serving."""
