@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from everyturn.parts.remote.client import Client as Client
     from everyturn.parts.remote.remote import Remote as Remote
     from everyturn.parts.serving.policy import load_policy as load_policy
+    from everyturn.parts.tables.importing import import_table as import_table
 
 __version__ = "0.3.0"
 
@@ -81,6 +82,7 @@ _HOMES = {
     "parts.datasets.parquet": ["read_dataset", "write_dataset"],
     "parts.datasets.minari": ["from_minari", "to_minari"],
     "parts.datasets.recording": ["record"],
+    "parts.tables.importing": ["import_table"],
     "core.learning.algorithm": ["Algorithm"],
     "parts.algorithms.ppo": ["PPO"],
     "parts.algorithms.appo": ["APPO"],

@@ -30,7 +30,7 @@ class AgentSpaces:
         return _IN_USE.get(key) or _IN_USE.setdefault(key, AgentSpaces(obs, actions))
 
     def __repr__(self) -> str:
-        return f"observations {self.obs.space} and actions {self.actions.space}"
+        return f"observations {_shown(self.obs.space)} and actions {_shown(self.actions.space)}"
 
     def stack(self, observations: Sequence[Tree] | Tree, batched: bool = False) -> list[Array]:
         """N observations, or one batch of them, as a checked array [N, ...] per leaf."""
@@ -57,6 +57,12 @@ class AgentSpaces:
         except BadValueError as error:
             raise error.within(MASK) from None
         return masks
+
+
+def _shown(space: Space | None) -> str:
+    columns = getattr(space, "_table", {}).get("columns", ())
+    names = ", ".join(f"{each['name']} {each['labels'] or ''}".strip() for each in columns)
+    return f"{space} from the columns {names:.500}" if columns else str(space)
 
 
 _IN_USE: weakref.WeakValueDictionary[str, AgentSpaces] = weakref.WeakValueDictionary()

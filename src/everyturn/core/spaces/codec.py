@@ -39,7 +39,13 @@ def standard(space: Any) -> Any:
 
 
 def encode_space(space: Space | None, contents: bool = True, depth: int = 0) -> Any:
-    """Without `contents`, a Graph, Sequence or OneOf is described by its kind alone."""
+    """Without `contents`, a Graph, Sequence or OneOf is described by its kind alone, and the labels
+    of a space that came from a `table` are left out."""
+    table = {"table": space._table} if contents and hasattr(space, "_table") else None  # type: ignore[union-attr]
+    return _encoded(space, contents, depth) | table if table else _encoded(space, contents, depth)
+
+
+def _encoded(space: Space | None, contents: bool, depth: int) -> Any:
     require_shallow(depth)
     if (space := standard(space)) is None:
         return None
@@ -77,8 +83,13 @@ def encode_space(space: Space | None, contents: bool = True, depth: int = 0) -> 
 
 
 def decode_space(data: Any) -> Any:
-    if data is None:
-        return None
+    space = data and _decoded(data)
+    if data and "table" in data:
+        space._table = data["table"]
+    return space
+
+
+def _decoded(data: Any) -> Any:
     match data["type"]:
         case "Dict":
             return spaces.Dict({_key(key): decode_space(part) for key, part in data["parts"]})

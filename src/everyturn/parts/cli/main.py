@@ -31,6 +31,7 @@ from everyturn.parts.cli.config import (
     with_pairs,
 )
 from everyturn.parts.cli.display import report_text, say, tournament_text
+from everyturn.parts.cli.importing import import_table
 from everyturn.parts.cli.serving import serve
 from everyturn.parts.evaluation.text import payoff_cells, printable, table
 
@@ -527,6 +528,9 @@ def record(
     )
     total = f"{len(dataset):,} episodes with {dataset.agent_steps:,} steps"
     say(f"{out} now has {total}." if append else f"Recorded {total} in {out}.")
+
+
+app.command("import")(import_table)
 
 
 @app.command()

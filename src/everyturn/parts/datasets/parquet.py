@@ -22,6 +22,7 @@ from everyturn.core.storage.files import FilePath
 from everyturn.errors import UsageError, require
 from everyturn.parts.datasets.columns import pa
 from everyturn.parts.datasets.folder import DatasetFolder, parts_in
+from everyturn.parts.datasets.labels import widest
 from everyturn.parts.datasets.mixing import Part, thinned
 from everyturn.parts.datasets.pieces import finished
 from everyturn.parts.datasets.reading import TableReader
@@ -42,8 +43,8 @@ _ENTRIES_AT_ONCE = 2**19
 _KEY, _PANDAS = b"everyturn", b"PANDAS_ATTRS"  # pandas hands the second on to the files it writes
 _MAGIC = b"PAR1"
 _HOW_TO_MAKE = (
-    "A dataset is a folder that et.record, et.write_dataset or et.from_minari wrote. For a table "
-    "such as a CSV file, build an et.SingleAgentEpisode from each episode's rows, and write those."
+    "A dataset is a folder that et.record, et.write_dataset or et.from_minari wrote. Turn a table "
+    "such as a CSV file into one with et.import_table (or everyturn import)."
 )
 
 
@@ -250,7 +251,14 @@ class Dataset:
         named = [each for each in envs.items() if each[0]]
         only: tuple[Any, Any] = named[0] if len(named) == 1 else (None, {})
         self.env_id, self.env_args = only
-        self.spaces = [tuple(map(decode_space, pair)) for pair in known.values()]
+        self._pairs = [AgentSpaces.shared(*map(decode_space, pair)) for pair in known.values()]
+        self._adopt_labels([])
+
+    def _adopt_labels(self, others: Iterable[AgentSpaces]) -> None:
+        """Read all tables with one set of labels, which begins with those of any `others`."""
+        self._wider = widest([*others, *self._pairs])
+        pairs = {(x := self._wider[each.key]).key: x for each in self._pairs}
+        self.spaces = [(each.obs.space, each.actions.space) for each in pairs.values()]
         self._only_block: list[Log] | None = None
 
     def __repr__(self) -> str:
@@ -285,7 +293,7 @@ class Dataset:
         """They are copies, so one that is kept does not keep its file's logs in memory."""
         running: dict[str, ChunkRecord] = {}
         for file in self._files:
-            yield from map(ChunkRecord.copy, self._whole(file, _read(file), running))
+            yield from map(ChunkRecord.copy, self._whole(file, _read(file, self._wider), running))
 
     def _whole(self, file: _File, reader: TableReader, running: Any) -> Iterable[ChunkRecord]:
         last = file.pieces and file is [x for x in self._files if x.batch == file.batch][-1]
@@ -296,7 +304,7 @@ class Dataset:
         running: dict[str, ChunkRecord] = {}
 
         def logs_of(file: _File) -> list[Log]:
-            reader = _read(file, f" ({file.batch + 1})" * bool(file.batch))
+            reader = _read(file, self._wider, f" ({file.batch + 1})" * bool(file.batch))
             if not file.pieces:
                 return reader.logs(keep_infos)
             logs = to_logs(self._whole(file, reader, running), None, keep_infos)
@@ -360,10 +368,10 @@ def _has_probabilities(file: _File) -> bool:
     return not logp.null_count and bool(metadata.get("probabilities") or logp.to_numpy().any())
 
 
-def _read(file: _File, suffix: str = "") -> TableReader:
+def _read(file: _File, wider: dict[str, AgentSpaces], suffix: str = "") -> TableReader:
     with _stored(file.path, file.steps) as stored:
         del stored.metadata["stepless"][file.stepless :]
-        return TableReader(stored, suffix)
+        return TableReader(stored, wider, suffix)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from everyturn.core.spaces.layout import Array, Layout, objects
 from everyturn.core.storage.codec import from_json
 from everyturn.errors import UsageError
 from everyturn.parts.datasets.columns import from_arrow
+from everyturn.parts.datasets.labels import recoded
 from everyturn.parts.datasets.schema import NUMBERS, TIMES, AgentNotes, StoredFile, suffixed
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord, Member, for_learning
 from everyturn.parts.episodes.row_dicts import write_rows
@@ -33,10 +34,12 @@ class TableReader:
     """Reads a file to one log for each pair of spaces. Its rows and columns may be in any order.
 
     `chunks` are the file's episodes, whose spans share those logs. Their ids get the `suffix`.
+    `wider` has, by key, the spaces with more labels in which those of a table are to be read.
     """
 
-    def __init__(self, file: StoredFile, suffix: str = "") -> None:
-        self._pieces, self._suffix, metadata = file.pieces, suffix, file.metadata
+    def __init__(self, file: StoredFile, wider: Mapping[str, AgentSpaces], suffix: str) -> None:
+        self._pieces, metadata = file.pieces, file.metadata
+        self._wider, self._suffix = wider, suffix
         self._spaces = [list(map(decode_space, pair)) for pair in metadata["spaces"]]
         self._outputs = {key: Layout(decode_space(x)) for key, x in metadata["outputs"].items()}
         self._numbers = numbers = {name: self._number(name) for name in NUMBERS}
@@ -108,6 +111,9 @@ class TableReader:
         obs, actions = self._spaces[agents[0].notes.spaces]
         spaces, size = AgentSpaces.shared(obs, actions), 1
         log = Log(spaces.obs, spaces.actions, 1 + sum(x.notes.length for x in agents), NO_IDS)
+        if (own := spaces).key != self._wider.get(own.key, own).key:
+            spaces = self._wider[own.key]
+            obs, actions = spaces.obs.space, spaces.actions.space
         members, dicts = [], dict[int, Mapping[str, Any]]()
         for order, rank, notes, _ in agents:
             rows, size = range(size, size + notes.length), size + notes.length
@@ -136,6 +142,11 @@ class TableReader:
         _link(log, [span for span in spans if span.head >= span.start])
         for name, status in (("truncateds", rules.TRUNCATED), ("terminateds", rules.TERMINATED)):
             log.status[steps[lasts][self._numbers[name][table[lasts]]] + 1] = status
+        if spaces is not own:
+            log.obs, log.actions = recoded(log.obs, log.actions, own, spaces)
+            log.obs_layout, log.action_layout = spaces.obs, spaces.actions
+            for column in (*log.obs, *log.actions):
+                column[0] = 0  # views read this row before an episode's start
         return members
 
     def _read_steps(self, log: Log, group: int, table: Array, steps: Array, lasts: Array) -> None:

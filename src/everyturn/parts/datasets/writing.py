@@ -19,6 +19,7 @@ from everyturn.core.storage.codec import decode, encode, to_json
 from everyturn.errors import UsageError
 from everyturn.parts.datasets import schema
 from everyturn.parts.datasets.columns import claim_name, pa
+from everyturn.parts.datasets.labels import merged
 from everyturn.parts.datasets.schema import IDS, JSON, NESTED, TIMES, AgentNotes, suffixed
 from everyturn.parts.episodes.records import AgentRecord, ChunkRecord
 from everyturn.parts.episodes.row_dicts import notes_of, to_rows
@@ -181,7 +182,7 @@ class TableWriter:
 
 
 def require_among(spaces: Any, earlier: list[AgentSpaces]) -> None:
-    if not any(map(spaces.fits, earlier)):
+    if not any(spaces.fits(each) or merged(each, spaces) for each in earlier):
         raise UsageError(
             f"The dataset has {earlier[0]}, so episodes with {spaces} cannot be added to it."
         )

@@ -15,6 +15,7 @@ from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, BadValueError, Tree
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import UsageError
+from everyturn.parts.datasets.codebook import Codebook
 
 _OFFERED = ("info", "mask", "state", "rng")
 
@@ -31,11 +32,15 @@ def asked_by(function: Callable[..., Any]) -> list[str]:
 
 
 class RuleActor(Actor):
-    """Asks `function(agent_id, obs)`. Its actions count as certain: their log-probability is 0."""
+    """Asks `function(agent_id, obs)`. Its actions count as certain: their log-probability is 0.
+
+    In spaces that were inferred from a table, it gets a row by column, and answers in labels.
+    """
 
     def __init__(self, name: str, spaces: AgentSpaces, function: Callable[..., Tree]) -> None:
         super().__init__(name, spaces)
         self.function, self.asked = function, asked_by(function)
+        self._book = book if (book := Codebook.of(spaces)) and book.inferred else None
         self._states: dict[int, tuple[int, dict[Any, Any]]] = {}  # by environment, with its episode
 
     def playing_in(self, envs: Envs) -> "RuleActor":
@@ -61,13 +66,14 @@ class RuleActor(Actor):
 
     def act(self, log: Log, rows: Array, rng: np.random.Generator) -> Choice:
         agents, layout = log.agent_id(rows), self.spaces.obs
-        observations = layout.unstack(layout.split(log.read("obs", rows)), len(rows))
+        leaves, book = layout.split(log.read("obs", rows)), self._book
+        observations = book.rows(leaves) if book else layout.unstack(leaves, len(rows))
         actions = [
             self.function(agent, obs, **{x: self._offered(x, log, row, rng) for x in self.asked})
             for agent, obs, row in zip(agents, observations, rows.tolist(), strict=True)
         ]
         try:
-            columns = self.spaces.actions.stack(actions)
+            columns = book.taken(actions) if book else self.spaces.actions.stack(actions)
         except BadValueError as error:
             raise UsageError(
                 f"The policy function gave agent {agents[error.index]!r} a bad action at step "

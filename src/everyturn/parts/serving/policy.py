@@ -23,6 +23,7 @@ from everyturn.core.spaces.masks import MASK
 from everyturn.core.storage.files import FilePath
 from everyturn.core.storage.ownership import exporting
 from everyturn.errors import EnvError, UsageError
+from everyturn.parts.datasets.codebook import Codebook
 from everyturn.parts.search.gumbel import SearchResult
 from everyturn.parts.search.making import positions_of
 from everyturn.parts.serving.histories import Histories
@@ -42,6 +43,11 @@ class _Seen(NamedTuple):
 
 def _agents_of(agent_id: Agent) -> list[Agent]:
     return [SINGLE_AGENT if agent_id is None else agent_id]
+
+
+def _info_for(masks: Array | None, given: Any) -> Any:
+    """The masks of a table's rows are in their own columns."""
+    return given if masks is None else {MASK: masks}
 
 
 def _all_or_nothing(method: _Method) -> _Method:
@@ -112,6 +118,7 @@ class ServedPolicy(HasPolicies):
         self._copies: dict[str, Policy] = {}
         self.observation_space = policy.spaces.obs.space
         self.action_space = policy.spaces.actions.space
+        self._book = Codebook.of(policy.spaces)
         self.reset()
 
     def __repr__(self) -> str:
@@ -146,11 +153,14 @@ class ServedPolicy(HasPolicies):
 
         `explore=True` samples as in training, and `explore=False` is greedy, whatever the policy.
         `reward` is the sum of the agent's rewards since its last action, and only views read it. If
-        the observation has no `action_mask`, pass the mask in `info`.
+        the observation has no `action_mask`, pass the mask in `info`. A policy that learned from a
+        table takes [a row of named values](logs.md#act-on-a-row), and answers in its labels.
         """
         agents, seen = _agents_of(agent_id), self._one(obs, reward, info)
         rows = self._histories.observe(agents, seen.obs, seen.rewards)
         sent = self._act(self._histories, rows, explore)
+        if book := self._book_for(obs):
+            return book.answers(sent, batched=False)
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
     @_all_or_nothing
@@ -170,7 +180,9 @@ class ServedPolicy(HasPolicies):
         """
         histories, rows = self._many(obs, agent_ids, rewards, infos, keep=True)
         actions = self._actor.spaces.actions
-        return actions.join(self._act(histories, rows, explore) if len(rows) else actions.zeros(0))
+        sent = self._act(histories, rows, explore) if len(rows) else actions.zeros(0)
+        book = self._book_for(obs)
+        return book.answers(sent, batched=True) if book else actions.join(sent)
 
     @_all_or_nothing
     def values(
@@ -287,6 +299,8 @@ class ServedPolicy(HasPolicies):
     def _is_batch(self, obs: Tree) -> bool:
         """Whether its first leaf of a fixed shape has one more axis. Bad input is refused later."""
         layout = self._actor.spaces.obs
+        if book := self._book_for(obs):
+            return np.ndim(obs.get(book.obs[0].column.name)) == 1
         with suppress(ValueError, TypeError):
             for leaf, part in zip(layout.leaves, layout.split(obs), strict=True):
                 if leaf.numeric:
@@ -330,7 +344,14 @@ class ServedPolicy(HasPolicies):
         with exporting(self._folder, Path(path).expanduser()) as place:
             return export(self._policy, place, probabilities)
 
+    def _book_for(self, obs: Tree) -> Codebook | None:
+        """The policy's codebook, if `obs` is a row of the table that it learned from."""
+        return self._book if self._book and self._book.is_row(obs) else None
+
     def _one(self, obs: Tree, reward: Any, info: Any) -> _Seen:
+        if book := self._book_for(obs):
+            obs, masks = book.observed(obs, batched=False)
+            return self._checked(obs, [reward], _info_for(masks, [info]), True)
         self._follow_masks(obs, info, False)
         return self._checked([obs], [reward], [info], False)
 
@@ -338,6 +359,9 @@ class ServedPolicy(HasPolicies):
         self, obs: Tree, agent_ids: Any, rewards: Any, infos: Infos, keep: bool
     ) -> tuple[Histories, Array]:
         """Where a batch has been written, and its rows [N]."""
+        if book := self._book_for(obs):
+            obs, masks = book.observed(obs, batched=True)
+            infos = _info_for(masks, infos)
         if isinstance(infos, Mapping | None) or self._actor.spaces.masks.in_obs:
             self._follow_masks(obs, infos, True)
         else:

@@ -1,0 +1,1 @@
+"""From a table of logged decisions to a dataset."""
