@@ -66,7 +66,9 @@ def test_the_last_row_of_a_truncated_episode_is_only_its_final_observation(tmp_p
 def test_flags_outrank_ends_and_a_row_without_an_action_closes_its_episode(tmp_path):
     text = "e,x,a,r,won\nA,1,0,1,0\nA,2,5,2,yes\nB,3,5,4,no\nB,4,0,8,0\nB,5,,16,\n"
     columns = {"episode": "e", "obs": "x", "action": "a", "reward": "r", "terminated": "won"}
-    with pytest.raises(et.UsageError, match="row 4, column 'e': nothing says how this episode ends"):
+    with pytest.raises(
+        et.UsageError, match="row 4, column 'e': nothing says how this episode ends"
+    ):
         imported(tmp_path, text, columns=columns)
     dataset = imported(tmp_path, text, columns=columns, ends="truncated")
     assert steps(dataset, "obs.x", "new_obs.x", "rewards", "terminateds", "truncateds") == [
@@ -140,9 +142,9 @@ def test_a_waiting_player_ends_with_the_game_and_a_payment_keeps_its_time(tmp_pa
     columns = {"episode": "g", "agent": "p", "time": "t", "obs": "x", "action": "a", "reward": "r"}
     dataset = imported(tmp_path, text, columns=columns, terminated="over", ends="truncated")
     assert steps(dataset, "agent_id", "terminateds") == [["O", False], ["O", True], ["X", True]]
-    buffer = et.ReplayBuffer(10, discount_by="time", horizon=4.0)
+    buffer = et.ReplayBuffer(10)
     buffer.add(dataset)
-    batch = buffer.sample(64)
+    batch = buffer.sample(64, discount_by="time", horizon=4.0)
     # X's own row counts when its step closes, at 8. The later row pays at 3.
     weighed = math.exp(-8 / 4) + 2 * math.exp(-3 / 4)
     assert batch["rewards"][batch["agent_id"] == "X"][0] == pytest.approx(weighed)
@@ -184,7 +186,11 @@ def test_a_loaded_policy_acts_on_named_rows_and_answers_in_labels(tmp_path):
     table["valve"] = np.where(table["shift"] == "day", 50, np.where(table["free"], 100, 0))
     table["dose"] = np.where(table["shift"] == "day", 2.5, 7.5)
     table = table.assign(run=1, gain=0, at=pd.Timestamp("2024-01-13"))
-    columns = {"obs": ["shift", "at"], "action": ["valve", "dose"], "mask": {"valve": {100: "free"}}}
+    columns = {
+        "obs": ["shift", "at"],
+        "action": ["valve", "dose"],
+        "mask": {"valve": {100: "free"}},
+    }
     dataset = et.import_table(table, tmp_path / "data", **COLUMNS | columns, ends="terminated")
     trainer = et.Trainer(None, et.BC(lr=0.02, hidden=(16,)), dataset=dataset, compile=False)
     trainer.train(64 * 150)
@@ -288,7 +294,11 @@ def test_a_saved_form_gives_the_same_dataset_or_names_its_option(text, options, 
         ("30.5", "#N/A", "row 5, column 'temp': the value is missing"),
         ("30.5", "inf", "row 5, column 'temp': 'inf' is not finite"),
         ("30.5", "30 C", "row 5, column 'temp': '30 C' is not a number"),
-        ("20.5", "unknown", "row 3, column 'temp': '21.5' is not a word, unlike 'unknown' in row 2"),
+        (
+            "20.5",
+            "unknown",
+            "row 3, column 'temp': '21.5' is not a word, unlike 'unknown' in row 2",
+        ),
         ("20.5", '"20,5"', "row 2, column 'temp': '20,5' is no number, date or word.*decimal="),
         ("shut,2,", ",2,", "row 3, column 'valve': the value is missing"),
         ("shut,8,", "shut,,", "row 5, column 'gain': the value is missing"),
@@ -301,6 +311,7 @@ def test_a_saved_form_gives_the_same_dataset_or_names_its_option(text, options, 
         ("0.25", "", "row 3, column 'chance': the value is missing"),
         ("31.5,day", "31.5,Day", "row 6, column 'shift': 'Day' differs from 'day' only in letter"),
         (",40\n", "\n", "Row #5: Expected 9 columns, got 8"),
+        (",30\n", ',"30\n', "row 4, column 'cost': its quote encloses whole rows"),
         (",cost", ",temp", "2 columns called 'temp'"),
         (",gain", ",gains", "no column 'gain'.*Did you mean 'gains'"),
     ],
@@ -317,7 +328,6 @@ def test_the_command_takes_lists_and_names_flags_in_its_errors(cli, tmp_path):
     (table := tmp_path / "t.csv").write_text(EUROPEAN)
     words = ["import", table, "--out", tmp_path / "cli", "--obs", "temp,shift", "--delimiter", ";"]
     words += [x for key, each in FULL.items() if key != "obs" for x in (f"--{key}", each)]
-    with pytest.raises(et.UsageError, match='give --decimal ","'):
-        cli(*words)
+    assert 'give --decimal ","' in cli(*words, fails=True)
     cli(*words, "--decimal", ",")
     assert stored(et.read_dataset(tmp_path / "cli")) == stored(imported(tmp_path))

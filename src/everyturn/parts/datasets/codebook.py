@@ -131,7 +131,9 @@ class Codebook:
             if not (isinstance(answer, Mapping) and answer.keys() >= set(names)):
                 raise UsageError(f"An action is a dict with the keys {names}, not {answer!r:.60}.")
         for entry, name in zip(self.actions, names, strict=True):
-            values[name] = self._numbers(entry, [x[name] for x in answers] if names[1:] else answers)
+            values[name] = self._numbers(
+                entry, [x[name] for x in answers] if names[1:] else answers
+            )
         return self.action_leaves(values)
 
     def _numbers(self, entry: Entry, cells: Sequence[Any]) -> Array:

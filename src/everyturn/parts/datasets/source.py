@@ -32,6 +32,7 @@ class DatasetSource(Source):
 
     def __init__(self, folder: Any, builder: PolicyBuilder, seed: np.random.SeedSequence) -> None:
         self._folder, self._dataset, self._builder = folder, read_dataset(folder), builder
+        self._dataset._adopt_labels(policy.spaces for policy in builder.policies.values())
         self.agents, self._rng = self._dataset._agents(), np.random.default_rng(seed)
         self._shuffler: Shuffler | None = None
         self.require_fit({name: policy.spaces for name, policy in builder.policies.items()})

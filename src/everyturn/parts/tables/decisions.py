@@ -68,8 +68,8 @@ class Decisions:
         in_obs = [leaf.size for leaf in pair.obs.at((MASK,)).leaves] if pair.masks.in_obs else []
         if MASK in names_in(named[0]) or (in_obs and (not masks or in_obs != [pair.masks.options])):
             raise UsageError(
-                f"The observation's {MASK} is filled from the columns of mask=, and from no others. "
-                "It must be one vector with an entry for each action."
+                f"The observation's {MASK} is filled from the columns of mask=, and from no others."
+                " It must be one vector with an entry for each action."
             )
 
     @property
@@ -119,7 +119,9 @@ class Decisions:
     def arrays(self, block: Block, steps: Steps) -> tuple[list[Array], list[Array], Array | None]:
         """The leaves of the observations [N, ...] and of the actions [S, ...], and the masks."""
         book, rows = self.book, steps.rows
-        masks = np.hstack([self._legal(block, steps, x) for x in book.choices]) if book.masked else None
+        masks = (
+            np.hstack([self._legal(block, steps, x) for x in book.choices]) if book.masked else None
+        )
         # A row that only pays has no observation, and no step reads it.
         seen = np.where(steps.sees, np.arange(len(block.time)), rows[0])
         obs = book.obs_leaves({name: x[seen] for name, x in block.values["obs"].items()}, masks)
@@ -141,7 +143,9 @@ class Decisions:
                 legal[allowed, place(label)] = True
         for label, column in mask.items() if isinstance(mask, dict) else ():
             if place(label) < 0:
-                raise UsageError(f"mask= names no action {label!r}. {suggest(label, entry.options)}")
+                raise UsageError(
+                    f"mask= names no action {label!r}. {suggest(label, entry.options)}"
+                )
             legal[:, place(label)] = block.values["mask"][column] != 0
         start = 0 if entry.column.labels else entry.start
         taken = np.nan_to_num(block.values["action"][name] - start).astype(int)

@@ -69,7 +69,7 @@ def import_table(
     for name in (each for each in single if not (each and isinstance(each, str))):
         raise UsageError(f"Expected the name of one column, not {name!r:.60}.")
     listed = dict(categories) if isinstance(categories, Mapping) else {}
-    listed = listed or {name: () for name in names_in(categories)}
+    listed = listed or dict.fromkeys(names_in(categories), ())
     if unused := listed.keys() - (known := names_in([obs, action, episode, agent, mask])):
         name = unused.pop()
         raise UsageError(f"categories= names {name!r}, which is not read. {suggest(name, known)}")
@@ -104,7 +104,9 @@ def import_table(
         maker = FileMaker(wide, columns.episodes, columns.agents, bool(time), writer.first_episode)
         counts = Counter[str](empty=int(columns.empty.sum()))
         row_bytes = 8 * (2 * len(book.obs) + len(book.actions))
-        for block in columns.blocks(min(parquet.ROWS_PER_FILE, parquet.BYTES_PER_FILE // row_bytes)):
+        for block in columns.blocks(
+            min(parquet.ROWS_PER_FILE, parquet.BYTES_PER_FILE // row_bytes)
+        ):
             steps = Steps(block, _ENDS[ends], episode)
             counts.update(_counts(block, steps))
             if len(steps.rows):
@@ -115,7 +117,8 @@ def import_table(
         if not counts["steps"]:
             raise UsageError(
                 "The table has no steps. A truncated episode needs two rows or more, since its "
-                'last only supplies the final observation. For single decisions, give ends="terminated".'
+                "last only supplies the final observation. For single decisions, give "
+                'ends="terminated".'
             )
         counts["episodes"] = maker.next_episode - writer.first_episode
         counts["stepless"] = len(columns.episodes) - counts["episodes"]

@@ -58,7 +58,10 @@ class Table:
 
         def opened(convert: Any = None, on_bad_row: Any = None) -> Any:
             reading = csv.ReadOptions(
-                False, _LONGEST_ROW, skip_rows=form.skip_rows, encoding=form.encoding
+                use_threads=False,
+                block_size=_LONGEST_ROW,
+                skip_rows=form.skip_rows,
+                encoding=form.encoding,
             )
             parsing = csv.ParseOptions(
                 delimiter=delimiter,
@@ -69,18 +72,29 @@ class Table:
             return csv.open_csv(path, reading, parsing, convert)
 
         def copy() -> None:
-            self._keys = self._found(names, opened(None, lambda _: "skip").schema.names)
+            header, row = opened(None, lambda _: "skip").schema.names, 0
+            self._keys = self._found(names, header)
             keys = list(dict.fromkeys(self._keys.values()))
-            types = dict.fromkeys(keys, pa.string())
-            batches = opened(csv.ConvertOptions(column_types=types, include_columns=keys))
-            with pa.ipc.new_file(scratch, batches.schema) as writer:
-                for batch in batches:
-                    writer.write(batch)
+            types = dict.fromkeys(header, pa.binary()) | dict.fromkeys(keys, pa.string())
+            with pa.ipc.new_file(scratch, pa.schema([(x, pa.string()) for x in keys])) as writer:
+                for batch in opened(csv.ConvertOptions(column_types=types)):
+                    self._require_closed_quotes(batch, delimiter, row)
+                    writer.write(batch.select(keys))
+                    row += len(batch)
             self._read = lambda key: pa.ipc.open_file(
                 scratch, options=pa.ipc.IpcReadOptions(included_fields=[keys.index(key)])
             ).read_all()[0]
 
         self._guarded(copy)
+
+    def _require_closed_quotes(self, batch: Any, delimiter: str, start: int) -> None:
+        """A quote that is left open would turn the rows below it into one cell."""
+        for name, cells in zip(batch.schema.names, batch.columns, strict=True):
+            broken = pc.match_substring(cells, "\n")
+            if pc.any(broken).as_py():
+                full = pc.greater(pc.count_substring(cells, delimiter), batch.num_columns - 2)
+                if (row := pc.index(pc.and_(broken, full), True).as_py()) >= 0:
+                    raise self.error(start + row, name, "its quote encloses whole rows. Close it.")
 
     def _guarded(self, read: Callable[..., Any], *arguments: Any, what: str = "") -> Any:
         try:
