@@ -28,6 +28,7 @@ nav:
       - Rollouts and episodes: episodes.md
       - Replay: replay.md
       - Datasets and cloning: datasets.md
+      - Learning from logs: logs.md
       - Export: export.md
       - Clusters and recovery: clusters.md
       - Coming from Stable-Baselines3: stable-baselines3.md

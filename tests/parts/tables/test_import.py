@@ -275,6 +275,7 @@ SAVED_FORMS = {
     "windows": ("\ufeff" + PLANT.replace("\n", "\r\n"), {}, None),
     "empty rows": (PLANT.replace("\n2,", "\n\n,,,,,,,,\n2,") + "\n", {}, None),
     "header": (PLANT.replace("run,at,temp", "Run, AT ,Temp"), {}, None),
+    "whole numbers": (PLANT.replace("\n1,", "\n1.0,", 1).replace(",10\n", ",1e1\n"), {}, None),
     "padding": (PLANT.replace(",", " , ").replace("|", " | "), {}, None),
 }
 
@@ -309,7 +310,12 @@ def test_a_saved_form_gives_the_same_dataset_or_names_its_option(text, options, 
         ("0.25", "0", "row 3, column 'chance': '0' is no probability"),
         ("0.25", "25", "row 3, column 'chance': '25' is no probability"),
         ("0.25", "", "row 3, column 'chance': the value is missing"),
-        ("31.5,day", "31.5,Day", "row 6, column 'shift': 'Day' differs from 'day' only in letter"),
+        (
+            "31.5,day",
+            "31.5,Day",
+            "row 6, column 'shift': 'Day' looks like another spelling of 'day'",
+        ),
+        ("\n2,2024-01-14 08:00,30.5", "\n\n \n2,2024-01-14 08:00,", "row 7, column 'temp'"),
         (",40\n", "\n", "Row #5: Expected 9 columns, got 8"),
         (",30\n", ',"30\n', "row 4, column 'cost': its quote encloses whole rows"),
         (",cost", ",temp", "2 columns called 'temp'"),
@@ -328,6 +334,6 @@ def test_the_command_takes_lists_and_names_flags_in_its_errors(cli, tmp_path):
     (table := tmp_path / "t.csv").write_text(EUROPEAN)
     words = ["import", table, "--out", tmp_path / "cli", "--obs", "temp,shift", "--delimiter", ";"]
     words += [x for key, each in FULL.items() if key != "obs" for x in (f"--{key}", each)]
-    assert 'give --decimal ","' in cli(*words, fails=True)
+    assert 'with --decimal ","' in cli(*words, fails=True)
     cli(*words, "--decimal", ",")
     assert stored(et.read_dataset(tmp_path / "cli")) == stored(imported(tmp_path))

@@ -4,6 +4,7 @@ A space keeps them in its attribute `_table`, which is stored with it. So they r
 """
 
 import copy
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ class Column(NamedTuple):
 
 def text_of(label: Any) -> str:
     label = plain_key(label)
-    return str(int(label) if isinstance(label, float) and label.is_integer() else label).strip()
+    text = str(int(label) if isinstance(label, float) and label.is_integer() else label)
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def finder(labels: Iterable[Any], others: Iterable[Any] = ()) -> Callable[[Any], int]:

@@ -16,8 +16,9 @@ from everyturn.parts.tables.sources import Table, csv, pc, without
 
 MOST_LABELS = 1000  # of a column that is not named in `categories`
 MISSING = [*csv.ConvertOptions().null_values, "NAN", "Null", "NaT", "<NA>"]
+_WHOLE = r"^(\d+)[.,]0+$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_AS_NUMBER = 'Write numbers without units or thousands separators, or give decimal=",".'
+_AS_NUMBER = 'Write numbers as -1234.5, or as -1234,5 with decimal=",", and without units.'
 _AS_DATE = 'Write dates as 2024-01-31 08:00, or give their time_format=, as in "%d/%m/%Y %H:%M".'
 
 
@@ -92,7 +93,9 @@ class Cells:
     def ids(self) -> tuple[Any, Array]:
         """The distinct values as text, in natural order, and the position [N] of each, or -1."""
         found, codes = self.distinct()
-        texts = self._converted_ids(found)
+        texts = self._as_text(found)
+        if not self._as_written:  # a spreadsheet may save 7 as 7.0
+            texts, codes = _unified(pc.replace_substring_regex(texts, _WHOLE, r"\1"), codes)
         self._require_one_spelling(texts, codes)
         keys = pa.table({"length": pc.utf8_length(texts), "text": texts})
         order = pc.sort_indices(keys, [(x, "ascending") for x in keys.column_names]).to_numpy()
@@ -126,7 +129,7 @@ class Cells:
         if "list" in str(self.values.type):
             self.values = pc.binary_join(self.values.cast(pa.list_(pa.string())), BETWEEN_LABELS)
         found, codes = self.distinct()
-        lists = pc.split_pattern(self._converted_ids(found), BETWEEN_LABELS)
+        lists = pc.split_pattern(self._as_text(found), BETWEEN_LABELS)
         labels = pc.utf8_trim_whitespace(lists.flatten()).dictionary_encode()
         if len(labels.dictionary) > MOST_LABELS and not self._as_written:
             raise self.error(self.first, f"is in a mask with over {MOST_LABELS:,} labels.")
@@ -142,13 +145,16 @@ class Cells:
             found = self.values.unique().drop_null()
         except pa.ArrowException:
             raise self.error(self.first, "is not a single value.") from None
-        return found, pc.index_in(self.values, found).fill_null(-1).to_numpy()
+        codes = pc.index_in(self.values, found).fill_null(-1).to_numpy()
+        if self._is_text and not pc.all(pc.string_is_ascii(found), min_count=0).as_py():
+            return _unified(pa.array(map(text_of, found.to_pylist())), codes)
+        return found, codes
 
     @property
     def _first_row(self) -> str:
         return self._table.row(self.first)
 
-    def _converted_ids(self, found: Any) -> Any:
+    def _as_text(self, found: Any) -> Any:
         with suppress(pa.ArrowException):  # pandas turns whole numbers with gaps into floats
             found = found.cast(pa.int64()) if pa.types.is_floating(found.type) else found
         return found.cast(pa.string())
@@ -177,12 +183,12 @@ class Cells:
             raise self.error(self.first, f"is one of {len(found):,} different texts. {declare}")
 
     def _require_one_spelling(self, texts: Any, codes: Array) -> None:
-        lowered = pc.utf8_lower(texts)
-        firsts = pc.index_in(lowered, lowered).to_numpy()
+        plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(texts, "NFKD")), ".")
+        firsts = pc.index_in(plain, plain).to_numpy()
         for code in () if self._as_written else np.flatnonzero(firsts != np.arange(len(texts))):
             self.refuse(
                 codes == code,
-                f"differs from {texts[firsts[code]].as_py()!r:.60} only in letter case. Spell them "
+                f"looks like another spelling of {texts[firsts[code]].as_py()!r:.60}. Spell them "
                 f"alike, or keep them apart with categories=[{self.name!r}].",
             )
 
@@ -212,6 +218,12 @@ class Cells:
             fine = _can(convert, self.values[start:middle])
             start, stop = (middle, stop) if fine else (start, middle)
         raise self.error(start, problem)
+
+
+def _unified(texts: Any, codes: Array) -> tuple[Any, Array]:
+    """The distinct `texts`, and the `codes` [N] among those."""
+    found = texts.unique()
+    return found, np.append(pc.index_in(texts, found).to_numpy(), np.int32(-1))[codes]
 
 
 def _cast_to(kind: Any) -> Callable[[Any], Any]:

@@ -93,9 +93,11 @@ def import_table(
             fixed = (x for each in earlier if given(each) is not None for x in columns_of(each))
             listed = {each.name: each.labels for each in fixed if each.labels} | listed
         decisions = Decisions(columns, (obs, action), spaces, mask, listed, earlier)
-        _put_numbers(columns, reward, names_in(info), probability, terminated, truncated)
-        texts.truncate(0)
         book = decisions.book
+        _put_numbers(columns, reward, names_in(info), terminated, truncated)
+        if probability:
+            _put_probabilities(columns, probability, book)
+        texts.truncate(0)
         wide = _joined_to(earlier, book.spaces) if earlier else book.spaces
         dated = DATE in (columns.time_kind, *(each.column.kind for each in book.obs))
         if time_format and not dated:
@@ -148,20 +150,25 @@ def _spaces_of(env: str | None, spaces: list[Any]) -> list[Any]:
     return [pair.obs.space, pair.actions.space]
 
 
-def _put_numbers(
-    columns: SortedColumns, reward: str, info: list[str], probability: str | None, *flags: Any
-) -> None:
+def _put_numbers(columns: SortedColumns, reward: str, info: list[str], *flags: Any) -> None:
     columns.put("reward", reward, columns.cells(reward).numbers())
     for name in info:
         cells = columns.cells(name)
         columns.put("info", name, cells.flags() if cells.has_flags() else cells.numbers())
-    if probability:
-        chances = (cells := columns.cells(probability)).numbers()
-        cells.refuse((chances <= 0) | (chances > 1), "is no probability above 0 and up to 1.")
-        columns.put("probability", probability, chances)
     for role, name in zip(("terminated", "truncated"), flags, strict=True):
         if name:
             columns.put(role, name, columns.cells(name).flags())
+
+
+def _put_probabilities(columns: SortedColumns, name: str, book: Codebook) -> None:
+    for amount in (each.column.name for each in book.actions if not each.options):
+        raise UsageError(
+            f"probability= is for choices, but the action {amount!r} is a number. If it has only "
+            f"a few values, give categories=[{amount!r}]."
+        )
+    chances = (cells := columns.cells(name)).numbers()
+    cells.refuse((chances <= 0) | (chances > 1), "is no probability above 0 and up to 1.")
+    columns.put("probability", name, chances)
 
 
 def _joined_to(earlier: Sequence[Any], spaces: AgentSpaces) -> AgentSpaces:

@@ -30,6 +30,8 @@ class SortedColumns:
         self._episode_column, agent, time = keys
         self.episodes, episodes = cells(self._episode_column).ids()
         self.empty, self.agents, self.time_kind = episodes < 0, None, ""
+        if not len(episodes):
+            raise UsageError("The table has no rows.")
         agents, times = np.zeros(len(episodes), np.int8), np.arange(len(episodes), dtype=np.int32)
         if agent:
             self.agents, agents = self.cells(agent).ids()

@@ -32,6 +32,7 @@ class Table:
     def __init__(self, source: Any, names: Iterable[str], form: CsvForm, scratch: IO[bytes]):
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         self._title, self._first_row = str(path or "the table"), 0
+        self._skipped: list[int] = []  # the numbers of rows that have only spaces
         self._read: Callable[[Any], Any]
         if path and not path.exists():
             raise UsageError(f"The table {path} does not exist.")
@@ -56,7 +57,7 @@ class Table:
         if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
             raise UsageError(f"{path} is a workbook. Save its sheet as a CSV file.")
 
-        def opened(convert: Any = None, on_bad_row: Any = None) -> Any:
+        def opened(convert: Any, on_bad_row: Any) -> Any:
             reading = csv.ReadOptions(
                 use_threads=False,
                 block_size=_LONGEST_ROW,
@@ -71,13 +72,17 @@ class Table:
             )
             return csv.open_csv(path, reading, parsing, convert)
 
+        def skip_if_blank(row: Any) -> str:
+            self._skipped.append(row.number)
+            return "error" if row.text.strip() else "skip"
+
         def copy() -> None:
             header, row = opened(None, lambda _: "skip").schema.names, 0
             self._keys = self._found(names, header)
             keys = list(dict.fromkeys(self._keys.values()))
             types = dict.fromkeys(header, pa.binary()) | dict.fromkeys(keys, pa.string())
             with pa.ipc.new_file(scratch, pa.schema([(x, pa.string()) for x in keys])) as writer:
-                for batch in opened(csv.ConvertOptions(column_types=types)):
+                for batch in opened(csv.ConvertOptions(column_types=types), skip_if_blank):
                     self._require_closed_quotes(batch, delimiter, row)
                     writer.write(batch.select(keys))
                     row += len(batch)
@@ -140,7 +145,10 @@ class Table:
 
     def row(self, index: Any) -> str:
         """As a spreadsheet numbers the rows of a CSV file, and otherwise as `iloc` does."""
-        return f"row {index + self._first_row}"
+        number = index + self._first_row
+        for skipped in self._skipped:
+            number += skipped <= number
+        return f"row {number}"
 
     def error(self, index: Any, name: str, problem: str) -> UsageError:
         counted = " (counted from 0)" * (not self._first_row)
