@@ -65,7 +65,9 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, spawn) as pool:
             write_table(path := Path(scratch, "table.csv"), rows)
             print(
-                "{:,} rows: {:.1f} s to import and {:.1f} s to train, with a peak of {:,.0f} MB and "
-                "then {:,.0f} MB; loss {:.3f}".format(rows, *pool.submit(measured, path).result()),
+                "{:,} rows: {:.1f} s to import and {:.1f} s to train, with a peak of {:,.0f} MB "
+                "and then {:,.0f} MB; loss {:.3f}".format(
+                    rows, *pool.submit(measured, path).result()
+                ),
                 flush=True,
             )

@@ -13,6 +13,7 @@ import everyturn as et
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.parts.datasets import parquet
 from everyturn.parts.evaluation.rules import RuleActor
+from tests.parts.remote.test_serve import serving
 
 PLANT = """\
 run,at,temp,shift,valve,gain,chance,allowed,cost
@@ -252,6 +253,20 @@ def test_a_run_reads_another_table_in_its_own_labels_or_refuses_it(tmp_path):
     assert et.Trainer.load(tmp_path / "run", dataset=fewer).train(3)["env_steps"] == 6
     with pytest.raises(et.UsageError, match=r"valve \[.*'boost'"):
         et.Trainer.load(tmp_path / "run", dataset=imported(tmp_path, LATER, "later")).train(3)
+
+
+def test_a_server_speaks_in_rows_and_labels_and_its_log_joins_the_table(tmp_path):
+    dataset = imported(tmp_path)
+    with et.Trainer(None, et.BC(hidden=(4,)), dataset=dataset, compile=False) as trainer:
+        trainer.train(3)
+        trainer.save(tmp_path / "run")
+    row = {"temp": 20, "shift": "night", "allowed": ["shut"]}
+    with serving(tmp_path / "run", log=tmp_path / "data") as url, et.Client(url) as client:
+        with client.episode() as sim:
+            assert sim.act(None, row, time=0) == "shut"
+            sim.end(None, row, time=1)
+    batch = et.to_batch(et.read_dataset(tmp_path / "data"))
+    assert (batch["actions"].tolist(), batch["obs"]["shift"][-1]) == ([1, 2, 2, 2], 1)
 
 
 def test_a_table_with_other_columns_is_not_appended(tmp_path):

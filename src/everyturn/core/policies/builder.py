@@ -200,9 +200,9 @@ class PolicyBuilder:
         if by_spaces is not None:
             if known := by_spaces.get(spaces.key) or by_spaces.get(spaces.outline):
                 return known
-            for name in by_spaces.values():  # its spaces may have a table's labels
-                if name in self.policies and self.policies[name].spaces.fits(spaces):
-                    return name
+            for known in by_spaces.values():  # its spaces may have a table's labels
+                if known in self.policies and self.policies[known].spaces.fits(spaces):
+                    return known
             # Workers meet undeclared agents in any order, and must agree on the name.
             digest = hashlib.sha256(spaces.key.encode()).hexdigest()
             return f"{SHARED}_{digest[:6]}" if by_spaces else SHARED

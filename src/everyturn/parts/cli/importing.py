@@ -65,7 +65,7 @@ def import_table(
     flags = dict(each.split("=", 1) for each in options["mask"] if "=" in each)
     if len(options["mask"]) > (len(flags) or 1):
         raise UsageError("--mask takes one column, or ACTION=COLUMN for each of some actions.")
-    options["mask"] = flags or next(iter(options["mask"]), None)
+    options["mask"] = flags or "".join(options["mask"]) or None
     try:
         importing.import_table(**options | {"env": findable(env)})
     except UsageError as error:

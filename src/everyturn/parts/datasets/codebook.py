@@ -1,6 +1,7 @@
 """Between rows of named values and the arrays of spaces that came from a table."""
 
 import datetime
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -66,6 +67,12 @@ class Codebook:
         labelled = all(hasattr(side.space, "_table") for side in (spaces.obs, spaces.actions))
         return Codebook(spaces) if labelled else None
 
+    @staticmethod
+    @functools.lru_cache(64)
+    def required_by(spaces: AgentSpaces) -> "Codebook | None":
+        """That of spaces that were inferred, whose own form no user knows."""
+        return Codebook(spaces) if given(spaces.obs.space) is None else None
+
     def obs_leaves(self, values: Mapping[str, Array], masks: Array | None) -> list[Array]:
         leaves = _leaves(self.spaces.obs, self.obs, values)
         for index in self.spaces.masks.in_obs:
@@ -83,7 +90,7 @@ class Codebook:
         return self.inferred or not all(path and path[0] in obs for path in paths)
 
     def observed(self, rows: Any, batched: bool) -> tuple[Tree, Array | None]:
-        """One row, or a sequence for each column, as a batch of observations and its masks."""
+        """One row, or a sequence for each column, as observations, and any masks beside them."""
 
         def cells(name: str) -> Sequence[Any]:
             if name not in rows:
@@ -103,7 +110,8 @@ class Codebook:
             for label, name in mask.items() if isinstance(mask, dict) else ():
                 legal[:, self._position(entry, label)] = [_flag(name, x) for x in cells(name)]
         flat = np.hstack(masks) if self.masked else None
-        return self.spaces.obs.join(self.obs_leaves(values, flat)), flat
+        obs = self.spaces.obs.join(self.obs_leaves(values, flat))
+        return obs, None if self.spaces.masks.in_obs else flat
 
     def rows(self, obs: Sequence[Array]) -> list[dict[str, Any]]:
         """The inverse of `observed` for inferred spaces, with a dict for each row."""
@@ -118,10 +126,10 @@ class Codebook:
                 cells[name] = legal[:, self._position(entry, label)].tolist()
         return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
 
-    def answers(self, actions: Sequence[Array], batched: bool) -> Any:
-        """In the table's labels: a value, or a dict of them if the action has several columns."""
+    def answers(self, actions: Sequence[Array], row: int | None = None) -> Any:
+        """In the table's labels, for all rows or one. Several columns give a dict."""
         found = {each.column.name: _values(each, actions) for each in self.actions}
-        found = found if batched else {name: each.item(0) for name, each in found.items()}
+        found = found if row is None else {name: each.item(row) for name, each in found.items()}
         return found if len(found) > 1 else found[self.actions[0].column.name]
 
     def taken(self, answers: Sequence[Any]) -> list[Array]:

@@ -132,7 +132,7 @@ def recoded(
     An action that its table did not know is illegal in that table's masks.
     """
     obs, actions = list(obs), list(actions)
-    options, start = [], 0
+    options, start = list[int](), 0
     for leaves, mine, theirs in ((obs, own.obs, wide.obs), (actions, own.actions, wide.actions)):
         if given(mine.space) is not None:
             continue

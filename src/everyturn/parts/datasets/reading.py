@@ -145,8 +145,8 @@ class TableReader:
         if spaces is not own:
             log.obs, log.actions = recoded(log.obs, log.actions, own, spaces)
             log.obs_layout, log.action_layout = spaces.obs, spaces.actions
-            for column in (*log.obs, *log.actions):
-                column[0] = 0  # views read this row before an episode's start
+            for leaf in (*log.obs, *log.actions):
+                leaf[0] = 0  # views read this row before an episode's start
         return members
 
     def _read_steps(self, log: Log, group: int, table: Array, steps: Array, lasts: Array) -> None:

@@ -40,7 +40,7 @@ class RuleActor(Actor):
     def __init__(self, name: str, spaces: AgentSpaces, function: Callable[..., Tree]) -> None:
         super().__init__(name, spaces)
         self.function, self.asked = function, asked_by(function)
-        self._book = book if (book := Codebook.of(spaces)) and book.inferred else None
+        self._book = Codebook.required_by(spaces)
         self._states: dict[int, tuple[int, dict[Any, Any]]] = {}  # by environment, with its episode
 
     def playing_in(self, envs: Envs) -> "RuleActor":

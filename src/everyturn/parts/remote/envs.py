@@ -26,6 +26,7 @@ from everyturn.core.spaces.changing import check_changing
 from everyturn.core.spaces.layout import Array, Space
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import EnvError, UsageError, suggest, whole_number
+from everyturn.parts.datasets.codebook import Codebook
 from everyturn.parts.remote.messages import Act, End, Reward
 from everyturn.parts.remote.server import Address, Reply
 from everyturn.parts.remote.sessions import Session, Sessions
@@ -111,6 +112,8 @@ class RemoteEnvs(SlottedEnvs):
         given: dict[int, dict[Agent, Any]] = {}
         for spaces, places, columns in actions:
             values = spaces.actions.unstack(columns, len(places))
+            if book := Codebook.required_by(spaces):
+                values = [book.answers(columns, row) for row in range(len(places))]
             for place, action in zip(places.tolist(), values, strict=True):
                 given.setdefault(place % self.size, {})[self._agent_at[place]] = action
         for env, chosen in given.items():
@@ -166,6 +169,9 @@ class RemoteEnvs(SlottedEnvs):
         if (mask := getattr(call, "mask", None)) is not None:
             flat = type(mask) is list and mask and type(mask[0]) in (bool, int, float)
             call.info = (call.info or {}) | {MASK: np.array(mask) if flat else mask}
+        if (book := Codebook.required_by(spaces)) and book.is_row(call.obs):
+            batch = spaces.obs.split(book.observed(call.obs, batched=False)[0])
+            (call.obs,) = spaces.obs.unstack(batch, 1)
         seen = checked_observations(spaces, _ONE_PLACE, [call.obs], [call.info or {}], acts, False)
         check_changing(spaces.changing, seen.obs, text=True)
         (call.obs,) = spaces.obs.unstack(seen.obs, 1)

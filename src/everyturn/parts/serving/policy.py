@@ -160,7 +160,7 @@ class ServedPolicy(HasPolicies):
         rows = self._histories.observe(agents, seen.obs, seen.rewards)
         sent = self._act(self._histories, rows, explore)
         if book := self._book_for(obs):
-            return book.answers(sent, batched=False)
+            return book.answers(sent, row=0)
         return self._actor.spaces.actions.unstack(sent, 1)[0]
 
     @_all_or_nothing
@@ -182,7 +182,7 @@ class ServedPolicy(HasPolicies):
         actions = self._actor.spaces.actions
         sent = self._act(histories, rows, explore) if len(rows) else actions.zeros(0)
         book = self._book_for(obs)
-        return book.answers(sent, batched=True) if book else actions.join(sent)
+        return book.answers(sent) if book else actions.join(sent)
 
     @_all_or_nothing
     def values(

@@ -151,7 +151,7 @@ class Decisions:
         taken = np.nan_to_num(block.values["action"][name] - start).astype(int)
         for row in np.flatnonzero(steps.acts & ~legal[np.arange(len(legal)), taken]):
             problem = f"the mask of this row forbids {entry.options[taken[row]]!r:.60}."
-            raise block.error(row, name, problem)
+            raise block.error(int(row), name, problem)
         return legal
 
 

@@ -66,8 +66,8 @@ def import_table(
     if decimal not in (".", ","):
         raise UsageError(f'decimal is "." or ",", not {decimal!r:.60}.')
     single = [episode, reward, *filter(None, (agent, time, terminated, truncated, probability))]
-    for name in (each for each in single if not (each and isinstance(each, str))):
-        raise UsageError(f"Expected the name of one column, not {name!r:.60}.")
+    for wrong in (each for each in single if not (each and isinstance(each, str))):
+        raise UsageError(f"Expected the name of one column, not {wrong!r:.60}.")
     listed = dict(categories) if isinstance(categories, Mapping) else {}
     listed = listed or dict.fromkeys(names_in(categories), ())
     if unused := listed.keys() - (known := names_in([obs, action, episode, agent, mask])):

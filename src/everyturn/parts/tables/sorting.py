@@ -39,7 +39,8 @@ class SortedColumns:
         if time:
             times, self.time_kind = self.cells(time).times()
             self._require(time, np.isnan(times))
-        self.order = np.lexsort([times, agents, episodes])[np.count_nonzero(self.empty) :]
+        order = np.lexsort(list[Array]([times, agents, episodes]))
+        self.order = order[np.count_nonzero(self.empty) :]
         repeated = np.ones(max(len(self.order) - 1, 0), bool)
         for name, values in (("time", times), ("agent", agents), ("episode", episodes)):
             ordered = self.put("", name, values)
