@@ -261,10 +261,10 @@ def test_a_server_speaks_in_rows_and_labels_and_its_log_joins_the_table(tmp_path
         trainer.train(3)
         trainer.save(tmp_path / "run")
     row = {"temp": 20, "shift": "night", "allowed": ["shut"]}
-    with serving(tmp_path / "run", log=tmp_path / "data") as url, et.Client(url) as client:
-        with client.episode() as sim:
-            assert sim.act(None, row, time=0) == "shut"
-            sim.end(None, row, time=1)
+    server = serving(tmp_path / "run", log=tmp_path / "data")
+    with server as url, et.Client(url) as client, client.episode() as sim:
+        assert sim.act("agent", row, time=0) == "shut"
+        sim.end("agent", row, time=1)
     batch = et.to_batch(et.read_dataset(tmp_path / "data"))
     assert (batch["actions"].tolist(), batch["obs"]["shift"][-1]) == ([1, 2, 2, 2], 1)
 
