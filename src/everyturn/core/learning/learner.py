@@ -142,6 +142,7 @@ class Learner:
         if self.algorithm.lr_decay is True and now.end:  # a subclass may give it another type
             middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
             self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.end)
+        self.policy.statistics.pace = self.updater.share_of_peak(self.policy.scheduled["lr"])
 
     def only_stores_steps(self) -> bool:
         """Whether it is compiled, and new steps go to its uniform buffer just as they are."""

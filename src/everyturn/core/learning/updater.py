@@ -310,10 +310,13 @@ class Updater:
     ) -> dict[str, float]:
         """Of the update that follows `ahead` others, in which the `moving` optimizers stepped."""
         lr, numbers = scheduled["lr"], dict(scheduled)
-        scale = lr / self._peak if self._peak else 1.0
+        scale = self.share_of_peak(lr)
         for group in self._groups:
             numbers |= group.stepper.numbers(lr, scale, ahead * (group.stepper in moving))
         return numbers
+
+    def share_of_peak(self, lr: float) -> float:
+        return lr / self._peak if self._peak else 1.0
 
     def _finish(self, reached: list[bool], lr: float, count: int) -> None:
         """What follows `count` updates, outside of their graph."""
@@ -321,7 +324,7 @@ class Updater:
         for group in self._groups:
             if True in (own := reached[group.parts]):
                 for _ in range(count):
-                    group.stepper.finish(own, lr / self._peak if self._peak else 1.0)
+                    group.stepper.finish(own, self.share_of_peak(lr))
         if not self._whole:
             self.weights.rebind()
         if self.target and self._polyak and not self.updates % self._polyak.every:

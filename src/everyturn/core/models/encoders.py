@@ -141,7 +141,7 @@ class LeafEncoder(Encoder):
         reach = float(np.abs([box.low, box.high], dtype=float).max(initial=1)) if box else 1.0
         has_units = self._standardize and name != AGENT_ONE_HOT and _has_units(leaf)
         if box is not None and (axis := _image_axis(leaf)) is not None:
-            if has_units and leaf.dtype != np.uint8:
+            if has_units and leaf.dtype != np.uint8 and not _names_cases(box):
                 self._standardizers[name, leaf.path] = _by_channel(leaf, axis)
                 reach = 1.0
             self.parts.append(CNN(leaf.shape, axis, 1 / reach if reach < 2**16 else 1.0))
@@ -208,10 +208,12 @@ class LeafEncoder(Encoder):
 
 
 def _has_units(leaf: Leaf) -> bool:
-    """A Box has, unless it is a mask, or its whole numbers from -1 to 1 can only name cases."""
-    if not isinstance(box := leaf.space, spaces.Box) or MASK in leaf.path or not leaf.size:
-        return False
-    return leaf.dtype.kind == "f" or bool(box.low.min() < -1 or box.high.max() > 1)
+    return isinstance(leaf.space, spaces.Box) and MASK not in leaf.path and leaf.size > 0
+
+
+def _names_cases(box: Any) -> bool:
+    """Whole numbers from -1 to 1, as on most boards, cannot have units."""
+    return box.dtype.kind != "f" and bool(box.low.min() >= -1 and box.high.max() <= 1)
 
 
 def _by_channel(leaf: Leaf, axis: int) -> Standardizer:
@@ -268,7 +270,7 @@ class CustomEncoder(Encoder):
         self.model, self._columns = model.eval(), list(columns)
         self.state_size = int(getattr(model, "state_size", 0))
         for leaf in Layout(columns["obs"]).leaves if hasattr(model, "_alike") else ():
-            if standardize and leaf.path == _POSITION and _has_units(leaf):
+            if standardize and leaf.path == _POSITION and not _names_cases(leaf.space):
                 self._standardizers["obs", _POSITION] = Standardizer(
                     leaf.size,
                     leaf.dtype,

@@ -99,6 +99,7 @@ class InputStatistics:
         self._of_state = Standardizer(state_width) if state_width else None
         self.all = [*of_encoder, *filter(None, [self._of_state])]
         self.steps = self.waiting = 0  # that the statistics stand for, and that came since
+        self.pace = 1.0  # they settle with the learning rate, since the weights must follow them
 
     def due(self, new_steps: int) -> bool:
         """Count the steps, and say whether `fit` is worth its time."""
@@ -107,7 +108,7 @@ class InputStatistics:
 
     def fit(self, steps: Arrays | None) -> None:
         """`steps` stand for all that are waiting."""
-        share = min(1.0, _RECENCY * self.waiting / (self.steps + self.waiting))
+        share = self.pace * min(1.0, _RECENCY * self.waiting / (self.steps + self.waiting))
         self.steps, self.waiting = self.steps + self.waiting, 0
         if steps and self._of_encoder:
             for standardizer, values in zip(self._of_encoder, self._numbers(steps), strict=True):

@@ -30,6 +30,9 @@ class APPO(PPO):
     recompute_advantages: Annotated[bool, tk.Needs(None)] = False
     """APPO computes its advantages once for each rollout."""
 
+    def defaults_for(self, budget: int) -> dict[str, Any]:
+        return {"lr_decay": True}
+
     def data(self) -> tk.Rollouts:
         return super().data().replace(overlap=True)
 

@@ -86,6 +86,11 @@ class DQN(tk.OffPolicy):
     def _single_steps_for_hindsight(cls, given: Any) -> Any:
         return {"n_step": 1} | given if given.get("hindsight") else given
 
+    def defaults_for(self, budget: int) -> dict[str, Any]:
+        """Exploration takes a tenth of the run, and the falling rate leaves a settled policy."""
+        epsilon = (0, 1.0), (max(budget // 10, 10), 0.01)
+        return {"lr": 1e-3, "lr_decay": True, "epsilon": epsilon}
+
     def _length(self) -> int | None:
         return self.sequence_length or (8 if self.lstm else None)
 

@@ -48,6 +48,10 @@ class PPO(Algorithm):
     """The largest number of steps in one minibatch."""
     entropy: tk.Schedule = 0.0
     """The coefficient of the entropy bonus."""
+    discrete_entropy: tk.Schedule = 0.0
+    """The coefficient of a further bonus, for the entropy of the discrete entries of the action. It
+    keeps a long run exploring, and leaves the precision of `Box` actions alone.
+    """
     clip: tk.Schedule = 0.2
     """PPO's clip range: the probability ratio is clipped to 1 ± `clip`."""
     value_clip: tk.Positive | None = None
@@ -62,13 +66,13 @@ class PPO(Algorithm):
     """If true, the advantages are computed again with the current critic before each epoch. It
     cannot be combined with `value_clip`.
     """
-    gae_lambda: tk.Share = 0.95
+    gae_lambda: tk.Share = 0.92
     """The lambda of generalised advantage estimation (GAE). At 0, an advantage is the one-step TD
     error.
     """
     value_weight: tk.Positive = 0.5
     """The coefficient of the value loss."""
-    log_std: Annotated[float, tk.Fixed] = -0.5
+    log_std: Annotated[float, tk.Fixed] = -1.0
     """The initial log standard deviation of `Box` actions, on a scale where their bounds are -1 and
     1.
     """
@@ -88,7 +92,18 @@ class PPO(Algorithm):
     """The number of updates between two refreshes of the magnet."""
 
     def defaults_for(self, budget: int) -> dict[str, Any]:
-        return {"lr_decay": True}
+        """A longer run can afford a wider network, and then larger batches and a longer horizon."""
+        found: dict[str, Any] = {"lr_decay": True}
+        if budget >= 3_000_000:
+            found |= {"num_envs": 64, "rollout_steps": 64, "epochs": 3, "minibatch_size": 512}
+            found |= {"hidden": (128, 128), "activation": "relu", "lr": 1.5e-3, "gamma": 0.997}
+            bonus = {"discrete_entropy": ((0, 0.03), (budget, 0.0))}
+            return found | ({} if "entropy" in self.model_fields_set else bonus)
+        if budget >= 500_000:
+            found |= {"num_envs": 16, "minibatch_size": 128, "hidden": (128, 128), "lr": 5e-4}
+        # A subclass's `prepare` may count the steps that it sees, or add to their rewards.
+        own = type(self).prepare is PPO.prepare
+        return found | {"recompute_advantages": own and not self.value_clip}
 
     def data(self) -> tk.Rollouts:
         return tk.Rollouts(
@@ -172,6 +187,8 @@ class PPO(Algorithm):
         entropy = policy.entropy() if self.entropy or update.reporting else None
         if self.entropy:
             objective = objective + update.scheduled["entropy"] * entropy
+        if self.discrete_entropy and net.actions.logits:
+            objective = objective + update.scheduled["discrete_entropy"] * policy.discrete_entropy()
         if self.magnet:
             with torch.no_grad():
                 magnet = update.target.distribution(batch)
