@@ -51,7 +51,7 @@ TASKS = {
     "ppo-cartpole": Task("CartPole-v1 --steps 100000", {"return": 475}),
     "appo-cartpole": Task("CartPole-v1 --algo appo --steps 100000", {"return": 475}),
     "appo-acrobot": Task("Acrobot-v1 --algo appo --steps 100000", {"return": -100}),
-    "ppo-pendulum": Task("Pendulum-v1 --steps 300000", {"return": -250}, MORE),
+    "ppo-pendulum": Task("Pendulum-v1 --steps 300000", {"return": -170}, MORE),
     "connect-four": Task("--config connect_four", {"win_rate": 0.9}, VERSUS),
     "lstm-cartpole": Task(
         f"{BLIND} --steps 200000 --config lstm", {"return": 450}, f"--env {BLIND}"
@@ -140,8 +140,7 @@ TASKS = {
     ),
     "ppo-acrobot": Task("Acrobot-v1 --steps 100000", {"return": None}),
     "dqn-tic-tac-toe": Task(
-        "openspiel:tic_tac_toe --config dqn_control --set epsilon=0.3 --set n_step=1 --set "
-        "normalize_obs=false",
+        "openspiel:tic_tac_toe --config dqn_control --set epsilon=0.3 --set n_step=1",
         {"win_rate": None, "loss_rate": None},
         VERSUS,
     ),

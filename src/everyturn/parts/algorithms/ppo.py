@@ -96,14 +96,14 @@ class PPO(Algorithm):
         found: dict[str, Any] = {"lr_decay": True}
         if budget >= 3_000_000:
             found |= {"num_envs": 64, "rollout_steps": 64, "epochs": 3, "minibatch_size": 512}
-            found |= {"hidden": (128, 128), "activation": "relu", "lr": 1.5e-3, "gamma": 0.997}
+            found |= {"hidden": (128, 128), "activation": "relu", "lr": 1.5e-3}
+            found |= {} if self.horizon else {"gamma": 0.997}
             bonus = {"discrete_entropy": ((0, 0.03), (budget, 0.0))}
             return found | ({} if "entropy" in self.model_fields_set else bonus)
         if budget >= 500_000:
             found |= {"num_envs": 16, "minibatch_size": 128, "hidden": (128, 128), "lr": 5e-4}
-        # A subclass's `prepare` may count the steps that it sees, or add to their rewards.
-        own = type(self).prepare is PPO.prepare
-        return found | {"recompute_advantages": own and not self.value_clip}
+        # A subclass may count the steps that `prepare` sees, or add to their rewards.
+        return found | {"recompute_advantages": type(self) is PPO and not self.value_clip}
 
     def data(self) -> tk.Rollouts:
         return tk.Rollouts(
