@@ -4,6 +4,7 @@ markdown_extensions: [tables, fenced_code]
 nav:
   - Getting started: index.md
   - Guides:
+      - Units and defaults: units.md
       - Command line and configs: command-line.md
       - Monitor and steer a run: monitoring.md
       - Constraints: constraints.md

@@ -63,6 +63,7 @@ def scored(problem, player, out=OUT):
 def trial(problem, algo, steps, seed=0, settings=None, out=OUT):
     """Train with flat `settings` as in a config. Returns `scored`, and the training's `seconds`."""
     config = {"algo": algo, "seed": seed, "threads": 1, "env_args": problem.env_args}
+    config["budget"] = steps
     if problem.constraints:
         config["constraints"] = problem.constraints
     algorithm, chosen = trainer_arguments(config | (settings or {}))

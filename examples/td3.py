@@ -15,13 +15,14 @@ class TD3Network(tk.Network):
         size = spec.require_bounded()
         super().__init__(spec, outputs=size)
         self.critics = spec.head(self.width + size, 1, copies=2)
+        self.scale = spec.return_scale()  # so that the rewards may have any units
 
     def pi(self, features, batch):
         return self.outputs_from(features, batch).tanh()
 
     def q(self, features, actions, frozen=False):
         """[2, N]. With `frozen`, gradients pass through the critics and leave them as they are."""
-        return self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2)
+        return self.scale(self.critics(torch.cat([features, actions], dim=1), frozen).squeeze(2))
 
 
 class TD3(tk.OffPolicy):
@@ -47,6 +48,7 @@ class TD3(tk.OffPolicy):
         return tk.Polyak(self.tau, every=self.policy_delay)
 
     def loss(self, net, batch, update):
+        net.scale.observe(batch)
         with torch.no_grad():
             target, limit = update.target, self.smoothing_limit
             features = target.features(batch.next)
@@ -56,13 +58,14 @@ class TD3(tk.OffPolicy):
             targets = batch["rewards"] + batch["discounts"] * values
 
         features = net.features(batch)
-        errors = net.q(features, batch["continuous"]) - targets
+        errors = (net.q(features, batch["continuous"]) - targets) / net.scale.deviation
         critic_loss = batch.mean(errors.square().sum(0))
         loss = tk.Loss(critic_loss, {"critic_loss": critic_loss}, priorities=errors[0])
 
         if update.every(self.policy_delay):
             features = features.detach()
-            actor_loss = -batch.mean(net.q(features, net.pi(features, batch), frozen=True)[0])
+            values = net.q(features, net.pi(features, batch), frozen=True)[0]
+            actor_loss = -batch.mean(net.scale.normalize(values))
             loss += tk.Loss(actor_loss, {"actor_loss": actor_loss})
         return loss
 

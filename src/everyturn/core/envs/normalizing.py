@@ -10,11 +10,13 @@ from everyturn.errors import UsageError
 
 _OBSERVATIONS = (
     "observations by running statistics of its own, so evaluation and a saved policy would see "
-    "other inputs than training. Remove it, and set the algorithm's normalize_obs=True"
+    "other inputs than training. Remove it: the default model standardises its inputs, and "
+    "normalize_obs=True does so for a model of your own"
 )
 _REWARDS = (
     "rewards by running statistics of its own, so every reported return would be in changing "
-    "units. Remove it, and set the algorithm's normalize_rewards=True"
+    "units. Remove it: the built-in algorithms take any units, and normalize_rewards=True scales "
+    "the rewards for one of your own"
 )
 # By the attribute in which Gymnasium's wrappers, and the many copies of them, keep statistics.
 _PROBLEMS = {"obs_rms": _OBSERVATIONS, "return_rms": _REWARDS, "ret_rms": _REWARDS}
