@@ -42,7 +42,7 @@ def records_of(rollout: Rollout) -> Iterator[ChunkRecord]:
     for (_, eps_id), ranked in sorted(found.items()):
         agents, result = [record for _, record in sorted(ranked)], results.get(eps_id)
         spans, start = [each.rows for each in agents], rollout._clocks_before.get(eps_id, 0)
-        lost = not result and all(span.done for span in spans)
+        lost = not (result or eps_id in rollout._clocks_after) and all(x.done for x in spans)
         end = (result.terminated, not result.terminated) if result else (False, lost)
         if rollout._single_agent:
             if spans[0].steps:

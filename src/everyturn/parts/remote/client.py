@@ -68,7 +68,7 @@ class Client:
         sim = RemoteSim(self, **self._post("begin", "{}", self._wait))
         try:
             yield sim
-        except BaseException:
+        except Exception:
             with suppress(EpisodeLost, ValueError, OSError):  # it frees the episode's place
                 sim._send(done=True, wait=0)
             raise
