@@ -152,10 +152,13 @@ def saved_run(folder):
 
 
 def latency():
+    """Of one client whose steps take 5 ms, from a server that explores and logs."""
+
     def seconds(url):
         found = []
         with et.Client(url) as client, client.episode() as sim:
-            for obs in SEEN:
+            for obs in SEEN[:50]:
+                time.sleep(STEP_SECONDS)
                 began = time.perf_counter()
                 action = sim.act("a", obs)
                 found.append(time.perf_counter() - began)
@@ -166,12 +169,16 @@ def latency():
     with tempfile.TemporaryDirectory() as folder:
         options = "--port", "0", "--epsilon", "0.1", "--log", f"{folder}/log"
         with (
-            started("benchmarks.remote", "echo") as (_, bare),
-            started("everyturn", "serve", saved_run(f"{folder}/run"), *options) as (_, served),
+            started("benchmarks.remote", "echo") as (theirs, bare),
+            started("everyturn", "serve", saved_run(f"{folder}/run"), *options) as (ours, served),
         ):
-            times = 1000 * np.array([[seconds(served), seconds(bare)] for _ in range(21)][1:])
+            seconds(served), seconds(bare)
+            cpu = cpu_seconds(ours.pid) - cpu_seconds(theirs.pid)
+            times = 1000 * np.array([[seconds(served), seconds(bare)] for _ in range(20)])
+            cpu = (cpu_seconds(ours.pid) - cpu_seconds(theirs.pid) - cpu) / times[:, 0].size
     (ours, theirs), tails = np.median(times, (0, 2)), np.quantile(times, 0.99, (0, 2))
     print(f"A decision takes {ours:.2f} ms at the median, and {theirs:.2f} ms if bare.")
+    print(f"It costs the server {1000 * cpu:.2f} ms more of CPU, with the writing of the log.")
     print("The 99th percentiles are {:.2f} and {:.2f} ms.".format(*tails))
     return ours - theirs < 1
 

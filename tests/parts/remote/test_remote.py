@@ -1,5 +1,6 @@
 """Clients in other threads and processes give the steps that `step()` would, whatever befalls."""
 
+import asyncio
 import functools
 import math
 import os
@@ -247,7 +248,8 @@ def test_a_bad_call_is_named_and_ends_only_its_own_episode(monkeypatch):
 def test_no_web_page_can_call_and_no_oversized_message_is_read():
     runner, url = listening()
     port = url.rpartition(":")[2]
-    with runner:
+
+    def script():
         for status, headers in [
             (403, JSON | {"Origin": f"http://127.0.0.1:{port}"}),
             (403, JSON | {"Origin": "null"}),
@@ -260,7 +262,17 @@ def test_no_web_page_can_call_and_no_oversized_message_is_read():
             assert post(url, "/v1/begin", {}, headers)[0] == status, headers
         assert post(url, "/v1/begin", {}, method="OPTIONS")[0] == 404
         assert "/v1/step" in post(url, "/v2/step", {})[1]["error"]
-        assert not runner._collector.envs.sessions.server[0].take(0)
+
+    sampled_during(runner, script)
+    assert not runner._collector.envs.sessions._running
+
+
+def test_it_runs_within_a_notebooks_event_loop():
+    async def cell():
+        runner, url = listening()
+        return steps_during(runner, lambda: play(url, counting))
+
+    assert asyncio.run(cell()) == whole(0)
 
 
 def test_any_other_address_needs_a_token(monkeypatch):
@@ -387,6 +399,7 @@ def test_what_needs_episodes_of_its_own_is_refused(tmp_path):
         ("everyturn serve", lambda: et.evaluate(remote, "random")),
         ("everyturn serve", lambda: et.record(remote, tmp_path)),
         ("needs an eval_env", lambda: et.Trainer(remote, eval_every=5)),
+        ("no constraints", lambda: et.Trainer(remote, constraints={"cost": 1})),
         ("no processes", lambda: et.Trainer(remote, processes=2)),
         ("no workers", lambda: et.Trainer(remote, workers=2)),
         ("no env_args", lambda: et.Trainer(remote, env_args={"speed": 2})),

@@ -155,7 +155,7 @@ def test_a_stored_policy_without_its_reward_scale_takes_it_from_its_connectors()
 
 
 def test_a_masked_action_has_no_say_in_a_value():
-    policy = et.Trainer(Toy, et.DQN()).policy()
+    policy = et.Trainer(Toy, et.DQN(normalize_obs=False)).policy()
     each = policy.values(np.ones((3, 1)), infos={"action_mask": np.eye(3)})
     assert len(set(each)) == 3 and policy.values([[1]]) == pytest.approx(each.max())
 

@@ -205,6 +205,8 @@ class Trainer(HasPolicies):
         if collector.envs.arriving:
             if settings.eval_every and not settings.eval_env:
                 raise UsageError("A Remote cannot be evaluated, so eval_every needs an eval_env.")
+            if settings.constraints:
+                raise UsageError("A Remote takes no constraints, whose checks play new episodes.")
             if not (collector.agents or settings.assign or settings.teams or builder.named):
                 builder.declare({"agent": collector.spaces("agent")})  # all have one policy
         if not self._policy_set.agents:

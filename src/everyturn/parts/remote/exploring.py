@@ -86,7 +86,9 @@ class Exploring(Actor):
             chosen = code.matrices(self.sampled.join(sampled))
             if self._epsilon:
                 ranks, decision.explore = np.zeros((count, code.logits), np.float32), True
-                np.put_along_axis(ranks, chosen[DISCRETE] + code.masks.entries.starts[:-1], 1, 1)
+                ranks[
+                    np.arange(count)[:, None], chosen[DISCRETE] + code.masks.entries.starts[:-1]
+                ] = 1
                 chosen |= decision.epsilon_greedy(ranks, self._epsilon)
                 logp = chosen[LOGP]
             if self._noise:

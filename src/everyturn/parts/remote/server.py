@@ -1,12 +1,11 @@
-"""The HTTP server: who may call it, and how requests reach the thread that answers them."""
+"""The HTTP server: who may call it, and how requests reach the code that answers them."""
 
 import asyncio
 import hmac
 import ipaddress
 import os
-import queue
-import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -71,24 +70,23 @@ class Request(NamedTuple):
     body: bytes
     future: "asyncio.Future[Reply]"
 
+    def answer(self, reply: Reply) -> None:
+        if not self.future.done():
+            self.future.set_result(reply)
+
 
 class Server:
-    """A thread of its own speaks HTTP. One other thread calls `take` and `answer`.
-
-    Requests and replies cross in batches, so a busy server pays for few changes of thread.
+    """It speaks HTTP only during `take`, in the caller's thread. Meanwhile requests wait in their
+    sockets, and so form the next batch.
     """
 
     def __init__(self, address: Address, paths: Collection[str]) -> None:
         self._web: Any = require("aiohttp.web", "remote")
         self._paths, self._token = paths, address.token and f"Bearer {address.token}".encode()
-        self._inbox: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self._batch: list[Request] = []
-        self._replies: list[tuple[Request, Reply]] = []
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._loop, self._aside = asyncio.new_event_loop(), ThreadPoolExecutor(1)
         try:
-            asyncio.run_coroutine_threadsafe(self._start(address), self._loop).result()
+            self._run(self._loop.run_until_complete, self._start(address))
         except OSError as error:
             self.close()
             raise UsageError(
@@ -96,10 +94,12 @@ class Server:
                 "close it or choose another port."
             ) from None
 
-    def _run(self) -> None:
-        self._loop.run_forever()
-        self._loop.run_until_complete(self._stop())
-        self._loop.close()
+    def _run(self, method: Callable[..., Any], *arguments: Any) -> None:
+        """A thread runs one event loop at a time, and a notebook's has one already."""
+        if asyncio._get_running_loop():
+            self._aside.submit(method, *arguments).result()
+        else:
+            method(*arguments)
 
     async def _start(self, address: Address) -> None:
         web = self._web
@@ -115,8 +115,8 @@ class Server:
                 body = await request.content.readexactly(request.content_length)
             except (asyncio.IncompleteReadError, ConnectionError):
                 return self._web.Response(status=400)  # the client has gone
-            if not self._batch:
-                self._loop.call_soon(self._hand_over)
+            if self._paths:
+                self._loop.stop()  # after the other requests that are here already
             self._batch.append(Request(request.path, body, future := self._loop.create_future()))
             reply = await future
         return self._web.Response(status=reply.status, body=reply.body, content_type=_JSON)
@@ -132,6 +132,8 @@ class Server:
         elif not _is_loopback(_without_port(headers.get("Host", ""))):
             # A page can point its own domain at this machine, but it cannot change the name.
             return Reply.refusal(403, "Without a token, the Host must be localhost or 127.0.0.1.")
+        if not self._paths:
+            return Reply.refusal(503, "The server stops.")
         if request.method != "POST" or request.path not in self._paths:
             return Reply.refusal(404, f"This server takes a POST to {' or '.join(self._paths)}.")
         if headers.get("Content-Type", "").partition(";")[0].strip().lower() != _JSON:
@@ -142,33 +144,24 @@ class Server:
             return Reply.refusal(413, f"The message has {size:,} bytes, over {MOST_BYTES:,}.")
         return None
 
-    def _hand_over(self) -> None:
-        self._inbox.put(self._batch)
-        self._batch = []
-
     def take(self, seconds: float) -> list[Request]:
         """Send the replies so far. Returns the new requests, after waiting so long for any."""
-        self.send()
-        found = []
-        with suppress(queue.Empty):
-            found = self._inbox.get(timeout=seconds)
-            while True:
-                found += self._inbox.get_nowait()
+        timer = self._loop.call_later(seconds, self._loop.stop)
+        try:
+            self._run(self._loop.run_forever)
+        finally:
+            timer.cancel()
+        found, self._batch = self._batch, []
         return found
 
-    def answer(self, request: Request, reply: Reply) -> None:
-        self._replies.append((request, reply))
-
-    def send(self) -> None:
-        if self._replies:
-            self._loop.call_soon_threadsafe(_settle, self._replies)
-            self._replies = []
-
     def close(self) -> None:
-        self.send()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        if threading.current_thread() is not self._thread:  # which may collect a dropped trainer
-            self._thread.join()
+        self._run(self._close)
+        self._aside.shutdown()
+
+    def _close(self) -> None:
+        self._paths = ()  # so that no request stops the loop again
+        self._loop.run_until_complete(self._stop())
+        self._loop.close()
 
     async def _stop(self) -> None:
         await self._runner.cleanup()
@@ -179,9 +172,3 @@ class Server:
 
 def _without_port(host: str) -> str:
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
-
-
-def _settle(replies: list[tuple[Request, Reply]]) -> None:
-    for request, reply in replies:
-        if not request.future.done():
-            request.future.set_result(reply)

@@ -58,26 +58,27 @@ class Sessions:
         self.routes = {messages.BEGIN: self._begin, messages.STEP: self._step}
         self.ready: deque[tuple[Session, Answer | None, bool]] = deque()
         self.faults: Counter[str] = Counter()
-        self.seeds, self.server = np.random.default_rng(), list[Server]()
+        self.seeds = np.random.default_rng()
+        self.server: Server | None = None
         self._size, self._free = size, list(range(size))
         self._running: dict[str, Session] = {}
         self._over: OrderedDict[str, tuple[int, Reply]] = OrderedDict()
         self._now = self._looked = 0.0
 
     def listen(self, address: Address) -> None:
-        self.server.append(Server(address, self.routes))
+        self.server = Server(address, self.routes)
 
     def poll(self, seconds: float) -> None:
         """Send the replies so far, and take what has come or comes in so many seconds."""
-        (server,) = self.server
-        for request in server.take(seconds):
+        assert self.server
+        for request in self.server.take(seconds):
             try:
                 reply = self.routes[request.path](request)
             except UsageError as error:
                 reply = Reply.refusal(400, error)
                 self.faults["refused_requests"] += 1
             if reply:
-                server.answer(request, reply)
+                request.answer(reply)
         if (passed := time.monotonic() - self._looked) > 0.1:
             # A client is not late for the time in which nobody listened.
             self._now, self._looked = self._now + min(passed, 0.5), self._looked + passed
@@ -85,7 +86,6 @@ class Sessions:
                 if self._now - session.heard > self._timeout and not session.waiting:
                     cause = f"This episode sent nothing for {self._timeout:g} seconds. {_ANEW}"
                     self.lose(session, Reply.refusal(410, cause), session.step + 1)
-        server.send()
 
     def _begin(self, request: Request) -> Reply:
         parsed(messages.Begin, request.body or b"{}")
@@ -162,7 +162,7 @@ class Sessions:
 
     def answer(self, session: Session, reply: Reply) -> None:
         for request in session.waiting:
-            self.server[0].answer(request, reply)
+            request.answer(reply)
         session.reply, session.waiting, session.heard = reply, [], self._now
 
     def refuse(self, session: Session, error: object) -> None:
@@ -205,5 +205,6 @@ class Sessions:
         heapq.heappush(self._free, session.env)
 
     def close(self) -> None:
-        while self.server:
-            self.server.pop().close()
+        server, self.server = self.server, None
+        if server:
+            server.close()
