@@ -55,7 +55,8 @@ def measured(path):
     importing, first_peak = time.process_time() - start, peak_mb()
     trainer, algorithm = et.Trainer, et.BC(batch_size=BATCH, hidden=(64, 64))
     start = time.process_time()
-    loss = trainer(None, algorithm, dataset=dataset, threads=1).train(dataset.agent_steps)["loss"]
+    result = trainer(None, algorithm, dataset=dataset, threads=1).train(dataset.agent_steps)
+    loss = result["policies"]["policy"]["loss"]
     return importing, time.process_time() - start, first_peak, peak_mb(), loss
 
 

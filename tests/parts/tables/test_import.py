@@ -269,8 +269,10 @@ def test_a_server_speaks_in_rows_and_labels_and_its_log_joins_the_table(tmp_path
     assert (batch["actions"].tolist(), batch["obs"]["shift"][-1]) == ([1, 2, 2, 2], 1)
 
 
-def test_a_table_with_other_columns_is_not_appended(tmp_path):
-    before = stored(dataset := imported(tmp_path))
+def test_an_append_counts_known_episodes_and_refuses_other_columns(tmp_path, capsys):
+    imported(tmp_path)
+    before = stored(dataset := imported(tmp_path, LATER, append=True))
+    assert "had already, and which are added as new ones: 1\n" in capsys.readouterr().out
     with pytest.raises(et.UsageError, match="cannot be added"):
         imported(tmp_path, obs="temp", append=True)
     assert stored(dataset) == before

@@ -3,7 +3,7 @@
 import datetime
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -95,6 +95,8 @@ class Codebook:
         def cells(name: str) -> Sequence[Any]:
             if name not in rows:
                 raise UsageError(f"The row has no {name!r}. {suggest(name, rows.keys(), False)}")
+            if batched and (isinstance(rows[name], str) or not isinstance(rows[name], Iterable)):
+                raise UsageError(f"A batch has a sequence for each column, but {name!r} is none.")
             return list(rows[name]) if batched else [rows[name]]
 
         values = {x.column.name: self._numbers(x, cells(x.column.name)) for x in self.obs}

@@ -4,6 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,13 +16,15 @@ from everyturn.core.storage.files import FilePath
 from everyturn.errors import UsageError, suggest
 from everyturn.parts.datasets import parquet
 from everyturn.parts.datasets.codebook import Codebook, Entry
+from everyturn.parts.datasets.columns import pa
+from everyturn.parts.datasets.folder import parts_in
 from everyturn.parts.datasets.labels import DATE, columns_of, given, merged, recoded
 from everyturn.parts.evaluation import text
 from everyturn.parts.tables.cells import MISSING, Cells, Spelling
 from everyturn.parts.tables.decisions import Decisions, names_in
 from everyturn.parts.tables.files import FileMaker
 from everyturn.parts.tables.sorting import SortedColumns
-from everyturn.parts.tables.sources import CsvForm, Table
+from everyturn.parts.tables.sources import CsvForm, Table, pc, pq
 from everyturn.parts.tables.steps import Block, Steps
 
 _ENDS = {None: 0, "terminated": TERMINATED, "truncated": TRUNCATED}
@@ -73,6 +76,10 @@ def import_table(
     if unused := listed.keys() - (known := names_in([obs, action, episode, agent, mask])):
         name = unused.pop()
         raise UsageError(f"categories= names {name!r}, which is not read. {suggest(name, known)}")
+    for name in set(names_in(obs)).intersection(names_in(action)):
+        raise UsageError(
+            f"{name!r} is the action, so it was not known before it. Take it out of obs."
+        )
     spaces = _spaces_of(env, [observation_space, action_space])
     form, spelling = CsvForm(delimiter, skip_rows, encoding), Spelling(decimal, time_format)
 
@@ -105,6 +112,7 @@ def import_table(
 
         maker = FileMaker(wide, columns.episodes, columns.agents, bool(time), writer.first_episode)
         counts = Counter[str](empty=int(columns.empty.sum()))
+        counts["known"] = _count_known(columns.episodes, out)
         row_bytes = 8 * (2 * len(book.obs) + len(book.actions))
         for block in columns.blocks(
             min(parquet.ROWS_PER_FILE, parquet.BYTES_PER_FILE // row_bytes)
@@ -178,6 +186,13 @@ def _joined_to(earlier: Sequence[Any], spaces: AgentSpaces) -> AgentSpaces:
     raise UsageError(f"The dataset has {before}, so a table with {spaces} cannot be added to it.")
 
 
+def _count_known(ids: Any, out: FilePath) -> int:
+    """How many of the `ids` the dataset has already, as when a table is appended twice."""
+    parts = parts_in(Path(out).expanduser())
+    known = [pq.read_table(part, columns=["eps_id"])[0].unique() for part in parts]
+    return len(ids.filter(pc.is_in(ids, pa.chunked_array(known, pa.large_string()))))
+
+
 def _counts(block: Block, steps: Steps) -> dict[str, int]:
     (reward,) = block.values["reward"].values()
     rows = {
@@ -207,6 +222,7 @@ def _summary(
         "paying": "Rows that only pay a reward",
         "uncredited": "Rewards that belong to no step",
         "stepless": "Episodes that are left out, since they have no step",
+        "known": "Episodes whose ids the dataset had already, and which are added as new ones",
         "empty": "Empty rows",
     }
     yield from (f"{note}: {counts[name]:,}" for name, note in notes.items() if counts[name])
