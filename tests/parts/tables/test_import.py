@@ -353,4 +353,5 @@ def test_the_command_takes_lists_and_names_flags_in_its_errors(cli, tmp_path):
     words += [x for key, each in FULL.items() if key != "obs" for x in (f"--{key}", each)]
     assert 'with --decimal ","' in cli(*words, fails=True)
     cli(*words, "--decimal", ",")
+    assert "['hold', 'open', 'shut']" in cli("inspect", tmp_path / "cli")
     assert stored(et.read_dataset(tmp_path / "cli")) == stored(imported(tmp_path))

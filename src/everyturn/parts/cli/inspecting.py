@@ -22,6 +22,7 @@ from everyturn.core.spaces.masks import MASK
 from everyturn.core.storage.checkpoints import INDEX, damage_reported, read_checkpoint
 from everyturn.errors import UsageError
 from everyturn.parts.adapters.arrays import ArrayEnvs
+from everyturn.parts.datasets.labels import columns_of
 from everyturn.parts.episodes.records import ChunkRecord
 from everyturn.parts.episodes.row_dicts import to_rows
 from everyturn.parts.evaluation.text import number, table
@@ -50,13 +51,9 @@ def describe(target: str, episode: int, env_args: Mapping[str, Any]) -> Iterator
 
 def _spaces(obs: Any, actions: Any) -> str:
     roots = ("obs", Layout(obs)), ("actions", Layout(actions))
-    return table(
-        [
-            ["", leaf_name(root, leaf.path), _space(leaf)]
-            for root, each in roots
-            for leaf in each.leaves
-        ]
-    )
+    rows = [["", leaf_name(root, x.path), _space(x)] for root, each in roots for x in each.leaves]
+    labelled = (each for each in (*columns_of(obs), *columns_of(actions)) if each.labels)
+    return table(rows + [["", f"labels of {x.name}", f"{x.labels!r:.300}"] for x in labelled])
 
 
 def _space(leaf: Leaf) -> str:
