@@ -27,7 +27,11 @@ SHORTCUTS = {
     ),
     "the actor": ("dqn-cartpole", f"{CORE}.models.policy.Policy.compiled", None),
     "the usual tick": ("dqn-cartpole", f"{CORE}.collecting.shortcuts.QuickCollector._taken", None),
-    "the batches of replay": ("dqn-cartpole", f"{CORE}.samplers.replay.Replay._is_compiled", False),
+    "the batches of replay": (
+        "dqn-cartpole",
+        f"{CORE}.samplers.replay.Replay._compile_if_due",
+        None,
+    ),
     "quiet rounds": ("dqn-cartpole", f"{CORE}.training.rounds.Rounds.take_quiet", None),
 }
 

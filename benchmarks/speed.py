@@ -25,7 +25,7 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 
 from benchmarks.ray_guard import guard_ray  # noqa: E402
 from benchmarks.timing import ROUNDS, timed  # noqa: E402
-from benchmarks.workloads import WORKLOADS, start  # noqa: E402
+from benchmarks.workloads import OURS, WORKLOADS, start  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
 TURN_SECONDS, WARM_UP_SECONDS = 0.1, 0.5
@@ -35,7 +35,7 @@ PACKAGES += ("sbx-rl", "jax", "numba", "rltools")
 
 
 class System(NamedTuple):
-    kind: str  # "eager", "compiled" or a peer
+    kind: str  # one of `OURS`, or a peer
     source: Path = ROOT / "src"  # the folder that everyturn is imported from
 
 
@@ -77,7 +77,7 @@ def measure(workload, systems, seconds, cache, warm=True):
     context, pipes, processes, startup = multiprocessing.get_context("spawn"), {}, [], {}
     try:
         for name, system in systems.items():
-            if warm and system.kind in ("eager", "compiled"):
+            if warm and system.kind in OURS:
                 start_seconds(workload, system, cache)
             pipes[name], theirs = context.Pipe()
             processes.append(context.Process(target=serve, args=(theirs, workload, system, cache)))
@@ -114,7 +114,7 @@ def report(workload, systems, seconds, cache):
         found[name], low, high = ratio_of([each[name] / each[base] for each in rounds])
         shares = [each[name] / each["limit"] for each in rounds if "limit" in each]
         print(
-            f"{workload:24}{name:10}{median(each[name] for each in rounds):12,.1f}/s"
+            f"{workload:24}{name:13}{median(each[name] for each in rounds):12,.1f}/s"
             f"{found[name]:8.2f} x {base} ({low:.2f} to {high:.2f})"
             f"{memory[name]:7.0f} MB  start {startup[name]:4.1f} s"
             + (f"{median(shares):6.2f} of the limit" if shares else ""),
@@ -131,6 +131,7 @@ def against_peers(options, cache):
     results = {}
     for workload in options.workloads:
         kinds = WORKLOADS[workload][: 1 if options.quick else None] + modes(workload)
+        kinds += ["standardized"] * ("compiled" in kinds)
         systems = {kind: System(kind) for kind in kinds}
         results[workload] = report(workload, systems, options.seconds, cache)
     for mode in modes(first := options.workloads[0]):

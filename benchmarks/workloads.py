@@ -50,6 +50,8 @@ WORKLOADS = {
     "replay": ["cpprb", "rllib"],
     "replay-add": ["cpprb", "rllib"],
 }
+# No peer standardises its inputs, so only the last of these does, as everyturn does by default.
+OURS = ("eager", "compiled", "standardized")
 # RLtools takes an environment as a header. This one names its own Pendulum.
 RLTOOLS_PENDULUM = """
 #include <rl_tools/rl/environments/pendulum/operations_cpu.h>
@@ -70,8 +72,8 @@ def start(workload, system):
         return getattr(bare_loops, workload[:3])()
     if system == "dicts":
         return everyturn(ARRAYS[workload][2], False)
-    if system in ("eager", "compiled"):
-        return everyturn(workload, system == "compiled")
+    if system in OURS:
+        return everyturn(workload, system != "eager", standardized=system == "standardized")
     if system in ("sb3", "sbx"):
         return baselines(workload, system)
     others = {"rllib": rllib, "rltools": rl_tools, "env": environment_alone, "limit": limit}
@@ -85,34 +87,35 @@ def gym_id(workload):
 def everyturn_ppo(rollout=ROLLOUT, minibatch=MINIBATCH, **settings):
     import everyturn as et
 
-    settings = {"lr": 3e-4, "epochs": EPOCHS} | settings
+    settings = {"lr": 3e-4, "epochs": EPOCHS, "gae_lambda": 0.95, "normalize_obs": False} | settings
     return et.PPO(rollout_steps=rollout, minibatch_size=minibatch, **settings)
 
 
-def everyturn(workload, compiled, env=None, num_envs=ENVS):
+def everyturn(workload, compiled, env=None, num_envs=ENVS, standardized=False):
     import everyturn as et
 
+    inputs = {"normalize_obs": None if standardized else False}
     if workload.startswith("td3"):
         from examples.td3 import TD3
 
-        trainer = et.Trainer(gym_id(workload), TD3(learning_starts=100), compile=compiled)
+        trainer = et.Trainer(gym_id(workload), TD3(learning_starts=100, **inputs), compile=compiled)
         while trainer.train(200):
             yield 200
     hidden, rounds = (256, 256) if workload.endswith("wide") else (64, 64), 1
-    ppo = everyturn_ppo(hidden=hidden)
+    ppo = everyturn_ppo(hidden=hidden, **inputs)
     if workload.endswith("compiled"):
         env, rounds = f"everyturn:{workload.split('-')[1]}", 8
     if workload == "ppo-pendulum-compiled":
-        settings = {"epochs": PENDULUM_EPOCHS, "activation": "relu"}
+        settings = {"epochs": PENDULUM_EPOCHS, "activation": "relu", "log_std": -0.5, **inputs}
         ppo, num_envs = everyturn_ppo(PENDULUM_ROLLOUT, PENDULUM_MINIBATCH, **settings), PENDULUMS
     elif workload in ARRAYS:
         env, num_envs, _ = ARRAYS[workload]
-        ppo = everyturn_ppo(ARRAY_ROLLOUT, ARRAY_MINIBATCH)
+        ppo = everyturn_ppo(ARRAY_ROLLOUT, ARRAY_MINIBATCH, **inputs)
     elif workload in ZOO:
         env = f"pettingzoo:{ZOO[workload][1]}"
     elif "crowd" in workload:
         env = env or functools.partial(Crowd, turns="turns" in workload)
-    replay = {"learning_starts": 100, "hidden": hidden}
+    replay = {"learning_starts": 100, "hidden": hidden, **inputs}
     plain_dqn = {"double": False, "dueling": False, "n_step": 1, "epsilon": 0.05}
     plain_dqn["target_every"] = TARGET_EVERY // 4
     algorithm, num_envs, steps = {

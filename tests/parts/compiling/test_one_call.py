@@ -267,6 +267,19 @@ def test_a_compiled_actor_follows_a_buffer_that_is_replaced():
     assert collector.sample(4).batch()["actions"].min() == 1
 
 
+def test_the_actor_and_the_batches_of_replay_follow_a_connector_that_is_changed():
+    algorithm = small(et.DQN, normalize_obs=True, epsilon=0.0, n_step=1)
+    plain, quick = (et.Trainer("CartPole-v1", algorithm, compile=each) for each in (False, True))
+    for trainer in (plain, quick):
+        trainer.train(40)
+        learner = trainer._learners["policy"]
+        learner.policy.pipelines.env_to_module[-1].limit = 1e-9  # it then sees next to nothing
+        trainer.train(40)
+    assert_learned_alike(plain, quick)
+    assert learner.sampler._compiled and collector_of(quick).writers[1].compiled
+    assert len({*collector_of(quick).sample(60).batch()["actions"][1:]}) == 1
+
+
 def test_an_actor_that_is_not_declared_pure_is_never_frozen():
     class Counting(et.DQN):
         def actor(self, net):

@@ -130,6 +130,13 @@ def test_random_programs_with_views_and_writes_in_place(seed):
 
 
 @pytest.mark.usefixtures("vectors")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0)])
+def test_a_transposed_copy_moves_each_entry(order, dtype, vectors):
+    given = torch.randint(2 if dtype is torch.bool else 10**6, (16, 48, 32)).to(dtype)
+    assert_like_torch(lambda x: [x.permute(order).contiguous()], given, rtol=0, atol=0)
+
+
 def test_the_gradients_of_common_layers_need_no_operator_of_torch():
     def gradients(x, weight, scale, actions):
         parts = [each.detach().requires_grad_() for each in (x, weight, scale)]

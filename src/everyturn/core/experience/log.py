@@ -31,6 +31,7 @@ class Log:
     actor_states: Sequence[Array] = ()  # see `actor_states.py`
     lent_steps: Any = None  # its closed steps, while its writer lends it out
     noise_seed = 0  # see `models/noise.py`; with 0, actions are drawn from a generator
+    spare_rows: Array | None = None  # blank ones, which threads have made for its successor
     _carried_payments = 0  # by the latest cut that copied them
 
     def __init__(
@@ -91,9 +92,9 @@ class Log:
             return self.lent_steps
         return (self.status[: self.size] == rules.CLOSED).nonzero()[0]
 
-    def sort_keys(self, rows: Array) -> Array:
-        """[3, N], for `np.lexsort`: by episode, agent and step."""
-        return np.stack([self.rows[name][rows] for name in ("t", "rank", "order")])
+    def sort_keys(self, rows: Array) -> list[Array]:
+        """Three of [N], for `np.lexsort`: by episode, agent and step."""
+        return [self.rows[name][rows] for name in ("t", "rank", "order")]
 
     def in_order(self, rows: Array) -> Array:
         """`rows` by episode, agent and step, so that each agent's steps are neighbours."""
@@ -164,13 +165,16 @@ class Log:
         This log stays as it is. Its closed steps are history in the successor, and its open steps
         move on whole, so each step is delivered once: by the log in which it closes.
         """
+        room, spare, self.spare_rows = self.size * 9 // 8 + 8, self.spare_rows, None
         new = self.sharing()
         # Payments are only appended. Agents that are paid during long waits would have theirs
         # copied at every cut, so a long table is shared until it has doubled.
         paid = self.payments.item(0)[0]
         shared = _FEW_PAYMENTS < paid < 2 * self._carried_payments
         new.payments = np.zeros(0 if shared else paid + 8, PAYMENT)
-        new._take_rows(np.zeros(self.size * 9 // 8 + 8, ROW))
+        new._take_rows(
+            np.zeros(room, ROW) if spare is None or len(spare) < self.size else spare[:room]
+        )
         origins, heads = np.zeros(len(new.rows), np.int64), heads.copy()
         new.size = _carry(
             self.rows, self.size, self.payments, heads, history, new.rows, new.payments, origins
@@ -179,9 +183,12 @@ class Log:
             new.payments = self.payments
         else:
             new._carried_payments = new.payments.item(0)[0]
-        new.obs = [column.take(origins, 0) for column in self.obs]  # row 0 is blank
-        new.actions = [column.take(origins, 0) for column in self.actions]
-        new.extras = {name: column.take(origins, 0) for name, column in self.extras.items()}
+        kept, room = origins[: new.size], new.capacity  # row 0 is blank
+        new.obs = [_resized(column.take(kept, 0), room) for column in self.obs]
+        new.actions = [_resized(column.take(kept, 0), room) for column in self.actions]
+        new.extras = {
+            k: _resized(column.take(kept, 0), room, k) for k, column in self.extras.items()
+        }
         return new, heads
 
     def sharing(self) -> "Log":

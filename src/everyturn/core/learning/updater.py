@@ -98,6 +98,7 @@ class Updater:
         self._whole = all(isinstance(each.stepper, AdamStepper) for each in self._groups)
         self.updates, self._dtype = 0, working_dtype(self.weights.parts)
         self.prioritized = False  # if so, the rows' weights add up to less than 1
+        self.checking = True  # for changes to the network; not while only our own code runs
         self.graph: seams.Graphs | None = None
         # What makes the graph, and how many updates must come before that.
         self.planned_graph: tuple[Callable[[], seams.Graphs | None], int] | None = None
@@ -235,7 +236,7 @@ class Updater:
         It stops after one that is over `limits`. It makes none where `step` must make the next.
         """
         alone = self._whole and self._peers.size == 1 and self.tensors[0].is_cpu
-        if not (self.graph and alone) or self.structure.changed():
+        if not (self.graph and alone) or (self.checking and self.structure.changed()):
             return []
         self.task = task
         if not (graph := self.graph.for_run(run, now := self._begin(scheduled, True), limits)):
@@ -298,7 +299,8 @@ class Updater:
 
     def _begin(self, scheduled: Mapping[str, float], reporting: bool) -> dict[str, float]:
         """Get ready for the next update, and return its numbers. A second call changes nothing."""
-        self.weights.rebind()
+        if self.checking:
+            self.weights.rebind()
         self._share_units()
         if isinstance(self._following, PeriodicCopy) and not self.updates % self._following.every:
             self._copy_to_target()

@@ -1,5 +1,6 @@
 """The way from rows of a log to tensors, which all samplers share."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -329,11 +330,19 @@ class Batcher:
 
         def one_pass() -> Iterator[BatchRun]:
             rows, real = self.dealt(grid, size)
-            counts, width = np.count_nonzero(real, axis=1), rows.shape[1] // grid.shape[1]
-            shares = real * (1 / np.maximum(counts, 1)).astype(np.float32)[:, None]
-            yield BatchRun(dict(tensors), rows, shares, counts.tolist(), width, self.device)
+            shares, counts = _shares_of(real.tobytes(), len(real))
+            width = rows.shape[1] // grid.shape[1]
+            yield BatchRun(dict(tensors), rows, shares, counts, width, self.device)
 
         return Pass(one_pass)
+
+
+@functools.lru_cache(maxsize=1)
+def _shares_of(which: bytes, batches: int) -> tuple[Array, list[int]]:
+    """The weights [M, B] of rows, and the counts [M], from `which` rows [M, B] are real."""
+    real = np.frombuffer(which, bool).reshape(batches, -1)
+    counts = np.count_nonzero(real, axis=1)
+    return real * (1 / np.maximum(counts, 1)).astype(np.float32)[:, None], counts.tolist()
 
 
 def _content(column: Tensor) -> bytes:

@@ -100,7 +100,7 @@ class Replay(Sampler):
         follows = self._is_greedy if self.cut_traces and self.n_step > 1 else None
         self._span = Span(self.n_step, batcher.discount, follows)
         self._compiled: Any = None
-        self._compiles = True  # until that has been tried
+        self._compilations_left = 8  # a connector that keeps changing is not worth more
         self._due = 0  # updates in this round
         self._fresh = False  # whether steps came since the last update
         self._refilled_at = 0  # the step until which a lost buffer warms up again
@@ -143,7 +143,7 @@ class Replay(Sampler):
         start = max(now - new, self.learning_starts - 1, self._refilled_at - 1)
         due = now // self.train_every - start // self.train_every
         learns = due > 0 and present and self._has_enough(waiting)
-        vars(self).update(_fresh=fresh and not learns, _due=due * self.updates if learns else 0)
+        self._fresh, self._due = fresh and not learns, due * self.updates if learns else 0
         statistics = self._batcher.policy.statistics
         if present and statistics.due(new) and (learns or statistics.waiting >= 128):
             self._fit_statistics()
@@ -175,7 +175,7 @@ class Replay(Sampler):
         self._check_new(logs)
         if not peers.repeating:
             self._stored.store(logs, self._keeps if peers.size > 1 else None)
-        return True in [len(log.closed()) > 0 for log in logs]
+        return any(len(log.closed()) for log in logs)
 
     def _check_new(self, logs: Sequence[Log]) -> None:
         if any(map(_has_huge_numbers, logs)):
@@ -223,41 +223,44 @@ class Replay(Sampler):
         left = self._due
         while left:
             piece: Batch | BatchRun
-            if not len(self.buffer):
+            if not (held := len(self.buffer)):
                 piece = Batch.without_rows()
-            elif self._is_compiled():
-                piece = self._run_of(min(left, self._compiled.most))
+            elif compiled := self._compile_if_due():
+                piece = self._run_of(min(left, compiled.most), held)
             else:
                 piece = self._sequences() if self.sequence_length else self._steps()
             left -= len(piece.counts) if isinstance(piece, BatchRun) else 1
             yield piece
 
-    def _is_compiled(self) -> bool:
-        """Once updates are compiled, so is the way to their batches, if only our code is on it."""
+    def _compile_if_due(self) -> Any:
+        """Once updates are compiled, so is the way to their batches, if only our code is on it.
+
+        Returns the `CompiledSamples`, or None.
+        """
         batcher, log = self._batcher, self._stored.sequences.ring.log
         if self._compiled and not self._compiled.fits(log):
-            self._compiled, self._compiles = None, True
-        if self._compiles and batcher.updaters[0].graph:
-            self._compiles, size, span = False, self.batch_size, self._span
-            most = 1 if self.prioritized or span.follows else -(-_ROWS_IN_A_RUN // size)
-            self._places = np.arange(most * size).reshape(most, size)
-            self._shares = np.full((most, size), 1 / np.float32(size), np.float32)
+            self._compiled = None
+        if not self._compiled and (left := self._compilations_left) and batcher.updaters[0].graph:
+            self._compilations_left, size, span = 0, self.batch_size, self._span
             if not self.sequence_length and batcher.is_plain():
+                most = 1 if self.prioritized or span.follows else -(-_ROWS_IN_A_RUN // size)
                 names = [*batcher.replayed_columns, *self._stored.prepared]
                 with suppress(Exception):  # as for a column that no log holds
                     self._compiled = seams.CompiledSamples(batcher, log, names, span, size, most)
-        return bool(self._compiled)
+                    self._compilations_left = left - 1
+        return self._compiled
 
-    def _run_of(self, count: int) -> BatchRun:
-        """Batches that do not depend on the updates between them."""
-        size, buffer, shares, on_errors = self.batch_size, self.buffer, self._shares[:count], None
+    def _run_of(self, count: int, held: int) -> BatchRun:
+        """Batches that do not depend on the updates between them, from the `held` steps."""
+        size, buffer, compiled = self.batch_size, self.buffer, self._compiled
         log, _, rows, drawn = buffer._draw(count * size, self._beta() if self.prioritized else 0)
-        self._compiled.read(log, rows)
+        compiled.read(log, rows)
+        places, shares, on_errors = compiled.places[:count], compiled.shares[:count], None
         if self.prioritized:
             shares = drawn["weights"][None] / np.float32(size)
             on_errors = functools.partial(buffer.update_priorities, drawn["indexes"])
-        places, counts = self._places[:count], [size * len(buffer)] * count
-        return BatchRun(self._compiled.columns, places, shares, counts, size, CPU, on_errors)
+        counts = [size * held] * count
+        return BatchRun(compiled.columns, places, shares, counts, size, CPU, on_errors)
 
     def _beta(self) -> float:
         return min(value_at(self.priority_beta, self._batcher.env_steps), 1.0)
@@ -360,11 +363,11 @@ def is_still_greedy(taken: Any, best: Any, action_logp: Any) -> Any:
 def _has_huge_numbers(log: Log) -> bool:
     steps = log.closed()
     floats = [each.reshape(len(each), -1) for each in log.obs if each.dtype.char in "fd"]
-    return True in [_is_huge(each, log.rows, steps) for each in floats or [_NO_COLUMN]]
+    return any(is_huge(each, log.rows, steps) for each in floats or [_NO_COLUMN])
 
 
 @kernel
-def _is_huge(column: Array, rows: Array, steps: Array) -> bool:
+def is_huge(column: Array, rows: Array, steps: Array) -> bool:
     """Whether one of `steps` has a huge reward, or a huge number in `column` [rows, width]."""
     huge = False
     for step in steps:

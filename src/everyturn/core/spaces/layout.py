@@ -203,7 +203,7 @@ class Leaf:
 
 def _finite(floats: Array) -> bool:
     """Python adds up a few values more quickly than NumPy starts."""
-    if floats.size < 32 and math.isfinite(sum(floats.ravel().tolist())):
+    if floats.size <= 128 and math.isfinite(sum(floats.ravel().tolist())):
         return True
     return 0 not in np.isfinite(floats).tobytes()  # quicker than all()
 

@@ -95,9 +95,12 @@ class GymEnvs(GroupedEnvs, SingleAgentEnvs):
         return self._first(ended, obs, infos, False)
 
     def step(self, envs: Array, actions: Sequence[Actions]) -> Tick:
-        given = [None] * self.size
+        given: list[Any] = [None] * self.size
         for spaces, places, columns in actions:
             chosen = spaces.actions.unstack(columns, len(places))
+            if places is envs:  # as is usual
+                given = chosen
+                break
             for place, action in zip(places.tolist(), chosen):  # noqa: B905
                 given[place] = action
         answers = self.group.call("step", enumerate(given))

@@ -56,6 +56,8 @@ class CompiledActor:
         self.plans: list[Plan] = []
         self._rows: Array | None = None  # of the log that the plans point into
         self._leaves = [(x.shape, x.dtype) for x in policy.spaces.actions.leaves]
+        self._sent: list[Array] = []  # where the first plan writes the actions to send
+        self._count = -1  # of their rows
         self.add_plan()
 
     def _chosen(self, places: Any, *others: Any) -> list[Any]:
@@ -110,39 +112,49 @@ class CompiledActor:
             plan.columns[0] = address_of(places)
         return sent
 
+    def _own_plan(self, count: int) -> Plan:
+        if count != self._count:
+            self._sent, self._count = self.aim_lists(self.plans[0], None, count), count
+        return self.plans[0]
+
     def act(self, log: Log, rows: Array) -> list[Array] | None:
         """Write the actions at `rows`, and return those to send. With None, the policy must act."""
         if not self.aim_at(log):
             return None
-        places = self.identity.places_of(log.agent_id(rows)) if self.identity else None
-        sent = self.aim_lists(plan := self.plans[0], places, len(rows))
-        listed = rows if places is None else np.arange(len(rows))
-        return sent if moves.apply(plan.table, log.rows, rows, listed) else None
+        plan, listed = self._own_plan(len(rows)), rows
+        if self.identity:
+            places, listed = self.identity.places_of(log.agent_id(rows)), np.arange(len(rows))
+            plan.columns[0] = address_of(places)
+        finite = moves.apply(plan.table, log.rows, rows, listed)
+        return [*map(np.ndarray.copy, self._sent)] if finite else None
 
     def take(self, log: Log, tick: Tick, seats: Seats, answers: bool) -> list[Array] | bool:
         """Write a usual tick, whose observations the log has just beyond its size.
 
         Returns whether it did. With `answers`, it also acts if it can, and returns what to send.
         """
-        plan, places = self.plans[0], tick.observations[0].places
-        answers = answers and not self.identity and self.aim_at(log)
-        sent = self.aim_lists(plan, None, len(places)) if answers else True
-        arrays = tick.envs, places, tick.rewards, tick.terminated, tick.truncated
+        places = tick.observations[0].places
         outcome = ticks.take(
-            plan.table,
+            self._own_plan(len(places)).table,
             log.rows,
             log.size,
             log.payments,
             seats.writer,
             seats.slots,
             seats.clocks,
-            (*arrays, tick.all_terminated, tick.all_truncated),
-            answers,
+            tick.envs,
+            places,
+            tick.rewards,
+            tick.terminated,
+            tick.truncated,
+            tick.all_terminated,
+            tick.all_truncated,
+            answers and not self.identity and self.aim_at(log),
         )
         if outcome == ticks.UNUSUAL:
             return False
         log.size += len(places)
-        return sent if outcome == ticks.ANSWERED else True
+        return [*map(np.ndarray.copy, self._sent)] if outcome == ticks.ANSWERED else True
 
 
 class _StandInNoise(Noise):

@@ -1,30 +1,32 @@
 """What a graph holds as constants: the plain attributes of modules, and where their tensors lie."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from everyturn.core.connectors.base import Connector
 from everyturn.core.models.encoders import Encoder
 from everyturn.core.models.layers import MLP
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys()
-_WITH_CACHES = MLP | Encoder | nn.RNNBase  # their private attributes are their own business
+_WITH_CACHES = MLP | Encoder | nn.RNNBase | Connector  # their private attributes are their own
 _GET: Any = dict.get
 _SIMPLE = {bool, int, float, str, type(None)}
 _CONTAINERS, _ARRAYS = (list, tuple, dict), (np.ndarray, np.generic)
 
 
 class Attributes:
-    """Remembers the plain attributes of all modules in `networks`, as they are now."""
+    """Remembers the plain attributes of all modules in `networks`, and those of `connectors`."""
 
-    def __init__(self, networks: list[nn.Module]) -> None:
-        self._tables = [vars(module) for network in networks for module in network.modules()]
+    def __init__(self, networks: list[nn.Module], connectors: Sequence[Any] = ()) -> None:
+        modules = [*(module for network in networks for module in network.modules()), *connectors]
+        self._tables = [*map(vars, modules)]
         self._watched = [
             (vars(module), name, value, _mark(value), f"{type(module).__name__}.{name}")
-            for network in networks
-            for module in network.modules()
+            for module in modules
             for name, value in vars(module).items()
             if name not in _OF_EVERY_MODULE
             and not isinstance(value, nn.Module)

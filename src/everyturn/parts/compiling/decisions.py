@@ -30,8 +30,8 @@ class TracedPolicy:
         self._names = list(policy.scheduled)
         self._truths: dict[str, bool] = {}  # of the scheduled numbers that the actor branched on
         self.numbers: list[Array] = []  # where the programs read the scheduled numbers
-        self._structure, self._attributes = Structure(policy.network), Attributes([policy.network])
-        self._addresses = Addresses(policy.network)
+        self._structure, self._addresses = Structure(policy.network), Addresses(policy.network)
+        self._attributes = Attributes([policy.network], connectors + policy.pipelines.module_to_env)
 
     def columns(self, log: Log) -> list[Array]:
         """Those that the policy reads."""
@@ -61,17 +61,17 @@ class TracedPolicy:
         seen = policy.pipelines.for_model(seen)
         return Decision(inference, seen, self.block, None, explore, scheduled)
 
-    def _network_changed(self) -> bool:
+    def _changed(self) -> bool:
         attributes = self._attributes.added() or bool(self._attributes.changed())
         return attributes or self._structure.changed() or self._addresses.changed()
 
     def refreshed(self, checking: bool) -> bool:
         """Pass on the scheduled numbers. Returns False if the programs no longer hold.
 
-        Without `checking`, the network is taken to be unchanged but for its values.
+        Without `checking`, the network and connectors are taken to be unchanged but for values.
         """
         scheduled = self.policy.scheduled
-        if len(scheduled) != len(self._names) or (checking and self._network_changed()):
+        if len(scheduled) != len(self._names) or (checking and self._changed()):
             return False
         for name, truth in self._truths.items():
             if bool(scheduled[name]) != truth:

@@ -66,7 +66,7 @@ class Graphs:
     ) -> "OnCpu | None":
         """The graph for the run's next update, if there is one yet and it takes whole runs."""
         feed = self._feed
-        if self._has_new_parts() or self._attributes.changed():
+        if self._updater.checking and (self._has_new_parts() or self._attributes.changed()):
             return None
         if not (feed and feed.reads(run)):
             if not can_feed(run):
@@ -299,21 +299,24 @@ class OnCpu:
         (report, *_), self.metrics, self.reached = results[0]
         self.takes_runs = report.dtype is torch.float32
         self.unlimited = np.full(1 + len(self.metrics), np.inf)
+        self._bound: list[int] = []  # where the buffers lay, and which leaves it read
 
     def _inputs(self, leaves: list[Tensor]) -> list[Tensor]:
         return self._own + [owner[key] for owner, key in self._slots] + leaves
 
     def __call__(self, leaves: list[Tensor]) -> Result:
+        self._bound = []
         return Result(self._workspace(self._inputs(leaves)), self.metrics, self.reached)
 
     def bound_to(self, leaves: list[Tensor]) -> Workspace:
         """Its workspace, which then reads the batch from `leaves`."""
-        workspace = self._workspace
-        if self._slots or not workspace.inputs or workspace.inputs[-1] is not leaves[-1]:
-            for owner, key in self._slots:
-                owner[key].data = owner[key].contiguous()
-            workspace.bind(self._inputs(leaves))
-        return workspace
+        others = [owner[key] for owner, key in self._slots]
+        for each in itertools.filterfalse(Tensor.is_contiguous, others):
+            each.data = each.contiguous()
+        if self._bound != (addresses := [*map(Tensor.data_ptr, others), id(leaves[-1])]):
+            self._workspace.bind(self._inputs(leaves))
+            self._bound = addresses
+        return self._workspace
 
 
 def _capture(updater: Updater, structure: Any, names: list[str], leaves: list[Tensor]) -> Graph:

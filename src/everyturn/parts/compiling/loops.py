@@ -17,6 +17,7 @@ _COMBINED: dict[str, Callable[..., ex.Expr]] = {
     "max": ex.maximum,
     "min": ex.minimum,
 }
+_CROSSED = [True, False, False, True]
 
 
 class Axis(NamedTuple):
@@ -52,9 +53,45 @@ def write_stores(writer: Writer, loop: Loop, entry: Entry, known: dict[Any, Valu
 
 
 def write_loop(writer: Writer, loop: Loop) -> None:
-    axes = _axes_of(refs_of(loop.stores))
+    axes, lanes = _axes_of(refs := refs_of(loop.stores)), processor().lanes
+    if len(loop.stores) == 1 and loop.stores[0].value.op == "load":
+        along = [x for ref in refs for x in axes if x.strides[ref] == 1 and not x.size % lanes]
+        if len(along) == 2 and [x.strides[ref] == 1 for x in along for ref in refs] == _CROSSED:
+            return _write_transposition(writer, refs, along, [x for x in axes if x not in along])
     body = lambda entry: write_stores(writer, loop, entry, {})  # noqa: E731
-    _nest(writer, axes, _best_in_vectors(axes), processor().lanes, Entry(), body)
+    return _nest(writer, axes, _best_in_vectors(axes), lanes, Entry(), body)
+
+
+def _write_transposition(
+    writer: Writer, refs: list[Ref], along: list[Axis], outer: list[Axis]
+) -> None:
+    """A copy to the first of `refs` from the second, whose entries are neighbours `along` an axis.
+
+    A square of vectors is transposed in registers, by interleaving its halves again and again.
+    """
+    (target, source), (across, down), lanes = refs, along, processor().lanes
+    half = lanes // 2
+    zips = [[start + i // 2 + i % 2 * lanes for i in range(lanes)] for start in (0, half)]
+
+    def square(entry: Entry, row: Any, column: Any) -> None:
+        read = entry.at(across, column).at(down, row, lanes)
+        vectors = [writer.load(read.at(across, i).place_of(source)) for i in range(lanes)]
+        for _ in range(half.bit_length()):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [
+                writer.lanes(first, each, second) for first, second in pairs for each in zips
+            ]
+        written = entry.at(down, row).at(across, column, lanes)
+        for i, vector in enumerate(vectors):
+            writer.store(written.at(down, i).place_of(target), vector)
+
+    def squares(entry: Entry) -> None:
+        def one_row(row: Any, _: Any) -> None:
+            writer.loop(range(0, across.size, lanes), lambda column, _: square(entry, row, column))
+
+        writer.loop(range(0, down.size, lanes), one_row)
+
+    _nest(writer, outer, None, lanes, Entry(), squares)
 
 
 def write_reduction(writer: Writer, reduction: Reduction) -> None:

@@ -25,8 +25,8 @@ _ADDRESSES, _SETTINGS = (
 )
 SIMULATOR = np.dtype([(name, "i8") for name in (*_ADDRESSES, "size", *OFFSETS, *_SETTINGS)])
 # How far a lane has come: the ticks that it has left, its part of the log, and its lists' lengths.
-_COUNTS = ("left", "size", "limit", "dues", "idle", "failed", "begun", "ended", "unpaid", "states")
-PROGRESS = np.dtype([(name, "i8") for name in _COUNTS])
+COUNTS = ("left", "size", "limit", "dues", "idle", "failed", "begun", "ended", "unpaid", "states")
+PROGRESS = np.dtype([(name, "i8") for name in COUNTS])
 _WHOSE = ("order", "code", "slot", "now", "joined", "late")
 UNPAID = np.dtype([*((name, "i8") for name in _WHOSE), ("reward", "f8")])  # see `Played.unpaid`
 

@@ -19,9 +19,9 @@ from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.learning.learner import Learner, Round
 from everyturn.core.replay.ring import Ring, place_steps
 from everyturn.core.samplers.base import Batches
-from everyturn.core.samplers.replay import LARGEST, Replay
+from everyturn.core.samplers.replay import Replay, is_huge
 from everyturn.core.spaces.layout import Array
-from everyturn.kernels import inner, kernel
+from everyturn.kernels import kernel
 from everyturn.parts.compiling.memory import address_of, borrowed, copy, pointer
 
 _LONGEST = 0.1  # seconds, after which the trainer has its chance to save
@@ -36,7 +36,7 @@ class QuietRounds:
     def __init__(self, collector: QuickCollector, learner: Learner) -> None:
         self.collector, self._learner = collector, learner
         self.steps = self.agent_steps = 0
-        self._columns = np.zeros((0, 4), np.int64)  # source, target, bytes, bytes of each float
+        self._columns = np.zeros((0, 4), np.int64)  # source, target, bytes, floats to check
         self._aimed_at: tuple[Any, Any, int] = None, None, 0  # rows, the ring's rows, and extras
         # An algorithm's own loop may do more to the network than to update it.
         self._checking = type(learner.algorithm).learn is not Algorithm.learn
@@ -46,7 +46,7 @@ class QuietRounds:
     ) -> None:
         """Take rounds like the one that led to `now`, as long as they end by the step `until`."""
         collector, learner, deadline = self.collector, self._learner, time.perf_counter() + _LONGEST
-        sampler = learner.sampler
+        sampler, updater = learner.sampler, learner.updater
         assert isinstance(sampler, Replay)
         collector.advance(0)
         (writer,), ring = collector.writers.values(), sampler._stored.sequences.ring
@@ -55,21 +55,22 @@ class QuietRounds:
         if not (ring.follows(log) and same_columns and self._aim(log, ring.log)):
             return
         codes, batches = ring.log.ids.translation(log.ids), Batches(sampler)
-        while done + new <= until and time.perf_counter() < deadline:
-            with interruptible():
-                quiet = collector.run_ahead(ticks, self._checking)
-            if not (quiet and ring.follows(log) and (stored := self._store(log, ring, codes))):
-                return
-            collector.keep_up()
-            done, self.steps, self.agent_steps = (
-                done + new,
-                self.steps + new,
-                self.agent_steps + stored,
-            )
-            learner.set_clock(Round(done, new, ticks, False, end))
-            sampler._plan_updates(done, new, True, True, 0)
-            if sampler._due:
-                learner.run_loop(learner.updater, batches)
+        try:
+            while done + new <= until and time.perf_counter() < deadline:
+                with interruptible():
+                    quiet = collector.run_ahead(ticks, self._checking)
+                if not (quiet and ring.follows(log) and (stored := self._store(log, ring, codes))):
+                    return
+                collector.keep_up()
+                done += new
+                self.steps, self.agent_steps = self.steps + new, self.agent_steps + stored
+                learner.set_clock(Round(done, new, ticks, False, end))
+                sampler._plan_updates(done, new, True, True, 0)
+                if sampler._due:
+                    learner.run_loop(updater, batches)
+                    updater.checking = self._checking
+        finally:
+            updater.checking = True
 
     def _aim(self, log: Log, ring: Log) -> bool:
         """Note where the columns lie. Returns False if one cannot be copied as bytes."""
@@ -84,8 +85,8 @@ class QuietRounds:
             alike = (source.dtype, source.shape[1:]) == (target.dtype, target.shape[1:])
             if not (alike and source.dtype.kind in "biuf"):
                 return False
-            each_float = source.itemsize * (place < len(log.obs) and source.dtype.char in "fd")
-            moves.append((address_of(source), address_of(target), source[0].nbytes, each_float))
+            floats = source[0].size * (place < len(log.obs) and source.dtype.char in "fd")
+            moves.append((address_of(source), address_of(target), source[0].nbytes, floats))
         self._aimed_at = log.rows, ring.rows, len(log.extras)
         self._columns = np.array(moves, np.int64)
         return True
@@ -120,9 +121,15 @@ def _store(
     steps, count = np.empty(size, np.int64), 0
     for row in range(size):
         if rows[row].status == rules.CLOSED:
-            if _is_huge(rows, columns, row):
-                return 0, 0
             steps[count], count = row, count + 1
+    for k in range(len(columns)):
+        start, floats = pointer(columns[k, 0]), columns[k, 3]
+        if floats and columns[k, 2] == 8 * floats:
+            huge = is_huge(numba.carray(start, (size, floats), np.float64), rows, steps[:count])
+        else:
+            huge = is_huge(numba.carray(start, (size, floats), np.float32), rows, steps[:count])
+        if huge:
+            return 0, 0
     chosen, taken = place_steps(rows, steps[:count], places, free, slots, added)
     if taken < 0:
         return 0, 0
@@ -134,17 +141,3 @@ def _store(
     for step in steps[:count]:
         rows[step].status = rules.HISTORY
     return count, taken
-
-
-@inner
-def _is_huge(rows: Array, columns: Array, step: int) -> bool:
-    huge = abs(rows[step].rewards) > LARGEST
-    for k in range(len(columns)):
-        for row in (step, rows[step].next):
-            start, width, each = columns[k, 0] + row * columns[k, 2], columns[k, 2], columns[k, 3]
-            for address in range(start, start + width * (each > 0), max(each, 1)):
-                if each == 4:
-                    huge |= abs(numba.carray(pointer(address), 1, np.float32)[0]) > LARGEST
-                else:
-                    huge |= abs(numba.carray(pointer(address), 1, np.float64)[0]) > LARGEST
-    return huge

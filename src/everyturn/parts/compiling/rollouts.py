@@ -27,6 +27,7 @@ from everyturn.parts.compiling.memory import address_of
 from everyturn.parts.compiling.playing import Books, Lane
 
 _LONGEST_CALL = 0.1  # seconds, after which Python has its chance to hear Ctrl-C
+_DUES = playing.COUNTS.index("dues")
 _STEPS_FOR_A_THREAD = 1024  # fewer cost more to hand over than to take
 
 
@@ -35,22 +36,28 @@ class _Worker:
 
     def __init__(self, envs: Array, lane: Lane, kept: Any) -> None:
         self.envs, self.lane, self._kept = envs, lane, kept
-        self.at = lane.progress[0]
+        self.at, self.counts = lane.progress[0], lane.progress.view(np.int64)  # that is quicker
         self.rows_per_tick = float(len(envs))
         self.status, self.rows = playing.DONE, np.zeros(0, rules.ROW)
         # When rows were last set aside: the first of them, the ticks left, and the log's payments.
         self.start = self.left = self.paid = 0
         self.payments, self.heads = np.zeros(0, rules.PAYMENT), envs[:0]
+        self.to_clear: Array | None = None  # its share of the bytes of the next log's rows
 
     def begin(self, log: Log, due: Array, ticks: int) -> None:
         self.lane.places[0, : len(due)], self.start, self.left = due, log.size, ticks
-        self.lane.progress[0] = ticks, log.size, len(log.rows), len(due), 0, 0, 0, 0, 0, 0
+        self.counts[:] = ticks, log.size, len(log.rows), len(due), 0, 0, 0, 0, 0, 0
+
+    def part_of(self, places: Array, size: int) -> Array:
+        """Those in its own of the `size` environments."""
+        envs = places % size
+        return places[(self.envs[0] <= envs) & (envs <= self.envs[-1])]
 
     def writes_to(self, log: Log) -> bool:
         return self.rows is log.rows and self.payments is log.payments
 
     def due(self) -> Array:
-        return self.lane.places[0, : self.at["dues"]].copy()
+        return self.lane.places[0, : self.counts.item(_DUES)].copy()
 
     def make_room(self) -> None:
         """Double the lists that the next tick could overfill."""
@@ -113,7 +120,7 @@ class CompiledRollouts:
         sends[:, 2] = [*map(address_of, sent)]
         width = self._frames.records["global_state"].shape[1] if self._seats.keeps_state else 0
         lane = Lane(
-            np.zeros(1, playing.PROGRESS),
+            np.zeros(3, playing.PROGRESS)[1:2],  # in cache lines that no other thread writes to
             envs,
             plan.table,
             sends,
@@ -150,15 +157,13 @@ class CompiledRollouts:
         if log.ids is not self._ids:
             self._ids, self._books.agents[:] = log.ids, [*map(log.ids.code, self._seats.agents)]
         for each in workers:
-            each.begin(
-                log, due[np.isin(due % self._shape[0], each.envs)] if workers[1:] else due, ticks
-            )
+            each.begin(log, each.part_of(due, self._shape[0]) if workers[1:] else due, ticks)
         # A lone worker goes on in a log that was only lent.
         going, placed = workers, not workers[1:] and workers[0].writes_to(log)
         while going:
             if not placed:
                 self._set_aside(log, going)
-            self._run(log, going)
+            self._run_together(log, going) if going[1:] else self._run(log, going)
             self._take_in(log, going, settle)
             going, placed = [*filter(self._is_unfinished, going)], False
         return np.concatenate([x.due() for x in workers]) if workers[1:] else workers[0].due()
@@ -185,6 +190,14 @@ class CompiledRollouts:
         extras = [MASK] * ("mask" in self._fields) + [INFOS] * self._seats.keeps_numbers
         self._books.stores[:, 2] = [*map(address_of, log.obs + [log.extras[x] for x in extras])]
 
+    def _run_together(self, log: Log, workers: list[_Worker]) -> None:
+        """They also clear the rows of the log's successor, which would take one thread long."""
+        spare = np.empty(log.capacity * rules.ROW.itemsize, np.uint8)
+        for each, share in zip(workers, np.array_split(spare, len(workers)), strict=True):
+            each.to_clear = share
+        self._run(log, workers)
+        log.spare_rows = spare.view(rules.ROW)
+
     def _run(self, log: Log, workers: list[_Worker]) -> None:
         if not workers[1:] and 2 * workers[0].left <= self._ticks_in_a_call:  # short, as is known
             self._call(log, workers[0], self._ticks_in_a_call)
@@ -208,12 +221,14 @@ class CompiledRollouts:
         if self._play is None:
             self._play = direct(playing.play, self._books, worker.lane, log.rows, log.payments, 0)
         worker.status = self._play(self._books, worker.lane, log.rows, worker.payments, ticks)
+        if worker.to_clear is not None:
+            worker.to_clear[:], worker.to_clear = 0, None
 
     def _take_in(self, log: Log, workers: list[_Worker], settle: Callable[[Played], None]) -> None:
         ended = []
         for each in workers:
-            lane, (left, size, _, _, _, _, begun, count, unpaid, states) = each.lane, each.at.item()
-            log.size = size
+            left, size, _, _, _, _, begun, count, unpaid, states = each.counts.tolist()
+            lane, log.size = each.lane, size
             if each.left > left:
                 each.rows_per_tick = (size - each.start) / (each.left - left)
             if each.status == playing.FULL:
@@ -230,7 +245,7 @@ class CompiledRollouts:
                 lists = lane.ended_at, lane.ended, lane.seated, lane.numbers
                 ended.append([*(x[:count].copy() for x in lists), lane.unpaid[:unpaid]])
             if each.status == playing.FULL:
-                each.lane.progress.view(np.int64)[-4:] = 0
+                each.counts[-4:] = 0
         if ended:
             _, episodes, slots, numbers, unpaid = _in_time(ended) if ended[1:] else ended[0]
             names = self._frames.number_names

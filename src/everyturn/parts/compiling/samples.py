@@ -21,6 +21,7 @@ from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
 from everyturn.kernels import kernel
 from everyturn.parts.compiling import rows as moves
+from everyturn.parts.compiling.attributes import Attributes
 from everyturn.parts.compiling.decisions import TracedPolicy
 from everyturn.parts.compiling.memory import address_of
 from everyturn.parts.compiling.rows import Plan, RowProgram
@@ -32,7 +33,8 @@ class CompiledSamples:
     """Does what `batcher` does with rows of `log`, for up to `most` batches of `size` rows.
 
     `names` are the columns to make. Each read overwrites `columns`, which are tensors
-    [self.most * size, ...]. Raises an error of any kind if the batcher cannot be traced.
+    [self.most * size, ...]. `places` [self.most, size] has the rows of each batch, and `shares`
+    their weights. Raises an error of any kind if the batcher cannot be traced.
     """
 
     _nesting: Any  # of the columns that the program makes
@@ -41,6 +43,8 @@ class CompiledSamples:
         self, batcher: Batcher, log: Log, names: list[str], span: Span, size: int, most: int
     ) -> None:
         self._batcher, self._span, self._size, self._extras = batcher, span, size, len(log.extras)
+        connectors = batcher.policy.pipelines.env_to_module
+        self._attributes = Attributes([], connectors) if connectors else None
         self._cuts: _Cuts | None = None
         if span.follows and batcher.policy.can_be_compiled():
             with suppress(Exception):
@@ -57,6 +61,8 @@ class CompiledSamples:
         self._plan, self._rows = Plan(program), log.rows[:0]
         row_bytes = sum(each.nbytes for each in self._plan.outputs) // block
         self.most = most = max(1, min(most, _MOST_BYTES // max(size * row_bytes, 1)))
+        self.places = np.arange(most * size).reshape(most, size)
+        self.shares = np.full((most, size), 1 / np.float32(size), np.float32)
         self._uncut = np.full(most * size, span.n_step)
         made = [x.new_zeros(most * size, *x.shape[1:]) for x in self._plan.outputs]
         self._plan.columns[len(given) :] = [each.data_ptr() for each in made]
@@ -86,7 +92,8 @@ class CompiledSamples:
         return leaves
 
     def fits(self, log: Log) -> bool:
-        return len(log.extras) == self._extras
+        changed = self._attributes and (self._attributes.added() or self._attributes.changed())
+        return len(log.extras) == self._extras and not changed
 
     def read(self, log: Log, rows: Array) -> None:
         """Fill the columns with the spans that begin at `rows` [M * size]."""
@@ -94,7 +101,7 @@ class CompiledSamples:
             self._rows, addresses = log.rows, [*map(address_of, self._read(log))]
             self._plan.columns[: len(addresses)] = addresses
         span = self._span
-        if self._cuts and not self._cuts.traced.refreshed(True):
+        if self._cuts and not self._cuts.traced.refreshed(self._batcher.updaters[0].checking):
             self._cuts = None
         if self._cuts:
             most = self._cuts.most(log, rows, span.n_step)

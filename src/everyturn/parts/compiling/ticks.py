@@ -20,7 +20,13 @@ def take(
     writer: int,
     slots: Array,
     episodes: Array,
-    tick: tuple[Array, ...],
+    envs: Array,
+    places: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    all_terminated: Array,
+    all_truncated: Array,
     answers: bool,
 ) -> int:
     """Write a tick whose observations lie in the rows from `size` on, and with `answers` act there.
@@ -29,7 +35,8 @@ def take(
     environment has nobody who must act. An actor that fails leaves it only written.
     """
     plan, rows, payments, slots, episodes = borrowed((plan, rows, payments, slots, episodes))
-    envs, places, rewards, terminated, truncated, all_terminated, all_truncated = borrowed(tick)
+    envs, places, rewards = borrowed((envs, places, rewards))
+    flags = borrowed((terminated, truncated, all_terminated, all_truncated))
     count = len(episodes)
     waits = np.ones(count, np.bool_)
     for place in places:
@@ -43,7 +50,6 @@ def take(
             if unpaid or terminated[env, a] or truncated[env, a]:
                 return UNUSUAL
     touched, unused = np.empty(writer + 1, np.bool_), np.empty(0, np.int64)
-    flags = terminated, truncated, all_terminated, all_truncated
     rules.resolve_ends(slots, episodes, envs, rewards, *flags, 0, touched, unused)
     rules.write_tick(rows, size, payments, writer, slots, episodes, envs, rewards, places, unused)
     heads = np.arange(size, size + len(places))

@@ -98,11 +98,11 @@ class Writer:
             text = str(bool(number)).lower() if dtype is torch.bool else str(int(number))
         return Value(f"splat ({_TYPES[dtype]} {text})", dtype, width)
 
-    def lanes(self, value: Value, chosen: Sequence[int]) -> Value:
-        """The entries of `value` at these positions."""
+    def lanes(self, value: Value, chosen: Sequence[int], more: Value | None = None) -> Value:
+        """The entries of `value`, followed by those of any `more`, at these positions."""
         picks = ", ".join(f"i32 {each}" for each in chosen)
         picks = f"<{len(chosen)} x i32> " + (f"<{picks}>" if any(chosen) else "zeroinitializer")
-        name = self.new(f"shufflevector {value}, {value.type} poison, {picks}")
+        name = self.new(f"shufflevector {value}, {more or f'{value.type} poison'}, {picks}")
         return value._replace(name=name, width=len(chosen))
 
     def call(self, function: str, result: str, *arguments: str | Value) -> str:
