@@ -11,6 +11,7 @@ from everyturn.core.experience.ticks import SharedRows
 from everyturn.core.experience.views import View
 from everyturn.core.models.batches import Batch
 from everyturn.core.samplers.batcher import Batcher
+from everyturn.core.samplers.runs import Pass
 from everyturn.core.settings import Count, OneOrMore, Stateful
 from everyturn.errors import UsageError
 
@@ -154,7 +155,7 @@ class Sampler(Stateful):
         rows = np.arange(len(Batch(steps).row_weights()))
         if not len(rows):
             return ()
-        return self._batcher.minibatches(steps, rows[:, None], size)
+        return Pass(lambda: self._batcher.minibatches(dict(steps), rows[:, None], size).pieces())
 
     def for_loss(self, sample: Arrays) -> Batch:
         """Return a `ReplayBuffer`'s sample after the connectors, with the columns of a loss."""

@@ -326,13 +326,16 @@ class Batcher:
         return rows, real
 
     def minibatches(self, tensors: Mapping[str, Any], grid: Array, size: int) -> Pass:
-        """Each loop over the result is one pass over the sequences `grid` [S, T] of the rows."""
+        """Each loop over the result is one pass over the sequences `grid` [S, T] of the rows.
+
+        Passes that are given the same `tensors` must find the same tensors in it.
+        """
 
         def one_pass() -> Iterator[BatchRun]:
             rows, real = self.dealt(grid, size)
             shares, counts = _shares_of(real.tobytes(), len(real))
             width = rows.shape[1] // grid.shape[1]
-            yield BatchRun(dict(tensors), rows, shares, counts, width, self.device)
+            yield BatchRun(tensors, rows, shares, counts, width, self.device)
 
         return Pass(one_pass)
 
@@ -346,7 +349,7 @@ def _shares_of(which: bytes, batches: int) -> tuple[Array, list[int]]:
 
 
 def _content(column: Tensor) -> bytes:
-    return column.numpy(force=True).tobytes()
+    return column.numpy(force=column.requires_grad or not column.is_cpu).tobytes()
 
 
 def single_precision(column: Any) -> Any:

@@ -37,7 +37,9 @@ class Feed:
             del sources[self._weights]
             if min(map(len, sources), default=0) <= run.rows.max():
                 return False
-            self.columns, self._sources = run.columns, [*map(Tensor.contiguous, sources)]
+            self._sources = [*map(Tensor.contiguous, sources)]
+            # A copy would miss what is written to its column before the next run.
+            self.columns = run.columns if all(map(Tensor.is_contiguous, sources)) else None
             self._moves[:, 0] = [*map(Tensor.data_ptr, self._sources)]
         return True
 
