@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from everyturn.parts.algorithms.appo import APPO as APPO
     from everyturn.parts.algorithms.bc import BC as BC
     from everyturn.parts.algorithms.dqn import DQN as DQN
+    from everyturn.parts.algorithms.iql import IQL as IQL
     from everyturn.parts.algorithms.ppo import PPO as PPO
     from everyturn.parts.algorithms.qmix import QMIX as QMIX
     from everyturn.parts.algorithms.sac import SAC as SAC
@@ -91,6 +92,7 @@ _HOMES = {
     "parts.algorithms.sac": ["SAC"],
     "parts.algorithms.alphazero": ["AlphaZero"],
     "parts.algorithms.bc": ["BC"],
+    "parts.algorithms.iql": ["IQL"],
     "core.training.trainer": ["Trainer"],
     "parts.league.league": ["League"],
     "parts.evaluation.comparing": ["compare", "evaluate"],

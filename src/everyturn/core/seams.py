@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from everyturn.parts.algorithms.appo import APPO as APPO
     from everyturn.parts.algorithms.bc import BC as BC
     from everyturn.parts.algorithms.dqn import DQN as DQN
+    from everyturn.parts.algorithms.iql import IQL as IQL
     from everyturn.parts.algorithms.ppo import PPO as PPO
     from everyturn.parts.algorithms.qmix import QMIX as QMIX
     from everyturn.parts.algorithms.sac import SAC as SAC
@@ -92,6 +93,7 @@ __getattr__ = lazy.attributes(
         "algorithms.appo": ["APPO"],
         "algorithms.bc": ["BC"],
         "algorithms.dqn": ["DQN"],
+        "algorithms.iql": ["IQL"],
         "algorithms.ppo": ["PPO"],
         "algorithms.qmix": ["QMIX"],
         "algorithms.sac": ["SAC"],

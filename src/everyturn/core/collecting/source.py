@@ -34,6 +34,10 @@ class Source:
         """What went wrong since the last call, as counts to add to the metrics."""
         return {}
 
+    def metrics(self, learners: Any, steps: int, last: bool) -> dict[str, Any]:
+        """What it adds to each policy's metrics. `last` says that `train` has reached its goal."""
+        return {}
+
     def abandoned(self) -> list[str]:
         """The episodes that were lost since the last call, and so will never end."""
         return []

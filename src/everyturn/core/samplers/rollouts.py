@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from everyturn.core.experience.batch import continues
 from everyturn.core.models.batches import Batch
@@ -82,6 +83,10 @@ class Offline(_Passes):
 
     batch_size: Count = 64
     """The largest number of rows in one update."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the episodes that is never drawn. The metrics of `loss` on those are logged too,
+    with the prefix `held_out_`.
+    """
     num_envs: Annotated[Count, Needs(None)] = 1
     steps: Annotated[Count, Needs(None)] = 1
     whole_episodes: Annotated[bool, Needs(None)] = False

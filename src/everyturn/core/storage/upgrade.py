@@ -30,6 +30,7 @@ _LATER_SETTINGS: dict[str, Any] = {
 _LATER_OF_POLICIES = dict.fromkeys(("observe_id", "ordered_obs", "pointer", "action_order"), False)
 # Of the built-in algorithms, by their stored names.
 _LATER_OF_ALGORITHMS: dict[str, dict[str, Any]] = {
+    "bc": {"held_out": 0.0},
     "dqn": {"cut_traces": False},
     "alphazero": {"tie_gamma": 1.0},
 }

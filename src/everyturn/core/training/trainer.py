@@ -390,7 +390,12 @@ class Trainer(HasPolicies):
         }
         own = any(type(x).metrics is not Algorithm.metrics for x in builder.algorithms.values())
         with generators_restored() if own else nullcontext():  # its `metrics` may draw
-            row = self._metrics.row(idle | self._learners.metrics())
+            found = idle | self._learners.metrics()
+        if self._source:
+            steps = self._metrics.env_steps
+            more = self._source.metrics(self._learners, steps, steps >= self._saver.goal)
+            found |= {name: found[name] | each for name, each in more.items()}
+        row = self._metrics.row(found)
         row |= {"constraints": self._lagrangian.report()} if self._lagrangian else {}
         return row | {"league": builder.matches.metrics()} if builder.matches else row
 

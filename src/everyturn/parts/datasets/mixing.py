@@ -63,7 +63,7 @@ class Shuffler:
             chosen, units = np.unique(units, return_inverse=True)
         for place, pile in enumerate(chosen.tolist()):
             if len(rows := part.rows[units % len(chosen) == place]):
-                piece = _excerpt(part._replace(rows=rows))
+                piece = excerpt(part._replace(rows=rows))
                 piece.log.rows["order"] += number << 32  # each file counts its episodes from 0
                 self._offsets[pile].append(self._file.tell())
                 self._write(piece)
@@ -92,7 +92,7 @@ class Shuffler:
         end = units.searchsorted(max(units[:count][-1], units[0] + least - 1), "right")
         (_, owners, rows), self._queue = self._queue[:, :end], self._queue[:, end:]
         parts = (x._replace(rows=rows[owners == i]) for i, x in enumerate(self._pile))
-        return [_excerpt(part) for part in parts if len(part.rows)]
+        return [excerpt(part) for part in parts if len(part.rows)]
 
     def _take_pile(self) -> None:
         self._waiting = self._waiting or self._rng.permutation(list(self._offsets)).tolist()
@@ -171,7 +171,7 @@ def _shuffled_units(part: Part, stretch: int, rng: np.random.Generator) -> Array
     return rng.permutation(units.max(initial=0) + 1)[units]
 
 
-def _excerpt(part: Part) -> Part:
+def excerpt(part: Part) -> Part:
     """A copy with a log that delivers just `part.rows`, and holds only what they need."""
     source = part.log
     kept = np.flatnonzero(source.needed_by(part.rows, part.history))

@@ -23,6 +23,7 @@ from everyturn.core.spaces.layout import Array
 from everyturn.core.training.env_facts import facts_of
 from everyturn.core.training.settings import RunSettings
 from everyturn.errors import UsageError
+from everyturn.parts.datasets.held_out import HeldOut
 from everyturn.parts.datasets.mixing import Part, Shuffler, thinned
 from everyturn.parts.datasets.parquet import read_dataset
 
@@ -35,6 +36,7 @@ class DatasetSource(Source):
         self._dataset._adopt_labels(policy.spaces for policy in builder.policies.values())
         self.agents, self._rng = self._dataset._agents(), np.random.default_rng(seed)
         self._shuffler: Shuffler | None = None
+        self._held_out: HeldOut | None = None
         self.require_fit({name: policy.spaces for name, policy in builder.policies.items()})
 
     def require_fit(self, agents: Mapping[Any, AgentSpaces]) -> None:
@@ -141,7 +143,9 @@ class DatasetSource(Source):
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         if not self._shuffler:
-            self._shuffler = Shuffler(self._files(), self._dataset._piles(), self._rng)
+            self._held_out = HeldOut(self._dataset)
+            files = ([*filter(None, map(self._to_train_on, parts))] for parts in self._files())
+            self._shuffler = Shuffler(files, self._dataset._piles(), self._rng)
         if not (parts := self._shuffler.draw(ticks)):
             raise UsageError(f"{self._dataset} has no steps for the policies to learn from.")
         logs = []
@@ -150,6 +154,17 @@ class DatasetSource(Source):
                 policy.recall(part.log, part.rows)  # with the weights as they are now
             logs.append(ActorLog(part.policy, part.log, policy.reader))
         return [Rollout(logs, sum(len(part.rows) for part in parts), [], [], {}, {}, False)]
+
+    def _to_train_on(self, part: Part) -> Part | None:
+        data = data_of(self._builder.policies[part.policy].algorithm)
+        assert self._held_out and isinstance(data, Offline)
+        if data.held_out and data.joint:
+            raise UsageError("Offline cannot hold out joint steps. Give it held_out=0.")
+        part = self._held_out.rest_of(part, data.held_out)
+        return part if len(part.rows) else None
+
+    def metrics(self, learners: Any, steps: int, last: bool) -> dict[str, Any]:
+        return self._held_out.metrics(learners, steps, last) if self._held_out else {}
 
     def close(self) -> None:
         if self._shuffler:
