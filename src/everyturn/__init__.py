@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from everyturn.parts.episodes.multi import MultiAgentEpisode as MultiAgentEpisode
     from everyturn.parts.episodes.records import to_batch as to_batch
     from everyturn.parts.episodes.single import SingleAgentEpisode as SingleAgentEpisode
+    from everyturn.parts.estimating.estimating import estimate as estimate
     from everyturn.parts.evaluation.comparing import compare as compare
     from everyturn.parts.evaluation.comparing import evaluate as evaluate
     from everyturn.parts.evaluation.entrants import Mixture as Mixture
@@ -95,6 +96,7 @@ _HOMES = {
     "parts.algorithms.iql": ["IQL"],
     "core.training.trainer": ["Trainer"],
     "parts.league.league": ["League"],
+    "parts.estimating.estimating": ["estimate"],
     "parts.evaluation.comparing": ["compare", "evaluate"],
     "parts.evaluation.entrants": ["Mixture"],
     "parts.evaluation.replying": ["best_response"],

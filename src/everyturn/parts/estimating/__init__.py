@@ -1,0 +1,1 @@
+"""The value of a player, estimated from logs alone."""
