@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from everyturn.parts.simulators.envs import CompiledEnvs as CompiledEnvs
     from everyturn.parts.teams.learners import MemberLearner as MemberLearner
     from everyturn.parts.teams.learners import TeamLearner as TeamLearner
+    from everyturn.parts.warm_start.runs import Anchor as Anchor
     from everyturn.parts.warm_start.runs import StartingRuns as StartingRuns
 
 __getattr__ = lazy.attributes(
@@ -130,6 +131,6 @@ __getattr__ = lazy.attributes(
         "sets.pointers": ["MaskMissingItems"],
         "simulators.envs": ["CompiledEnvs"],
         "teams.learners": ["MemberLearner", "TeamLearner"],
-        "warm_start.runs": ["StartingRuns"],
+        "warm_start.runs": ["Anchor", "StartingRuns"],
     },
 )

@@ -65,6 +65,7 @@ class Learner:
 
     teams: Sequence[Any] = ()  # that it learns in, from joint steps
     led: Sequence[Any] = ()  # those of them whose state it stores
+    anchor: "seams.Anchor | None" = None  # of a run that started from an offline one
 
     def __init__(
         self,
@@ -155,6 +156,8 @@ class Learner:
     def _set_clock(self, env_steps: int) -> None:
         self.batcher.env_steps = env_steps
         self.policy.scheduled |= self.algorithm.schedules(env_steps)
+        if self.anchor:
+            self.anchor.follow(self.updater, env_steps)
 
     def require_finite(self, total: float, subject: str) -> None:
         if not math.isfinite(total):

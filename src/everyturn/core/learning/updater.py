@@ -75,6 +75,7 @@ class Updater:
     target: Weights | None
     tensors: list[Tensor]
     _groups: list[_Group]
+    _anchor: Callable[[Any, Batch], Tensor] | None = None
 
     def __init__(self, algorithm: Algorithm, network: nn.Module, peers: Peers = ALONE) -> None:
         self.name, self.algorithm, self._peers = type(algorithm).__name__, algorithm, peers
@@ -117,6 +118,12 @@ class Updater:
     def is_still_pure(self) -> bool:
         """Whether it is `pure`, and no part of the network has been given a function since."""
         return self.pure and _functions_in(self.weights.network) == self._functions
+
+    def set_anchor(self, distance: Callable[[Any, Batch], Tensor] | None, weight: float) -> None:
+        """From now on, add `weight` times the mean of `distance(net, batch)` [N] to each loss."""
+        if distance != self._anchor:
+            self._list_parts()  # which discards any graphs
+        self._anchor, self._anchor_weight = distance, weight
 
     def _list_parts(self) -> None:
         network = self.weights.network
@@ -312,6 +319,8 @@ class Updater:
     ) -> dict[str, float]:
         """Of the update that follows `ahead` others, in which the `moving` optimizers stepped."""
         lr, numbers = scheduled["lr"], dict(scheduled)
+        if self._anchor:
+            numbers["anchor weight"] = self._anchor_weight
         scale = self.share_of_peak(lr)
         for group in self._groups:
             numbers |= group.stepper.numbers(lr, scale, ahead * (group.stepper in moving))
@@ -356,6 +365,9 @@ class Updater:
         batch, self.context.scheduled, task = Batch(batch), numbers, self.task
         try:
             loss = _checked(task.loss(self.weights.network, batch, self.context))
+            if self._anchor and "inputs" in batch:
+                distance = batch.mean(self._anchor(self.weights.network, batch))
+                loss += Loss(numbers["anchor weight"] * distance, {"anchor_kl": distance})
             if task.parts is None:
                 gradients = _gradients(loss.total, parts)
             else:

@@ -57,7 +57,7 @@ def record_of(policy: Policy) -> dict[str, Any]:
 
 
 def restored(
-    name: str, record: Mapping[str, Any], code: Mapping[str, Any], own: UserObjects
+    name: str, record: Mapping[str, Any], code: Mapping[str, Any], own: UserObjects | None
 ) -> Policy:
     """For acting, so it needs none of the learner's connectors."""
     algorithm = config_io.with_class(record["recipe"]["algorithm"], code.get("algorithm"))
@@ -107,17 +107,17 @@ def reward_scale_in(record: Mapping[str, Any]) -> float:
 def outputs_of(policy: Policy) -> str:
     """What its actor reads the network's outputs as. Only equal ones can share their weights."""
     stochastic = isinstance(policy.network, StochasticNetwork)
-    return DISTRIBUTION if stochastic else _outputs_for(type(policy.algorithm))
+    return DISTRIBUTION if stochastic else outputs_for(type(policy.algorithm))
 
 
 def outputs_in(record: Mapping[str, Any]) -> str | None:
     """None for an algorithm of the user's, in a checkpoint that does not say."""
     if isinstance(algorithm := record["recipe"]["algorithm"], UserCode):
         return record.get("outputs")
-    return _outputs_for(config_io.class_of(algorithm["algo"]))
+    return outputs_for(config_io.class_of(algorithm["algo"]))
 
 
-def _outputs_for(kind: type[Algorithm]) -> str:
+def outputs_for(kind: type[Algorithm]) -> str:
     """The first class that replaces the default actor sets their meaning for its subclasses."""
     owners = [each for each in kind.__mro__ if "actor" in vars(each) and each is not Algorithm]
     return f"{owners[-1].__name__}'s outputs" if owners else DISTRIBUTION

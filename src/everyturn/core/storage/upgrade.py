@@ -17,6 +17,7 @@ from everyturn.core.storage.codec import INHERITED, USER_CODE, UserCode
 
 # Of the trainer.
 _LATER_SETTINGS: dict[str, Any] = {
+    "anchor_steps": None,
     "budget": None,
     "constraints": {},
     "teams": None,

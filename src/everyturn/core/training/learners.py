@@ -95,6 +95,10 @@ class Learners(dict[str, Learner]):
         teams = [] if self.teams else self._new_teams()
         for policy in new:
             self[policy.name] = self._new_learner(policy, teams)
+            if self._settings.anchor_steps is not None:
+                self[policy.name].anchor = seams.Anchor(self._settings, policy)
+                if self._start:  # a resumed run may be past it, and need no teacher
+                    self[policy.name]._set_clock(0)
             self.non_finite_by_design[policy.name] = set(non_finite(policy.get_state()))
             self._choose_mode(self[policy.name])
         for team in teams:

@@ -72,6 +72,10 @@ class RunSettings(ClusterSettings, title="Trainer"):
     run folders by policy name. Each policy copies the stored policy of the same name, or else the
     only one whose spaces fit. See [what carries over](algorithms.md#start-from-another-run).
     """
+    anchor_steps: Annotated[Whole | None, Needs("start_from")] = None
+    """A run that [starts from BC or IQL](offline.md#from-logs-to-live) is held near that policy for
+    this many steps, ever more loosely. By default it is 50,000.
+    """
     device: Annotated[str, BeforeValidator(str)] = "cpu"
     """The device on which the networks learn: "cpu", "cuda" or "cuda:N"."""
     out: _Folder | None = None

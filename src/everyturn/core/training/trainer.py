@@ -110,8 +110,10 @@ class Trainer(HasPolicies):
         start = None
         if not loaded:
             builder.suit(settings.budget)
-            if start := settings.start_from and seams.StartingRuns(settings.start_from):
+            if start := settings.start_from and seams.StartingRuns(settings):
                 builder.algorithms = {n: start.like(n, x) for n, x in builder.algorithms.items()}
+                steps = start.anchor_steps(builder.algorithms.values())
+                settings = settings.model_copy(update={"anchor_steps": steps})
         num_envs = settings.num_envs or max(x.num_envs for x in builder.data.values())
         self._settings = builder.settings = settings.model_copy(update={"num_envs": num_envs})
         make_env = functools.partial(_new_env, env, settings.env_args)

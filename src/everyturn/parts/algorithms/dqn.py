@@ -24,6 +24,10 @@ class QNetwork(tk.Network):
         """[N, n], in the rewards' units. With several entries, an action has its options' mean."""
         return self.scale(self._standard_q(batch))
 
+    def distribution(self, batch: tk.Batch) -> tk.Distribution:
+        """A sharp softmax of the values, through which another policy can teach it its choices."""
+        return tk.Distribution(self.actions, 20 * self._standard_q(batch), batch.get("action_mask"))
+
     def _standard_q(self, batch: tk.Batch) -> Tensor:
         outputs = self(batch)
         if not self.dueling:

@@ -71,6 +71,8 @@ class IQL(Algorithm):
     """
     tau: tk.Share = 0.02
     """The Polyak coefficient of the target critics."""
+    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.2
+    """That of AdamW, for the critics and the value head. It keeps them from learning the noise."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """The share of the episodes that is [held out](offline.md#held-out-episodes)."""
     lstm: Annotated[tk.Whole, Field(le=65_536), tk.Fixed] = 0
@@ -85,6 +87,10 @@ class IQL(Algorithm):
     def data(self) -> tk.Offline:
         data = tk.Offline(batch_size=self.batch_size, epochs=self.epochs, held_out=self.held_out)
         return data.with_columns("rewards", "discounts", "new_inputs")
+
+    def optimizer(self, net: Any) -> Any:
+        valuing = [*net.critics.parameters(), *net.baseline.parameters()]
+        return [tk.Adam(valuing, weight_decay=self.weight_decay), tk.Adam()]
 
     def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
         return tk.Polyak(self.tau)

@@ -64,6 +64,13 @@ class SACNetwork(tk.Network):
         actions, log_probs = zip(*found, strict=True)
         return found[0] if len(found) == 1 else (torch.cat(actions, 1), torch.stack(log_probs))
 
+    def distribution(self, batch: tk.Batch) -> tk.Distribution:
+        """A normal one around the greedy action, through which another policy can teach it."""
+        code = self.actions
+        logits, mean, log_std = self(batch).split([code.logits, *[code.continuous] * 2], 1)
+        outputs = torch.cat([logits, mean.tanh()], 1)
+        return tk.Distribution(code, outputs, batch.get("action_mask"), log_std)
+
     def among_options(self, outputs: Tensor, batch: tk.Batch | None) -> Tensor:
         """The log-probabilities [N, K, most options]."""
         mask = None if batch is None else batch.get("action_mask")

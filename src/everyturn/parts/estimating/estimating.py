@@ -65,7 +65,7 @@ def estimate(
     """Estimate the return of any [player](judging.md#players) from a `dataset` alone, and return it
     [beside that of the logs](offline.md#estimate-a-players-value).
 
-    Of a list of players, or a folder of seeds, it [picks the best](offline.md#choose-among-several).
+    Of a list of players, or a folder of seeds, it [picks one](offline.md#choose-among-several).
     `gamma`, `discount_by` and `horizon` are as in an algorithm, but by default nothing is
     discounted. Among several agents, `agent` names the one that the player replaces.
     `new_logs=True` says that no player was trained on these episodes. `explore`, and your own
@@ -155,7 +155,9 @@ def _summary(logs: Logs, replicas: Replicas, groups: Array) -> Estimate:
         difference, (_, high) = with_interval(robust - gain)
         if abs(difference) > 1.5 * (high - difference) + 1e-9 * abs(logs.rewards).max():
             gain = robust
-            notes.append("The logged probabilities contradict the fit, so the doubly robust counts.")
+            notes.append(
+                "The logged probabilities contradict the fit, so the doubly robust counts."
+            )
     figures |= {"value": logged + gain, "gain": gain}
     most = len(logs.going_on) * np.array([min(logs.rewards.min(), 0), max(logs.rewards.max(), 0)])
     low, high = with_interval(figures["value"])[1]

@@ -56,7 +56,9 @@ def _codes_of(columns: list[Array], count: int, most: float = np.inf) -> Array:
 
 def _table(logs: Logs, states: Array, actions: list[Array]) -> Model:
     """A feature for each state. An action that was never logged there counts as the logged ones."""
-    both = [np.concatenate(x) for x in zip([states, *logs.actions], [states, *actions], strict=True)]
+    both = [
+        np.concatenate(x) for x in zip([states, *logs.actions], [states, *actions], strict=True)
+    ]
     logged, wanted = np.split(cells := _codes_of(both, 2 * len(states)), 2)
     count, state_of = states.max() + 1, np.zeros(cells.max() + 1, np.int64)
     state_of[cells], moves = both[0], states * count + np.roll(states, -1)

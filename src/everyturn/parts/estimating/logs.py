@@ -114,9 +114,7 @@ _SEVERAL = (
 )
 
 
-def _pieces(
-    dataset: Dataset, agent: Any, share: float, infos: bool
-) -> Iterator[tuple[Log, Array]]:
+def _pieces(dataset: Dataset, agent: Any, share: float, infos: bool) -> Iterator[tuple[Log, Array]]:
     """Logs with the steps that count, each agent's in order."""
     names: dict[str, bool] = {}  # whether each agent counts
     for log in itertools.chain.from_iterable(dataset._blocks(infos)):

@@ -37,10 +37,13 @@ from everyturn.errors import UsageError
 class Carrying:
     """A plan, which is made before any weight changes. `taken` names the tensors to copy.
 
-    The actor goes on as the same function, or the plan is refused. Values keep their units.
+    The actor goes on as the same function, or the plan is refused. Values keep their units. With
+    `inputs_only`, just the way from the observations to the features carries over.
     """
 
-    def __init__(self, folder: Path, record: Mapping[str, Any], policy: Policy) -> None:
+    def __init__(
+        self, folder: Path, record: Mapping[str, Any], policy: Policy, inputs_only: bool
+    ) -> None:
         self._folder, self._record, self._policy = folder, record, policy
         self._state, self._stored = policy.get_state(), record["state"]["weights"]
         self._parameters = dict(policy.network.named_parameters(remove_duplicate=False)).keys()
@@ -54,6 +57,11 @@ class Carrying:
         for change in trainer_changes(record, policy, [*INPUTS, *outputs]):
             raise self._refusal(change)
         self._require_same_agents()
+        if inputs_only:
+            for change in algorithm_changes(record, policy, ["normalize_obs"]):
+                raise self._refusal(change)
+            self.taken = {name for name in self.taken if name.startswith("encoder.")}
+            return
         self._leave_misfits()
         self._require_same_outputs()
         self._obey_fixed_settings()

@@ -1,5 +1,6 @@
 """The setting `start_from`: which stored policy each new one starts from."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,15 @@ import numpy as np
 
 from everyturn.core.connectors.trial_input import MODEL_VERSION
 from everyturn.core.learning.algorithm import Algorithm
+from everyturn.core.learning.updater import Updater
 from everyturn.core.models.policy import Policy
+from everyturn.core.models.seeds import seed_for
 from everyturn.core.policies.builder import PolicyBuilder
 from everyturn.core.policies.records import (
+    DISTRIBUTION,
     are_separate,
+    outputs_for,
+    outputs_of,
     read_records,
     spaces_in,
     trial_input_in,
@@ -19,14 +25,20 @@ from everyturn.core.policies.records import (
 from everyturn.core.settings import fixed_settings
 from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.core.storage.json_text import json_text
-from everyturn.errors import UsageError, suggest
+from everyturn.core.training.settings import RunSettings
+from everyturn.errors import UsageError, noted, suggest
 from everyturn.parts.warm_start.carrying import Carrying
+from everyturn.parts.warm_start.teaching import Teacher, goes_live, is_offline
+
+# For a live run that starts from an offline one.
+_ANCHOR_STEPS, _EPSILON, _SETTLED_STEPS = 50_000, 0.02, 10**7
 
 
 class StartingRuns:
     """The setting `start_from`: one run for all policies, or a dict of runs by policy."""
 
-    def __init__(self, folders: Path | Mapping[str, Path]) -> None:
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings, folders = settings, settings.start_from
         named = dict(folders) if isinstance(folders, Mapping) else {None: folders}
         given: dict[Any, tuple[str, Any]] = {}
         runs = {folder: _StartingRun(folder, given) for folder in dict.fromkeys(named.values())}
@@ -54,16 +66,71 @@ class StartingRuns:
         records = [run._records for run in runs]
         forms = [x["recipe"]["algorithm"] for each in records for x in each.values()]
         forms = [each[name]["recipe"]["algorithm"] for each in records if name in each] or forms
-        found = {}
-        for key in set(fixed_settings(Algorithm)) - algorithm.model_fields_set:
+        found, keys = dict[str, Any](), set(fixed_settings(Algorithm))
+        if forms and all(map(is_offline, forms)) and goes_live(algorithm):
+            found |= {"epsilon": _EPSILON} if "epsilon" in type(algorithm).model_fields else {}
+            keys &= keys if outputs_for(type(algorithm)) == DISTRIBUTION else {"normalize_obs"}
+        for key in keys:
             if len({json_text(form.get(key)) for form in forms}) == 1 and key in forms[0]:
                 found[key] = forms[0][key]
-        return algorithm._with(found)
+        return algorithm._with(
+            {k: x for k, x in found.items() if k not in algorithm.model_fields_set}
+        )
+
+    def anchor_steps(self, algorithms: Iterable[Algorithm]) -> int | None:
+        """The setting as the run stores it, which is None unless it goes from logs to live."""
+        forms = (
+            x["recipe"]["algorithm"] for run in self._runs.values() for x in run._records.values()
+        )
+        steps = self._settings.anchor_steps
+        if any(map(is_offline, forms)) and any(map(goes_live, algorithms)):
+            return _ANCHOR_STEPS if steps is None else steps
+        if steps is not None:
+            raise UsageError("anchor_steps is for a live run that starts from a run of BC or IQL.")
+        return None
+
+    def teacher_of(self, policy: Policy) -> Teacher | None:
+        run = self._runs.get(policy.name) or self._runs.get(None)
+        return (
+            Teacher(record, policy)
+            if run and _teaches(record := run._match(policy), policy)
+            else None
+        )
 
     def copy_to(self, policy: Policy, trained: Iterable[Policy]) -> None:
         """A policy for which no run is named stays new."""
         if run := self._runs.get(policy.name) or self._runs.get(None):
-            run.copy_to(policy, trained)
+            run.copy_to(policy, trained, self._settings)
+
+
+class Anchor:
+    """Holds one policy near its teacher, ever more loosely, for the run's first `anchor_steps`.
+
+    It reads the teacher from its folder when it needs it, as a resumed run or another process must.
+    """
+
+    def __init__(self, settings: RunSettings, policy: Policy) -> None:
+        self._settings, self._policy = settings, policy
+
+    @functools.cached_property
+    def _teacher(self) -> Teacher | None:
+        with noted("The run reads start_from during its first anchor_steps, unless that is None."):
+            return StartingRuns(self._settings).teacher_of(self._policy)
+
+    def follow(self, updater: Updater, env_steps: int) -> None:
+        """For the schedules at this step. A policy that knows how to act needs no random start."""
+        steps, scheduled = self._settings.anchor_steps or 0, self._policy.scheduled
+        if scheduled.get("warm_up") and self._teacher:
+            scheduled["warm_up"] = 0.0
+        if env_steps < steps and self._teacher:
+            updater.set_anchor(self._teacher.distance, (1 - env_steps / steps) ** 3)
+        else:
+            updater.set_anchor(None, 0.0)
+
+
+def _teaches(record: Mapping[str, Any], policy: Policy) -> bool:
+    offline, live = is_offline(record["recipe"]["algorithm"]), goes_live(policy.algorithm)
+    return offline and live and hasattr(policy.network, "distribution")
 
 
 class _StartingRun:
@@ -76,18 +143,27 @@ class _StartingRun:
             self._spaces = {name: spaces_in(each) for name, each in self._records.items()}
         self.separate, self._given = are_separate(self._records), given
 
-    def copy_to(self, policy: Policy, trained: Iterable[Policy]) -> None:
+    def copy_to(self, policy: Policy, trained: Iterable[Policy], settings: RunSettings) -> None:
         """Give a policy the weights and statistics of its match in this run.
 
         What it shares with a policy that is `trained` already stays as it is.
         """
         record = self._match(policy)
-        plan = Carrying(self._folder, record, policy)
+        taught = _teaches(record, policy)
+        remembers = policy.state_size or record["recipe"]["algorithm"].get("lstm")
+        distilled = taught and outputs_of(policy) != DISTRIBUTION and not remembers
+        plan = Carrying(self._folder, record, policy, inputs_only=distilled)
         tensors = policy.network.state_dict(keep_vars=True)
         taken = {key: each for key, each in tensors.items() if key in plan.taken}
         self._require_one_source(policy, taken, record["state"]["weights"])
         kept = {x for each in trained for x in each.network.state_dict(keep_vars=True).values()}
         plan.carry_out([key for key, each in taken.items() if each in kept])
+        if taught:  # new statistics would change what the weights compute
+            policy.statistics.steps = max(policy.statistics.steps, _SETTLED_STEPS)
+        if distilled:
+            stored = read_checkpoint(self._folder, "run")["run"]["settings"]["dataset"]
+            seed = seed_for(settings.seed, f"distil {policy.name}")
+            Teacher(record, policy).distil(settings.dataset or stored, seed)
 
     def _require_one_source(
         self, policy: Policy, tensors: Mapping[str, Any], stored: Mapping[str, Any]
