@@ -18,7 +18,9 @@ if __name__ == "__main__":
     d3rlpy.seed(seed)
     began, ended = time.process_time(), steps["terminateds"]
     columns = steps["obs"], steps["actions"], steps["rewards"], ended, steps["truncateds"] & ~ended
-    dataset = d3rlpy.dataset.MDPDataset(*(x if x.dtype.kind == "i" else np.float32(x) for x in columns))
+    dataset = d3rlpy.dataset.MDPDataset(
+        *(x if x.dtype.kind == "i" else np.float32(x) for x in columns)
+    )
     shared = {"batch_size": batch, "observation_scaler": preprocessing.StandardObservationScaler()}
     if steps["actions"].dtype.kind == "i":
         rewards = preprocessing.StandardRewardScaler()

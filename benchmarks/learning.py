@@ -71,6 +71,9 @@ TASKS = {
     "bc-cartpole": Task(
         "CartPole-v1 --algo bc --set dataset={data} --steps 100000", {"return": 450}
     ),
+    "iql-cartpole": Task(
+        "CartPole-v1 --algo iql --set dataset={data} --steps 200000", {"return": 100}
+    ),
     "envpool-cartpole": Task(
         "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}
     ),
@@ -191,8 +194,12 @@ def report_of(out, name, seed):
             report_of(out, "ppo-cartpole", seed)
             shutil.rmtree(out / f"expert-{seed}", ignore_errors=True)  # it may be half written
             everyturn(f"record {folder('ppo-cartpole')} --episodes 50 --out {folder('expert')}")
+        data = folder("random" if name == "iql-cartpole" else "expert")
+        if name == "iql-cartpole":
+            shutil.rmtree(out / f"random-{seed}", ignore_errors=True)
+            everyturn(f"record CartPole-v1 --episodes 500 --out {data}")
         if task.train:
-            train = task.train.format(data=folder("expert"))
+            train = task.train.format(data=data)
             _, minutes = everyturn(f"train {train} --seed {seed} --out {run} --overwrite")
         else:
             for side in ("four-league", "four-self-play"):

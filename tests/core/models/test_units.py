@@ -162,11 +162,12 @@ def test_search_learns_the_same_in_any_units():
     assert_same_runs(lambda unit: learned(lambda: Race(unit), algorithm, num_envs=8))
 
 
-def test_cloning_learns_the_same_in_any_units(tmp_path):
+@pytest.mark.parametrize(("kind", "actions"), [(et.BC, CHOICE), (et.IQL, CHOICE), (et.IQL, BOX)])
+def test_a_dataset_teaches_the_same_in_any_units(kind, actions, tmp_path):
     def run(unit):
         folder = tmp_path / str(unit)
-        et.record(lambda: Tank(unit), folder, episodes=10, seed=0)
-        return learned(None, et.BC(**SMALL), 400, dataset=folder)
+        et.record(lambda: Tank(unit, actions=actions), folder, episodes=10, seed=0)
+        return learned(None, kind(batch_size=64, **SMALL), 400, dataset=folder)
 
     assert_same_runs(run)
 

@@ -24,6 +24,7 @@ SMALL = {
     et.SAC: {"learning_starts": 16, "batch_size": 8, "hidden": 4, "train_every": 2, "lr": 0.05},
     et.BC: {"batch_size": 8, "hidden": 4, "lr": 0.05},
 }
+SMALL[et.IQL] = SMALL[et.BC]
 SMALL[et.APPO] = SMALL[et.PPO]
 SMALL[et.QMIX] = SMALL[et.DQN] | {"train_every": 4, "sequence_length": 4}
 WORKERS = ["max_lag", "worker_timeout", "worker_resources", "placement_timeout", "max_restarts"]
@@ -135,7 +136,10 @@ TRIES = {
     et.DQN: Q_LEARNING | {"cut_traces": False},
     et.QMIX: Q_LEARNING | {"mixer": "vdn", "td_lambda": 0.1, "cut_traces": False},
     et.SAC: REPLAY | {"tau": 0.9, "temperature": 0.1, "target_entropy": 5.0, "entropy_share": 0.9},
-    et.BC: COMMON | {"activation": "relu", "batch_size": 4, "lstm": 2},
+    et.BC: COMMON | {"activation": "relu", "batch_size": 4, "lstm": 2, "held_out": 0.5},
+    et.IQL: COMMON
+    | {"activation": "tanh", "batch_size": 4, "lstm": 2, "held_out": 0.5, "epochs": 1}
+    | {"expectile": 0.9, "beta": 0.5, "tau": 0.9, "weight_decay": 5.0},
     et.League: {
         "size": 1,
         "snapshot_every": 16,
@@ -164,6 +168,7 @@ TRIES = {
         "stochastic": Try(False, {"eval_every": 16, "stochastic": True}),
         "dataset": "boxes",
         "start_from": "earlier",
+        "anchor_steps": Try(0, {"start_from": "clone"}),
         "device": "cuda:99",
         "compile": True,
         "threads": 2,
@@ -207,9 +212,10 @@ REFUSED = {
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    et.record(Turns, folder / "moves", 8)
+    et.record(Turns, folder / "moves", 20)
     et.record(lambda: Turns(BOX), folder / "boxes", 2)
     et.Trainer(lambda: Turns(BOX), et.PPO(**SMALL[et.PPO]), seed=9).save(folder / "earlier")
+    et.Trainer(None, et.BC(hidden=4), dataset=folder / "boxes").save(folder / "clone")
     return folder
 
 
@@ -220,7 +226,7 @@ def visible(kind, settings, inputs, folder):
         own = {"league": et.League(**{"snapshot_every": 32} | settings)}
     learner = kind if kind in SMALL else et.DQN if "save_buffer" in settings else et.PPO
     algorithm = learner(**SMALL[learner] | (settings if kind in SMALL else {}))
-    own |= {"dataset": inputs / "moves"} if learner is et.BC else {"num_envs": 2} | own
+    own |= {"dataset": inputs / "moves"} if learner in (et.BC, et.IQL) else {"num_envs": 2} | own
     own |= {key: inputs / settings[key] for key in ("dataset", "start_from") if key in settings}
     own |= {"teams": [["a"], ["b"]]} if kind is et.QMIX else {}  # so that a team has to wait
     own |= {"out": folder / settings["out"]} if "out" in settings else {}

@@ -37,7 +37,7 @@ from tests.conformance import (
 )
 from tests.toys import Crowd
 
-BUILT_IN = [et.PPO, et.APPO, et.DQN, et.SAC, et.BC, et.AlphaZero, et.QMIX]
+BUILT_IN = [et.PPO, et.APPO, et.DQN, et.SAC, et.BC, et.IQL, et.AlphaZero, et.QMIX]
 KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
 # Their compiled updates add little to those of the others.
 every_kind = pytest.mark.parametrize("kind", KINDS)

@@ -147,11 +147,10 @@ def check(env: Any, builder: PolicyBuilder, settings: RunSettings) -> None:
         "OnEpisodes does not apply to a dataset. Change the episodes first, and write them with "
         "et.write_dataset.": settings.dataset
         and any(isinstance(x, EpisodeConnector) for x in learner),
-        "dataset= is for BC, DQN and SAC, and other algorithms with Offline or Replay data. To "
-        "start PPO from data, train BC and pass its folder as start_from=.": settings.dataset
+        "dataset= is for BC, IQL, DQN, SAC and other algorithms with Offline or Replay data. To "
+        "start PPO from data, train BC or IQL and pass its folder as start_from=.": settings.dataset
         and not (offline or any(each._replays for each in samplers)),
-        "Only BC can do without an environment, or another algorithm with Offline data.": env
-        is None
+        "Only BC and IQL can do without an environment, or others with Offline data.": env is None
         and not offline,
         f"best_by={settings.best_by!r} needs eval_every.": not settings.eval_every
         and (settings.best_by or "").lstrip("-").startswith("evaluation/"),

@@ -64,8 +64,8 @@ class RunSettings(ClusterSettings, title="Trainer"):
     The [defaults follow it](units.md#a-budget). The command line's `--steps` sets it.
     """
     dataset: Annotated[Any, BeforeValidator(_datasets)] = None
-    """A folder of recorded episodes, or a list of such folders. BC learns from them, and an
-    algorithm with a replay buffer starts with them in its buffer.
+    """A folder of recorded episodes, or a list of such folders. BC and IQL learn from them, and
+    an algorithm with a replay buffer starts with them in its buffer.
     """
     start_from: Annotated[Any, BeforeValidator(_runs)] = None
     """A run folder whose weights and normalisation statistics the policies start with, or a dict of

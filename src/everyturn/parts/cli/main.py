@@ -31,6 +31,7 @@ from everyturn.parts.cli.config import (
     with_pairs,
 )
 from everyturn.parts.cli.display import report_text, say, tournament_text
+from everyturn.parts.cli.estimating import estimate
 from everyturn.parts.cli.importing import import_table
 from everyturn.parts.cli.serving import serve
 from everyturn.parts.evaluation.text import payoff_cells, printable, table
@@ -114,7 +115,7 @@ Exploitability = Annotated[
 ]
 Algo = Annotated[
     str | None,
-    Option(help="ppo (the default), dqn, sac, bc, alphazero, qmix, or your MODULE:CLASS."),
+    Option(help="ppo (the default), dqn, sac, bc, iql, alphazero, qmix, or your MODULE:CLASS."),
 ]
 Config = Annotated[str | None, Option(help="A TOML file, or the name of one that ships.")]
 Seconds = Annotated[float, Option(min=0, help="For how long the diagnosis may play episodes.")]
@@ -531,6 +532,7 @@ def record(
 
 
 app.command("import")(import_table)
+app.command()(estimate)
 
 
 @app.command()

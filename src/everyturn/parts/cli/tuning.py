@@ -60,6 +60,7 @@ SPACES: dict[str, dict[str, Any]] = {
         "td_lambda": [0.5, 0.8, 1.0],
     },
     "BC": {"lr": _RATE, "hidden": _WIDTHS, "batch_size": _BATCHES},
+    "IQL": {"lr": _RATE, "hidden": _WIDTHS, "expectile": [0.6, 0.7, 0.9], "beta": (1.0, 10.0)},
     "Algorithm": {"lr": _RATE},
 }
 _JOURNAL = "study.log"

@@ -79,6 +79,8 @@ def estimate(
         for name, each in named(seeds_of(player)).items()
     }
     data, notes = read_dataset(dataset), []
+    sets = (each for entrant in players.values() for each in entrant.sets)
+    data._adopt_labels(policy.spaces for each in sets for policy in each.policies.values())
     share = unseen = min(_unseen_share(each, new_logs) for each in players.values())
     if data.agent_steps * unseen > MOST_STEPS:
         share = MOST_STEPS / data.agent_steps

@@ -17,6 +17,7 @@ from everyturn.core.models.batches import Batch, rows_of
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
 from everyturn.core.policies.records import restored
+from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.storage.codec import UserCode
 from everyturn.errors import UsageError, noted
 
@@ -72,10 +73,11 @@ def _observations(policy: Policy, folder: Any, rng: np.random.Generator) -> tupl
     from everyturn.parts.datasets.parquet import read_dataset  # which needs an extra
 
     dataset, batches, sizes = read_dataset(folder), [], []
+    dataset._adopt_labels([policy.spaces])
     for parts in dataset._steps_for(_OBSERVATIONS, None, rng):
         for log, rows in parts:
             spaces: Any = log.obs_layout.space, log.action_layout.space
-            if policy.spaces.fits(type(policy.spaces).shared(*spaces)):
+            if policy.spaces.fits(AgentSpaces.shared(*spaces)):
                 batches.append(policy.inference.batch(policy.see(policy.adopt(log), rows)))
                 sizes.append(len(rows))
     if not sizes:
