@@ -30,6 +30,7 @@ nav:
       - Replay: replay.md
       - Datasets and cloning: datasets.md
       - Learning from logs: logs.md
+      - Better than the logs: offline.md
       - Export: export.md
       - Clusters and recovery: clusters.md
       - Coming from Stable-Baselines3: stable-baselines3.md

@@ -103,7 +103,9 @@ def test_whole_episodes_are_held_out_whatever_the_seed_and_their_loss_is_reporte
     for number in range(40):
         given = {"observations": [number] * 4, "actions": [rng.integers(2)] * 3, "rewards": [0] * 3}
         given |= {"observation_space": spaces.Discrete(40), "action_space": spaces.Discrete(2)}
-        episodes.append(et.SingleAgentEpisode(id_=str(number), terminated=True, **given))
+        episodes.append(
+            et.SingleAgentEpisode(id_=str(number), terminated=True, len_lookback_buffer=0, **given)
+        )
     et.write_dataset(episodes, tmp_path)
 
     def run(seed):

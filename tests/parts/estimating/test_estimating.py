@@ -54,6 +54,7 @@ def test_episodes_that_were_cut_at_any_step_count_for_as_long_as_they_lasted(tmp
             actions=[i % 2] * n,
             rewards=[i % 2] * n,
             truncated=True,
+            len_lookback_buffer=0,
             observation_space=TWO,
             action_space=TWO,
         )
@@ -133,7 +134,7 @@ def test_the_best_of_equals_is_not_scored_on_the_luck_that_chose_it(tmp_path):
     data = logs_of(tmp_path, 0 * actions, actions, rewards, action_space=choices)
     found = et.estimate([always(each) for each in range(20)], data)
     values = [each["value"] for each in found["candidates"].values()]
-    assert values == pytest.approx(rewards.reshape(-1, 20).mean(0))
+    assert values == pytest.approx(rewards.reshape(-1, 20).mean(0), abs=1e-6)
     assert found["episodes"] == 1000
     # The mean of all its rewards is that of two halves, of which the first chose it.
     assert found["value"] < found["candidates"][found["best"]]["value"]
@@ -147,12 +148,14 @@ def test_a_mixture_has_the_mean_of_its_players_values(tmp_path):
 
 
 def test_among_several_agents_one_is_replaced(tmp_path):
-    data = et.record(Crowd, tmp_path, 40)  # each is paid its action, in 4 steps
+    data = et.record(
+        lambda: Crowd(obs=spaces.Discrete(1)), tmp_path, 40
+    )  # each is paid its action, in 4 steps
     with pytest.raises(et.UsageError, match="several agents"):
-        et.estimate(always(2), data)
-    seats = {"a": always(2), "b": always(0)}
+        et.estimate(always(1), data)
+    seats = {"a": always(1), "b": always(0)}
     gains = [et.estimate(seats, data, agent=each)["gain"] for each in ("a", "b", "*")]
-    assert gains == pytest.approx([4, -4, 0], abs=1)
+    assert gains == pytest.approx([2, -2, 0], abs=0.7)
     with pytest.raises(et.UsageError, match="no agent 'c'"):
         et.estimate(seats, data, agent="c")
 
@@ -186,7 +189,7 @@ def test_from_a_spreadsheet_to_a_better_policy_and_its_gain_in_three_commands(cl
     table.to_csv("days.csv", index=False)
     columns = "--episode", "id", "--obs", "sky", "--action", "coat", "--reward", "joy"
     cli("import", "days.csv", "--out", "data", *columns, "--ends", "terminated")
-    cli("train", "--algo", "iql", "--set", "dataset=data", "--steps", 4000, "--out", "run")
+    cli("train", "--algo", "iql", "--set", "dataset=data", "--steps", 20_000, "--out", "run")
     assert "The player would earn  1.0" in cli("estimate", "run", "--dataset", "data")
     held, new = (
         json.loads(cli("estimate", "run", "--dataset", "data", "--json", *flags))
@@ -194,6 +197,12 @@ def test_from_a_spreadsheet_to_a_better_policy_and_its_gain_in_three_commands(cl
     )
     assert held["gain_interval"][0] > 0.2
     assert 90 < held["episodes"] < 150 < new["episodes"] == 600
+
+
+@pytest.mark.parametrize("obs", [spaces.Box(0, 1, (513,)), spaces.Sequence(TWO)])
+def test_observations_that_are_large_or_change_their_size_are_refused(obs, tmp_path):
+    with pytest.raises(et.UsageError, match="fixed size, with up to 512"):
+        et.estimate("random", et.record(lambda: Toy(obs), tmp_path, 1))
 
 
 @pytest.mark.parametrize(

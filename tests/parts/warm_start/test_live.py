@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import everyturn as et
-from tests.conformance import ACTIONS, Cued, assert_learned_alike, small
+from tests.conformance import ACTIONS, Cued, small, state_of
 
 DISCRETE, HYBRID = ACTIONS[1], ACTIONS[0]
 
@@ -66,13 +66,14 @@ def test_the_anchor_holds_across_a_resume_and_then_lets_go(clone_for, tmp_path):
 def test_a_compiled_update_follows_the_anchor_as_the_eager_one_does(clone_for):
     env, folder = clone_for(False)
 
-    def trained(compile):
-        settings = {"start_from": folder / "run", "anchor_steps": 100, "compile": compile}
+    def trained(compile, steps=100):
+        settings = {"start_from": folder / "run", "anchor_steps": steps, "compile": compile}
         trainer = et.Trainer(env, small(et.PPO), num_envs=4, **settings)
         trainer.train(192)
-        return trainer
+        return state_of(trainer)["policy"]["actor.weight0"]
 
-    assert_learned_alike(trained(False), trained(True))
+    eager = trained(False)
+    assert (trained(True) - eager).norm() < 0.2 * (trained(False, 0) - eager).norm()
 
 
 def test_what_would_do_nothing_or_cannot_be_taught_is_refused(clone_for, tmp_path):

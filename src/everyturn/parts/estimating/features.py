@@ -8,11 +8,11 @@ from everyturn.core.models.layers import MLP
 from everyturn.core.spaces.flat import FlatCode
 from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError
-from everyturn.parts.estimating.logs import Logs
+from everyturn.parts.estimating.logs import MOST_INPUTS, Logs
 
 NETWORKS = 3
 _HIDDEN, _UPDATES, _BATCH = (64, 64), 1000, 256
-_MOST_INPUTS, _MOST_SQUARED = 512, 16
+_MOST_SQUARED = 16
 _LOOKS = (0.0, 0.5, 0.8, 0.95)  # the discounts of the sums of rewards that the networks predict
 
 
@@ -25,10 +25,10 @@ class Features:
     def __init__(self, logs: Logs, memory: list[Array], seed: int) -> None:
         self._logs, self._memory = logs, memory
         self._codes = FlatCode([*logs.spaces.obs.leaves, *logs.spaces.actions.leaves])
-        if (width := self._codes.width + sum(x[0].size for x in memory)) > _MOST_INPUTS:
+        if (width := self._codes.width + sum(x[0].size for x in memory)) > MOST_INPUTS:
             raise UsageError(
                 f"A step has {width:,} numbers, with the player's memory and with each category as "
-                f"one-hot. An estimate takes up to {_MOST_INPUTS}."
+                f"one-hot. An estimate takes up to {MOST_INPUTS}."
             )
         numbers = self._numbers(logs.sample(16_384), logs.actions)
         self._centre, scale = numbers.mean(0), numbers.std(0)

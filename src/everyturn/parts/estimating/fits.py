@@ -16,6 +16,7 @@ from everyturn.parts.estimating.features import NETWORKS, Features
 from everyturn.parts.estimating.logs import GROUPS, Logs
 
 _MOST_STATES, _STEPS_PER_STATE = 1024, 10  # for a table
+_STEPS_PER_ACTION = 4  # from fewer, a table would see loops that never end
 _RIDGE = 1e-5
 
 
@@ -55,7 +56,7 @@ def _codes_of(columns: list[Array], count: int, most: float = np.inf) -> Array:
 
 
 def _table(logs: Logs, states: Array, actions: list[Array]) -> Model:
-    """A feature for each state. An action that was never logged there counts as the logged ones."""
+    """A feature for each state. Where an action has few steps, the state's others fill in."""
     both = [
         np.concatenate(x) for x in zip([states, *logs.actions], [states, *actions], strict=True)
     ]
@@ -66,9 +67,9 @@ def _table(logs: Logs, states: Array, actions: list[Array]) -> Model:
     def shares(counted: Array, asked: Array) -> Array:
         """[N]: how much each step stands for the player in its state. They add up to 1 there."""
         have = np.bincount(logged, counted, len(state_of))
-        missing = np.bincount(state_of, asked * (have == 0))
-        spare = missing / np.bincount(state_of, have).clip(1e-9)
-        return counted * (asked / have.clip(1e-9) + spare[state_of])[logged]
+        each = asked / have.clip(_STEPS_PER_ACTION)
+        spare = np.bincount(state_of, asked - each * have) / np.bincount(state_of, have).clip(1e-9)
+        return counted * (each + spare[state_of])[logged]
 
     def solved(groups: Array) -> tuple[Array, Array]:
         counted = groups[logs.groups] * 1.0

@@ -16,13 +16,14 @@ from everyturn.core.experience.log import Log
 from everyturn.core.experience.views import Views
 from everyturn.core.models.policy import Policy
 from everyturn.core.spaces.agent import AgentSpaces
-from everyturn.core.spaces.layout import Array, leaf_name
+from everyturn.core.spaces.layout import Array
 from everyturn.errors import UsageError, suggest
 from everyturn.parts.datasets.held_out import lots_of
 from everyturn.parts.datasets.mixing import Part, excerpt
 from everyturn.parts.datasets.parquet import Dataset
 
 GROUPS = 20  # of episodes, each of which is left out in turn
+MOST_INPUTS = 512
 _AT_ONCE = 8192  # rows that a network acts on
 
 
@@ -67,7 +68,7 @@ class Logs:
         self.starts = np.flatnonzero(~np.roll(self.follows, 1))
         self.runs = np.cumsum(~np.roll(self.follows, 1)) - 1
         self.t = np.arange(len(self.runs)) - self.starts[self.runs]
-        groups = np.random.default_rng(0).permutation(self.episodes) % GROUPS
+        groups = np.random.default_rng(self.episodes).permutation(self.episodes) % GROUPS
         self.groups, self.sizes = groups[steps["eps_id"]], np.bincount(groups)
         if agent is None and np.diff(steps["agent_id"])[np.diff(steps["eps_id"]) == 0].any():
             raise UsageError(_SEVERAL)
@@ -126,6 +127,12 @@ def _pieces(dataset: Dataset, agent: Any, share: float, infos: bool) -> Iterator
         if share < 1 and len(rows := rows[lots_of(log, rows) < share]):
             _, log, rows, *_ = excerpt(Part("", log, rows))
         if len(rows):
+            leaves = log.obs_layout.leaves
+            if not all(x.numeric for x in leaves) or sum(x.size for x in leaves) > MOST_INPUTS:
+                raise UsageError(
+                    f"An estimate takes observations of a fixed size, with up to {MOST_INPUTS} "
+                    f"numbers, not {log.obs_layout.space!s:.200}."
+                )
             yield log, log.in_order(rows)
     if names and True not in names.values():
         raise UsageError(f"{dataset} has no agent {agent!r}. {suggest(agent, names)}")
@@ -137,11 +144,6 @@ def _common_spaces(logs: list[Log]) -> AgentSpaces:
     if others:
         raise UsageError(
             f"Some agents have {spaces}, and others {others[0]}. Name one with agent= (--agent)."
-        )
-    for leaf in (leaf for leaf in spaces.obs.leaves if not leaf.numeric):
-        raise UsageError(
-            f"An estimate needs observations of a fixed size, but {leaf_name('obs', leaf.path)} is "
-            f"{leaf.space}."
         )
     return spaces
 

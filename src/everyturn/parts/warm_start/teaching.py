@@ -57,7 +57,7 @@ class Teacher:
         with noted("start_from needs the observations of a dataset here. Name one with dataset=."):
             batches, sizes = _observations(pupil, dataset, rng)
         weights = [each for each in pupil.network.parameters() if each.requires_grad]
-        optimizer, updates = torch.optim.Adam(weights), min(_UPDATES, max(sum(sizes), 200))
+        optimizer, updates = torch.optim.Adam(weights), min(_UPDATES, 500 + sum(sizes))
         for update, i in enumerate(rng.choice(len(sizes), updates, p=sizes / sum(sizes))):
             rows = torch.from_numpy(rng.integers(sizes[i], size=_BATCH)).to(pupil.inference.device)
             optimizer.param_groups[0]["lr"] = 3e-3 * (1 - update / updates)
