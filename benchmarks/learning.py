@@ -72,7 +72,7 @@ TASKS = {
         "CartPole-v1 --algo bc --set dataset={data} --steps 100000", {"return": 450}
     ),
     "iql-cartpole": Task(
-        "CartPole-v1 --algo iql --set dataset={data} --steps 200000", {"return": 100}
+        "CartPole-v1 --algo iql --set dataset={data} --steps 200000", {"return": 300}
     ),
     "envpool-cartpole": Task(
         "envpool:CartPole-v1 --steps 100000 --set num_envs=16", {"return": 475}

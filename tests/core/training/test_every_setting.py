@@ -212,7 +212,8 @@ REFUSED = {
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    et.record(Turns, folder / "moves", 20)
+    timed = type("Timed", (Turns,), {"clock_time": lambda game: game.t**2})
+    et.record(timed, folder / "moves", 20)
     et.record(lambda: Turns(BOX), folder / "boxes", 2)
     et.Trainer(lambda: Turns(BOX), et.PPO(**SMALL[et.PPO]), seed=9).save(folder / "earlier")
     et.Trainer(None, et.BC(hidden=4), dataset=folder / "boxes").save(folder / "clone")

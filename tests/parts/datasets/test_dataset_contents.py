@@ -56,7 +56,9 @@ EVERY_STEP = [100 * k + i for k in range(FILES) for i in range(STEPS_PER_FILE)]
 def test_each_round_mixes_the_files_and_a_pass_draws_each_step_once(length, by_hundreds, tmp_path):
     by_hundreds(length)
     (kept, keep), views = keeper(), {"before": et.View(shift=-1, fill=-1)}
-    trainer = et.Trainer(None, et.BC(), dataset=tmp_path / "data", learner=[keep], views=views)
+    trainer = et.Trainer(
+        None, et.BC(held_out=0), dataset=tmp_path / "data", learner=[keep], views=views
+    )
     kept.clear()
     trainer.train(2 * len(EVERY_STEP))
 

@@ -91,9 +91,16 @@ def test_the_value_of_a_regulator_is_found_in_any_units(tmp_path):
     plain = found(1.0)
     low, high = plain["value_interval"]
     assert plain["logged_value"] < -18
-    assert low - 1 < -9 < high + 1  # after the first step, x is that step's noise
-    assert 0.2 < high - low < 7
+    assert low < -9 < high  # after the first step, x is that step's noise
+    assert plain["value"] == pytest.approx(-9, abs=2.5)
     assert found(1024.0)["value"] == pytest.approx(1024 * plain["value"], rel=0.01)
+
+
+def test_no_figure_exceeds_what_the_rewards_can_add_up_to(tmp_path):
+    """The rule never falls within the logs' horizon, which a linear fit overshoots."""
+    data = et.record("CartPole-v1", tmp_path, 60)
+    found = et.estimate(lambda agent, obs: int(obs[3] > 0), data, gamma=0.9)
+    assert found["logged_value"] < found["value"] <= found["value_interval"][1] < 10
 
 
 def test_logs_without_variety_support_only_their_own_policy(tmp_path):

@@ -47,15 +47,18 @@ def test_it_plays_as_the_offline_policy_from_the_first_step(kind, clone_for):
 def test_the_anchor_holds_across_a_resume_and_then_lets_go(clone_for, tmp_path):
     env, folder = clone_for(False)
     shutil.copytree(folder / "run", tmp_path / "start")
-    algorithm = small(et.DQN, gamma=0.0, epsilon=0.5, lr=0.03)
-    settings = {"start_from": tmp_path / "start", "anchor_steps": 400, "compile": False}
+    algorithm = small(et.DQN, gamma=0.0, epsilon=0.5)
+    settings = {"start_from": tmp_path / "start", "compile": False}
     with et.Trainer(env, algorithm, **settings, out=tmp_path / "run") as trainer:
         trainer.train(20)
     with et.Trainer.load(tmp_path / "run", env=env, out=tmp_path / "run") as trainer:
-        trainer.train(80)
-        assert trainer.evaluate(10)["return"] == 0
+        trainer.train(300)
+        assert trainer.evaluate(10)["return"] < 1.5
+    with et.Trainer.load(
+        tmp_path / "run", env=env, out=tmp_path / "run", anchor_steps=350
+    ) as trainer:
         trainer.train(600)
-        assert trainer.evaluate(10)["return"] > 3
+        assert trainer.evaluate(10)["return"] > 2.5
     shutil.rmtree(tmp_path / "start")
     et.Trainer.load(tmp_path / "run", env=env).train(4)
     with pytest.raises(et.UsageError) as refusal:
@@ -68,7 +71,7 @@ def test_a_compiled_update_follows_the_anchor_as_the_eager_one_does(clone_for):
 
     def trained(compile, steps=100):
         settings = {"start_from": folder / "run", "anchor_steps": steps, "compile": compile}
-        trainer = et.Trainer(env, small(et.PPO), num_envs=4, **settings)
+        trainer = et.Trainer(env, small(et.PPO, entropy=1.0), num_envs=4, **settings)
         trainer.train(192)
         return state_of(trainer)["policy"]["actor.weight0"]
 

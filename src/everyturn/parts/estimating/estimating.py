@@ -14,7 +14,7 @@ from everyturn.core.spaces.layout import Array
 from everyturn.core.training.generators import generators_restored
 from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.parts.datasets.parquet import read_dataset
-from everyturn.parts.estimating.figures import Judge, Replicas, mixed, with_interval
+from everyturn.parts.estimating.figures import Judge, Replicas, mixed, with_margin
 from everyturn.parts.estimating.logs import GROUPS, Logs
 from everyturn.parts.evaluation.entrants import CODE, Entrant, entrant_of, named, seeds_of
 from everyturn.parts.evaluation.mcts import Mcts
@@ -22,6 +22,7 @@ from everyturn.parts.evaluation.text import column, table
 
 MOST_STEPS = 500_000  # of longer logs, a sample of the episodes counts
 _MOST_NEW_ACTIONS, _MOST_EXTRAPOLATION = 0.25, 0.55
+_NO = "The logs cannot support a figure"
 _FIGURES = {
     "logged_value": "The logs earned",
     "value": "The player would earn",
@@ -93,7 +94,7 @@ def estimate(
     logs = Logs(data, discount, agent, share, any(x.reads_info for x in players.values()))
     if logs.episodes < GROUPS:
         raise UsageError(
-            f"The logs cannot support a figure: an estimate needs {GROUPS} episodes, and has "
+            f"{_NO}: an estimate needs {GROUPS} episodes, and has "
             f"{logs.episodes}. {' '.join(notes)}"
         )
     with np.errstate(all="ignore"):  # a fit may diverge
@@ -149,34 +150,37 @@ def _judged(logs: Logs, players: Mapping[str, Entrant], seed: int) -> Estimate:
 
 
 def _summary(logs: Logs, replicas: Replicas, groups: Array) -> Estimate:
-    logged, gain, robust, (new_actions, extrapolation) = replicas
-    figures = {"logged_value": logged, "fitted_value": logged + gain}
-    notes, problem = [], ""
+    logged, fitted, robust, (new_actions, extrapolation) = replicas
+    gains, notes = {"value": fitted, "fitted_value": fitted}, []
     if np.isfinite(robust).all():
-        figures["doubly_robust"] = logged + robust
-        difference, (_, high) = with_interval(robust - gain)
-        if abs(difference) > 1.5 * (high - difference) + 1e-9 * abs(logs.rewards).max():
-            gain = robust
-            notes.append(
-                "The logged probabilities contradict the fit, so the doubly robust counts."
-            )
-    figures |= {"value": logged + gain, "gain": gain}
-    most = len(logs.going_on) * np.array([min(logs.rewards.min(), 0), max(logs.rewards.max(), 0)])
-    low, high = with_interval(figures["value"])[1]
+        gains["doubly_robust"] = robust
+        difference, margin = with_margin(robust - fitted)
+        if abs(difference) > 1.5 * margin + 1e-9 * abs(logs.rewards).max():
+            gains["value"] = robust
+            notes.append("The logged probabilities contradict the fit, so they correct the value.")
+    # What is found by extrapolating may be wrong, however many episodes agree on it.
+    own, own_margin = with_margin(logged)
+    doubt, possible = extrapolation * abs(gains["value"][:, 0].mean()), logs.possible_returns()
+    figures = {key: (*with_margin(logged + x), possible) for key, x in gains.items()}
+    figures["gain"] = *with_margin(gains["value"]), possible - own
+    value, margin, _ = figures["value"]
+    impossible = not abs(value - np.clip(value, *possible)) <= 2 * (margin + doubt) + 1e-6 * abs(
+        value
+    )
     if new_actions > _MOST_NEW_ACTIONS:
-        problem = f"{new_actions:.0%} of the player's actions are unlike any that they have there"
-    elif extrapolation > _MOST_EXTRAPOLATION or not (
-        high >= most[0] * (1 + 1e-6) and low <= most[1] * (1 + 1e-6)
-    ):
-        problem = "the player's actions lead to situations that they hardly have"
+        figures, notes = {}, [f"{_NO}: {new_actions:.0%} of the player's actions are new to them."]
+    elif extrapolation > _MOST_EXTRAPOLATION or impossible:
+        figures, notes = {}, [f"{_NO}: the player would meet situations that they hardly have."]
     elif extrapolation > _MOST_EXTRAPOLATION / 2 or new_actions > _MOST_NEW_ACTIONS / 2:
         notes.append("The player often leaves the logs, so the error may exceed the interval.")
-    if problem:
-        figures, notes = {"logged_value": logged}, [f"The logs cannot support a figure: {problem}."]
-    found = Estimate()
-    for key in (*_FIGURES, "fitted_value"):
-        pair = with_interval(figures[key]) if key in figures else (None, None)
-        found[key], found[f"{key}_interval"] = pair
+    keys = (*_FIGURES, "fitted_value")
+    found = Estimate({f"{key}{end}": None for key in keys for end in ("", "_interval")})
+    found.update(logged_value=own, logged_value_interval=[own - own_margin, own + own_margin])
+    for key, (mean, margin, bounds) in figures.items():
+        found[key] = mean = float(np.clip(mean, *bounds))
+        found[f"{key}_interval"] = np.clip(
+            mean + np.array([-1, 1]) * (margin + doubt), *bounds
+        ).tolist()
     found.update(new_actions=float(new_actions), extrapolation=float(extrapolation), notes=notes)
     found.update(episodes=int(logs.sizes[groups].sum()), steps=len(logs.going_on))
     return found

@@ -96,10 +96,10 @@ def mixed(parts: Sequence[tuple[float, Replicas]]) -> Replicas:
     return Replicas(*map(sum, zip(*weighted, strict=True)))  # type: ignore[arg-type]
 
 
-def with_interval(figures: Array) -> tuple[float, list[float]]:
-    """For [1 + G], or [fits, 1 + G]. The fits' disagreement is an error that no data would mend."""
+def with_margin(figures: Array) -> tuple[float, float]:
+    """A figure [1 + G] or [fits, 1 + G], and half the width of its 95% interval."""
     figures = np.atleast_2d(figures)
     mean, groups = figures.mean(0), figures.shape[1] - 1
+    # The fits' disagreement is an error that no more episodes would mend.
     variance = (groups - 1) * mean[1:].var() + figures[:, 0].var(ddof=len(figures) > 1)
-    margin = t_quantile(groups - 1) * float(np.sqrt(variance))
-    return float(mean[0]), [float(mean[0]) - margin, float(mean[0]) + margin]
+    return float(mean[0]), t_quantile(groups - 1) * float(np.sqrt(variance))

@@ -74,7 +74,7 @@ def _table(logs: Logs, states: Array, actions: list[Array]) -> Model:
     def solved(groups: Array) -> tuple[Array, Array]:
         counted = groups[logs.groups] * 1.0
         asked = np.bincount(wanted, counted, len(state_of))
-        asked /= np.bincount(state_of, asked).clip(1)[state_of]
+        asked = asked / np.bincount(state_of, asked).clip(1)[state_of]
         onward = shares(counted * logs.kept, asked) * logs.discounts
         matrix = np.bincount(moves, onward, count**2).reshape(count, count)
         return np.bincount(states, shares(counted, asked) * logs.rewards, count), matrix

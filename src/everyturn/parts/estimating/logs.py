@@ -79,6 +79,11 @@ class Logs:
         # A truncated step does not say what follows, so the others must not outweigh it.
         self.kept = self.follows + steps["terminateds"] * self.going_on[self.t]
 
+    def possible_returns(self) -> Array:
+        """The least and the most that rewards like these can add up to."""
+        weights = self.discounts.max() ** np.arange(len(self.going_on))
+        return weights.sum() * np.array([min(self.rewards.min(), 0), max(self.rewards.max(), 0)])
+
     def sample(self, count: int) -> Array:
         """Up to `count` rows from all over the logs."""
         return np.random.default_rng(0).permutation(len(self.t))[:count]
@@ -92,7 +97,8 @@ class Logs:
 
     def answers(self, mapping: PolicyMapping, rng: np.random.Generator) -> Answers:
         """The player sees the logged history, with the logged actions in it."""
-        found, places, done = [], [], 0
+        found: Any = []
+        places, done = [], 0
         for log, rows in self._pieces:
             agents = log.agent_id(rows)
             actors = {each: mapping(each, self.spaces) for each in dict.fromkeys(agents)}
@@ -105,7 +111,8 @@ class Logs:
         if len({tuple(x.shape[1:] for x in each.memory) for each in found}) > 1:
             raise UsageError("These agents' policies have different memories. Name one as agent=.")
         order = np.concatenate(places).argsort()[self._order]
-        return optree.tree_map(lambda *parts: np.concatenate(parts)[order], *found)
+        joined: Any = optree.tree_map(lambda *parts: np.concatenate(parts)[order], *found)
+        return joined
 
 
 _COLUMNS = ("rewards", "discounts", "terminateds", "truncateds", "t", "eps_id", "agent_id", LOGP)
