@@ -24,7 +24,7 @@ from everyturn.errors import UsageError
 from everyturn.parts.cli.config import trainer_arguments, with_pairs
 
 OUT = Path("runs/suite")
-STEPS = {"ppo": 1_000_000, "sac": 30_000, "dqn": 100_000}
+STEPS = {"ppo": 3_000_000, "sac": 30_000, "dqn": 100_000}
 
 
 def played(problem, players):

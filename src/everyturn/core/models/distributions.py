@@ -65,14 +65,12 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         """Return the entropy [N], summed over the entries of the action."""
-        parts = [self.discrete_entropy()] if self._actions.logits else []
+        parts = []
+        if self._actions.logits:
+            parts.append(-(self.log_probs.exp() * self.log_probs).sum((1, 2)))
         if self._actions.continuous:
             parts.append(self._over_boxes(self.log_std + (0.5 + HALF_LOG_TAU)))
         return self._total(parts)
-
-    def discrete_entropy(self) -> Tensor:
-        """Return the entropy [N] of the discrete entries alone, for an action that has some."""
-        return -(self.log_probs.exp() * self.log_probs).sum((1, 2))
 
     def kl(self, other: "Distribution") -> Tensor:
         """Return the exact KL(self || other), of shape [N]. Both must have the same mask."""

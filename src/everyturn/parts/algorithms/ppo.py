@@ -48,10 +48,6 @@ class PPO(Algorithm):
     """The largest number of steps in one minibatch."""
     entropy: tk.Schedule = 0.0
     """The coefficient of the entropy bonus."""
-    discrete_entropy: tk.Schedule = 0.0
-    """The coefficient of a further bonus, for the entropy of the discrete entries of the action. It
-    keeps a long run exploring, and leaves the precision of `Box` actions alone.
-    """
     clip: tk.Schedule = 0.2
     """PPO's clip range: the probability ratio is clipped to 1 ± `clip`."""
     value_clip: tk.Positive | None = None
@@ -98,8 +94,7 @@ class PPO(Algorithm):
             found |= {"num_envs": 64, "rollout_steps": 64, "epochs": 3, "minibatch_size": 512}
             found |= {"hidden": (128, 128), "activation": "relu", "lr": 1.5e-3}
             found |= {} if self.horizon else {"gamma": 0.997}
-            bonus = {"discrete_entropy": ((0, 0.03), (budget, 0.0))}
-            return found | ({} if "entropy" in self.model_fields_set else bonus)
+            return found | {"entropy": ((0, 0.03), (budget, 0.0))}
         if budget >= 500_000:
             found |= {"num_envs": 16, "minibatch_size": 128, "hidden": (128, 128), "lr": 5e-4}
         # A subclass may count the steps that `prepare` sees, or add to their rewards.
@@ -132,7 +127,9 @@ class PPO(Algorithm):
         return net
 
     def mixes(self) -> bool:
-        return bool(self.entropy or self.magnet)
+        """A bonus that fades to 0 only explores."""
+        lasting = self.entropy[-1][1] if isinstance(self.entropy, tuple) else self.entropy
+        return bool(lasting or self.magnet)
 
     def optimizer(self, net: Any) -> Any:
         return tk.Adam(eps=1e-5)
@@ -187,8 +184,6 @@ class PPO(Algorithm):
         entropy = policy.entropy() if self.entropy or update.reporting else None
         if self.entropy:
             objective = objective + update.scheduled["entropy"] * entropy
-        if self.discrete_entropy and net.actions.logits:
-            objective = objective + update.scheduled["discrete_entropy"] * policy.discrete_entropy()
         if self.magnet:
             with torch.no_grad():
                 magnet = update.target.distribution(batch)
