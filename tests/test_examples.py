@@ -23,6 +23,7 @@ PRINTS = {
     "predators_and_prey": "prey: ",
     "rainbow": "return",
     "self_imitation": "return",
+    "serve_and_retrain": "The logs earned",
     "shared_trunk": "wins against random",
     "td3": "return",
     "three_in_a_row": "against itself",

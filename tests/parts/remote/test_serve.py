@@ -260,6 +260,7 @@ def test_bad_options_are_refused_before_anything_is_written(run, cli, monkeypatc
     assert not (tmp_path / "log").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_a_dataset_with_its_running_episodes(run, tmp_path):
     command = [sys.executable, "-m", "everyturn", "serve", run, "--port", "0", "--log", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
