@@ -373,6 +373,16 @@ def test_a_huge_reward_in_a_quiet_round_is_refused_as_in_any_other():
     assert trainer._rounds._quiet and trainer.train(0)["env_steps"] == 50
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_huge_observation_in_a_quiet_round_is_refused_too(dtype):
+    seen = lambda t: np.array([0, 1e30 * (t == 50)], dtype)  # noqa: E731
+    env = functools.partial(Toy, spaces.Box(0, np.inf, (2,), dtype), spaces.Discrete(2), 99, seen)
+    trainer = et.Trainer(env, small(et.DQN, train_every=1, normalize_obs=False), compile=True)
+    with pytest.raises(et.UsageError, match=r"a next observation of size 1e\+30 at its step 49"):
+        trainer.train(90)
+    assert trainer._rounds._quiet
+
+
 def test_compiled_cuts_of_traces_are_the_plain_ones():
     trainer = et.Trainer("everyturn:connect_four", small(et.DQN, epsilon=0.3), compile=True)
     trainer.train(300)
