@@ -50,7 +50,7 @@ class Multiplier:
         # It aims under the bound, and further where the policy is less steady.
         margin = 0.05 * self.size + 0.3 * self.jitter + 1.5 * self.surprise
         room = bound - self.least if self.least <= bound else math.inf  # a count has none under 0
-        miss = max(self.excess + self.gap, -room) + min(margin, 0.7 * room)
+        miss = max(self.excess + self.gap, -room) + min(margin, room / 4)
         error, chance = (min(max(x / (self.size or 1), -1), 1) for x in (miss, self.noise))
         self._damp(error, chance)
         if miss * (miss + _AHEAD * (self.excess - before)) > 0:
@@ -96,7 +96,9 @@ class Multiplier:
         if mean < self.least:  # so that was no floor, unless the bound itself is
             self.least = mean if mean >= bound else -math.inf
         off = mean - bound - self.excess - self.gap
-        gap = self.gap + 0.6 * math.copysign(max(abs(off) - noise, 0), off)
+        # A check sees one moment of an unsteady policy, so widening the gap takes more evidence.
+        doubt = math.hypot(noise, 2 * self.jitter * (off * self.gap >= 0))
+        gap = self.gap + 0.6 * math.copysign(max(abs(off) - doubt, 0), off)
         # The limits keep one wild check, as of an untrained policy, from having a long effect.
         self.gap = min(max(gap, -1.5 * self.size), 1.5 * self.size)
         self.surprise += 0.35 * (min(max(abs(off) - 2 * noise, 0), self.size / 2) - self.surprise)
