@@ -66,10 +66,8 @@ class Multiplier:
 
     def _measure(self, excesses: Array, rewards: Array) -> None:
         self.windows += 1
-        mean, (quick, slow) = (
-            float(excesses.mean()),
-            (max(x, 1 / self.windows) for x in (_QUICK, _SLOW)),
-        )
+        mean = float(excesses.mean())
+        quick, slow = (max(x, 1 / self.windows) for x in (_QUICK, _SLOW))
         self.jitter += slow * (abs(mean - self.excess) - self.jitter) * (self.windows > 1)
         self.excess += quick * (mean - self.excess)
         self.size += slow * (float(np.abs(excesses).mean()) - self.size)
@@ -98,7 +96,6 @@ class Multiplier:
         off = mean - bound - self.excess - self.gap
         # A check sees one moment of an unsteady policy, so widening the gap takes more evidence.
         doubt = math.hypot(noise, 2 * self.jitter * (off * self.gap >= 0))
-        gap = self.gap + 0.6 * math.copysign(max(abs(off) - doubt, 0), off)
         # The limits keep one wild check, as of an untrained policy, from having a long effect.
-        self.gap = min(max(gap, -1.5 * self.size), 1.5 * self.size)
+        self.gap += math.copysign(min(0.6 * max(abs(off) - doubt, 0), self.size), off)
         self.surprise += 0.35 * (min(max(abs(off) - 2 * noise, 0), self.size / 2) - self.surprise)
