@@ -83,7 +83,9 @@ def test_prepare_gets_whole_episodes_of_many_files(by_hundreds, tmp_path):
             return {}
 
     by_hundreds(5)
-    et.Trainer(None, Watching(batch_size=1), dataset=tmp_path / "data").train(len(EVERY_STEP))
+    et.Trainer(None, Watching(batch_size=1, held_out=0), dataset=tmp_path / "data").train(
+        len(EVERY_STEP)
+    )
     episodes = np.concatenate(rounds)
     assert sorted(episodes.tolist()) == np.reshape(EVERY_STEP, (-1, 5)).tolist()
     assert len(set(rounds[0][:, 0] // 100)) > 4  # 13 episodes, and a pile has 2 of each file
@@ -250,7 +252,7 @@ def test_a_round_with_prepare_mixes_episodes_that_are_longer_than_it(tmp_path):
             return {}
 
     dataset = et.write_dataset([counted(100 * i, 70) for i in range(3)], tmp_path)
-    et.Trainer(None, Watching(batch_size=1), dataset=dataset).train(1)
+    et.Trainer(None, Watching(batch_size=1, held_out=0), dataset=dataset).train(1)
     assert sorted(firsts[0]) == [0, 100, 200]
 
 
