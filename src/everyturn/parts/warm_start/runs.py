@@ -28,10 +28,16 @@ from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.settings import RunSettings
 from everyturn.errors import UsageError, noted, suggest
 from everyturn.parts.warm_start.carrying import Carrying
-from everyturn.parts.warm_start.teaching import Teacher, goes_live, is_offline
+from everyturn.parts.warm_start.teaching import (
+    EXPLORATION,
+    Teacher,
+    exploration_after,
+    goes_live,
+    is_offline,
+)
 
 # For a live run that starts from an offline one.
-_ANCHOR_STEPS, _EPSILON, _SETTLED_STEPS = 50_000, 0.02, 10**7
+_ANCHOR_STEPS, _SETTLED_STEPS = 50_000, 10**7
 
 
 class StartingRuns:
@@ -61,21 +67,23 @@ class StartingRuns:
             )
 
     def like(self, name: str, algorithm: Algorithm) -> Algorithm:
-        """The algorithm with the stored shape of network, wherever the user has chosen none."""
+        """The algorithm with the stored shape of network, wherever the user has chosen none.
+
+        After an offline run, it also explores as little as that policy does.
+        """
         runs = [self._runs[name]] if name in self._runs else self._runs.values()
-        records = [run._records for run in runs]
-        forms = [x["recipe"]["algorithm"] for each in records for x in each.values()]
-        forms = [each[name]["recipe"]["algorithm"] for each in records if name in each] or forms
-        found, keys = dict[str, Any](), set(fixed_settings(Algorithm))
-        if forms and all(map(is_offline, forms)) and goes_live(algorithm):
-            found |= {"epsilon": _EPSILON} if "epsilon" in type(algorithm).model_fields else {}
-            keys &= keys if outputs_for(type(algorithm)) == DISTRIBUTION else {"normalize_obs"}
-        for key in keys:
+        records = [run._records[name] for run in runs if name in run._records]
+        records = records or [each for run in runs for each in run._records.values()]
+        forms, keys = [x["recipe"]["algorithm"] for x in records], set(fixed_settings(Algorithm))
+        if all(map(is_offline, forms)) and goes_live(algorithm):
+            forms = [form | exploration_after(x) for form, x in zip(forms, records, strict=True)]
+            keys = keys if outputs_for(type(algorithm)) == DISTRIBUTION else {"normalize_obs"}
+            keys |= type(algorithm).model_fields.keys() & EXPLORATION
+        found = {}
+        for key in keys - algorithm.model_fields_set:
             if len({json_text(form.get(key)) for form in forms}) == 1 and key in forms[0]:
                 found[key] = forms[0][key]
-        return algorithm._with(
-            {k: x for k, x in found.items() if k not in algorithm.model_fields_set}
-        )
+        return algorithm._with(found)
 
     def anchor_steps(self, algorithms: Iterable[Algorithm]) -> int | None:
         """The setting as the run stores it, which is None unless it goes from logs to live."""

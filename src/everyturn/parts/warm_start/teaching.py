@@ -14,13 +14,16 @@ from torch import Tensor
 
 from everyturn.core.learning.algorithm import Algorithm, data_of
 from everyturn.core.models.batches import Batch, rows_of
+from everyturn.core.models.distributions import HALF_LOG_TAU
 from everyturn.core.models.policy import Policy
 from everyturn.core.policies import config_io
-from everyturn.core.policies.records import restored
+from everyturn.core.policies.records import restored, spaces_in
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.storage.codec import UserCode
 from everyturn.errors import UsageError, noted
 
+EXPLORATION = {"epsilon", "entropy_share", "target_entropy"}  # the settings of DQN and SAC
+_LEAST_ENTROPY = -2.5  # of a Box entry, since the clone of a rule may have none left
 _OBSERVATIONS, _UPDATES, _BATCH = 50_000, 1500, 256
 
 
@@ -32,6 +35,17 @@ def is_offline(form: Any) -> bool:
 def goes_live(algorithm: Algorithm) -> bool:
     data = data_of(algorithm)
     return not (data._offline or data.joint or data.search)
+
+
+def exploration_after(record: Mapping[str, Any]) -> dict[str, float]:
+    """Those of `EXPLORATION` that suit the actions of a stored policy."""
+    found = {}
+    if any(leaf.counts is not None for leaf in spaces_in(record).actions.leaves):
+        found |= {"epsilon": 0.02, "entropy_share": 0.05}
+    if (log_std := record["state"]["weights"].get("log_std")) is not None:
+        entropies = np.clip(log_std + 0.5 + HALF_LOG_TAU, _LEAST_ENTROPY, -1)
+        found["target_entropy"] = float(entropies.sum())
+    return found
 
 
 class Teacher:
