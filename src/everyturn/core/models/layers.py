@@ -28,17 +28,25 @@ def require_modest(weights: int, part: str, remedy: str) -> None:
 class MLP(nn.Module):
     """[N, sizes[0]] to [N, sizes[-1]]; with `copies`, that many networks, to [copies, N, ...].
 
-    Weights start orthogonal, those of the last layer scaled by `gain`.
+    Weights start orthogonal, those of the last layer scaled by `gain`. With `layer_norm`, each row
+    is standardised before each activation.
     """
 
-    def __init__(self, sizes: Sequence[int], activation: str, gain: float, copies: int = 0) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        gain: float,
+        copies: int = 0,
+        layer_norm: bool = False,
+    ) -> None:
         super().__init__()
         require_modest(
             (copies or 1) * sum(inputs * outputs for inputs, outputs in pairwise(sizes)),
             f"A network with layers of the widths {list(sizes)!s:.80}",
             "Choose a smaller hidden=, or smaller spaces.",
         )
-        self.tanh, self.copies = activation == "tanh", copies
+        self.tanh, self.copies, self.layer_norm = activation == "tanh", copies, layer_norm
         for i, (inputs, outputs) in enumerate(pairwise(sizes)):
             scale = gain if i == len(sizes) - 2 else math.sqrt(2)
             weights = [
@@ -68,13 +76,14 @@ class MLP(nn.Module):
         x = x.expand(self.copies, -1, -1) if self.copies else x
         for i in range(0, len(tensors) - 2, 2):
             x = affine(tensors[i + 1], x, tensors[i])
+            x = torch.layer_norm(x, x.shape[-1:]) if self.layer_norm else x
             x = x.tanh_() if self.tanh else x.relu_()
         return affine(tensors[-1], x, tensors[-2])
 
     def in_numpy(self, x: Array) -> Array | None:
         """`forward` on views of the live weights. For a few rows it is several times quicker.
 
-        It gives None for any but a single network of float32 weights on the CPU.
+        It gives None for any but a single plain network of float32 weights on the CPU.
         """
         addresses = [*map(Tensor.data_ptr, self._parameters.values())]  # type: ignore[arg-type]
         if self._live[0] != addresses:
@@ -92,7 +101,8 @@ class MLP(nn.Module):
 
     def _views(self) -> list[tuple[Array, Array]]:
         tensors = self.tensors()
-        if self.copies or not all(x.is_cpu and x.dtype is torch.float32 for x in tensors):
+        plain = not (self.copies or self.layer_norm)
+        if not (plain and all(x.is_cpu and x.dtype is torch.float32 for x in tensors)):
             return []
         arrays = [each.detach().numpy() for each in tensors]
         # Broadcasting a row costs less than broadcasting a vector.

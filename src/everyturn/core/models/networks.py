@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import optree
@@ -63,10 +63,22 @@ class Spec:
         """
         return self._encoder(default)
 
-    def head(self, inputs: int, outputs: int, gain: float = 0.1, copies: int = 0) -> MLP:
-        """An MLP with the algorithm's `hidden` and `activation`. `gain` scales its last layer."""
-        sizes = [inputs, *self._algorithm.hidden, outputs]
-        return MLP(sizes, self._algorithm.activation, gain, copies)
+    def head(
+        self,
+        inputs: int,
+        outputs: int,
+        gain: float = 0.1,
+        copies: int = 0,
+        *,
+        hidden: Sequence[int] | None = None,
+        layer_norm: bool = False,
+    ) -> MLP:
+        """An MLP with the algorithm's `activation`, and by default with its `hidden`.
+
+        `gain` scales the last layer, and `layer_norm` comes before each activation.
+        """
+        sizes = [inputs, *(self._algorithm.hidden if hidden is None else hidden), outputs]
+        return MLP(sizes, self._algorithm.activation, gain, copies, layer_norm)
 
     def value_head(self, inputs: int) -> PopArt:
         """Return a value head with PopArt, which predicts standardised returns [N]."""

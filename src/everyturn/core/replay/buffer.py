@@ -31,6 +31,7 @@ class ReplayBuffer:
     """
 
     _counts_steps = False  # see `Views.counts_steps`
+    _recency, _ageless = 0.0, 0  # see `Ring.drawn`
 
     def __init__(
         self,
@@ -119,7 +120,8 @@ class ReplayBuffer:
 
         fractions = self._rng.random(n)
         if self._priorities is None:
-            (indexes, rows), weights = ring.drawn(fractions), np.empty(n, np.float32)
+            indexes, rows = ring.drawn(fractions, self._recency, self._ageless)
+            weights = np.empty(n, np.float32)
             weights.fill(1)
         else:
             slots = self._priorities.find(fractions)

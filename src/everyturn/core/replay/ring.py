@@ -53,10 +53,14 @@ class Ring:
             return slots
         return _numbers(slots, self.added, self.capacity)
 
-    def drawn(self, fractions: Array) -> tuple[Array, Array]:
-        """The numbers and the rows of the steps at `fractions` [N] of the slots."""
+    def drawn(self, fractions: Array, recency: float, ageless: int) -> tuple[Array, Array]:
+        """The numbers and the rows of the steps at `fractions` [N] of the slots.
+
+        A step's part of the range from 0 to 1 follows its place by age to the power `recency`,
+        except for the first `ageless` steps that were ever added.
+        """
         found = np.empty((2, len(fractions)), np.int64)
-        _draw(fractions, self.rows, self.added, found)
+        _draw(fractions, self.rows, self.added, float(recency), ageless, found)
         return found[0], found[1]
 
     def slots(self, numbers: Array) -> Array | None:
@@ -274,8 +278,16 @@ def place_steps(
 
 
 @kernel
-def _draw(fractions: Array, rows: Array, added: int, found: Array) -> None:
-    slots = (fractions * min(added, len(rows))).astype(np.int64)
+def _draw(
+    fractions: Array, rows: Array, added: int, recency: float, ageless: int, found: Array
+) -> None:
+    size = min(added, len(rows))
+    slots, even = (fractions * size).astype(np.int64), max(ageless - (added - size), 0)
+    for i in range(len(slots) if recency else 0):
+        if slots[i] >= even:
+            share = ((fractions[i] * size - even) / (size - even)) ** (1 / (1 + recency))
+            slots[i] = min(even + int(share * (size - even)), size - 1)
+        slots[i] = (slots[i] + added - size) % len(rows)
     numbers = _numbers(slots, added, len(rows)) if added > len(rows) else slots
     for i, slot in enumerate(slots):
         found[0, i], found[1, i] = numbers[i], rows[slot]

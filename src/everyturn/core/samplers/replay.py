@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+from pydantic import Field
 
 from everyturn.core import seams
 from everyturn.core.experience.batch import Arrays
@@ -56,6 +57,8 @@ class Replay(Sampler):
     priority_alpha: Share = 0.6
     priority_beta: Schedule = 0.4
     hindsight: Share = 0.0
+    recency: Annotated[float, Field(ge=0, le=100)] = 0.0
+    """A step is drawn in proportion to its place by age to this power, so 0 is uniform."""
     cut_traces: bool = False
     """If true, an n-step row ends before the first later step whose action is not the one that the
     actor would now choose without exploring. It needs discrete actions.
@@ -96,6 +99,7 @@ class Replay(Sampler):
         alpha = self.priority_alpha * (self.prioritized and not self.joint)  # a team has its own
         self._stored = StoredSteps(batcher, self.buffer_size * batcher.members, alpha, self.burn_in)
         self.buffer, self._length = self._stored.buffer, self.sequence_length or 1
+        self.buffer._recency = self.recency
         self._count = max(1, self.batch_size // self._length)  # of sequences in a batch
         follows = self._is_greedy if self.cut_traces and self.n_step > 1 else None
         self._span = Span(self.n_step, batcher.discount, follows)
@@ -114,6 +118,8 @@ class Replay(Sampler):
                 f"{name} replays single steps, so it takes no recurrent model. Use PPO, DQN "
                 "with sequence_length= or a Replay with it, or give it history with views=."
             )
+        if self.recency and (self.prioritized or self.joint):
+            raise UsageError(f"{name}'s recency has no effect with priorities or joint steps.")
         if self.burn_in and not self.sequence_length:
             raise UsageError(f"In {name}.data, burn_in has no effect without sequence_length.")
         if self.cut_traces and policy.actions.continuous:
@@ -206,6 +212,7 @@ class Replay(Sampler):
         """Remember steps of a dataset. The buffer would fill a column that they lack with zeros."""
         batcher, (log,) = self._batcher, new.logs
         self._fresh |= self._remember(new.logs)
+        self.buffer._ageless = self._stored.sequences.ring.added
         given = {*TAKEN - {GLOBAL_STATE}, *log.extras, *self._stored.prepared, DISCRETE, CONTINUOUS}
         given.update(batcher.policy.identity)
         others = [x for x in self.columns if x not in given and not x.startswith("new_")]
@@ -311,10 +318,12 @@ class Replay(Sampler):
     def get_state(self) -> dict[str, Any]:
         """The buffer is saved apart from this, since `save_buffer` may leave it out."""
         warming = self._refilled_at > self._batcher.env_steps
-        return {"prepared": self._stored.prepared, "refilled_at": self._refilled_at * warming}
+        state = {"prepared": self._stored.prepared, "refilled_at": self._refilled_at * warming}
+        return state | {"preloaded": self.buffer._ageless}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._refilled_at, self._stored.prepared = state["refilled_at"], state["prepared"]
+        self.buffer._ageless = state["preloaded"]
 
     def _held(self) -> bool:
         return self._fresh
@@ -326,6 +335,7 @@ class Replay(Sampler):
         """Take on a stored buffer of any size, or warm up again where there is none."""
         batcher, policy, peers = self._batcher, self._batcher.policy, self._batcher.peers
         if state is None:
+            self.buffer._ageless = self._stored.sequences.ring.added
             if batcher.env_steps:
                 self._refilled_at = batcher.env_steps + max(self.learning_starts, self.batch_size)
         elif len(shards := state.get(SHARDS, [state])) != peers.size:

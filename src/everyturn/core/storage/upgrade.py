@@ -33,6 +33,8 @@ _LATER_OF_POLICIES = dict.fromkeys(("observe_id", "ordered_obs", "pointer", "act
 _LATER_OF_ALGORITHMS: dict[str, dict[str, Any]] = {
     "bc": {"held_out": 0.0},
     "dqn": {"cut_traces": False},
+    "sac": {"recency": 0.0, "actor_every": 1, "weight_decay": 0.0}
+    | {"layer_norm": False, "weigh_errors": False},
     "alphazero": {"tie_gamma": 1.0},
 }
 # Of format 1: its tags, and the numbers that its replay buffers had for each row.
@@ -175,7 +177,7 @@ def _learner(state: dict[str, Any]) -> dict[str, Any]:
         adam = {"kind": "Adam", "steps": old["updates"], "moments": old["moments"]}
         state = state | {"optimizer": old | {"optimizers": [adam]}}
     replay = {name: state[name] for name in ("prepared", "refilled_at") if name in state}
-    return state | {"sampler": {"prepared": [], "refilled_at": 0} | replay}
+    return state | {"sampler": {"prepared": [], "refilled_at": 0, "preloaded": 0} | replay}
 
 
 def untagged(data: Any) -> Any:

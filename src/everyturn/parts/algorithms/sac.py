@@ -5,12 +5,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from everyturn import UsageError
 from everyturn import toolkit as tk
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -10.0, 2.0
+_FIRST_SHARE, _LAST_SHARE = 0.7, 0.05
 _ACTIONS = "discrete", "continuous"
 
 
@@ -22,16 +24,20 @@ class SACNetwork(tk.Network):
     exact. An action that has both kinds of entries has a temperature for each kind.
     """
 
-    def __init__(self, spec: tk.Spec, temperature: float) -> None:
+    def __init__(self, spec: tk.Spec, algorithm: "SAC") -> None:
         size, counts = spec.require_bounded(discrete=True), spec.actions.counts
         if spec.actions.pointers:
             raise UsageError("SAC's critics cannot value the items of a pointer. Use PPO or DQN.")
         super().__init__(spec, spec.actions.logits + 2 * size)
         self.options = len(counts) * max(counts, default=0)  # with the padding of `log_probs`
-        self.critics = spec.head(self.width + size, 1 + self.options, copies=2)
+        inputs = self.width + size
+        self.critics = spec.head(inputs, 1 + self.options, 0.1, 2, layer_norm=algorithm.layer_norm)
+        self.spread = None  # the logarithm of the usual size of a TD error
+        if algorithm.weigh_errors:
+            self.spread = spec.head(inputs + self.options, 1, hidden=(32, 32))
         self.scale = spec.return_scale()
         kinds = (2,) if counts and size else ()
-        self.log_temperature = nn.Parameter(torch.full(kinds, temperature).log())
+        self.log_temperature = nn.Parameter(torch.full(kinds, algorithm.temperature).log())
 
     def q(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
         """[2, N], in the rewards' units."""
@@ -86,6 +92,23 @@ class SACNetwork(tk.Network):
         return one_hot if continuous is None else torch.cat([one_hot, continuous], 1)
 
 
+def _weighed(errors: Tensor, log_spread: Tensor, batch: tk.Batch) -> Tensor:
+    """The squares of `errors` [2, N], which weigh less where `log_spread` [N] is above its mean.
+
+    A weight depends on no outcome, so the values stay unbiased. The spread learns the mean size of
+    an error, by the gradient of a Laplace likelihood.
+    """
+    logarithms = log_spread.detach().clamp(-15, 15)
+    spread, usual = logarithms.exp(), (batch.mean(logarithms) / batch["weights"].sum()).exp()
+    surprise = (errors.detach().abs().mean(0) / spread).clamp(max=10)
+    squares = errors.square().sum(0) * usual / (usual.square() + spread.square())
+    return batch.mean(squares + log_spread * (1 - surprise))
+
+
+def _levels(schedule: Any) -> list[Any]:
+    return [level for _, level in schedule] if isinstance(schedule, tuple) else [schedule]
+
+
 class SAC(tk.OffPolicy):
     """Soft actor-critic, an off-policy algorithm for discrete and bounded `Box` actions.
 
@@ -94,31 +117,73 @@ class SAC(tk.OffPolicy):
 
     pure_loss = pure_actor = True
 
+    gamma: tk.Share = 0.995
+    hidden: tk.Hidden = (128, 128)
+    batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 128
     learning_starts: tk.Whole = 500
-    tau: tk.Share = 0.005
+    recency: Annotated[float, Field(ge=0, le=100)] = 2.0
+    """Replay [prefers recent steps](replay.md#recency), with this exponent. At 0, it draws
+    uniformly. With `prioritized`, the priorities alone count.
+    """
+    tau: tk.Share = 0.05
     """The Polyak coefficient: each update moves the target critics this fraction of the way toward
     the critics.
     """
     temperature: Annotated[tk.Positive, tk.Fixed] = 0.1
-    """The initial entropy coefficient, which is then learned."""
+    """The initial entropy coefficient, which is then learned. Its unit is the usual deviation of a
+    return.
+    """
     target_entropy: float | None = None
     """The temperature is tuned to bring the entropy of the `Box` entries to this value. By default
     it is -1 for each of them.
     """
-    entropy_share: tk.Share = 0.2
-    """The same for discrete entries, as a share of the most entropy that the masks allow."""
+    entropy_share: tk.Schedule = ((0, _FIRST_SHARE), (20_000, _LAST_SHARE))
+    """The same for discrete entries, as a share of the most entropy that the masks allow. With a
+    `budget`, the default falls over 80% of it.
+    """
+    actor_every: tk.Count = 2
+    """The actor's and the temperature's losses are part of one in this many updates."""
+    layer_norm: Annotated[bool, tk.Fixed] = True
+    """If true, the critics have layer normalisation before each activation."""
+    weigh_errors: Annotated[bool, tk.Fixed] = True
+    """If true, a small network predicts the size of each step's TD error, and steps where that is
+    unusually large weigh less. Costly blunders then do not blur the values of good play.
+    """
+    weight_decay: tk.Share = 0.1
+    """The weight decay of the actor and the critics, as in AdamW. The encoder has none."""
+
+    @field_validator("entropy_share")
+    @classmethod
+    def _below_one(cls, share: Any) -> Any:
+        if max(_levels(share)) >= 1:
+            raise ValueError("it should stay below 1")
+        return share
+
+    def defaults_for(self, budget: int) -> dict[str, Any]:
+        share = (0, _FIRST_SHARE), (max(budget * 4 // 5, 2), _LAST_SHARE)
+        warm_up = min(max(budget // 50, 500), 10_000)
+        return {"lr": 2e-3, "lr_decay": True, "entropy_share": share, "learning_starts": warm_up}
 
     def data(self) -> tk.Replay:
-        return super().data().with_columns("noise", "new_noise")
+        unasked = self.prioritized and self.recency == type(self).model_fields["recency"].default
+        data = super().data().replace(recency=0 if unasked else self.recency)
+        return data.with_columns("noise", "new_noise")
 
     def network(self, spec: tk.Spec) -> SACNetwork:
         for name, kind, present in (
             ("target_entropy", "Box", spec.actions.continuous),
             ("entropy_share", "discrete", spec.actions.logits),
         ):
-            if not present and getattr(self, name) != type(self).model_fields[name].default:
+            usual = _levels(type(self).model_fields[name].default)
+            if not present and _levels(getattr(self, name)) != usual:
                 raise UsageError(f"{name} has no effect, since the action has no {kind} entry.")
-        return SACNetwork(spec, self.temperature)
+        return SACNetwork(spec, self)
+
+    def optimizer(self, net: Any) -> Any:
+        if not self.weight_decay:
+            return tk.Adam()
+        heads = [*net.actor.parameters(), *net.critics.parameters()]
+        return [tk.Adam(heads, weight_decay=self.weight_decay), tk.Adam()]
 
     def target(self) -> tk.Polyak | tk.PeriodicCopy | None:
         return tk.Polyak(self.tau)
@@ -141,20 +206,27 @@ class SAC(tk.OffPolicy):
         features, taken = net.features(batch), net.certain(*map(batch.get, _ACTIONS))
         errors = (net.q(features, taken) - targets) / unit
         critic_loss = 0.5 * batch.mean(errors.square().sum(0))
-
+        priorities = errors.detach().abs().mean(0) if self.prioritized else None
         features = features.detach()  # the critics alone train the encoder
+        total = critic_loss
+        if net.spread is not None:
+            total = _weighed(errors, net.spread(torch.cat([features, taken], 1)).squeeze(1), batch)
+        loss = tk.Loss(total, {"critic_loss": critic_loss}, priorities)
+        if not update.every(self.actor_every):
+            return loss
+
         actions, log_prob = net.draw(features, batch.get("noise"), batch)
         values = net.scale.normalize(net.q(features, actions, frozen=True).amin(0))
         actor_loss = -batch.mean(values + bonus(log_prob))
 
         weights = batch["weights"] / batch["weights"].sum()
-        excess = (-(log_prob.detach() + self._wanted_entropy(net, batch)) * weights).sum(-1)
-        total = critic_loss + actor_loss + (net.log_temperature * excess).sum()
-        metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss}
-        metrics |= {"entropy": -(log_prob * weights).sum(), "temperature": temperature.mean()}
-        return tk.Loss(total, metrics, errors.detach().abs().mean(0) if self.prioritized else None)
+        wanted = self._wanted_entropy(net, batch, update)
+        excess = (-(log_prob.detach() + wanted) * weights).sum(-1)
+        metrics = {"actor_loss": actor_loss, "entropy": -(log_prob * weights).sum()}
+        metrics["temperature"] = temperature.mean()
+        return loss + tk.Loss(actor_loss + (net.log_temperature * excess).sum(), metrics)
 
-    def _wanted_entropy(self, net: Any, batch: tk.Batch) -> Tensor | float:
+    def _wanted_entropy(self, net: Any, batch: tk.Batch, update: tk.Update) -> Tensor | float:
         """In the shape of the log-density that `draw` gives."""
         code, wanted = net.actions, self.target_entropy
         wanted = -code.continuous if wanted is None else wanted
@@ -162,7 +234,7 @@ class SAC(tk.OffPolicy):
             return wanted
         rewards = batch["rewards"]
         uniform = net.among_options(rewards.new_zeros(len(rewards), code.logits), batch)
-        share = -self.entropy_share * uniform.amax(2).sum(1)
+        share = -update.scheduled["entropy_share"] * uniform.amax(2).sum(1)
         return torch.stack([share, torch.full_like(share, wanted)]) if code.continuous else share
 
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
