@@ -34,7 +34,7 @@ def one_step(**columns):
 
 
 def test_sacs_losses_for_a_masked_hybrid_action():
-    algorithm = et.SAC(temperature=1, entropy_share=0.25, target_entropy=-1)
+    algorithm = et.SAC(temperature=1, target_entropy=-1, weigh_errors=False)
     net, target = without_units(HYBRID, algorithm)
     fix_outputs(net.actor, [0.0] * 7)  # uniform among the options, and standard normal
     # The base, three terms for the first entry, and two and the padding for the second.
@@ -42,7 +42,8 @@ def test_sacs_losses_for_a_masked_hybrid_action():
     fix_outputs(target.critics, [[[90.0, 0, 0, 0, 0, 0, 0]], [[4.0, 2, 6, 999, 10, 30, 999]]])
     batch = one_step(continuous=ZERO, noise=ZERO, new_noise=ZERO)
 
-    algorithm.loss(net, batch, tk.Update(target)).total.backward()
+    (update := tk.Update(target)).scheduled = {"entropy_share": 0.25}
+    algorithm.loss(net, batch, update).total.backward()
 
     wanted = 1 + 0.5 * (4 + (2 + 6) / 2 + (10 + 30) / 2 + log(2) + log(2) + NORMAL_AT_0)
     taken = np.array([1, 0, 1, 0, 1, 0, 0])

@@ -215,7 +215,9 @@ def test_sacs_target_moves_by_tau_in_each_update():
 
 
 def test_each_of_sacs_losses_reaches_only_its_own_weights():
-    trainer = et.Trainer(lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC(temperature=1))
+    trainer = et.Trainer(
+        lambda: Toy(actions=spaces.Box(-1, 1, (1,))), et.SAC(temperature=1, weigh_errors=False)
+    )
     network, zeros = network_of(trainer), torch.zeros(1, 1)
     network.scale.active = False
     fix_outputs(network.actor, [0.0, 0.0])

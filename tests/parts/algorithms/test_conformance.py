@@ -117,7 +117,9 @@ def test_one_compiled_update_equals_the_eager_one(kind, tmp_path):
     compiled = trained(True)
     assert_learned_alike(trained(False), compiled)
     graphs = compiled._learners["policy"].updater.graph._graphs
-    assert len(graphs) <= (2 if kind is TD3 else 1) * (1 if settings else 2)  # though rows varied
+    assert len(graphs) <= (2 if kind in (TD3, et.SAC) else 1) * (
+        1 if settings else 2
+    )  # though rows varied
 
 
 @pytest.fixture(scope="module")
