@@ -31,7 +31,9 @@ class SACNetwork(tk.Network):
         super().__init__(spec, spec.actions.logits + 2 * size)
         self.options = len(counts) * max(counts, default=0)  # with the padding of `log_probs`
         inputs = self.width + size
-        self.critics = spec.head(inputs, 1 + self.options, 0.1, 2, layer_norm=algorithm.layer_norm)
+        least = 128 * (algorithm.wide_critics and inputs > 10)
+        hidden, norm = [max(each, least) for each in algorithm.hidden], algorithm.layer_norm
+        self.critics = spec.head(inputs, 1 + self.options, copies=2, hidden=hidden, layer_norm=norm)
         self.spread = None  # the logarithm of the usual size of a TD error
         if algorithm.weigh_errors:
             self.spread = spec.head(inputs + self.options, 1, hidden=(32, 32))
@@ -118,7 +120,6 @@ class SAC(tk.OffPolicy):
     pure_loss = pure_actor = True
 
     gamma: tk.Share = 0.995
-    hidden: tk.Hidden = (128, 128)
     batch_size: Annotated[tk.Count, Field(le=10_000_000)] = 128
     learning_starts: tk.Whole = 500
     recency: Annotated[float, Field(ge=0, le=100)] = 2.0
@@ -143,6 +144,8 @@ class SAC(tk.OffPolicy):
     """
     actor_every: tk.Count = 2
     """The actor's and the temperature's losses are part of one in this many updates."""
+    wide_critics: Annotated[bool, tk.Fixed] = True
+    """If true, critics with more than 10 inputs widen each layer of `hidden` to 128."""
     layer_norm: Annotated[bool, tk.Fixed] = True
     """If true, the critics have layer normalisation before each activation."""
     weigh_errors: Annotated[bool, tk.Fixed] = True
