@@ -138,7 +138,7 @@ TRIES = {
     et.SAC: REPLAY
     | {"tau": 0.9, "temperature": 1.0, "target_entropy": 5.0, "entropy_share": 0.9}
     | {"recency": 0.0, "actor_every": 3, "weight_decay": 0.9}
-    | {"layer_norm": False, "weigh_errors": False},
+    | {"critic_width": 5, "layer_norm": False, "weigh_errors": False},
     et.BC: COMMON | {"activation": "relu", "batch_size": 4, "lstm": 2, "held_out": 0.5},
     et.IQL: COMMON
     | {"activation": "tanh", "batch_size": 4, "lstm": 2, "held_out": 0.5, "epochs": 1}

@@ -1,5 +1,6 @@
 """What SAC adds to the published method: weighted errors, decay, a slower actor, and recency."""
 
+import functools
 from math import log
 
 import numpy as np
@@ -46,6 +47,13 @@ def test_layer_norm_makes_a_critic_blind_to_the_scale_of_a_hidden_layer():
         net.critics.weight0 *= 3
         net.critics.weight1 *= 2
         torch.testing.assert_close(net.critics(x), before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("obs", "given", "width"), [(9, None, 4), (10, None, 128), (10, 0, 4)])
+def test_critics_with_many_inputs_are_wider(obs, given, width):
+    env = functools.partial(Toy, spaces.Box(0, 1, (obs,)), spaces.Box(-1, 1, (1,)))
+    net = network_of(et.Trainer(env, et.SAC(hidden=4, critic_width=given)))
+    assert (net.actor.bias0.shape[-1], net.critics.bias0.shape[-1]) == (4, width)
 
 
 def test_only_the_actor_and_the_critics_decay():

@@ -34,7 +34,7 @@ _LATER_OF_ALGORITHMS: dict[str, dict[str, Any]] = {
     "bc": {"held_out": 0.0},
     "dqn": {"cut_traces": False},
     "sac": {"recency": 0.0, "actor_every": 1, "weight_decay": 0.0}
-    | dict.fromkeys(("wide_critics", "layer_norm", "weigh_errors"), False),
+    | {"critic_width": 0, "layer_norm": False, "weigh_errors": False},
     "alphazero": {"tie_gamma": 1.0},
 }
 # Of format 1: its tags, and the numbers that its replay buffers had for each row.

@@ -31,7 +31,7 @@ class SACNetwork(tk.Network):
         super().__init__(spec, spec.actions.logits + 2 * size)
         self.options = len(counts) * max(counts, default=0)  # with the padding of `log_probs`
         inputs = self.width + size
-        least = 128 * (algorithm.wide_critics and inputs > 10)
+        least = 128 * (inputs > 10) if algorithm.critic_width is None else algorithm.critic_width
         hidden, norm = [max(each, least) for each in algorithm.hidden], algorithm.layer_norm
         self.critics = spec.head(inputs, 1 + self.options, copies=2, hidden=hidden, layer_norm=norm)
         self.spread = None  # the logarithm of the usual size of a TD error
@@ -144,8 +144,10 @@ class SAC(tk.OffPolicy):
     """
     actor_every: tk.Count = 2
     """The actor's and the temperature's losses are part of one in this many updates."""
-    wide_critics: Annotated[bool, tk.Fixed] = True
-    """If true, critics with more than 10 inputs widen each layer of `hidden` to 128."""
+    critic_width: Annotated[Annotated[tk.Whole, Field(le=65_536)] | None, tk.Fixed] = None
+    """In the critics, each layer of `hidden` is at least this wide. By default that is 128 if they
+    have more than 10 inputs, and otherwise 0.
+    """
     layer_norm: Annotated[bool, tk.Fixed] = True
     """If true, the critics have layer normalisation before each activation."""
     weigh_errors: Annotated[bool, tk.Fixed] = True
