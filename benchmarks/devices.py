@@ -11,6 +11,7 @@ import torch
 
 import everyturn as et
 from benchmarks.timing import ROUNDS, rate
+from benchmarks.workloads import PLAIN_SAC
 
 SECONDS = 1.5
 SYSTEMS = {"cpu": ("cpu", False), "cuda": ("cuda", False), "cuda graph": ("cuda", True)}
@@ -19,7 +20,7 @@ SYSTEMS = {"cpu": ("cpu", False), "cuda": ("cuda", False), "cuda graph": ("cuda"
 def workloads(width):
     """By name: the environment, the algorithm, its copies, and the steps of one stretch."""
     ppo = et.PPO(hidden=(width, width), rollout_steps=32, epochs=4, minibatch_size=2048)
-    sac = et.SAC(hidden=(width, width), batch_size=256, learning_starts=10)
+    sac = et.SAC(hidden=(width, width), batch_size=256, learning_starts=10, **PLAIN_SAC)
     return {
         "ppo-connect-four-array": ("everyturn:connect_four", ppo, 1024, 32 * 1024),
         "sac-pendulum": ("Pendulum-v1", sac, 1, 20),

@@ -28,6 +28,8 @@ ARRAYS = {
 ARRAY_ROLLOUT, ARRAY_MINIBATCH = 32, 2048
 # Of ppo-pendulum-compiled: the copies, the steps of each, the epochs and the minibatch.
 PENDULUMS, PENDULUM_ROLLOUT, PENDULUM_EPOCHS, PENDULUM_MINIBATCH = 64, 64, 2, 256
+PLAIN_SAC = {"recency": 0, "actor_every": 1, "weight_decay": 0, "critic_width": 0, "tau": 0.005}
+PLAIN_SAC |= {"layer_norm": False, "weigh_errors": False, "gamma": 0.99}
 # The learner's arithmetic for one environment step, in millions of floating-point operations.
 MFLOP = {"ppo-cartpole": 0.23, "dqn-cartpole": 0.58, "sac-pendulum": 37}
 MFLOP["ppo-connect-four-array"] = 0.51
@@ -121,7 +123,7 @@ def everyturn(workload, compiled, env=None, num_envs=ENVS, standardized=False):
     algorithm, num_envs, steps = {
         "ppo": (ppo, num_envs, rounds * num_envs * ppo.rollout_steps),
         "dqn": (et.DQN(batch_size=64, train_every=4, **replay, **plain_dqn), 1, 1000),
-        "sac": (et.SAC(batch_size=256, train_every=1, **replay), 1, 200 * 64 // hidden[0]),
+        "sac": (et.SAC(batch_size=256, **replay, **PLAIN_SAC), 1, 200 * 64 // hidden[0]),
     }[workload[:3]]
     trainer = et.Trainer(env or gym_id(workload), algorithm, num_envs=num_envs, compile=compiled)
     while trainer.train(steps):

@@ -11,6 +11,10 @@ class Change(NamedTuple):
 
 CHANGES = [
     Change("AlphaZero(gamma=0.98)", "AlphaZero(gamma=1.0)", "gamma=0.98"),
+    Change("SAC(gamma=0.99)", "SAC(gamma=0.995)", "SAC(gamma=0.99,"),
+    Change("SAC(batch_size=256)", "SAC(batch_size=128)", "batch_size=256, tau"),
+    Change("SAC(temperature=1.0)", "SAC(temperature=0.1)", "temperature=1,"),
+    Change("SAC(tau=0.005)", "SAC(tau=0.05)", "tau=0.005"),
     Change("Trainer(late_rewards=False)", "Trainer(late_rewards=1000)", "late_rewards=False"),
     Change("Runner(late_rewards=False)", "Runner(late_rewards=1000)", "late_rewards=False"),
     Change("record(late_rewards=False)", "record(late_rewards=True)", "late_rewards=False"),
