@@ -115,7 +115,7 @@ def test_a_hook_on_every_module_acts_too():
 
 @pytest.mark.parametrize(("kind", "actions"), [(et.DQN, None), (et.SAC, BOX)])
 def test_a_hook_on_the_whole_network_is_part_of_every_loss(kind, actions):
-    trainer = et.Trainer(toy(actions), kind(**SMALL))
+    trainer = et.Trainer(toy(actions), kind(**SMALL, **{"weight_decay": 0} if actions else {}))
     network_of(trainer).register_forward_hook(lambda *call: call[2] * 0)
     before = network_of(trainer).actor.weight1.detach().clone()
     assert trainer.train(16)["policies"]["policy"]["updates"]

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import everyturn as et
 from everyturn import toolkit as tk
-from tests.toys import Toy, fix_outputs, network_of, target_of, weights_of
+from tests.toys import Toy, fix_outputs, network_of, target_of
 
 TINY = {"hidden": 4, "batch_size": 8, "learning_starts": 1}
 
@@ -61,8 +61,8 @@ def test_only_the_actor_and_the_critics_decay():
     for decay in (0, 1):
         trainer = et.Trainer(pushing, et.SAC(**TINY, weight_decay=decay, lr=0.1, actor_every=1))
         trainer.train(1)
-        found.append(weights_of(trainer))
-    changed = {name for name, each in found[0].items() if not np.allclose(each, found[1][name])}
+        found.append(network_of(trainer).state_dict())
+    changed = {name for name, each in found[0].items() if not each.equal(found[1][name])}
     assert {name.split(".")[0] for name in changed} == {"actor", "critics"}
 
 

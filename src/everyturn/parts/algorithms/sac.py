@@ -86,7 +86,7 @@ class SACNetwork(tk.Network):
 
     def certain(self, discrete: Tensor | None, continuous: Tensor | None) -> Any:
         """The matrix for the options `discrete` [N, K] and the Box entries `continuous` [N, D]."""
-        if discrete is None:
+        if discrete is None or not self.options:
             return continuous
         chosen = discrete.unsqueeze(2)
         zeros = chosen.new_zeros(*discrete.shape, max(self.actions.counts), dtype=torch.float32)
