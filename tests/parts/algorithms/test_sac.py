@@ -19,13 +19,14 @@ def pushing():
     return Toy(actions=spaces.Box(-1, 1, (1,)))
 
 
-def test_a_step_weighs_less_where_errors_are_large():
+@pytest.mark.parametrize(("spread", "usual", "counted"), [(4, 2, 4), (400, 20, 200)])
+def test_a_step_weighs_less_where_errors_are_large(spread, usual, counted):
     algorithm = et.SAC(actor_every=2)
     trainer = et.Trainer(pushing, algorithm)
     net, update, zeros = network_of(trainer), tk.Update(target_of(trainer)), torch.zeros(2, 1)
     net.scale.active, update._number = False, 1
     fix_outputs(net.critics, [[[0.0]], [[0.0]]])
-    log_spreads = torch.tensor([[0.0], [log(4)]], requires_grad=True)  # their usual size is 2
+    log_spreads = torch.tensor([[0.0], [log(spread)]], requires_grad=True)
     net.spread.register_forward_hook(lambda *_: log_spreads)
     batch = {"inputs": {"flat": zeros}, "new_inputs": {"flat": zeros}, "continuous": zeros}
     batch |= {"new_noise": zeros, "rewards": torch.tensor([3.0, 2.0]), "discounts": zeros[:, 0]}
@@ -33,9 +34,9 @@ def test_a_step_weighs_less_where_errors_are_large():
     loss = algorithm.loss(net, tk.Batch(batch, weights=torch.full((2,), 0.5)), update)
     loss.total.backward()
 
-    pull = 3 * 2 / (4 + 1) + 2 * 2 / (4 + 16)
+    pull = 3 / (usual + 1) + 2 / (usual + counted)
     assert net.critics.bias2.grad.ravel().tolist() == pytest.approx([-pull, -pull])
-    assert log_spreads.grad.ravel().tolist() == pytest.approx([(1 - 3 / 1) / 2, (1 - 2 / 4) / 2])
+    assert (2 * log_spreads.grad).ravel().tolist() == pytest.approx([1 - 3 / 1, 1 - 2 / spread])
     assert loss.metrics == {"critic_loss": (3**2 + 2**2) / 2}  # and no loss of the actor's
     assert net.actor.bias2.grad is None
 

@@ -98,12 +98,13 @@ def _weighed(errors: Tensor, log_spread: Tensor, batch: tk.Batch) -> Tensor:
     """The squares of `errors` [2, N], which weigh less where `log_spread` [N] is above its mean.
 
     A weight depends on no outcome, so the values stay unbiased. The spread learns the mean size of
-    an error, by the gradient of a Laplace likelihood.
+    an error, by the gradient of a Laplace likelihood. The weights have a floor: without it, the
+    large errors at the ends of episodes would stop holding the values down.
     """
     logarithms = log_spread.detach().clamp(-15, 15)
     spread, usual = logarithms.exp(), (batch.mean(logarithms) / batch["weights"].sum()).exp()
     surprise = (errors.detach().abs().mean(0) / spread).clamp(max=10)
-    squares = errors.square().sum(0) * usual / (usual.square() + spread.square())
+    squares = errors.square().sum(0) / (usual + spread.minimum(10 * usual))
     return batch.mean(squares + log_spread * (1 - surprise))
 
 
