@@ -39,7 +39,7 @@ def goes_live(algorithm: Algorithm) -> bool:
 
 def exploration_after(record: Mapping[str, Any]) -> dict[str, float]:
     """Those of `EXPLORATION` that suit the actions of a stored policy."""
-    found = {}
+    found: dict[str, float] = {}
     if any(leaf.counts is not None for leaf in spaces_in(record).actions.leaves):
         found |= {"epsilon": 0.02, "entropy_share": 0.05}
     if (log_std := record["state"]["weights"].get("log_std")) is not None:
