@@ -127,9 +127,9 @@ TASKS = {
     "walker": Task("Walker2d-v5 --config mujoco", {"return": 3400}, FEWER),
     "sac-half-cheetah": Task("HalfCheetah-v5 --config mujoco_sac", {"return": 5500}, FEWER),
     # The goals are 70% of XQC's published scores at 100,000 steps, which are for version 4.
-    "sac-half-cheetah-v4": Task("HalfCheetah-v4 --config mujoco_sac", {"return": 6018}, FEWER),
-    "sac-hopper-v4": Task("Hopper-v4 --config mujoco_sac", {"return": 1980}, FEWER),
-    "sac-walker-v4": Task("Walker2d-v4 --config mujoco_sac", {"return": 2528}, FEWER),
+    "sac-half-cheetah-v4": Task("HalfCheetah-v4 --algo sac", {"return": 6018}, FEWER),
+    "sac-hopper-v4": Task("Hopper-v4 --algo sac", {"return": 1980}, FEWER),
+    "sac-walker-v4": Task("Walker2d-v4 --algo sac", {"return": 2528}, FEWER),
     "fetch-reach": Task("FetchReach-v4 --config hindsight", {"info/is_success": 0.95}),
     # Comparisons, with no goal.
     "fetch-mission": Task(FETCH, {"return": None}, "--episodes 500"),
