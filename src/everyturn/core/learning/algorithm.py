@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from inspect import get_annotations
-from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict
@@ -40,18 +39,21 @@ class Loss:
     """The result of `Algorithm.loss`: the scalar `total` to minimise, and what to log.
 
     Each of `metrics` is a scalar, or [N] to be averaged. `priorities` [N] are TD errors, for
-    prioritized replay. Adding two losses sums their totals and merges their metrics.
+    prioritized replay. Adding two losses sums their totals and merges their metrics. The
+    gradient is that of `total / unit`, so terms can be added in the units of the rewards.
     """
 
     total: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
     priorities: Tensor | None = None
+    unit: Tensor | None = None
 
     def __add__(self, other: "Loss | Tensor") -> "Loss":
         if not isinstance(other, Loss):
-            return Loss(self.total + other, self.metrics, self.priorities)
+            return Loss(self.total + other, self.metrics, self.priorities, self.unit)
         priorities = self.priorities if other.priorities is None else other.priorities
-        return Loss(self.total + other.total, self.metrics | other.metrics, priorities)
+        unit = self.unit if other.unit is None else other.unit
+        return Loss(self.total + other.total, self.metrics | other.metrics, priorities, unit)
 
     __radd__ = __add__
 
@@ -114,10 +116,10 @@ class Algorithm(Settings):
 
     lr: Schedule = 1e-3
     """The learning rate."""
-    lr_decay: bool = False
-    """If true, the learning rate falls linearly. It reaches 0 at the trainer's `budget`, or at the
-    end of the current call of `train` if that is later. With a `budget` and a constant `lr`, the
-    built-in algorithms turn it on by default.
+    lr_decay: bool | Literal["budget"] = False
+    """If true, the learning rate falls linearly, and reaches 0 at the step at which the current
+    call of `train` ends. With "budget", a constant `lr` falls to 0 at the trainer's `budget`, if
+    there is one. Most algorithms [then have that by default](units.md#a-budget).
     """
     gamma: Share = 0.99
     """The discount factor."""
@@ -254,11 +256,14 @@ class Algorithm(Settings):
                 raise UsageError('horizon has no effect without discount_by="time". Set that too.')
 
     def _suited_to(self, budget: int | None) -> dict[str, Any]:
-        """Those of `defaults_for` that apply. A schedule is never decayed a second time."""
-        below = takewhile(lambda kind: "defaults_for" not in vars(kind), type(self).__mro__)
-        chosen = {*self.model_fields_set, *(x for kind in below for x in get_annotations(kind))}
-        chosen |= set() if isinstance(self.lr, float) else {"lr_decay"}
+        """Those of `defaults_for` that neither the user nor a subclass has chosen."""
         found = self.defaults_for(budget) if budget else {}
+        chosen, declared = set(self.model_fields_set), set[str]()
+        for kind in type(self).__mro__ if found else ():
+            own = vars(kind)["defaults_for"](self, budget) if "defaults_for" in vars(kind) else {}
+            chosen |= {name for name in declared & own.keys() if own[name] == found.get(name)}
+            declared |= get_annotations(kind).keys()
+        found |= {"lr_decay": "budget"} if found.get("lr_decay") is True else {}
         return {name: value for name, value in found.items() if name not in chosen}
 
     def _with(self, settings: Mapping[str, Any]) -> Self:

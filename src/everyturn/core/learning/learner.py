@@ -38,7 +38,8 @@ class Round(NamedTuple):
     new_steps: int  # in this round
     ticks: int  # that each environment was asked for
     last: bool  # of this call of `train`
-    end: int = 0  # the step at which that call ends, or the run's budget if that is later
+    end: int = 0  # the step at which that call ends
+    budget: tuple[int, int] | None = None  # the steps between which a rate falls for the budget
     prices: Sequence[Any] = ()  # of the numbers that have constraints
 
 
@@ -140,10 +141,16 @@ class Learner:
 
     def set_clock(self, now: Round) -> None:
         self._set_clock(now.env_steps)
-        if self.algorithm.lr_decay is True and now.end:  # a subclass may give it another type
+        decay, lr, span = self.algorithm.lr_decay, self.algorithm.lr, None
+        if decay is True and now.end:  # a subclass may give it another type
+            span = 0, now.end
+        elif decay == "budget" and isinstance(lr, float):
+            span = now.budget
+        if span:
             middle = now.env_steps - now.new_steps / 2  # so that the last round learns too
-            self.policy.scheduled["lr"] *= max(0.0, 1 - middle / now.end)
-        self.policy.statistics.pace = self.updater.share_of_peak(self.policy.scheduled["lr"])
+            self.policy.scheduled["lr"] *= max(0.0, 1 - (middle - span[0]) / (span[1] - span[0]))
+        rate = self.policy.scheduled["lr"]
+        self.policy.statistics.pace = min(self.updater.share_of_peak(rate), float(rate > 0))
 
     def only_stores_steps(self) -> bool:
         """Whether it is compiled, and new steps go to its uniform buffer just as they are."""

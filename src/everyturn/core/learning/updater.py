@@ -368,11 +368,12 @@ class Updater:
             if self._anchor and "inputs" in batch:
                 distance = batch.mean(self._anchor(self.weights.network, batch))
                 loss += Loss(numbers["anchor weight"] * distance, {"anchor_kl": distance})
+            total = loss.total if loss.unit is None else loss.total / loss.unit
             if task.parts is None:
-                gradients = _gradients(loss.total, parts)
+                gradients = _gradients(total, parts)
             else:
                 gradients = [None] * len(parts)
-                gradients[task.parts] = _gradients(loss.total, parts[task.parts])
+                gradients[task.parts] = _gradients(total, parts[task.parts])
             if True not in (reached := [each is not None for each in gradients]):
                 named = "reaches no parameter of the optimizer that step names."
                 raise MethodError(_UNREACHED if task.parts is None else named)

@@ -83,7 +83,7 @@ class LeafEncoder(Encoder):
         standardize: bool = False,
     ) -> None:
         super().__init__()
-        self._standardize = standardize
+        self._standardize, self._views = standardize, dict(views)
         self._flat: list[tuple[str, Path, LeafCode, Callable[[Array], Array] | None]] = []
         self._deep: list[tuple[str, Path]] = []
         self._codes, self.width = codes, 0
@@ -190,6 +190,9 @@ class LeafEncoder(Encoder):
 
     def numbers(self, batch: Arrays) -> list[Array]:
         found = super().numbers(batch)
+        for place, (name, _) in enumerate(self._standardizers):
+            if name in self._views:
+                found[place] = _without_fill(found[place], batch["t"], self._views[name])
         for (name, path), part in zip(self._deep, self.parts, strict=True):
             if isinstance(part, ItemReader) and part.standardizers():
                 found += part.numbers(_at(batch[name], path))
@@ -214,6 +217,18 @@ def _has_units(leaf: Leaf) -> bool:
 def _names_cases(box: Any) -> bool:
     """Whole numbers from -1 to 1, as on most boards, cannot have units."""
     return box.dtype.kind != "f" and bool(box.low.min() >= -1 and box.high.max() <= 1)
+
+
+def _without_fill(values: Array, t: Array, view: View) -> Array:
+    """A view's column at the steps `t`, with other rows' values for those before the start."""
+    if values[0].size % len(view.shifts):  # a connector has reshaped it
+        return values
+    values = values.reshape(len(values), len(view.shifts), -1).copy()
+    for place, shift in enumerate(view.shifts):
+        if len(real := np.flatnonzero(t + shift >= 0)):
+            filled = np.flatnonzero(t + shift < 0)
+            values[filled, place] = values[np.resize(real, len(filled)), place]
+    return values
 
 
 def _by_channel(leaf: Leaf, axis: int) -> Standardizer:

@@ -90,11 +90,11 @@ class ReturnScale(nn.Module):
         return self.units[1].clone()
 
     def forward(self, outputs: Tensor) -> Tensor:
-        return torch.addcmul(self.units[0], outputs, self.deviation)
+        return torch.addcmul(self.units[0], outputs, self.deviation) if self.active else outputs
 
     def normalize(self, values: Tensor) -> Tensor:
         """The inverse of calling it."""
-        return (values - self.units[0]) / self.deviation
+        return (values - self.units[0]) / self.deviation if self.active else values
 
     def convert(self, factor: float) -> None:
         """For rewards that are `factor` times as large from now on."""

@@ -110,9 +110,11 @@ class PolicyBuilder:
         """Give the algorithms of a new run the defaults for its `budget`."""
         for name, algorithm in self.algorithms.items():
             suited = algorithm._suited_to(budget)
-            size = {"num_envs": suited.pop("num_envs")} if "num_envs" in suited else {}
+            size = suited.pop("num_envs", None)
             self.algorithms[name] = algorithm._with(suited)
-            self.data[name] = data_of(self.algorithms[name]).replace(**size)
+            self.data[name] = data = data_of(self.algorithms[name])
+            if size and data.num_envs == type(data).model_fields["num_envs"].default:
+                self.data[name] = data.replace(num_envs=size)
 
     @property
     def central(self) -> bool:

@@ -17,7 +17,7 @@ from everyturn.core.connectors.base import Connector, name_of
 from everyturn.core.experience.views import View
 from everyturn.core.learning.algorithm import Algorithm
 from everyturn.core.policies.matchmaker import Matchmaker
-from everyturn.core.settings import Settings
+from everyturn.core.settings import Settings, fixed_settings
 from everyturn.core.storage.codec import INHERITED, USER_CODE, UserCode
 from everyturn.errors import UsageError, suggest
 
@@ -119,7 +119,15 @@ def with_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
 
 
 def with_class(stored: Any, given: Any) -> Any:
-    """A stored algorithm under the one `given` now. A class gets the settings stored for it."""
+    """A stored algorithm under the one `given` now. A class gets the settings stored for it.
+
+    An object gets those that it leaves out and the weights depend on, since defaults may change.
+    """
+    if isinstance(given, Algorithm) and isinstance(stored, Mapping):
+        form = with_class(stored, type(given))
+        if form.get("algo") in (type(given), type(given).__name__.lower()):
+            names = {*fixed_settings(type(given))} & form.keys() - given.model_fields_set
+            return given._with({x: form[x] for x in names if not code_in(form[x])})
     if not isinstance(given, type):
         return stored if given is None else given
     if not (isinstance(stored, UserCode) and stored[USER_CODE] == given.__name__):

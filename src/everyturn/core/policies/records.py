@@ -63,6 +63,7 @@ def restored(
     algorithm = config_io.with_class(record["recipe"]["algorithm"], code.get("algorithm"))
     given = {**code, "algorithm": algorithm, "learner": []}
     recipe = Recipe(**config_io.with_code(record["recipe"], given))
+    recipe = recipe.model_copy(update={"algorithm": recipe.algorithm._as_if_given(())})
     old, new = record["recipe"]["algorithm"], config_io.plain(recipe.algorithm)
     for key in fixed_settings(type(recipe.algorithm)):
         if key in old and json_text(old[key]) != json_text(new[key]):

@@ -49,6 +49,7 @@ _OPTIONAL = (MASK, NEW_MASK, STATE_IN, NEW_STATE)
 _FOR_PREPARE = ("new_inputs", "rewards", "discounts", "terminateds", "truncateds", "continues")
 _FOR_PREPARE += ("durations", "t", "eps_id", "agent_id", *_OPTIONAL)  # type: ignore[assignment]
 _DISCOUNTS_GIVEN = "discounts_before_connectors"  # a column, since connectors may move rows
+_FIRST_STEPS = 128
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -116,7 +117,10 @@ class Batcher:
     def observed(self, steps: Arrays) -> Arrays:
         """The steps after the connectors of the model's inputs alone."""
         steps = self.policy.pipelines.for_both_ends(self._apart_from_views(steps))
-        return self.policy.statistics.with_standard_state(steps)
+        statistics = self.policy.statistics
+        if statistics.steps < _FIRST_STEPS and statistics.due(len(steps["t"])):
+            statistics.fit(steps)  # replay has yet to do so, and `prepare` must not see zeros
+        return statistics.with_standard_state(steps)
 
     def fit_statistics(self, sample: Arrays | None) -> None:
         """`sample` is this learner's, before the connectors. All get the mean of their results."""

@@ -34,6 +34,7 @@ class Rounds:
         self.earlier_states: dict[str, Any] = {}
         self._begun: Source | None = None  # the source that has a round in flight
         self._ticks = 0
+        self._call = 0, 0  # the first and the last step of the latest call of `train`
         self._quiet: seams.QuietRounds | None = None
 
     def take_quiet(
@@ -52,7 +53,8 @@ class Rounds:
         if not (isinstance(source, LocalSource) and source.lends and len(learners) == 1):
             return
         (learner,), ticks = learners.values(), self._usual_ticks(source)
-        now = Round(metrics.env_steps, ticks * source.size, ticks, False, self._end(goal))
+        done = metrics.env_steps
+        now = Round(done, ticks * source.size, ticks, False, goal, self._span(done, goal))
         until = min(due - 1, goal - 2 * now.new_steps)
         if now.env_steps + 2 * now.new_steps > until or not learner.only_stores_steps():
             return
@@ -79,7 +81,9 @@ class Rounds:
                 self._begin(source, done, goal)
             self._begun, rollouts = None, source.finish()
             new = sum(rollout.env_steps for rollout in rollouts)
-            now = Round(done + new, new, self._ticks, done + new >= goal, self._end(goal))
+            now = Round(
+                done + new, new, self._ticks, done + new >= goal, goal, self._span(done, goal)
+            )
             if self.overlap and not now.last:
                 self._begin(source, now.env_steps, goal)
         if self.overlap:
@@ -88,8 +92,13 @@ class Rounds:
             }
         return rollouts, now
 
-    def _end(self, goal: int) -> int:
-        return max(goal, self._budget)
+    def _span(self, done: int, goal: int) -> tuple[int, int] | None:
+        """That of the budget. A call that begins after it has its own, so that it still learns."""
+        if goal != self._call[1]:
+            self._call = done, goal
+        if not self._budget:
+            return None
+        return self._call if self._call[0] >= self._budget else (0, max(goal, self._budget))
 
     def _usual_ticks(self, source: Source) -> int:
         return max(min([x._ticks(source.size) for x in self._builder.data.values()]), self._least)

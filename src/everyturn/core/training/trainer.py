@@ -111,7 +111,8 @@ class Trainer(HasPolicies):
         if not loaded:
             builder.suit(settings.budget)
             if start := settings.start_from and seams.StartingRuns(settings):
-                builder.algorithms = {n: start.like(n, x) for n, x in builder.algorithms.items()}
+                for name, each in builder.algorithms.items():
+                    builder.algorithms[name] = start.like(name if builder.named else None, each)
                 steps = start.anchor_steps(builder.algorithms.values())
                 settings = settings.model_copy(update={"anchor_steps": steps})
         num_envs = settings.num_envs or max(x.num_envs for x in builder.data.values())

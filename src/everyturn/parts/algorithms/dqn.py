@@ -92,7 +92,7 @@ class DQN(tk.OffPolicy):
 
     def defaults_for(self, budget: int) -> dict[str, Any]:
         """Exploration takes a tenth of the run, and the falling rate leaves a settled policy."""
-        epsilon = (0, 1.0), (max(budget // 10, 10), 0.01)
+        epsilon = (0, 1.0), (max(self.learning_starts + budget // 10, 10), 0.01)
         return {"lr": 1e-3, "lr_decay": True, "epsilon": epsilon}
 
     def _length(self) -> int | None:
@@ -165,9 +165,14 @@ class DQN(tk.OffPolicy):
                 rewards, best, discounts, continues = (x.view(length, count) for x in columns)
                 n = min(self.n_step, length)
                 targets = tk.n_step(rewards, best, discounts, continues, n).flatten()
-        errors = (values - targets) / scale.deviation
-        loss = batch.mean(errors.square())
-        return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
+        return self._squared_error(batch, values, targets, scale.deviation)
+
+    def _squared_error(
+        self, batch: tk.Batch, values: Tensor, targets: Tensor, deviation: Tensor
+    ) -> tk.Loss:
+        loss = batch.mean((errors := values - targets).square())
+        priorities = errors / deviation if self.prioritized else None
+        return tk.Loss(loss, {"loss": loss, "q": values}, priorities, deviation.square())
 
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
         dueling = self.dueling

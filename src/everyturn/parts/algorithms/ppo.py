@@ -91,7 +91,7 @@ class PPO(Algorithm):
         """A longer run can afford a wider network, and then larger batches and a longer horizon."""
         found: dict[str, Any] = {"lr_decay": True}
         if budget >= 3_000_000:
-            found |= {"num_envs": 64, "rollout_steps": 64, "epochs": 3, "minibatch_size": 512}
+            found |= {"num_envs": 32, "epochs": 3, "minibatch_size": 512}
             found |= {"hidden": (128, 128), "activation": "relu", "lr": 1.5e-3}
             found |= {} if self.horizon else {"gamma": 0.997}
             return found | {"entropy": ((0, 0.03), (budget, 0.0))}
@@ -120,7 +120,8 @@ class PPO(Algorithm):
                 "recompute_advantages renews the old values in each epoch, so value_clip would "
                 "hold nothing back. Use one of the two."
             )
-        if self.log_std != type(self).model_fields["log_std"].default and net.log_std is None:
+        usual = type(self).model_fields["log_std"].default
+        if "log_std" in given and self.log_std != usual and net.log_std is None:
             # Not an error, since another policy of the same settings may have such actions.
             message = f"{type(self).__name__}'s log_std has no effect without Box actions."
             warnings.warn(message, stacklevel=2)

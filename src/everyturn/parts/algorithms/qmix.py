@@ -101,9 +101,7 @@ class QMIX(DQN):
                 each.view(self.sequence_length, -1) for each in columns
             )
             targets = tk.td_lambda(rewards, later_values, discounts, linked, self.td_lambda)
-        errors = (values - targets.flatten()) / scale.deviation
-        loss = batch.mean(errors.square())
-        return tk.Loss(loss, {"loss": loss, "q": values}, errors if self.prioritized else None)
+        return self._squared_error(batch, values, targets.flatten(), scale.deviation)
 
     def value(self, net: Any, batch: tk.Batch) -> Tensor:
         raise UsageError("QMIX values a whole team, so it has no value for one member.")

@@ -66,13 +66,16 @@ class StartingRuns:
                 f"start_from= names {name!r}, but no policy that learns has that name. {hint}"
             )
 
-    def like(self, name: str, algorithm: Algorithm) -> Algorithm:
+    def like(self, name: str | None, algorithm: Algorithm) -> Algorithm:
         """The algorithm with the stored shape of network, wherever the user has chosen none.
 
-        After an offline run, it also explores as little as that policy does.
+        After an offline run, it also explores as little as that policy does. `name` is None for
+        an algorithm that all policies share.
         """
+        if name is not None and not {name, None} & self._runs.keys():
+            return algorithm
         runs = [self._runs[name]] if name in self._runs else self._runs.values()
-        records = [run._records[name] for run in runs if name in run._records]
+        records = [run._records[name] for run in runs if name and name in run._records]
         records = records or [each for run in runs for each in run._records.values()]
         forms, keys = [x["recipe"]["algorithm"] for x in records], set(fixed_settings(Algorithm))
         if all(map(is_offline, forms)) and goes_live(algorithm):
