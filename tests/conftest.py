@@ -94,3 +94,16 @@ def cli(tmp_path, monkeypatch, capsys):
         return err if fails else out
 
     return run
+
+
+@pytest.fixture
+def raw_units(monkeypatch):
+    """Inputs and values keep the environment's units, so that a test can work them out by hand."""
+    from everyturn.core.models.standardizers import Standardizer
+    from everyturn.core.models.values import ReturnScale
+
+    def unchanged(self, values):
+        return values.reshape(len(values), self.moments.shape[1]).astype("float32")
+
+    monkeypatch.setattr(Standardizer, "__call__", unchanged)
+    monkeypatch.setattr(ReturnScale, "observe", lambda self, batch: None)

@@ -11,6 +11,12 @@ class Change(NamedTuple):
 
 CHANGES = [
     Change("AlphaZero(gamma=0.98)", "AlphaZero(gamma=1.0)", "gamma=0.98"),
+    Change("PPO(gae_lambda=0.95)", "PPO(gae_lambda=0.92)", "gae_lambda=0.95"),
+    *(Change(f"{x}(log_std=-0.5)", f"{x}(log_std=-1.0)", "log_std=-0.5") for x in ("PPO", "APPO")),
+    *(
+        Change(f"{x}(normalize_obs=False)", f"{x}(normalize_obs=None)", "normalize_obs=False")
+        for x in ("PPO", "APPO", "DQN", "QMIX", "SAC", "BC", "AlphaZero")
+    ),
     Change("SAC(gamma=0.99)", "SAC(gamma=0.995)", "SAC(gamma=0.99,"),
     Change("SAC(batch_size=256)", "SAC(batch_size=128)", "batch_size=256, tau"),
     Change("SAC(temperature=1.0)", "SAC(temperature=0.1)", "temperature=1,"),

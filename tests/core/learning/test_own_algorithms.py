@@ -110,6 +110,7 @@ def test_replay_keeps_the_rewards_and_columns_of_prepare(discount_by, tmp_path):
     assert len(seen) == 16
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_a_loss_on_replay_reads_the_global_state_before_and_after():
     class Central(et.DQN):
         def data(self):
@@ -123,6 +124,7 @@ def test_a_loss_on_replay_reads_the_global_state_before_and_after():
     assert et.Trainer(Crowd, small(Central)).train(30)["policies"]["policy"]["updates"] == 7
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_a_dataset_alone_feeds_a_loss_that_bootstraps(tmp_path):
     class Fitted(et.DQN):
         def data(self):

@@ -162,6 +162,7 @@ class Summing(et.Algorithm):
         return batch.mean(net(batch)[:, 0])
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize("columns", [(), ("state",)])
 def test_an_actors_state_crosses_cuts_and_is_stored_only_on_request(columns):
     batches, extras = [], set()

@@ -87,6 +87,7 @@ def toy(actions=None):
     return lambda: Toy(actions=actions, observe=counting, pay=lambda obs, _: float(obs[0]))
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize("name", AT_ANY_TIME | WHEN_BUILT)
 def test_a_network_that_was_altered_acts_as_it_learns_and_loads(name, tmp_path):
     kind = altered(Comparing, (AT_ANY_TIME | WHEN_BUILT)[name])
@@ -97,6 +98,7 @@ def test_a_network_that_was_altered_acts_as_it_learns_and_loads(name, tmp_path):
     np.testing.assert_equal(*(each.policy().act([1.0]) for each in (trainer, again)))
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize("name", AT_ANY_TIME)
 def test_a_network_may_be_altered_between_two_rounds(name):
     trainer = et.Trainer(toy(MIXED), Comparing(**QUICK))
@@ -148,6 +150,7 @@ def test_a_late_change_to_what_the_optimizer_trains_is_refused(alter):
         trainer.train(16)
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_an_export_has_the_hooks_and_parametrizations(tmp_path):
     def alter(net):
         WHEN_BUILT["spectral_norm as a hook"](net)
@@ -222,6 +225,7 @@ def hook_with_a_parameter(net):
     net.actor.register_forward_hook(lambda _, __, outputs: outputs + net.bias)
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize("change", [wrapped_forward, hook_with_a_parameter])
 def test_a_function_in_the_target_network_reads_the_targets_own_weights(change):
     class Changed(et.DQN):

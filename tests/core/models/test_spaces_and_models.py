@@ -96,6 +96,7 @@ def test_the_log_probability_is_the_sum_over_the_leaves():
     assert batch["action_logp"] == pytest.approx(normal - np.log(3 * 2 * 2), abs=1e-5)
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_the_loss_sees_the_log_probabilities_that_acting_gave():
     def info(t):
         return {"action_mask": {"move": np.int8([1, 0, t % 2, 0, 1])}}

@@ -3,11 +3,13 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from optree import tree_leaves
 from pettingzoo import ParallelEnv
 
 import everyturn as et
+from everyturn import toolkit as tk
 from everyturn.core.models.modules import weights_of
 from everyturn.core.models.standardizers import Standardizer
 
@@ -201,3 +203,66 @@ def test_a_rare_entry_keeps_a_modest_size():
 def test_an_outlier_does_not_flatten_the_rest():
     low, high = fitted([-1, 1] * 100 + [1e9])(-1, 1)
     assert 1.5 < high - low < 2
+
+
+def observed(rewards, discounts):
+    scale, columns = tk.ReturnScale(), map(torch.tensor, (rewards, discounts))
+    batch = tk.Batch(zip(("rewards", "discounts"), columns, strict=True))
+    scale.observe(batch | {"weights": torch.ones(len(rewards))})
+    return scale(torch.tensor([0.0, 1.0])).tolist()
+
+
+def test_the_centre_of_values_is_the_one_that_fits_all_steps():
+    # For ever 1,000 a step is worth 2,000. The errors are 3, and add up over 1 / (1 - 0.5**2).
+    assert observed([997.0, 1003.0], [0.5, 0.5]) == pytest.approx([2000, 2000 + 12**0.5])
+    # Half the steps end, so a step that pays 1 is worth 2, with the errors 1 and -1.
+    assert observed([1.0, 1.0], [1.0, 0.0]) == pytest.approx([2, 2 + (4 / 3) ** 0.5])
+
+
+def test_a_term_that_a_subclass_adds_keeps_its_weight_beside_the_squared_error():
+    class Cautious(et.DQN):
+        def loss(self, net, batch, update):
+            return super().loss(net, batch, update) + batch.mean(net.q(batch).square().mean(1))
+
+    assert_same_runs(lambda unit: learned(lambda: Tank(unit), Cautious(**REPLAY), num_envs=4))
+
+
+def test_a_views_fill_stays_out_of_the_statistics():
+    views = {"last": et.View(shift=-1)}
+    trainer = et.Trainer(lambda: Tank(origin=1000.0), PPO, views=views, compile=False)
+    trainer.train(64)
+    for each in trainer._policy_set.policies["policy"].statistics.all:
+        assert each.moments[:2, 1].tolist() == [1007, 0]
+
+
+def rates(trainer, steps):
+    found = []
+    trainer.train(steps, lambda _, row: found.append(row["policies"]["policy"]["lr"]))
+    return found
+
+
+def test_the_rate_falls_over_the_budget_and_anew_after_it(tmp_path):
+    algorithm = et.PPO(lr=0.8, rollout_steps=8, epochs=1, **SMALL)
+    trainer = et.Trainer(Tank, algorithm, num_envs=1, budget=32, report_every=1, compile=False)
+    assert rates(trainer, 16) == pytest.approx([0.7, 0.5])  # at the middle of each round
+    trainer.save(tmp_path)
+    again = et.Trainer.load(tmp_path, env=Tank)
+    assert rates(again, 16) + rates(again, 16) == pytest.approx([0.3, 0.1, 0.6, 0.2])
+    for settings in ({"budget": None}, {"lr": [[0, 0.8], [9, 0.8]]}):
+        assert rates(et.Trainer.load(tmp_path, env=Tank, **settings), 8) == [0.8]
+
+
+def test_a_budget_changes_no_setting_that_the_user_or_a_subclass_chose():
+    class Own(et.PPO):
+        lr: tk.Schedule = 1e-5
+
+        def defaults_for(self, budget):
+            return super().defaults_for(budget) | {"clip": 0.1}
+
+        def data(self):
+            return super().data().replace(num_envs=2)
+
+    trainer = et.Trainer(Tank, Own(minibatch_size=7), budget=1_000_000)
+    (chosen,) = trainer._builder.algorithms.values()
+    assert (chosen.lr, chosen.minibatch_size, trainer._settings.num_envs) == (1e-5, 7, 2)
+    assert (chosen.clip, chosen.hidden) == (0.1, (128, 128))

@@ -301,6 +301,7 @@ def test_joint_steps_equal_the_ledger(seed):
     assert roomy or all(source.ring.added > 2 * 25 for source in sources)
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize("seed", range(3))
 def test_a_loss_gets_each_teams_joint_steps_with_its_members_states(seed):
     """Two teams of different sizes, and two policies that each play in both."""

@@ -251,6 +251,7 @@ def test_a_sampler_of_ones_own_is_saved_and_restored_with_the_run(tmp_path):
     assert seen == [[0, 1], [0, 1, 2, 3], [0, 1, 2, 3, 0, 1]]
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_a_sampler_of_ones_own_may_use_a_replay_buffer(tmp_path):
     class Buffered(tk.Sampler):
         def start(self):

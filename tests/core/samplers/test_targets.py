@@ -90,6 +90,7 @@ def test_a_sum_goes_on_through_an_action_that_was_greedy_and_is_still_close(
     assert set(batch["rewards"][batch["t"] == 0]) == {total}
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_dqn_cuts_a_sum_within_a_sequence_too():
     """Two sequences side by side. The greedy action is 0, which only the second one keeps to."""
     algorithm = et.DQN(sequence_length=3, n_step=3, dueling=False, prioritized=True)
@@ -240,6 +241,7 @@ def test_a_duration_is_a_finite_number_from_zero_up(learner):
         discounts_with(learner, "ppo")
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_prepare_gets_the_same_steps_before_each_epoch():
     seen = []
 

@@ -108,6 +108,7 @@ def test_ctrl_c_soon_after_a_resume_still_saves(tmp_path):
     assert et.Trainer.load(tmp_path, env=Toy).train(0)["env_steps"] == 16
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("toy", "message"),
     [

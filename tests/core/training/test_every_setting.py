@@ -169,6 +169,7 @@ TRIES = {
         "action_order": [0],
         "without_connectors": "RescaleActions",
         "stochastic": Try(False, {"eval_every": 16, "stochastic": True}),
+        "budget": 10_000,
         "dataset": "boxes",
         "start_from": "earlier",
         "anchor_steps": Try(0, {"start_from": "clone"}),

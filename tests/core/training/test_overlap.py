@@ -96,6 +96,7 @@ def test_a_step_that_stays_open_keeps_the_log_probability_that_chose_it():
     np.testing.assert_allclose(kept.column("action_logp"), kept.column("signed"), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("env", "settings"),
     [("Pendulum-v1", {}), ("openspiel:tic_tac_toe", {}), ("CartPole-v1", {"lstm": 4})],

@@ -227,6 +227,7 @@ def buffered(folder, **settings):
     return trainer
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(("before", "after"), [(False, True), (True, True), (True, False)])
 @pytest.mark.parametrize(("size", "oldest"), [(8, 42), (32, 18), (100, 18)])
 def test_the_newest_steps_carry_over_to_another_buffer(tmp_path, size, oldest, before, after):

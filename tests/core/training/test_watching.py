@@ -43,6 +43,7 @@ RUNS = {
         et.AlphaZero(hidden=(8,), batch_size=8, train_every=24, simulations=4),
         {},
     ),
+    "iql": (Noisy, et.IQL(hidden=(8,), batch_size=4), None),
     "bc": (Noisy, et.BC(hidden=(8,), batch_size=4), None),
 }
 

@@ -46,6 +46,7 @@ def ppo_returns():
     return run
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("end", "length", "expected"),
     [
@@ -61,6 +62,7 @@ def test_ppo_bootstraps_at_a_time_limit_and_at_a_cut(ppo_returns, end, length, e
     assert ppo_returns(env, 3) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("end", "gae_lambda", "gains"),
     [
@@ -110,6 +112,7 @@ class Slow:
         return obs, {"a": 1.0}, {}, {"__all__": self.t == 6}, {}
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("discount_by", "expected"),
     [
@@ -168,6 +171,7 @@ def second_dqn_update(online, target, mask=(1, 1, 1, 1), **settings):
     return 2 * both["loss"] - first["loss"], both["q"]
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("double", "mask", "next_value"),
     [
@@ -183,6 +187,7 @@ def test_dqns_target_values_the_best_legal_action(double, mask, next_value):
     assert loss == pytest.approx((1 - (1 + 0.5 * next_value)) ** 2, rel=1e-4)
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_the_dueling_head_adds_centred_gains_to_the_value():
     online, target = [1.0, 9.0, 4.0, 2.0, 10.0], [0.0, 6.0, 1.0, 1.0, 20.0]
     loss, q = second_dqn_update(online, target)

@@ -195,8 +195,9 @@ def test_the_command_line_and_configs_take_it(kind, cli):
     else:
         env = "Pendulum-v1" if actions_for(kind) == BOXES else "CartPole-v1"
     if is_offline(kind):
-        settings |= {"dataset": "data", "lr_decay": False}
+        settings |= {"dataset": "data"}
         cli("record", env, "--episodes", 3, "--out", "data")
+    settings["lr_decay"] = False
     lines = [f"{key} = {json.dumps(value)}" for key, value in {"algo": name, **settings}.items()]
     Path("own.toml").write_text("\n".join(lines))
     said = cli(

@@ -59,6 +59,7 @@ def test_memory_ids_and_a_central_critic_solve_a_task_that_needs_the_first_two(t
         assert answers[-1] == [cue, 1 - cue]
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_sequences_in_an_update_match_the_steps_as_they_were_played():
     class Checked(et.PPO):
         def data(self):

@@ -27,6 +27,7 @@ def test_the_rate_falls_to_zero_over_the_run_and_a_resume_goes_on(tmp_path):
     assert rates == pytest.approx([0.35, 0.25, 0.15, 0.05])
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(("target_kl", "updates"), [(1e-7, 2), (1e9, 8)])
 def test_a_target_kl_ends_the_updates_on_a_rollout(target_kl, updates):
     # The first minibatch still meets the policy that acted, so its KL divergence is 0.

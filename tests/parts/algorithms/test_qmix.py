@@ -35,6 +35,7 @@ def test_the_two_step_game_under_full_exploration(mixer, score):
     assert 2 * trainer.evaluate(1)["return"] == score
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("settings", "targets"),
     [
@@ -73,6 +74,7 @@ def test_the_mixer_rises_with_each_members_value():
     assert (values.grad > 0).all()
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_dqn_adds_up_n_steps_within_each_sequence():
     """Two sequences side by side. The second ends after one step, and the rest is padding."""
     algorithm = et.DQN(sequence_length=3, n_step=2, dueling=False, prioritized=True)

@@ -263,7 +263,7 @@ def test_inspecting_an_environment_finds_masks_and_breaches(cli):
 def started(folder, *arguments):
     """A run in a process of its own, once it has written some rows of metrics."""
     command = [sys.executable, "-m", "everyturn", "train", "CartPole-v1", "--steps", "1e8"]
-    command += ["--out", folder, "--set", "compile=false"]
+    command += ["--out", folder, "--set", "compile=false", "--set", "budget=None"]
     process = subprocess.Popen([*command, *QUICK, *arguments], stdout=subprocess.PIPE, text=True)
     metrics = Path(folder, "metrics.jsonl")
     while not (metrics.exists() and metrics.read_text().count("\n") > 20):

@@ -18,6 +18,7 @@ import torch
 
 import everyturn as et
 from everyturn.core.experience.batch import read_batch, take_rows
+from everyturn.core.experience.discounts import Discount
 from examples.novelty_bonus import CuriousPPO
 from tests.conformance import small, state_of, trainer_for
 from tests.parts.algorithms.test_conformance import KINDS, moved, own
@@ -154,9 +155,9 @@ class TestOnOneNode:
                 trainer._learners["team"].sampler.buffer._ring.log,
             )
             entries = np.arange(1, len(team.steps) + 1)
-            _, rows, rewards, discounts, *_ = team.steps.read(entries[None], None, 0.5, False)
+            _, rows, rewards, discounts, *_ = team.steps.read(entries[None], None, Discount(0.5))
             later = team.steps.read(
-                team.steps._entries["next"][entries][None], None, 0.5, False
+                team.steps._entries["next"][entries][None], None, Discount(0.5)
             ).rows
             seen = log.obs[0][np.hstack([*rows, later[0]])][..., 0]
             columns = seen, rewards[0], discounts[0], team.steps._priorities.values[entries - 1]

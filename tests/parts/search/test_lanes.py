@@ -176,6 +176,7 @@ def test_it_switches_at_a_fixed_move(compile, watched, first, calls, monkeypatch
     assert used == [first is not None and move >= first for move in range(5)]
 
 
+@pytest.mark.usefixtures("raw_units")
 @pytest.mark.parametrize(
     ("constants", "error", "message"),
     [

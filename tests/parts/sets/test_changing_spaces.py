@@ -75,6 +75,7 @@ def test_neither_other_rows_nor_padding_change_a_row(seed):
     np.testing.assert_allclose(features(trainer, values, lambda n: n + 7), alone, atol=1e-5)
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_order_counts_only_where_it_is_asked_for():
     space, items = spaces.Dict(a=NUMBERS, b=NUMBERS), np.float32([[1], [2], [3]])
     values = [{"a": items[::i], "b": items[::j]} for i, j in ((1, 1), (-1, 1), (1, -1))]
@@ -85,6 +86,7 @@ def test_order_counts_only_where_it_is_asked_for():
     assert abs(found[0] - found[1]).max() > 0.1
 
 
+@pytest.mark.usefixtures("raw_units")
 def test_a_graph_is_read_by_its_edges_and_not_by_its_numbering():
     def graph(nodes, links, kind=0):
         return spaces.GraphInstance(np.float32(nodes)[:, None], np.full(len(links), kind), links)
@@ -320,7 +322,7 @@ def test_a_small_grid_of_bytes_is_read_as_codes_unless_its_run_is_older(tmp_path
     assert session.run(["action"], {"obs": grid[None]})[0] == trainer.policy().act(grid)
     with monkeypatch.context() as patch:
         patch.setattr(builder, "MODEL_VERSION", 1)
-        et.Trainer(env).save(old := tmp_path / "old")
+        et.Trainer(env, et.PPO(normalize_obs=False)).save(old := tmp_path / "old")
     for each in (et.Trainer.load(old, env=env), et.Trainer(env, start_from=old)):
         assert features(each, [grid])[0] == pytest.approx(np.log([4, 201]))
 
@@ -392,7 +394,7 @@ def test_an_order_that_would_do_nothing_is_refused(settings, message):
 def test_normalize_obs_is_refused_for_items_that_no_bounds_scale():
     bounded, unbounded = (spaces.Sequence(spaces.Box(0, high, (1,))) for high in (50, np.inf))
     et.Trainer(showing(bounded), et.PPO(normalize_obs=True))
-    with pytest.raises(et.UsageError, match=r"normalize_obs cannot reach.*finite bounds"):
+    with pytest.raises(et.UsageError, match=r"cannot reach the items.*Leave it out"):
         et.Trainer(showing(unbounded), et.PPO(normalize_obs=True))
 
 

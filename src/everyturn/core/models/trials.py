@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from everyturn.core.experience.columns import STATE_IN
 from everyturn.core.models.acting import Decision, Inference
+from everyturn.core.models.modules import copy_of
 from everyturn.core.models.policy import Policy
 from everyturn.core.spaces.layout import Array
 from everyturn.core.spaces.masks import MASK
@@ -53,7 +54,12 @@ def values(policy: Policy, network: nn.Module) -> list[Array]:
 
 
 def _inference(policy: Policy, network: nn.Module) -> Inference:
-    inference = Inference(policy.algorithm, network, policy.encoder, policy.actions)
+    encoder = policy.encoder
+    if encoder.standardizers():  # which give only zeros before training, and so hide differences
+        encoder = copy_of(encoder)
+        for each in encoder.standardizers():
+            each.set_moments(np.ones_like(each.moments) * [[0], [1], [1]])
+    inference = Inference(policy.algorithm, network, encoder, policy.actions)
     inference.device = next(network.parameters()).device
     return inference
 

@@ -249,7 +249,8 @@ class Replay(Sampler):
             self._compiled = None
         if not self._compiled and (left := self._compilations_left) and batcher.updaters[0].graph:
             self._compilations_left, size, span = 0, self.batch_size, self._span
-            if not self.sequence_length and batcher.is_plain():
+            as_stored = type(self)._drawn is Replay._drawn and not self.sequence_length
+            if as_stored and batcher.is_plain():
                 most = 1 if self.prioritized or span.follows else -(-_ROWS_IN_A_RUN // size)
                 names = [*batcher.replayed_columns, *self._stored.prepared]
                 with suppress(Exception):  # as for a column that no log holds

@@ -192,8 +192,8 @@ class AlphaZero(Algorithm):
             further = paid, discounts * waits * self.tie_gamma
             returns.append(self._returns(net, batch, tie_values, *further))
         targets = torch.cat(returns, dim=1)
-        targets.clamp_(net.origin - net.scale, net.origin + net.scale)
         if net.origin:  # moves that were searched before it was known have values far outside
+            targets.clamp_(net.origin - net.scale, net.origin + net.scale)
             targets[:, :: net.players].clamp_(*net.extremes)  # which are those of movers
         return {"returns": targets}
 

@@ -102,7 +102,9 @@ class DQN(tk.OffPolicy):
         if not (length := self._length()):
             return super().data().replace(cut_traces=self.cut_traces)
         data = super().data().replace(sequence_length=length, burn_in=self.burn_in, n_step=1)
-        return data.with_columns("action_logp")
+        return (
+            data.replace(cut_traces=True).with_columns("action_logp") if self.cut_traces else data
+        )
 
     def network(self, spec: tk.Spec) -> QNetwork:
         net, fields = QNetwork(spec, self.dueling, self.lstm), type(self).model_fields

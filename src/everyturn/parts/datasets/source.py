@@ -105,7 +105,9 @@ class DatasetSource(Source):
         log, data = policy.adopt(recorded), data_of(policy.algorithm)
         if INFOS in log.extras or info_columns(data.columns):
             log = with_infos(log.delivering(rows), info_columns(data.columns))
-        if LOGP in data.columns and not self._dataset.has_probabilities:
+        if getattr(data, "cut_traces", False):  # which takes 0 to mean that it is not known
+            log.extras.setdefault(LOGP, np.zeros(log.capacity, np.float32))
+        elif LOGP in data.columns and not self._dataset.has_probabilities:
             raise UsageError(
                 f"{type(policy.algorithm).__name__} reads the column {LOGP!r}, but {self._dataset} "
                 "did not log the probability of every action."

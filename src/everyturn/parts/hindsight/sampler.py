@@ -29,7 +29,6 @@ class HindsightReplay(Replay):
         reward, terminated = (attribute_of(self._batcher.env(), name) for name in names)
         self._goals = Hindsight(policy.spaces.obs, reward, terminated)
         super().start()
-        self._compiles = False
 
     def _check_new(self, logs: Sequence[Log]) -> None:
         super()._check_new(logs)
