@@ -15,7 +15,7 @@ CHANGES = [
     *(Change(f"{x}(log_std=-0.5)", f"{x}(log_std=-1.0)", "log_std=-0.5") for x in ("PPO", "APPO")),
     *(
         Change(f"{x}(normalize_obs=False)", f"{x}(normalize_obs=None)", "normalize_obs=False")
-        for x in ("PPO", "APPO", "DQN", "QMIX", "SAC", "BC", "AlphaZero")
+        for x in ("PPO", "APPO", "DQN", "QMIX", "SAC", "BC", "AlphaZero", "Algorithm")
     ),
     Change("SAC(gamma=0.99)", "SAC(gamma=0.995)", "SAC(gamma=0.99,"),
     Change("SAC(batch_size=256)", "SAC(batch_size=128)", "batch_size=256, tau"),

@@ -73,7 +73,7 @@ class ReplayBuffer:
         self,
         n: int,
         n_step: int = 1,
-        gamma: float | None = None,
+        gamma: float = 0.99,
         beta: float = 0.4,
         discount_by: Literal["own_step", "env_step", "time"] = "own_step",
         horizon: float | None = None,
@@ -84,13 +84,13 @@ class ReplayBuffer:
         step. `rewards` is their discounted sum and `durations` their total. The `new_` columns and
         the end flags are those of the last one, so the target is
         `rewards + discounts * value(new_obs)`. `weights` undo prioritization to the degree `beta`.
-        `gamma` is 0.99 by default, and `discount_by="time"` takes a `horizon` in its place.
+        `discount_by="time"` takes a `horizon` in place of `gamma`.
         """
         if type(n) is not int or type(n_step) is not int or n < 0 or n_step < 1:
             n, n_step = whole_number("n", n), whole_number("n_step", n_step, 1)
-        if horizon is not None and (gamma is not None or discount_by != "time"):
+        if horizon is not None and (gamma != 0.99 or discount_by != "time"):
             raise UsageError('horizon goes with discount_by="time", in place of gamma.')
-        gamma = 0.99 if gamma is None else _number("gamma", gamma, 1)
+        gamma = _number("gamma", gamma, 1)
         discount = Discount.of(gamma, discount_by, horizon and _number("horizon", horizon, 1e300))
         batch = self._sample_spans(n, _number("beta", beta, 1), Span(n_step, discount))
         if discount.horizon and not (batch[ELAPSED] >= 0).all():  # only some steps have times
