@@ -50,7 +50,7 @@ class QuietRounds:
         assert isinstance(sampler, Replay)
         collector.advance(0)
         (writer,), ring = collector.writers.values(), sampler._stored.sequences.ring
-        done, new, ticks, *rest = now
+        done, new, ticks, _, end, budget, _ = now
         same_columns = len((log := writer.log).extras) == len(ring.log.extras)
         if not (ring.follows(log) and same_columns and self._aim(log, ring.log)):
             return
@@ -64,7 +64,7 @@ class QuietRounds:
                 collector.keep_up()
                 done += new
                 self.steps, self.agent_steps = self.steps + new, self.agent_steps + stored
-                learner.set_clock(Round(done, new, ticks, *rest))
+                learner.set_clock(Round(done, new, ticks, False, end, budget))
                 sampler._plan_updates(done, new, True, True, 0)
                 if sampler._due:
                     learner.run_loop(updater, batches)
