@@ -125,8 +125,10 @@ class Algorithm(Settings):
     """The discount factor."""
     hidden: Annotated[Hidden, Fixed] = (64, 64)
     """The widths of the hidden layers."""
-    activation: Annotated[Literal["tanh", "relu"], Fixed] = "relu"
-    """The activation function after each hidden layer: "tanh" or "relu"."""
+    activation: Annotated[Literal["tanh", "relu", "auto"], Fixed] = "relu"
+    """The activation function after each hidden layer: "tanh" or "relu". With "auto", it is ReLU in
+    a network with more than 100 inputs, and otherwise tanh.
+    """
     max_grad_norm: Positive | None = None
     """The gradient is clipped to this L2 norm. With `None`, it is not clipped."""
     normalize_obs: Annotated[bool | None, Fixed] = None

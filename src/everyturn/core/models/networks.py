@@ -78,11 +78,16 @@ class Spec:
         `gain` scales the last layer, and `layer_norm` comes before each activation.
         """
         sizes = [inputs, *(self._algorithm.hidden if hidden is None else hidden), outputs]
-        return MLP(sizes, self._algorithm.activation, gain, copies, layer_norm)
+        return MLP(sizes, self._activation(inputs), gain, copies, layer_norm)
 
     def value_head(self, inputs: int) -> PopArt:
         """Return a value head with PopArt, which predicts standardised returns [N]."""
-        return PopArt([inputs, *self._algorithm.hidden], self._algorithm.activation, 0.1)
+        return PopArt([inputs, *self._algorithm.hidden], self._activation(inputs), 0.1)
+
+    def _activation(self, inputs: int) -> str:
+        """ReLU learns far more from a grid, and tanh is not misled by a quantity that runs away."""
+        chosen = self._algorithm.activation
+        return chosen if chosen != "auto" else "relu" if inputs > 100 else "tanh"
 
     def return_scale(self) -> ReturnScale:
         """Return a new module that gives a critic in replay the units of the rewards."""

@@ -16,7 +16,7 @@ class BC(Algorithm):
 
     pure_loss = True
 
-    activation: Literal["tanh", "relu"] = "tanh"  # as in PPO, which can go on from its weights
+    activation: Literal["tanh", "relu", "auto"] = "tanh"  # as in PPO, which can go on from it
     gamma: Annotated[tk.Share, tk.Needs(None)] = 0.99
     """BC reads no rewards, so it has nothing to discount."""
     normalize_rewards: Annotated[bool, tk.Needs(None)] = False

@@ -38,7 +38,7 @@ class PPO(Algorithm):
 
     pure_loss = pure_actor = True
 
-    activation: Literal["tanh", "relu"] = "tanh"
+    activation: Literal["tanh", "relu", "auto"] = "tanh"
     max_grad_norm: tk.Positive | None = 0.5
     rollout_steps: tk.Count = 128
     """The number of steps that each environment takes between two rounds of learning."""
@@ -92,8 +92,8 @@ class PPO(Algorithm):
         found: dict[str, Any] = {"lr_decay": True}
         if budget >= 3_000_000:
             found |= {"num_envs": 32, "epochs": 3, "minibatch_size": 512}
-            found |= {"hidden": (128, 128), "activation": "relu", "lr": 1.5e-3}
-            found |= {} if self.horizon else {"gamma": 0.997}
+            found |= {"hidden": (128, 128), "activation": "auto", "lr": 1.5e-3}
+            found |= {} if self.horizon else {"gamma": 0.995}
             return found | {"entropy": ((0, 0.03), (budget, 0.0))}
         if budget >= 500_000:
             found |= {"num_envs": 16, "minibatch_size": 128, "hidden": (128, 128), "lr": 5e-4}
