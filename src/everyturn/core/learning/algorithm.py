@@ -39,8 +39,8 @@ class Loss:
     """The result of `Algorithm.loss`: the scalar `total` to minimise, and what to log.
 
     Each of `metrics` is a scalar, or [N] to be averaged. `priorities` [N] are TD errors, for
-    prioritized replay. Adding two losses sums their totals and merges their metrics. The
-    gradient is that of `total / unit`, so terms can be added in the units of the rewards.
+    prioritized replay. Adding two losses sums their totals and merges their metrics. An
+    `Adam` gets the gradient of `total / unit`, so terms can be added in the units of the rewards.
     """
 
     total: Tensor

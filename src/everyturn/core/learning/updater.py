@@ -383,6 +383,10 @@ class Updater:
         if False in reached:
             pairs = zip(parts, gradients, strict=True)
             gradients = [torch.zeros_like(part) if each is None else each for part, each in pairs]
+        for group in self._groups if loss.unit is not None and not self._whole else ():
+            if isinstance(group.stepper, TorchStepper):  # its rate may be meant for natural units
+                gradients = list(gradients)
+                gradients[group.parts] = [x * loss.unit for x in gradients[group.parts]]
         if self._peers.size > 1:
             reports.append(_joined(gradients, self._dtype))
         else:
