@@ -266,3 +266,10 @@ def test_a_budget_changes_no_setting_that_the_user_or_a_subclass_chose():
     (chosen,) = trainer._builder.algorithms.values()
     assert (chosen.lr, chosen.minibatch_size, trainer._settings.num_envs) == (1e-5, 7, 2)
     assert (chosen.clip, chosen.hidden) == (0.1, (128, 128))
+
+
+@pytest.mark.parametrize(("shape", "tanh"), [("vector", True), ("set", False)])
+def test_the_automatic_activation_follows_the_number_of_inputs(shape, tanh):
+    trainer = et.Trainer(lambda: Tank(shape=shape), et.PPO(activation="auto", **SMALL))
+    net = trainer._policy_set.policies["policy"].network
+    assert (net.actor.tanh, net.critic.tanh) == (tanh, tanh)
