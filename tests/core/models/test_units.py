@@ -273,3 +273,16 @@ def test_the_automatic_activation_follows_the_number_of_inputs(shape, tanh):
     trainer = et.Trainer(lambda: Tank(shape=shape), et.PPO(activation="auto", **SMALL))
     net = trainer._policy_set.policies["policy"].network
     assert (net.actor.tanh, net.critic.tanh) == (tanh, tanh)
+
+
+def test_the_pull_toward_an_offline_policy_is_the_same_in_any_units(tmp_path):
+    def run(unit):
+        data, clone = tmp_path / f"data-{unit}", tmp_path / f"clone-{unit}"
+        et.record(lambda: Tank(unit), data, episodes=10, seed=0)
+        with et.Trainer(None, et.BC(**SMALL), dataset=data, compile=False) as trainer:
+            trainer.train(400)
+            trainer.save(clone)
+        algorithm = et.DQN(lr=0.01, **REPLAY)
+        return learned(lambda: Tank(unit), algorithm, num_envs=4, start_from=clone, dataset=data)
+
+    assert_same_runs(run)

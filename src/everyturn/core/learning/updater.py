@@ -367,7 +367,10 @@ class Updater:
             loss = _checked(task.loss(self.weights.network, batch, self.context))
             if self._anchor and "inputs" in batch:
                 distance = batch.mean(self._anchor(self.weights.network, batch))
-                loss += Loss(numbers["anchor weight"] * distance, {"anchor_kl": distance})
+                pull = numbers["anchor weight"] * distance  # which has no units
+                loss += Loss(
+                    pull if loss.unit is None else pull * loss.unit, {"anchor_kl": distance}
+                )
             total = loss.total if loss.unit is None else loss.total / loss.unit
             if task.parts is None:
                 gradients = _gradients(total, parts)
