@@ -118,7 +118,7 @@ class InputStatistics:
             self._of_state.fit(state.table[np.unique(state.index)], share)  # each tick counts once
 
     def with_standard_state(self, steps: Arrays) -> Arrays:
-        for name in (GLOBAL_STATE, f"new_{GLOBAL_STATE}") if self._of_state else ():
+        for name in (GLOBAL_STATE, f"new_{GLOBAL_STATE}"):
             if self._of_state and name in steps:
                 state = SharedRows.of(steps[name]).trimmed()
                 steps[name] = SharedRows(self._of_state(state.table), state.index)

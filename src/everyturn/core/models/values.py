@@ -11,9 +11,8 @@ from everyturn.core.models.modules import array_of
 
 _TINY = 1e-20
 _FINEST = 1e-4  # of their mean, which is the least that values in single precision can tell apart
-_LEAST_LOSS = (
-    1e-3  # that a discount is taken to make, which is 0 for gamma = 1 with no end in sight
-)
+# The least that a discount is taken to lose. With gamma = 1 and no end in sight, it loses nothing.
+_LEAST_LOSS = 1e-3
 
 
 class PopArt(MLP):
