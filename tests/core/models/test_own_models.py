@@ -9,6 +9,7 @@ from torch import nn
 import everyturn as et
 from tests.toys import QUICK, Crowd, Toy, target_of
 
+PPO = et.PPO(**QUICK, lr=0)
 SAC = et.SAC(learning_starts=8, batch_size=8, hidden=4)
 DQN = et.DQN(learning_starts=8, batch_size=8, hidden=4, train_every=1, target_every=1)
 
@@ -69,7 +70,7 @@ class Pretrained(nn.Module):
         return self.head(self.trunk(batch["obs"]))
 
 
-@pytest.mark.parametrize("algorithm", [et.PPO(**QUICK), SAC, DQN])
+@pytest.mark.parametrize("algorithm", [SAC, DQN])
 @pytest.mark.parametrize(
     "make", [Pretrained, lambda: Pretrained().eval(), lambda: Pretrained(frozen=False)]
 )
@@ -80,6 +81,33 @@ def test_a_part_that_was_left_in_eval_mode_stays_there(algorithm, make):
         et.Trainer(near_100(algorithm), algorithm, model=model).train(16)
         assert model.trunk[0].running_mean.tolist() == [0, 0]
         assert model.head.num_batches_tracked > before
+
+
+class With(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, batch):
+        return self.layer(batch["obs"])
+
+
+@pytest.mark.parametrize("kind", [et.PPO, et.APPO])
+@pytest.mark.parametrize(
+    "make", [nn.Dropout, lambda: nn.BatchNorm1d(2), lambda: nn.TransformerEncoderLayer(2, 1, 2)]
+)
+def test_a_ratio_of_probabilities_needs_the_function_that_acted(kind, make):
+    with pytest.raises(et.UsageError, match=r"layer 'layer.* something else"):
+        et.Trainer(near_100(PPO), kind(**QUICK), model=With(make()))
+
+
+def test_such_layers_may_be_off_and_a_stored_run_keeps_them(tmp_path):
+    off = nn.Sequential(Pretrained().trunk, nn.Dropout(0))
+    trainer = et.Trainer(near_100(PPO), PPO, model=With(off))
+    assert trainer.train(16)["policies"]["policy"]["kl"] == pytest.approx(0, abs=1e-7)
+    trainer.save(tmp_path)
+    on = With(nn.Sequential(Pretrained().trunk, nn.Dropout()))
+    assert et.Trainer.load(tmp_path, env=near_100(PPO), model=on).train(16)["env_steps"] == 32
 
 
 class Trunk(nn.Linear):

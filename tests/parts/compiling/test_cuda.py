@@ -132,7 +132,7 @@ def test_a_shared_trunk_and_a_league_on_the_gpu(graph):
 
 
 def test_a_model_on_the_gpu_reaches_a_worker_on_the_cpu():
-    model = nn.Sequential(Trunk(1, 3), nn.BatchNorm1d(3))
+    model = nn.Sequential(Trunk(1, 3), nn.BatchNorm1d(3).eval())
     et.Trainer(Crowd, small(et.PPO), model=model, device="cuda").train(96)
     sent = pickle.loads(pickled(model))
     assert {each.device.type for each in sent.state_dict().values()} == {"cpu"}

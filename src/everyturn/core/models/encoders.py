@@ -335,6 +335,28 @@ class CustomEncoder(Encoder):
             part.training = False
         return self
 
+    def require_one_function(self, algorithm: str) -> None:
+        """Refuse a layer that computes something else in an update than when it acts."""
+        parts = self.train().model.named_modules()
+        found = [(name, part) for name, part in parts if part.training and _follows_mode(part)]
+        self.eval()
+        for name, part in found:
+            raise UsageError(
+                f"{algorithm} compares its policy with the one that acted, but the model's layer "
+                f"{name!r} ({type(part).__name__}) computes something else in an update. Turn "
+                "dropout off, and use LayerNorm or GroupNorm in place of batch norm. For a "
+                "pretrained part, call .eval() on that part alone, in the model's constructor."
+            )
+
+
+def _follows_mode(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+        return layer.dropout > 0
+    if isinstance(layer, nn.modules.dropout._DropoutNd):
+        return layer.p > 0
+    tracks = getattr(layer, "track_running_stats", False)
+    return tracks or isinstance(layer, nn.modules.batchnorm._BatchNorm | nn.RReLU)
+
 
 def _parts_in_eval(model: nn.Module) -> list[nn.Module]:
     """The parts that the user left in eval mode on purpose, which updates must leave so.

@@ -87,6 +87,9 @@ class Policy(Actor):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))
             self._build(trial_input, own, state_width * (GLOBAL_STATE in asked.columns))
         self._read_history(asked)
+        on_policy = "action_logp" in asked.columns and not (asked._replays or asked._offline)
+        if on_policy and trial_input.new_run and isinstance(self.encoder, CustomEncoder):
+            self.encoder.require_one_function(type(self.algorithm).__name__)
 
     def _build(self, trial_input: TrialInput, own: UserObjects | None, state_width: int) -> None:
         """The connectors and the network."""
