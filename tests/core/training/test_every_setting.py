@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import warnings
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -330,6 +331,18 @@ def test_a_switch_may_be_turned_off_by_itself():
 def test_a_deviation_for_discrete_actions_is_reported():
     with pytest.warns(UserWarning, match="log_std has no effect without Box actions"):
         et.Trainer(Toy, et.PPO(log_std=0))
+
+
+def test_a_stored_deviation_is_not_reported_when_only_code_is_given_again(tmp_path):
+    class Own(et.PPO):
+        pass
+
+    with pytest.warns(UserWarning, match="log_std"):
+        et.Trainer(Toy, Own(log_std=-0.5)).save(tmp_path)  # which was the default
+    with warnings.catch_warnings(action="error"):
+        for algorithm in (Own, Own()):
+            et.Trainer.load(tmp_path, env=Toy, algorithm=algorithm)
+        et.Trainer(Toy, Own(), start_from=tmp_path)
 
 
 @pytest.mark.parametrize("start", [et.Runner, et.Trainer])

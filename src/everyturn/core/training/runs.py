@@ -1,6 +1,6 @@
 """The description of a run that a checkpoint holds, and checks on how a run is set up."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +82,16 @@ def same_task(run: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return one == two
 
 
-def changed(run: Mapping[str, Any], settings: RunSettings, given: Iterable[str]) -> set[str]:
-    """Those of the names `given` at a resume that ask for anything but what the run had."""
-    before = run["settings"]
+def changed(run: Mapping[str, Any], settings: RunSettings, given: Mapping[str, Any]) -> set[str]:
+    """Those of the names `given` at a resume that ask for anything but what the run had.
+
+    An algorithm's class, or a frozen function, brings only code.
+    """
+    before, again = run["settings"], given.get("algorithm")
     now = {name: config_io.plain(each) for name, each in settings if name in before}
-    return {name for name in given if name not in now or now[name] != before[name]}
+    found = {name for name in given if name not in now or now[name] != before[name]}
+    parts = again.values() if isinstance(again, Mapping) else ()
+    return found if any(map(is_algorithm, (again, *parts))) else found - {"algorithm"}
 
 
 def _turned_off(name: str) -> dict[str, Any]:
