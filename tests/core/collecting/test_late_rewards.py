@@ -157,6 +157,15 @@ def test_a_reward_for_an_id_that_is_no_agent_is_an_error_at_the_end_of_the_episo
         runner.sample(1)
 
 
+def test_such_a_reward_is_an_error_in_an_episode_that_goes_on_too():
+    env = declared([("A", {"B": 1, "a": 1}, "")] * 2000)
+    env.get_observation_space = lambda agent: spaces.Discrete(2000)
+    runner = et.Runner(lambda: env)
+    runner.sample(1001)
+    with pytest.raises(et.UsageError, match="paid 'a', which never observed in the 1,001 steps"):
+        runner.sample(1)
+
+
 @pytest.mark.parametrize("late_rewards", [0, True])
 def test_a_declared_agent_or_a_newcomer_may_be_paid_before_it_observes(late_rewards):
     ticks = [("A", {"B": 1, "C": 2, "typo": 0}, ""), ("AC", {}, ""), ("A", {}, "C"), ("AD", {}, "")]

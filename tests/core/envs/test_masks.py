@@ -119,14 +119,21 @@ def test_a_mask_method_that_would_be_ignored_is_refused(make, message):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("keep_infos", [False, True])
-def test_the_info_key_action_masks_is_refused_unless_a_mask_is_applied(form, keep_infos):
+@pytest.mark.parametrize(
+    ("info", "place"),
+    [
+        ({"action_masks": LAST_TWO}, r"\['action_masks'\]"),
+        ({"a": {"b": {"action_mask": LAST_TWO}}}, r"\['a'\]\['b'\]\['action_mask'\]"),
+    ],
+)
+def test_a_stray_mask_in_the_info_is_refused_unless_one_is_applied(form, keep_infos, info, place):
     def first_tick(obs):
-        env = Toy(space_for(obs), observe=lambda t: obs, info=lambda t: {"action_masks": LAST_TWO})
+        env = Toy(space_for(obs), observe=lambda t: obs, info=lambda t: info)
         envs = make_envs(lambda: form(env), 1, keep_infos, 0, 0, EnvsInUse())
         return envs.reset(lambda env: 0)
 
     assert first_tick({"action_mask": ONLY_LAST}).observations[0].masks.tolist() == [[0, 0, 1]]
-    with pytest.raises(et.UsageError, match=r"\['action_masks'\] is not applied"):
+    with pytest.raises(et.UsageError, match=f"{place} is not applied"):
         first_tick(ONLY_LAST)
 
 

@@ -36,6 +36,7 @@ from everyturn.errors import EnvError, UsageError, whole_number
 
 MOST_ENVS = 100_000
 MOST_IDLE_TICKS = 100_000
+_LONGEST_UNSEEN = 1000  # ticks in which an undeclared id may be paid before it observes
 _NOBODY = np.zeros(0, np.int64)
 _FOR_EVER = 2**62  # ticks
 
@@ -241,10 +242,12 @@ class Collector:
         if beginning:
             self._begin(tick.envs)
         for env, agent, reward, late in tick.unplaced:
-            self._without_slot[self._orders.item(env)].pay(agent, reward)
-            self._note_uncredited(
-                self._codes.item(env), agent, reward, self._now.item(env) + 1, late
-            )
+            others, now = self._without_slot[self._orders.item(env)], self._now.item(env) + 1
+            waited = 0 if late else now - others.first_paid.setdefault(agent, now)
+            if waited > _LONGEST_UNSEEN and self.agents and agent not in self.agents:
+                raise self._stranger(agent, f"in the {waited:,} steps since its first reward")
+            others.pay(agent, reward)
+            self._note_uncredited(self._codes.item(env), agent, reward, now, late)
         if tick.joined:
             self._join(tick.joined)
 
@@ -411,11 +414,14 @@ class Collector:
             if strangers := others.returns.keys() - declared:
                 index = ended.episodes["order"].tolist().index(order)
                 for agent in strangers - ended.result(index).actors.keys():
-                    raise EnvError(
-                        f"The environment paid {agent!r}, which never observed in that episode "
-                        f"and is none of its agents, {self.agents!r:.100}. No step can learn from "
-                        "that reward. Correct the id, or add it to possible_agents."
-                    )
+                    raise self._stranger(agent, "in that episode")
+
+    def _stranger(self, agent: Agent, when: str) -> EnvError:
+        return EnvError(
+            f"The environment paid {agent!r}, which never observed {when} and is none of its "
+            f"agents, {self.agents!r:.100}. No step can learn from that reward. Correct the id, "
+            "or add it to possible_agents."
+        )
 
     def _note_uncredited(
         self, code: int, agent: Agent, reward: float, now: int, late: bool

@@ -18,6 +18,7 @@ class AgentsWithoutSlot:
 
     returns: dict[Agent, float] = field(default_factory=dict)
     played: list[tuple[int, Agent, str]] = field(default_factory=list)  # rank, agent, actor
+    first_paid: dict[Agent, int] = field(default_factory=dict)  # the tick, for those with no slot
 
     def pay(self, agent: Agent, reward: float) -> None:
         self.returns[agent] = self.returns.get(agent, 0.0) + reward

@@ -16,7 +16,7 @@ from everyturn.core.envs.infos import numbers_in
 from everyturn.core.envs.methods import MethodCall, attribute_of
 from everyturn.core.envs.tick import CLOCK, Agent, Envs, Info
 from everyturn.core.spaces.layout import Array, Space, Tree, copied, snapshot
-from everyturn.core.spaces.masks import MASK, MASKS
+from everyturn.core.spaces.masks import MASK, only_stray_mask
 from everyturn.errors import EnvError
 
 ALL = "__all__"
@@ -169,7 +169,7 @@ def copy_info(info: Info | None, keep: bool) -> dict[str, Any]:
         return copied(dict(info))
     if MASK in info:
         return {MASK: snapshot(info[MASK])}
-    return {MASKS: None} if MASKS in info else {}  # the key is enough to refuse it
+    return only_stray_mask(info)
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:

@@ -127,11 +127,11 @@ class Masks:
                 raise BadValueError(0, path, problem).within("obs")
 
     def require_named(self, infos: Sequence[Mapping[str, Any]], must_act: Any) -> None:
-        """Raise if one of `infos`, which gave no mask, holds one under the wrong key."""
+        """Raise if one of `infos`, which gave no mask, holds one in the wrong place."""
         for i, info in enumerate(infos):
-            if info and MASKS in info and np.resize(must_act, len(infos))[i]:
+            if info and (path := stray_mask(info)) and np.resize(must_act, len(infos))[i]:
                 problem = f"is not applied. Move it to info[{MASK!r}], or give it another name"
-                raise BadValueError(i, (MASKS,), problem).within("info")
+                raise BadValueError(i, path, problem).within("info")
 
     def check(self, masks: Array, must_act: Array | bool = True) -> None:
         """Raise if a row that must act has no legal value for some choice."""
@@ -183,6 +183,24 @@ class Masks:
             else:
                 pieces.append(np.ones((rows, size), bool))
         return np.hstack(pieces)
+
+
+def stray_mask(info: Mapping[Any, Any], depth: int = 0) -> Path:
+    """Where an info has a mask that is not read, under the wrong key or in a nested dict."""
+    if MASKS in info or (depth and MASK in info):
+        return (MASKS if MASKS in info else MASK,)
+    for key, value in info.items() if depth < 4 else ():
+        if isinstance(value, dict) and (path := stray_mask(value, depth + 1)):
+            return (key, *path)
+    return ()
+
+
+def only_stray_mask(info: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The keys that lead to any `stray_mask`, which are enough to refuse it."""
+    found: dict[Any, Any] = {}
+    for key in reversed(stray_mask(info)):
+        found = {key: found}
+    return found
 
 
 def _is_nested(mask: Tree) -> bool:

@@ -35,7 +35,7 @@ from everyturn.core.spaces.layout import (
     snapshot,
     tree_map,
 )
-from everyturn.core.spaces.masks import MASK, MASKS
+from everyturn.core.spaces.masks import MASK, stray_mask
 from everyturn.errors import EnvError
 
 
@@ -206,7 +206,7 @@ class ArrayEnvs(Envs):
             masks = spaces.masks.read_batch(columns, infos.get(MASK), len(envs), must_act)
             if masks is not None:
                 spaces.masks.check(masks, must_act)
-            elif MASKS in infos:
+            elif stray_mask(infos):
                 root = "infos"
                 spaces.masks.require_named([infos] * len(envs), must_act)
             root = "obs"
@@ -224,13 +224,14 @@ class ArrayEnvs(Envs):
         infos, root = group.part(given.infos, "infos")
         if not isinstance(infos, Mapping):
             raise EnvError(f"The environment's {root} is {infos!r:.60}, not a dict of arrays.")
+        masks = MASK, *stray_mask(infos)[:1]
         return {
             key: tree_map(
                 lambda part, key=key: self._rows(part, group, envs, members, f"{root}[{key!r}]"),
                 value,
             )
             for key, value in infos.items()
-            if self._keep_infos or key in (MASK, MASKS)
+            if self._keep_infos or key in masks
         }
 
     def _last_infos(self, given: ArrayTick, unseen: Array) -> list[tuple[int, Info]]:

@@ -16,11 +16,10 @@ from everyturn.core.envs.tick import CLOCK, Actions, Info, SeedOf, Tick
 from everyturn.core.experience.columns import SINGLE_AGENT
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, Tree, objects, snapshot
-from everyturn.core.spaces.masks import MASK, MASKS
+from everyturn.core.spaces.masks import MASK, MASKS, stray_mask
 from everyturn.errors import EnvError, UsageError
 
 _FINAL = ("final_obs", "final_info")
-_MASK_KEYS = (MASK, f"_{MASK}", MASKS, f"_{MASKS}")
 
 
 class VectorEnvs(SingleAgentEnvs):
@@ -157,7 +156,8 @@ class VectorEnvs(SingleAgentEnvs):
         if isinstance(infos, list | tuple):
             rows = ({k: v for k, v in infos[env].items() if k not in _FINAL} for env in envs)
             return [copy_info(row, self.keep_infos) for row in rows]
-        wanted = infos if self.keep_infos else {k: infos[k] for k in _MASK_KEYS if k in infos}
+        keys = [x for key in (MASK, *stray_mask(infos)[:1]) for x in (key, f"_{key}")]
+        wanted = infos if self.keep_infos else {k: infos[k] for k in keys if k in infos}
         return (
             [copy_info(_row(wanted, env, self.size), True) for env in envs.tolist()]
             if wanted
