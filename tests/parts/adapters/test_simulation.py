@@ -1,5 +1,6 @@
 """A simulator that keeps its own loop gives the steps that it would give through `step()`."""
 
+import copy
 import gc
 import math
 import traceback
@@ -11,7 +12,9 @@ from greenlet import greenlet
 from gymnasium import spaces
 
 import everyturn as et
+from everyturn.core.envs.slots import SlottedEnvs
 from everyturn.errors import EnvError
+from everyturn.parts.adapters.calls import Calls
 from tests.schedules import ACTIONS, Schedule, Schedules, TimedSchedule, check_timed_row, keys_of
 from tests.toys import LINE, QUICK
 
@@ -114,6 +117,25 @@ def test_simpy_processes_ask_for_decisions():
     assert batch["elapsed"].tolist() == [1, 1, 1, 1, 1.5, 1.5, 1] * 2
     assert (batch["rewards"] == batch["actions"] * ~batch["truncateds"]).all()
     assert (batch["actions"][batch["agent_id"] == "quick"] > 0).all()
+
+
+@pytest.mark.parametrize("kind", [Schedules(masks="info"), Schedules(1, TimedSchedule), DESKS])
+def test_the_quick_paths_give_the_steps_of_the_plain_ones(kind, monkeypatch):
+    def steps():
+        runner = et.Runner(copy.deepcopy(kind), None, 2, late_rewards=False)
+        (buffer := et.ReplayBuffer(999)).add(runner.sample(100))
+        timed = {"discount_by": "time", "horizon": 3.0} if kind is DESKS else {}
+        return dict(buffer.sample(200, 2, **timed))
+
+    ticks, usual = [], SlottedEnvs._usual
+    monkeypatch.setattr(SlottedEnvs, "_usual", lambda *x: ticks.append(usual(*x)) or ticks[-1])
+    quick = steps()
+    monkeypatch.setattr(SlottedEnvs, "_usual", lambda *_: None)
+    monkeypatch.setattr(
+        Calls, "ask_one", lambda self, who, *x: self.ask(*({who: y} for y in x[:3]), x[3])
+    )
+    assert any(ticks) and not all(ticks)
+    np.testing.assert_equal(quick, steps())
 
 
 def test_a_simulator_may_ask_from_greenlets_of_its_own():

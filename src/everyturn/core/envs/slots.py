@@ -26,6 +26,11 @@ from everyturn.core.spaces.layout import Array, BadValueError, Tree
 _NO_INFO: Info = {}
 
 
+@functools.lru_cache(maxsize=8)
+def _no_ends(size: int, slots: int) -> tuple[Array, Array, Array, Array]:
+    return (np.zeros((size, slots), bool),) * 2 + (np.zeros(size, bool),) * 2
+
+
 @dataclass(slots=True)
 class Seating:
     """The agents of one running episode."""
@@ -80,9 +85,53 @@ class SlottedEnvs(GroupedEnvs):
         size, agent_at = self.size, self._agent_at
         for spaces, places, columns in actions:
             values = spaces.actions.unstack(columns, len(places))
-            for place, action in zip(places.tolist(), values, strict=True):
+            for place, action in zip(places.tolist(), values):  # noqa: B905 (a keyword is slow)
                 given[place % size][agent_at[place]] = action
-        return self._scatter(envs, self.group.call("step", given.items()))
+        answers = self.group.call("step", given.items())
+        return self._usual(envs, answers) or self._scatter(envs, answers)
+
+    def _usual(self, envs: Array, answers: list[Answer]) -> Tick | None:
+        """What `_scatter` gives, more quickly, if nobody joins or ends and all have one space."""
+        size, seatings, only = self.size, self._seatings, None
+        rewards, timed = [0.0] * (size * self._slots), answers[0].time is not None
+        observers, seen, infos, payments = [], [], [], []
+        try:
+            for env, answer in zip(listed := envs.tolist(), answers):  # noqa: B905
+                seating = seatings[env]
+                if answer.ended or answer.over or seating.leaving:
+                    return None
+                places = seating.places
+                for agent, reward in answer.rewards.items():
+                    if type(reward) not in (float, int) or not -3e38 < reward < 3e38:
+                        reward = checked_reward(reward)
+                    rewards[env * self._slots + places[agent] // size] = reward
+                for agent, obs in answer.obs.items():
+                    if seating.spaces[agent] is not only:
+                        if only:
+                            return None
+                        only = seating.spaces[agent]
+                    observers.append(places[agent])
+                    seen.append(obs)
+                    infos.append(answer.infos.get(agent, _NO_INFO) if answer.infos else _NO_INFO)
+                if timed:
+                    for agent, amount, time in answer.payments:
+                        payments.append((places[agent], amount, time))
+                elif answer.time is not None:
+                    return None
+            if not only:
+                return None
+            found = checked_observations(
+                only, np.array(observers), seen, infos, True, self._keep_infos
+            )
+        except (KeyError, BadValueError):
+            return None
+        for env in listed:
+            seatings[env].now += 1
+        paid = np.array(rewards, float).reshape(size, -1)
+        tick = Tick(envs, [found], paid, *_no_ends(size, self._slots))
+        if timed:
+            tick.times, tick.payments = np.array([x.time for x in answers], float), payments
+        return tick
 
     def _scatter(self, envs: Array, answers: list[Answer]) -> Tick:
         all_terminated, all_truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from numpy import ndarray
+
 from everyturn.core.envs.adapter import NOT_AGENTS, Answer, copy_info
 from everyturn.core.envs.tick import Agent, Info, checked_reward
 from everyturn.core.spaces.layout import BadValueError, Tree, snapshot
@@ -26,12 +28,7 @@ class Calls:
         self.endings: dict[Agent, Info] = {}  # the infos with which agents ended
         self._keep_infos, self._ended = keep_infos, set[Agent]()
         self._asked = self._terminated = False
-        self._begin_tick()
-
-    def _begin_tick(self) -> None:
-        self._payments: list[Any] = []
-        self._end_times: list[Any] = []
-        self._answer = Answer({}, {}, {}, {}, False, False, None, self._payments, self._end_times)
+        self._answer: Any = Answer({}, {}, {}, {}, False, False, None, [], [])
 
     def ask(
         self,
@@ -51,25 +48,40 @@ class Calls:
                 if agent not in seen:
                     raise EnvError(f"Agent {agent!r} has a mask or an info, but no observation.")
                 notes[agent] = self._info((infos or {}).get(agent), (masks or {}).get(agent))
-        answer = self._answer
+        answer, self._answer = self._answer, Answer({}, {}, {}, {}, False, False, None, [], [])
         answer.obs |= seen
         answer.infos |= notes
         self.playing |= dict.fromkeys(seen)
         self.time = answer.time = now
         self._asked = True
-        self._begin_tick()
+        return answer
+
+    def ask_one(
+        self, agent: Agent, obs: Tree, mask: Any, info: Info | None, time: float | None
+    ) -> Answer:
+        """`ask` for one agent, which is quicker if that has acted before."""
+        if agent not in self.playing:
+            return self.ask({agent: obs}, {agent: mask}, {agent: info}, time)
+        now = self.time if time is None or time is self.time else self._checked_time(time)
+        answer = self._answer
+        seen = obs.copy() if type(obs) is ndarray and not obs.dtype.hasobject else snapshot(obs)
+        if not (mask is None is info):
+            answer.infos[agent] = self._info(info, mask)
+        answer.obs[agent], answer.time, self.time = seen, now, now
+        self._answer = Answer({}, {}, {}, {}, False, False, None, [], [])
         return answer
 
     def reward(self, agent: Agent, amount: float, time: float | None = None) -> None:
-        now, rewards = self._checked_time(time), self._answer.rewards
+        now = self.time if time is None or time is self.time else self._checked_time(time)
         if type(amount) is not float or not -3e38 < amount < 3e38:
             try:
                 amount = checked_reward(amount)
             except BadValueError as error:
                 raise EnvError(f"For agent {agent!r}, {error}.") from None
+        rewards = self._answer.rewards
         rewards[agent], self.time = rewards.get(agent, 0.0) + amount, now
-        if amount:
-            self._payments.append((agent, amount, now))
+        if amount and now is not None:
+            self._answer.payments.append((agent, amount, now))
 
     def end(
         self,
@@ -95,7 +107,7 @@ class Calls:
         for each in [*self.playing] if agent is None else [agent]:
             self.playing.pop(each, None)
             self._ended.add(each)
-            self._end_times.append((each, now))
+            answer.end_times.append((each, now))
             answer.ended[each], answer.infos[each] = not truncated, kept
             self._terminated |= not truncated
             if info:
@@ -111,12 +123,13 @@ class Calls:
             )
         answer = self._answer
         answer.over, answer.terminated, answer.time = True, self._terminated, self.time
-        self._begin_tick()
         return answer
 
     def _checked_time(self, time: Any) -> float | None:
         if time is None:
             return self.time
+        if type(time) is float and self.time is not None and self.time <= time < math.inf:
+            return time
         if type(time) is not float:
             if not isinstance(time, Real) or isinstance(time, bool):
                 raise EnvError(f"time is {time!r:.60}, not a number.")

@@ -44,9 +44,7 @@ class Sim:
 
         `mask` marks the legal actions, and reaches a policy as `info["action_mask"]`.
         """
-        masks = None if mask is None else {agent: mask}
-        infos = None if info is None else {agent: info}
-        return self._decide(self._calls.ask({agent: obs}, masks, infos, time))[agent]
+        return self._decide(self._calls.ask_one(agent, obs, mask, info, time))[agent]
 
     def act_all(
         self,
@@ -120,24 +118,26 @@ class _Episode:
 
     def __init__(self, function: Callable[[Sim], Any]) -> None:
         self._body = self._asker = greenlet(function)
+        self._caller: Any = None
         self._thread, self._closing = threading.get_ident(), False
 
     def resume(self, given: Any) -> Answer | None:
         """Run until the next decision, or return None at the end."""
-        if threading.get_ident() != self._thread:
-            raise UsageError("A Simulation's episode must go on in the thread that began it.")
-        self._body.parent = getcurrent()
+        if getcurrent() is not self._caller:
+            if threading.get_ident() != self._thread:
+                raise UsageError("A Simulation's episode must go on in the thread that began it.")
+            self._body.parent = self._caller = getcurrent()
         answer = self._asker.switch(given)
         return None if self._body.dead else answer
 
     def wait(self, answer: Answer) -> Any:
         if self._closing:  # SimPy runs other processes before it passes an exception on
             raise GreenletExit
-        if threading.get_ident() != self._thread:
-            raise EnvError("sim.act must be called in the thread that runs the function.")
-        self._asker = getcurrent()
-        caller: Any = self._body.parent
-        return caller.switch(answer)
+        if getcurrent() is not self._asker:
+            if threading.get_ident() != self._thread:
+                raise EnvError("sim.act must be called in the thread that runs the function.")
+            self._asker = getcurrent()
+        return self._caller.switch(answer)
 
     def unwind(self) -> None:
         """Raise GreenletExit where it waits, so that its `finally` and `with` blocks run."""
