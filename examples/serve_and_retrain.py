@@ -4,7 +4,6 @@ A shop orders loaves each morning. Its first policy learned in a model with too 
 In one run, the profit with 30% random orders rose from 57 to 82.
 """
 
-import functools
 import random
 import statistics
 import subprocess
@@ -31,7 +30,6 @@ def shop(sim, customers):
 
 
 def main(steps=10_000):
-    real_shop = functools.partial(shop, customers=5)
     model = et.Simulation(shop, spaces.Box(0, 20, (2,)), spaces.Discrete(7))
     with tempfile.TemporaryDirectory() as folder:
         run, log = f"{folder}/run", f"{folder}/log"
@@ -44,7 +42,7 @@ def main(steps=10_000):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
                 client = et.Client(server.stdout.readline().split()[-1])
-                before = client.run(real_shop, steps // DAYS)
+                before = client.run(shop, steps // DAYS, customers=5)
                 print(f"served with 30% random orders: {statistics.mean(before):.1f}")
 
                 with et.Trainer(None, et.IQL(held_out=0.5), dataset=log) as trainer:
@@ -55,7 +53,7 @@ def main(steps=10_000):
                     trainer.save(run, overwrite=True)
 
                 print(server.stdout.readline().strip())  # that it has taken up the new policy
-                after = client.run(real_shop, steps // DAYS // 10)
+                after = client.run(shop, steps // DAYS // 10, customers=5)
                 print(f"served with 30% random orders: {statistics.mean(after):.1f}")
             finally:
                 server.terminate()

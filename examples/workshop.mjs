@@ -1,6 +1,8 @@
 // A simulator in JavaScript, with a whole client for everyturn's protocol. It needs Node.js 18.
 // `workshop.py` trains on it. To play against a served policy: node workshop.mjs URL
 
+import { randomUUID } from "node:crypto";
+
 const [url = "http://127.0.0.1:7878", copies = 16] = process.argv.slice(2);
 const headers = { "Content-Type": "application/json" };
 if (process.env.EVERYTURN_TOKEN) headers.Authorization = `Bearer ${process.env.EVERYTURN_TOKEN}`;
@@ -23,7 +25,7 @@ async function post(path, message) {
 }
 
 async function play(simulate) {
-  const { episode, seed } = await post("begin", {});
+  const { episode, seed } = await post("begin", { nonce: randomUUID() });
   let [step, calls] = [0, []];
   const send = (done) => post("step", { episode, step: step++, calls: calls.splice(0), done });
   await simulate({

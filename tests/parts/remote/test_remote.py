@@ -164,6 +164,36 @@ def test_a_request_that_is_sent_again_is_answered_and_counted_once():
     assert steps_during(runner, script) == [(0, 3, 1, 0, 0), (1, 4, 2, 1, 0)]
 
 
+def test_a_client_that_keeps_asking_a_paused_trainer_begins_one_episode(monkeypatch):
+    monkeypatch.setattr(client_module, "_RESEND_AFTER", 0.05)
+    (runner, url), asked = listening(max_clients=1), threading.Semaphore(0)
+    with ThreadPoolExecutor(1) as pool, et.Client(url, wait=1) as client:
+        request = client._connection.request
+        client._connection.request = lambda *given: (request(*given), asked.release())
+        playing = pool.submit(client.run, counting, 1, first=7)
+        assert all(asked.acquire(timeout=60) for _ in range(3))
+        assert steps_during(runner, playing.result) == whole(7)
+
+
+def test_a_nonce_gets_one_episode_and_a_client_that_asks_is_told_to_go_on():
+    (runner, url), message = listening(), {"nonce": SECRET}
+
+    def script():
+        first = post(url, "/v1/begin", message)
+        assert first == post(url, "/v1/begin", message) != post(url, "/v1/begin", {})
+        post(
+            url, "/v1/step", {"episode": first[1]["episode"], "step": 0, "calls": [], "done": True}
+        )
+        assert post(url, "/v1/begin", message)[0] == 410
+        waits = JSON | {"Content-Length": "2", "Expect": "100-continue"}
+        connection = sent(url, "/v1/begin", b"", waits)
+        assert connection.sock.recv(99) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.send(b"{}")
+        assert reply_on(connection)[0] == 200
+
+    sampled_during(runner, script)
+
+
 def test_the_client_sends_again_when_a_reply_is_lost(monkeypatch):
     runner, url = listening()
 
@@ -205,7 +235,7 @@ BAD = [
     ([act([0], time=4)], "The clock ran backward, from 5.0 to 4.0"),
     ([act([0], time="noon")], "calls.0.act.time"),
     ([pay(math.nan)], "calls.0.reward.amount"),
-    ([pay(1e38)], "calls.0.reward.amount"),
+    ([pay(6e14), pay(-6e14)], "is paid over 1e+15 in one step"),
     ([pay(1, "__all__")], "That id is reserved"),
     ([pay(1, "gone")], "over late_rewards=0"),
     ([act([0], "gone")], "Agent 'gone' has ended"),
@@ -391,6 +421,36 @@ def test_what_a_trainers_policy_cannot_take_is_refused_to_the_client():
     algorithm = et.PPO(**QUICK, discount_by="time", horizon=2.0)
     _, row = trained(remote, algorithm, episode, 1, 32, pointer="jobs", assign={"a": "policy"})
     assert row["refused_requests"] == 4
+
+
+class ReadsHeat(et.DQN):
+    def data(self):
+        return super().data().replace(columns=("info/heat",))
+
+
+def test_what_would_stop_a_learner_is_refused_to_the_client():
+    remote, warm = et.Remote(LINE, CHOICE, port=0), {"heat": 1}
+
+    def episode(sim):
+        for calls, message in [
+            ([act([1])], "the number 'heat'"),
+            ([act([1], info={"heat": "high"})], "the number 'heat'"),
+            ([act([1], info={"heat": 1e99})], "the number 'heat'"),
+            ([end(obs=[1])], "the number 'heat'"),
+            ([end()], "the number 'heat'"),
+            ([end(None)], "the number 'heat'"),
+            ([act([1e20], info=warm)], "with normalize_obs=False"),
+            ([pay(1e20), act([1], info=warm)], "is paid over"),
+        ]:
+            (bad := Bare(remote.url))(act([0]))
+            assert message in bad(*calls)[1]["error"]
+        sim.act("a", [0])
+        for _ in range(99):
+            sim.reward("a", 0), sim.act("a", [1], info=warm)
+
+    algorithm = ReadsHeat(hidden=(4,), learning_starts=16, batch_size=8, normalize_obs=False)
+    _, row = trained(remote, algorithm, episode, 1, 32)
+    assert row["refused_requests"] == 8 and row["policies"]["policy"]["updates"]
 
 
 def test_what_needs_episodes_of_its_own_is_refused(tmp_path):

@@ -120,6 +120,8 @@ class Terms(NamedTuple):
     actor_of: Callable[[Agent, AgentSpaces], Any]  # it raises for an agent that nobody can play
     timed: bool  # whether each episode needs a clock
     drops_late: bool  # whether a reward may come after its agent's last step has closed
+    # The columns "info/KEY" that an actor's learner reads, or None if it has no learner.
+    columns_of: Callable[[Any], Sequence[str] | None] = lambda actor: None
 
 
 class Envs(ABC):

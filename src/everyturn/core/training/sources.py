@@ -9,7 +9,8 @@ from everyturn.core.collecting.rollout import Rollout
 from everyturn.core.collecting.source import Source
 from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.tick import Terms
-from everyturn.core.policies.builder import PolicyBuilder
+from everyturn.core.policies.builder import SHARED, PolicyBuilder
+from everyturn.core.samplers.columns import info_columns
 
 
 class LocalSource(Source):
@@ -27,7 +28,12 @@ class LocalSource(Source):
         self.lends = read_at_once and copied and not (builder.reads_episodes or builder.matches)
         self.lends &= not envs.arriving
         timed = any(each.discount_by == "time" for each in builder.algorithms.values())
-        envs.listen(Terms(builder.actor, timed, builder.settings.late_rewards is False))
+        columns = {name: info_columns(data.columns) for name, data in builder.data.items()}
+
+        def columns_of(actor: Any) -> list[str] | None:
+            return columns.get(actor.name if builder.named else SHARED)
+
+        envs.listen(Terms(builder.actor, timed, builder.settings.late_rewards is False, columns_of))
 
     def sample(self, ticks: int, wanted: int) -> list[Rollout]:
         self.collector.advance(ticks)

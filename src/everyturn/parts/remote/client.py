@@ -43,8 +43,10 @@ class Client:
         self._headers |= {"Authorization": f"Bearer {token}"} if token else {}
         self._reached = self._gone = False  # whether the server ever answered, and has ceased to
 
-    def run(self, function: Callable[..., Any], episodes: int | None = None) -> list[Any]:
-        """Call `function(sim)` for each episode, as a `Simulation` does, and return the results.
+    def run(
+        self, function: Callable[..., Any], episodes: int | None = None, **env_args: Any
+    ) -> list[Any]:
+        """Call `function(sim, **env_args)` for each episode, and return the results.
 
         A lost episode is replaced by a new one. Without `episodes`, it plays until the server has
         gone, and keeps no results.
@@ -54,7 +56,7 @@ class Client:
             try:
                 with suppress(EpisodeLost):
                     with self.episode() as sim:
-                        result = function(sim)
+                        result = function(sim, **env_args)
                     results += [result] * (episodes is not None)
             except ConnectionError:
                 if episodes is None and self._reached and self._gone:
@@ -65,7 +67,8 @@ class Client:
     @contextmanager
     def episode(self) -> Iterator["RemoteSim"]:
         """Begin an episode, and give its `sim` to a `with` block, which must end all agents."""
-        sim = RemoteSim(self, **self._post("begin", "{}", self._wait))
+        message = json.dumps({"nonce": os.urandom(16).hex()})
+        sim = RemoteSim(self, **self._post("begin", message, self._wait))
         try:
             yield sim
         except Exception:

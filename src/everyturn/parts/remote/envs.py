@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.envs.adapter import NOT_AGENTS, Answer
+from everyturn.core.envs.infos import numbers_in
 from everyturn.core.envs.methods import MethodCall
 from everyturn.core.envs.slots import Seating, SlottedEnvs
 from everyturn.core.envs.tick import (
@@ -27,7 +28,7 @@ from everyturn.core.spaces.layout import Array, Space
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import EnvError, UsageError, suggest, whole_number
 from everyturn.parts.datasets.codebook import Codebook
-from everyturn.parts.remote.messages import Act, End, Reward
+from everyturn.parts.remote.messages import LARGEST, Act, End, Reward
 from everyturn.parts.remote.server import Address, Reply
 from everyturn.parts.remote.sessions import Session, Sessions
 from everyturn.parts.serving.histories import Histories
@@ -151,21 +152,40 @@ class RemoteEnvs(SlottedEnvs):
                     f"Agent {agent!r} is paid over late_rewards={self._patience} decisions after "
                     "its end, when its last step has closed."
                 )
+            session.paid[agent] = paid = session.paid.get(agent, 0.0) + abs(call.amount)
+            if paid > LARGEST:
+                raise EnvError(f"Agent {agent!r} is paid over {LARGEST:.0e} in one step.")
         elif isinstance(call, End) and call.obs is None:
             (call.info or {}).pop(MASK, None)  # it has no observation to go with
+            playing = session.calls.playing
+            for each in playing if agent is None else [agent] * (agent in playing):
+                self._require_numbers(self._terms.actor_of(each, self.spaces(each)), each, call)
         elif agent is not None:
             session.newcomers += agent not in seating.places
             if len(seating.places) + session.newcomers > MOST_AGENTS:
                 raise EnvError(f"An episode can have {MOST_AGENTS:,} agents at once.")
+            actor = self._terms.actor_of(agent, self.spaces(agent))
+            if agent in session.calls.playing:
+                self._require_numbers(actor, agent, call)
+            if isinstance(call, Act):
+                session.paid.pop(agent, None)
             try:
-                self._convert(session, call)
+                self._convert(session, call, actor)
             except (ValueError, TypeError, LookupError) as error:
                 raise EnvError(f"Agent {agent!r}: {str(error).rstrip('.'):.1000}.") from None
 
-    def _convert(self, session: Session, call: Act | End) -> None:
+    def _require_numbers(self, actor: Any, agent: Agent, call: Act | End) -> None:
+        """Those that the agent's learner reads in the info with which a step closes."""
+        for key in (name.partition("/")[2] for name in self._terms.columns_of(actor) or ()):
+            if not abs(numbers_in(call.info).get(key, math.inf)) <= LARGEST:
+                raise EnvError(
+                    f"Agent {agent!r}: the run learns from the number {key!r}, so the info of each "
+                    f"end, and of each act but the first, needs one within ±{LARGEST:.0e}."
+                )
+
+    def _convert(self, session: Session, call: Act | End, actor: Any) -> None:
         """Turn a call's observation and mask into arrays, which the agent's policy can take."""
         spaces, acts = self.spaces(call.agent), isinstance(call, Act)
-        actor = self._terms.actor_of(call.agent, spaces)
         if (mask := getattr(call, "mask", None)) is not None:
             flat = type(mask) is list and mask and type(mask[0]) in (bool, int, float)
             call.info = (call.info or {}) | {MASK: np.array(mask) if flat else mask}
@@ -177,6 +197,8 @@ class RemoteEnvs(SlottedEnvs):
         (call.obs,) = spaces.obs.unstack(seen.obs, 1)
         if acts and self._terms.timed and call.time is None is session.calls.time:
             raise EnvError("the run discounts by time, so each episode's first act needs a time")
+        if self._terms.columns_of(actor) is not None and _overflows(actor, seen):
+            raise EnvError(f"with normalize_obs=False, obs must lie within ±{LARGEST:.0e}")
         if acts:
             _try_out(actor, call.agent, seen)
 
@@ -194,6 +216,14 @@ class RemoteEnvs(SlottedEnvs):
 
     def close(self) -> None:
         self.sessions.close()
+
+
+def _overflows(actor: Any, seen: Observations) -> bool:
+    """Whether a network would learn from an enormous number just as it is."""
+    raw = getattr(getattr(actor, "algorithm", None), "normalize_obs", None) is False
+    return raw and any(
+        x.dtype.kind == "f" and (abs(x) > np.float64(LARGEST)).any() for x in seen.obs
+    )
 
 
 def _try_out(actor: Any, agent: Agent, seen: Observations) -> None:

@@ -8,6 +8,7 @@ from everyturn.errors import EnvError
 
 BEGIN, STEP, ACT = "/v1/begin", "/v1/step", "/v1/act"
 Id = Annotated[str, Field(max_length=256)] | int
+LARGEST = 1e15  # of what a loss squares
 _Message = TypeVar("_Message", bound=BaseModel)
 
 
@@ -16,7 +17,7 @@ class Message(BaseModel):
 
 
 class Begin(Message):
-    pass
+    nonce: Annotated[str, Field(min_length=16, max_length=256)] | None = None  # marks a repeat
 
 
 class Act(Message):
@@ -31,7 +32,7 @@ class Act(Message):
 class Reward(Message):
     call: Literal["reward"]
     agent: Id
-    amount: Annotated[float, Field(ge=-1e30, le=1e30)]  # so that a step's sum fits a float32
+    amount: float
     time: float | None = None
 
 

@@ -111,6 +111,8 @@ class Server:
 
     async def _handle(self, request: Any) -> Any:
         if not (reply := self._refusal(request)):
+            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # or the client waits
             try:
                 body = await request.content.readexactly(request.content_length)
             except (asyncio.IncompleteReadError, ConnectionError):

@@ -1,5 +1,6 @@
 """The clients' episodes: their requests, each taken once, as the answers that a step would give."""
 
+import hashlib
 import heapq
 import secrets
 import time
@@ -30,6 +31,7 @@ class Session:
 
     id_: str
     env: int
+    seed: int
     calls: Calls
     heard: float  # when it got its last reply
     step: int = -1  # of its latest request
@@ -40,6 +42,7 @@ class Session:
     pending: int = 0  # calls since the latest tick
     has_ends: bool = False  # among those
     newcomers: int = 0  # agents that those calls bring
+    paid: dict[Agent, float] = field(default_factory=dict)  # the sizes of open steps' rewards
 
 
 # It sees each call first. It raises for one that the collector would refuse, or else may convert.
@@ -88,12 +91,15 @@ class Sessions:
                     self.lose(session, Reply.refusal(410, cause), session.step + 1)
 
     def _begin(self, request: Request) -> Reply:
-        parsed(messages.Begin, request.body or b"{}")
-        if not self._free:
-            return Reply.refusal(429, f"The server has its {self._size:,} episodes at once.")
-        id_, env = secrets.token_hex(12), heapq.heappop(self._free)
-        self._running[id_] = Session(id_, env, Calls(self._keep_infos), self._now)
-        return Reply.of({"episode": id_, "seed": int(self.seeds.integers(2**31))})
+        nonce = parsed(messages.Begin, request.body or b"{}").nonce or secrets.token_hex(16)
+        if (id_ := hashlib.sha256(nonce.encode()).hexdigest()[:24]) in self._over:
+            return Reply.refusal(410, f"The episode with this nonce is over. {_ANEW}")
+        if id_ not in self._running:
+            if not self._free:
+                return Reply.refusal(429, f"The server has its {self._size:,} episodes at once.")
+            env, seed = heapq.heappop(self._free), int(self.seeds.integers(2**31))
+            self._running[id_] = Session(id_, env, seed, Calls(self._keep_infos), self._now)
+        return Reply.of({"episode": id_, "seed": self._running[id_].seed})
 
     def _step(self, request: Request) -> Reply | None:
         message: Any
