@@ -332,6 +332,7 @@ def test_a_saved_form_gives_the_same_dataset_or_names_its_option(text, options, 
             "31.5,Day",
             "row 6, column 'shift': 'Day' looks like another spelling of 'day'",
         ),
+        ("31.5,day", "31.5,day\0", "row 6, column 'shift': .* looks like another spelling"),
         ("\n2,2024-01-14 08:00,30.5", "\n\n \n2,2024-01-14 08:00,", "row 7, column 'temp'"),
         (",40\n", "\n", "Row #5: Expected 9 columns, got 8"),
         (",30\n", ',"30\n', "row 4, column 'cost': its quote encloses whole rows"),
@@ -345,6 +346,19 @@ def test_a_bad_cell_is_named_and_nothing_is_left(old, new, message, tmp_path, mo
     with pytest.raises(et.UsageError, match=message):
         imported(tmp_path, PLANT.replace(old, new), "new/data")
     assert [path.name for path in tmp_path.iterdir()] == ["table.csv"]
+
+
+def test_dates_that_do_not_fit_their_format_are_refused(tmp_path):
+    text, options, _ = SAVED_FORMS["dates"]
+    with pytest.raises(et.UsageError, match=r"row 6, column 'at': .* has a short year"):
+        imported(tmp_path, text.replace("2024 08:30", "24 08:30"), **options)
+    with pytest.raises(et.UsageError, match=r"row 2, column 'at': .* no date in the format %d/%m"):
+        imported(tmp_path, text, time_format="%d/%m")
+
+
+def test_the_action_is_no_observation_in_any_spelling(tmp_path):
+    with pytest.raises(et.UsageError, match="'Valve' is the action"):
+        imported(tmp_path, obs=["temp", "Valve"])
 
 
 def test_the_command_takes_lists_and_names_flags_in_its_errors(cli, tmp_path):

@@ -18,6 +18,7 @@ MOST_LABELS = 1000  # of a column that is not named in `categories`
 MISSING = [*csv.ConvertOptions().null_values, "NAN", "Null", "NaT", "<NA>"]
 _WHOLE = r"^(\d+)[.,]0+$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_YEAR_1000 = -30_610_224_000  # in seconds since 1970
 _AS_NUMBER = 'Write numbers as -1234.5, or as -1234,5 with decimal=",", and without units.'
 _AS_DATE = 'Write dates as 2024-01-31 08:00, or give their time_format=, as in "%d/%m/%Y %H:%M".'
 
@@ -68,14 +69,18 @@ class Cells:
         """Seconds since 1970. A date without a time zone counts as UTC."""
         read = self._date_reader() or _cast_to(pa.timestamp("us"))
         moments = self._converted(read, f"is not a date like that in {self._first_row}. {_AS_DATE}")
-        return _floats(moments.cast(pa.int64())) / _PER_SECOND[moments.type.unit]
+        seconds = _floats(moments.cast(pa.int64())) / _PER_SECOND[moments.type.unit]
+        if self._is_text and self._spelling.time_format:
+            self.refuse(seconds < _YEAR_1000, "has a short year. %Y is for 2024, and %y for 24.")
+        return seconds
 
     def times(self) -> tuple[Array, str]:
         """Numbers or dates, and which of the two."""
         if self.kind() == DATE or (self._is_text and self._spelling.time_format):
             if self._date_reader():
                 return self.dates(), DATE
-        elif self.kind() == NUMBER:
+            raise self.error(self.first, f"is no date in the format {self._spelling.time_format}.")
+        if self.kind() == NUMBER:
             return self.numbers(), NUMBER
         raise self.error(self.first, f"is neither a number nor a date. {_AS_DATE} {_AS_NUMBER}")
 
@@ -183,7 +188,7 @@ class Cells:
             raise self.error(self.first, f"is one of {len(found):,} different texts. {declare}")
 
     def _require_one_spelling(self, texts: Any, codes: Array) -> None:
-        plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(texts, "NFKD")), ".")
+        plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(texts, "NFKD")), ".\0")
         firsts = pc.index_in(plain, plain).to_numpy()
         for code in () if self._as_written else np.flatnonzero(firsts != np.arange(len(texts))):
             self.refuse(

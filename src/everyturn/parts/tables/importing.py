@@ -76,10 +76,6 @@ def import_table(
     if unused := listed.keys() - (known := names_in([obs, action, episode, agent, mask])):
         name = unused.pop()
         raise UsageError(f"categories= names {name!r}, which is not read. {suggest(name, known)}")
-    for name in set(names_in(obs)).intersection(names_in(action)):
-        raise UsageError(
-            f"{name!r} is the action, so it was not known before it. Take it out of obs."
-        )
     spaces = _spaces_of(env, [observation_space, action_space])
     form, spelling = CsvForm(delimiter, skip_rows, encoding), Spelling(decimal, time_format)
 
@@ -88,6 +84,10 @@ def import_table(
         earlier = next(iter(cleanup.enter_context(writer).earlier_spaces), [])
         texts, numbers = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(2))
         source = Table(table, names_in([single, obs, action, mask, info]), form, texts)
+        for name in source.shared(names_in(obs), names_in(action)):
+            raise UsageError(
+                f"{name!r} is the action, so it was not known before it. Take it out of obs."
+            )
         # A column of a dataset that grows is read as it was before.
         declared = {x.name for each in earlier for x in columns_of(each) if _was_declared(x.labels)}
 

@@ -131,6 +131,10 @@ class Table:
             keys[name] = fitting[0]
         return keys
 
+    def shared(self, names: Sequence[str], others: Sequence[str]) -> list[str]:
+        """Those `names` whose columns are among the `others`, in whatever spelling."""
+        return [name for name in names if self._keys[name] in map(self._keys.get, others)]
+
     def column(self, name: str) -> Any:
         """Text comes without outer spaces. Empty cells and NaN are null."""
         cells = self._guarded(self._read, self._keys[name], what=f"the column {name!r} of ")
