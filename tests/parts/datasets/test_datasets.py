@@ -17,6 +17,7 @@ from everyturn.core.experience.batch import read_batch
 from everyturn.core.experience.discounts import Discount
 from everyturn.core.experience.views import Views
 from everyturn.parts.datasets import parquet
+from everyturn.parts.datasets.labels import columns_of
 from everyturn.parts.episodes.agent_log import AgentLog
 from everyturn.parts.episodes.records import records_in, to_logs
 from everyturn.parts.episodes.row_dicts import to_rows
@@ -159,7 +160,7 @@ def rewritten(path, **changes):
             lambda path: pd.read_parquet(path).assign(rewards=np.nan).to_parquet(path),
             "rewards has empty cells",
         ),
-        (lambda path: rewritten(path, format_version=3), "newer"),
+        (lambda path: rewritten(path, format_version=4), "newer"),
         (rewritten, "metadata"),
     ],
 )
@@ -319,6 +320,27 @@ def test_the_stored_sample_of_format_2_opens_whole():
     found = held(Path(__file__).parents[2] / "samples" / "dataset-v2")
     pinned = stored(FIRST, "datasets")["dataset-multi-agent"]
     assert not list(differences(golden_plain(found), pinned, 0))
+
+
+def test_the_stored_samples_of_format_3_open_whole():
+    """A table with times, to which one with the same id and new labels was added, and pieces."""
+    folder = Path(__file__).parents[2] / "samples" / "dataset-v3"
+    table, (served,) = et.read_dataset(folder / "table"), et.read_dataset(folder / "pieces")
+    batch = et.to_batch(table)
+    labels = [x.labels for space in table.spaces[0] for x in columns_of(space) if x.labels]
+    assert list(map(list, labels)) == [["night", "day"], ["open", "shut", "hold"]]
+    assert (batch["obs"]["shift"].tolist(), batch["actions"].tolist()) == ([0, 0, 1], [1, 0, 2])
+    assert batch["new_obs"]["temp"].tolist() == [21.5, 22.5, 31.5]
+    assert (batch["rewards"].tolist(), batch["elapsed"].tolist()) == ([3, 4, 8], [4, 2, 3])
+    assert np.exp(batch["action_logp"]) == pytest.approx([0.5, 0.25, 1])
+    assert (len(table), table.has_probabilities) == (2, True)
+    assert len({x for (log,) in table._blocks() for x in log.eps_id(log.closed())}) == 2
+    ((log,), _) = table._blocks()  # 2 of its first 3 were paid at 1.5, and the rest on closing
+    views, discount = Views({}, log.obs_layout, log.action_layout), Discount.of(1, "time", 1.0)
+    paid = read_batch(log, log.closed()[:1], views, discount, 1)["rewards"]
+    assert paid == pytest.approx([2 * np.exp(-1.5) + np.exp(-4)])
+    assert (served.get_observations(), served.get_rewards()) == ([0, 1, 2], [1, 2])
+    assert served.is_terminated
 
 
 def mixed_outputs():

@@ -34,7 +34,7 @@ from everyturn.parts.episodes.records import ChunkRecord, records_as_sent, to_lo
 
 pq: Any = require("pyarrow.parquet", "datasets")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A file ends with the episode that passes either. Reading needs the memory of one file.
 ROWS_PER_FILE, BYTES_PER_FILE = 32_768, 32 * 2**20
 _FILES_PER_PILE = 4  # Training holds so many full files' worth of steps at a time.
@@ -389,7 +389,7 @@ def _stored(file: Path, rows: int | None = None) -> Iterator[StoredFile]:
         steps = source.metadata.num_rows if rows is None else rows
         size = max(_entries(source), sum(x.total_byte_size for x in _groups(source)))
         stored = StoredFile(_metadata(source.schema_arrow), pieces, steps, size)
-        yield upgraded(stored) if stored.metadata["format_version"] < FORMAT_VERSION else stored
+        yield upgraded(stored) if stored.metadata["format_version"] == 1 else stored
 
 
 def _groups(source: Any) -> Iterator[Any]:
