@@ -1,6 +1,8 @@
 """Estimates from logs, against values that are known."""
 
 import json
+import re
+import shlex
 
 import numpy as np
 import pandas
@@ -196,8 +198,10 @@ def test_from_a_spreadsheet_to_a_better_policy_and_its_gain_in_three_commands(cl
     table.to_csv("days.csv", index=False)
     columns = "--episode", "id", "--obs", "sky", "--action", "coat", "--reward", "joy"
     cli("import", "days.csv", "--out", "data", *columns, "--ends", "terminated")
-    cli("train", "--algo", "iql", "--set", "dataset=data", "--steps", 20_000, "--out", "run")
-    assert "The player would earn  1.0" in cli("estimate", "run", "--dataset", "data")
+    said = cli("train", "--algo", "iql", "--set", "dataset=data", "--steps", 20_000, "--out", "run")
+    assert re.search(r"loss [\d.]+  held out [\d.]+", said)
+    hint = re.search(r"Estimate it:  everyturn (.*)", said)[1]
+    assert "The player would earn  1.0" in cli(*shlex.split(hint))
     held, new = (
         json.loads(cli("estimate", "run", "--dataset", "data", "--json", *flags))
         for flags in ([], ["--new-logs"])

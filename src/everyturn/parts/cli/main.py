@@ -295,6 +295,10 @@ def _run(trainer: Any, steps: int, folder: object, code: dict[str, Any]) -> None
     for key in (key for key in code if key not in ("teams", "hooks")):
         name += f", {key}=" + re.sub(r"'[\w.]+:([\w.]+)'", r"\1", repr(code[key]))
     say(f"Saved in {folder} after {metrics['env_steps']:,} steps.")
+    if trainer._offline and trainer._env is None:
+        logs = trainer._settings.dataset
+        logs = shlex.join(f"--dataset={x}" for x in (logs if isinstance(logs, list) else [logs]))
+        say(f"  Estimate it:  everyturn estimate {_words(folder, None, code)} {logs}")
     say(f"  Evaluate it:  everyturn eval {quoted}")
     if trainer._builder.game and trainer._builder.game.num_players > 1:
         say(f"  Play it:      everyturn play {quoted} --simulations 200")

@@ -93,6 +93,7 @@ def estimate(
         )
     logs = Logs(data, discount, agent, share, any(x.reads_info for x in players.values()))
     if logs.episodes < GROUPS:
+        notes.append("To get more from a long log, import each day or week as an episode.")
         raise UsageError(
             f"{_NO}: an estimate needs {GROUPS} episodes, and has "
             f"{logs.episodes}. {' '.join(notes)}"

@@ -36,7 +36,7 @@ class Progress:
         self._trainer, self._steps, self._start = trainer, steps, trainer._metrics.env_steps
         self._began, self._shown, self._line = time.monotonic(), -float("inf"), ""
         self._chosen = (trainer._settings.best_by or "").partition("info/")[2]
-        self._evaluation = self._strength = ""
+        self._evaluation, self._strength = "", "loss -" * trainer._offline
         self._matches, self._spent = 0, 0.0
         # OpenSpiel's bot is quick, and a policy that can search soon beats random play every time.
         quick = str(trainer._env).startswith(("openspiel:", "everyturn:connect_four"))
@@ -71,6 +71,11 @@ class Progress:
 
     def add_to(self, row: dict[str, Any], last: bool) -> None:
         """Note a row's evaluation. In self-play, add the `strength` to it now and then."""
+        found = next(iter(row["policies"].values()), {})
+        if self._trainer._offline and "held_out_loss" in found and "loss" in found:
+            self._strength = "loss {loss:.3g}  held out {held_out_loss:.3g}".format(**found)
+        elif self._trainer._offline and "loss" in found and "held" not in self._strength:
+            self._strength = "loss {loss:.3g}".format(**found)
         if report := row.get("evaluation"):
             key = "win_rate" if "win_rate" in report else "return"
             self._evaluation = f"  evaluated {key.replace('_', ' ')} {number(report[key])}"
