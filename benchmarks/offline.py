@@ -1,7 +1,7 @@
 """Learning from logs: python -m benchmarks.offline learn|live|clone [LOGS...] [--d3rlpy PYTHON]
 
 `learn` trains IQL, and d3rlpy too if it is given the Python of an environment that has it. Both
-make the same number of updates on batches of 256. `live` goes on from IQL with each live algorithm.
+make the same `--updates` on batches of one size. `live` goes on from IQL with each live algorithm.
 `clone` copies the suite's rules for inventory. All players are scored on the same episodes.
 """
 
@@ -19,7 +19,7 @@ from benchmarks.problems import PROBLEMS, Problem, inventory
 from benchmarks.suite import played
 
 HOPPER = Problem("Hopper-v5", {}, None, 20)
-BATCH, EPISODES = 256, 200
+EPISODES = 200
 
 
 def clerk(agent, obs, rng, level, spread):
@@ -61,18 +61,18 @@ def trained(algorithm, dataset, steps, seed):
     return trainer, time.process_time() - began
 
 
-def with_iql(dataset, updates, seed):
-    algorithm = et.IQL(batch_size=BATCH)
-    return trained(algorithm, dataset, updates * BATCH // algorithm.epochs, seed)
+def with_iql(dataset, updates, batch, seed):
+    algorithm = et.IQL(batch_size=batch)
+    return trained(algorithm, dataset, updates * batch // algorithm.epochs, seed)
 
 
-def with_d3rlpy(python, dataset, updates, seed):
+def with_d3rlpy(python, dataset, updates, batch, seed):
     """Its greedy policy as a function, and its CPU time."""
     steps, arrays = et.to_batch(list(et.read_dataset(dataset))), dataset.parent / "steps.npz"
     names = "obs", "actions", "rewards", "terminateds", "truncateds"
     np.savez(arrays, **{name: steps[name] for name in names})
     script, file = Path(__file__).with_name("d3rlpy_fit.py"), dataset.parent / "d3rlpy.pt"
-    command = [python, script, arrays, file, *map(str, (updates, BATCH, seed))]
+    command = [python, script, arrays, file, *map(str, (updates, batch, seed))]
     said = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     network = torch.jit.load(file)
 
@@ -92,7 +92,7 @@ def learn(problem, logger, dataset, given):
     ways |= {"d3rlpy": functools.partial(with_d3rlpy, given.d3rlpy)} if given.d3rlpy else {}
     for name, train in ways.items():
         for seed in given.seeds:
-            player, seconds = train(dataset, given.updates, seed)
+            player, seconds = train(dataset, given.updates, given.batch, seed)
             yield f"{name}, seed {seed}: {score(problem, player):,.0f} in {seconds:.0f} CPU-seconds"
 
 
@@ -100,7 +100,7 @@ def live(problem, logger, dataset, given):
     """The share of IQL's gain over the logs that the served policy has after some steps."""
     start, logged = dataset.parent / "iql", score(problem, logger)
     for seed in given.seeds:
-        with_iql(dataset, given.updates, seed)[0].save(start, overwrite=True)
+        with_iql(dataset, given.updates, given.batch, seed)[0].save(start, overwrite=True)
         gain = score(problem, start) - logged
         yield f"IQL, seed {seed}: {logged + gain:,.0f}"
         for kind in (et.PPO, et.SAC) if problem is HOPPER else (et.PPO, et.DQN, et.SAC):
@@ -133,6 +133,7 @@ def main(arguments=None):
     parser.add_argument("logs", nargs="*", metavar="LOGS", help=", ".join(LOGS))
     parser.add_argument("--d3rlpy", metavar="PYTHON")
     parser.add_argument("--updates", type=int, default=50_000)
+    parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--at", type=numbers, default="0,1000,2000", help="live steps to score at")
     parser.add_argument("--seeds", type=numbers, default="0,1,2")
     parser.add_argument("--out", type=Path, default=Path("runs/offline"), help="keeps the logs")
