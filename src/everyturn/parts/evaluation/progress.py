@@ -71,7 +71,7 @@ class Progress:
 
     def add_to(self, row: dict[str, Any], last: bool) -> None:
         """Note a row's evaluation. In self-play, add the `strength` to it now and then."""
-        found = next(iter(row["policies"].values()), {})
+        found: Any = next(iter(row["policies"].values()), {})
         if self._trainer._offline and "held_out_loss" in found and "loss" in found:
             self._strength = "loss {loss:.3g}  held out {held_out_loss:.3g}".format(**found)
         elif self._trainer._offline and "loss" in found and "held" not in self._strength:
