@@ -4,7 +4,6 @@ import copy
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from everyturn.core.samplers.base import NewSteps
 from everyturn.core.samplers.peers import ALONE
 from everyturn.core.spaces.layout import Array
 from everyturn.core.training.generators import generators_restored
+from everyturn.core.training.learners import Learners
 from everyturn.parts.datasets.mixing import Part, excerpt
 from everyturn.parts.datasets.parquet import Dataset
 
@@ -57,11 +57,12 @@ class HeldOut:
             self._kept[name] += len(rows)
         return part._replace(rows=part.rows[lots >= share])
 
-    def metrics(self, learners: Mapping[str, Learner], steps: int, last: bool) -> dict[str, Any]:
+    def metrics(self, learners: Learners, steps: int, last: bool) -> dict[str, Any]:
         """By policy. To keep the cost low, only some rows of metrics have them, and the `last`."""
         if not last and steps < self._reported_at + _WAIT * self._kept.total():
             return {}
         self._reported_at = steps
+        learners.get_state()  # with `learners=`, this brings the target networks here up to date
         return {name: _losses(learners[name], parts) for name, parts in self._parts.items()}
 
 
