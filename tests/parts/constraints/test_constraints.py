@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import gymnasium
 import numpy as np
@@ -140,6 +141,9 @@ def test_the_command_line_says_what_was_kept_and_calls_only_that_best(cli, tmp_p
     quick = ["--steps", 64, "--set", "compile=false", "--set", "epochs=1"]
     text = cli("train", env, "--out", out, *quick, "--set", "constraints.heat.per_episode=4")
     assert "keeps the bound of 4 on heat per episode" in text and str(out / "best") in text
+    mean = json.loads((out / "metrics.jsonl").read_text())["constraints"]["heat"]["mean"]
+    shown = re.findall(r"steps/s .*  heat (\S+)", text)  # by the progress bar
+    assert [*map(float, shown)] == pytest.approx([mean], rel=1e-3)
     text = cli("resume", out, "--env", env, "--steps", 64, "--set", "constraints.steps=0.5")
     assert "keeps the bound of 4" in text and "breaks the bound of 0.5 on steps per step" in text
     assert "No check of this run has kept it" in text and "No checkpoint is called best" in text

@@ -61,7 +61,10 @@ class History:
         Rows whose returns cover the same episodes would hide the noise, so only the last counts.
         """
         if not self.rows:
-            raise NotChecked("It has no metrics of its present task. A run's best/ never has any.")
+            raise NotChecked(
+                "It has no metrics of its present task, which begins anew whenever call_envs calls "
+                "a method. A run's best/ never has any."
+            )
         kept: list[dict[str, float]] = []
         for row in (row for row in reversed(self.rows) if metric in row):
             if metric != "return" or not kept or _apart(row, kept[-1]):

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,9 @@ def plays_itself(trainer: Any) -> bool:
     return bool(trainer._settings.league or (metrics.has_rivals and steady))
 
 
-def _infos(info: Mapping[str, float], chosen: str, most: int = 3) -> str:
-    """A few of the user's numbers: first the `chosen` one, and then any of success."""
-    keys = sorted(info, key=lambda key: (key != chosen, "success" not in key))[:most]
+def _infos(info: Mapping[str, float], chosen: Collection[str], most: int = 3) -> str:
+    """A few of the user's numbers: first the `chosen` ones, and then any of success."""
+    keys = sorted(info, key=lambda key: (key not in chosen, "success" not in key))[:most]
     return "".join(f"  {' '.join(printable(key).split()):.24} {number(info[key])}" for key in keys)
 
 
@@ -35,9 +35,9 @@ class Progress:
     def __init__(self, trainer: Any, steps: int) -> None:
         self._trainer, self._steps, self._start = trainer, steps, trainer._metrics.env_steps
         self._began, self._shown, self._line = time.monotonic(), -float("inf"), ""
-        self._chosen = (trainer._settings.best_by or "").partition("info/")[2]
+        self._chosen = [(trainer._settings.best_by or "").partition("info/")[2]]
         self._evaluation, self._strength = "", "loss -" * trainer._offline
-        self._matches, self._spent = 0, 0.0
+        self._matches, self._spent, self._checked = 0, 0.0, dict[str, float]()
         # OpenSpiel's bot is quick, and a policy that can search soon beats random play every time.
         quick = str(trainer._env).startswith(("openspiel:", "everyturn:connect_four"))
         self._opponents = ["mcts:25"] * bool(quick and trainer._builder.game) + ["random"]
@@ -54,11 +54,15 @@ class Progress:
         if not last and now - self._shown < pause:
             return
         self._shown, done, row = now, metrics.env_steps - self._start, metrics.row({})
+        # A bounded number shows its last check, since its value at an episode's end would mislead.
+        info = {
+            k: x for k, x in row["info"].items() if k not in self._trainer._settings.constraints
+        }
         text = (
             f"steps {metrics.env_steps:,}/{self._start + self._steps:,}  "
             f"{done / max(now - self._began, 1e-9):,.0f} steps/s  "
             f"{self._strength or 'return ' + number(row['return'])}"
-            f"{_infos(row['info'], self._chosen)}{self._evaluation}"
+            f"{_infos(info | self._checked, [*self._chosen, *self._checked])}{self._evaluation}"
         )
         if self._bar:
             self._bar.update(self._task, completed=done, description=text, refresh=True)
@@ -76,6 +80,8 @@ class Progress:
             self._strength = "loss {loss:.3g}  held out {held_out_loss:.3g}".format(**found)
         elif self._trainer._offline and "loss" in found and "held" not in self._strength:
             self._strength = "loss {loss:.3g}".format(**found)
+        checks = row.get("constraints", {}).items()
+        self._checked = {key: each["mean"] for key, each in checks if each["mean"] is not None}
         if report := row.get("evaluation"):
             key = "win_rate" if "win_rate" in report else "return"
             self._evaluation = f"  evaluated {key.replace('_', ' ')} {number(report[key])}"
