@@ -27,6 +27,7 @@ PRINTS = {
     "shared_trunk": "wins against random",
     "td3": "return",
     "three_in_a_row": "against itself",
+    "three_player_cards": "the exploitability is",
     "two_against_two": "against the scripted team",
     "workshop": "an hour",
     "world_model": "return",

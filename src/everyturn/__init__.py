@@ -49,11 +49,12 @@ if TYPE_CHECKING:
     from everyturn.parts.estimating.estimating import estimate as estimate
     from everyturn.parts.evaluation.comparing import compare as compare
     from everyturn.parts.evaluation.comparing import evaluate as evaluate
-    from everyturn.parts.evaluation.entrants import Mixture as Mixture
+    from everyturn.parts.evaluation.mixtures import Mixture as Mixture
     from everyturn.parts.evaluation.replying import best_response as best_response
     from everyturn.parts.evaluation.tournament import payoffs as payoffs
     from everyturn.parts.evaluation.tournament import round_robin as round_robin
     from everyturn.parts.league.league import League as League
+    from everyturn.parts.league.psro import psro as psro
     from everyturn.parts.remote.client import Client as Client
     from everyturn.parts.remote.remote import Remote as Remote
     from everyturn.parts.serving.policy import load_policy as load_policy
@@ -96,9 +97,10 @@ _HOMES = {
     "parts.algorithms.iql": ["IQL"],
     "core.training.trainer": ["Trainer"],
     "parts.league.league": ["League"],
+    "parts.league.psro": ["psro"],
     "parts.estimating.estimating": ["estimate"],
     "parts.evaluation.comparing": ["compare", "evaluate"],
-    "parts.evaluation.entrants": ["Mixture"],
+    "parts.evaluation.mixtures": ["Mixture"],
     "parts.evaluation.replying": ["best_response"],
     "parts.evaluation.tournament": ["payoffs", "round_robin"],
     "parts.remote.client": ["Client"],

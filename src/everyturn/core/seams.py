@@ -44,10 +44,12 @@ if TYPE_CHECKING:
     from everyturn.parts.episodes.rollouts import episodes_in as episodes_in
     from everyturn.parts.episodes.rollouts import records_of as records_of
     from everyturn.parts.evaluation.bounds import checked_constraints as checked_constraints
+    from everyturn.parts.evaluation.guests import Guest as Guest
     from everyturn.parts.evaluation.progress import Progress as Progress
     from everyturn.parts.evaluation.reports import evaluate_set as evaluate_set
     from everyturn.parts.evaluation.rules import RuleActor as RuleActor
     from everyturn.parts.evaluation.rules import asked_by as asked_by
+    from everyturn.parts.evaluation.served_mixture import load_mixture as load_mixture
     from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
     from everyturn.parts.games.control import CartPole as CartPole
     from everyturn.parts.games.control import Pendulum as Pendulum
@@ -111,9 +113,11 @@ __getattr__ = lazy.attributes(
         "episodes.connector": ["logs_after"],
         "episodes.rollouts": ["episodes_in", "records_of"],
         "evaluation.bounds": ["checked_constraints"],
+        "evaluation.guests": ["Guest"],
         "evaluation.progress": ["Progress"],
         "evaluation.reports": ["evaluate_set"],
         "evaluation.rules": ["RuleActor", "asked_by"],
+        "evaluation.served_mixture": ["load_mixture"],
         "games.connect_four": ["ConnectFour"],
         "games.control": ["CartPole", "Pendulum"],
         "games.leduc_poker": ["LeducPoker"],

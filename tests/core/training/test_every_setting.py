@@ -149,6 +149,9 @@ TRIES = {
         "snapshot_every": 16,
         "opponents": Try("hardest", {"snapshot_every": 300}),
         "self_play": 1.0,
+        "players": {"dice": "random"},
+        "exploiters": "hunter",
+        "weights": Try({"dice": 0}, {"players": {"dice": "random"}}),
     },
     RunSettings: {
         "num_envs": 3,
@@ -208,6 +211,7 @@ REFUSED = {
     et.DQN: {"hindsight"},
     et.SAC: {"hindsight", "entropy_share"},
     et.QMIX: {"n_step", "hindsight"},
+    et.League: {"exploiters"},
     et.BC: {"gamma", "normalize_rewards", "discount_by", "horizon"},
     RunSettings: {"device", "dataset", "workers", "ray_address", *WORKERS}
     | {"eval_simulations", "ordered_obs", "pointer", "action_order", "learners", *LEARNERS},

@@ -127,7 +127,11 @@ class PolicyBuilder:
     @property
     def reads_infos(self) -> bool:
         columns = any(info_columns(each.columns) for each in self.data.values())
-        return columns or bool(self.settings.constraints) or frozen_reads_info(self.policy_set)
+        return columns or bool(self.settings.constraints) or self._rules_read_info
+
+    @property
+    def _rules_read_info(self) -> bool:
+        return frozen_reads_info(self.policy_set) or bool(self.matches and self.matches.reads_info)
 
     @property
     def reads_episodes(self) -> bool:
@@ -143,7 +147,7 @@ class PolicyBuilder:
             seed,
             late_rewards=settings.late_rewards,
             keep_infos=self.reads_infos or self.reads_episodes,  # which show them
-            only_numbers=not (self.reads_episodes or frozen_reads_info(self.policy_set)),
+            only_numbers=not (self.reads_episodes or self._rules_read_info),
             state=self.central,
             processes=settings.processes,
             hooks=settings.hooks,
@@ -167,7 +171,7 @@ class PolicyBuilder:
         if name not in (known := [*self._names, *self.policies]):
             raise UsageError(
                 f"{source} gave the unknown policy {name!r}. {suggest(name, known)} Name any "
-                'frozen policy beside the algorithm, as in {"main": et.PPO(), "dice": "random"}.'
+                'other policy beside the algorithm, as in {"main": et.PPO(), "dice": "random"}.'
             )
         return self._actor(name, agent, spaces)
 
@@ -298,6 +302,8 @@ class PolicyBuilder:
                 self._played[agent] = self._name(agent, spaces, self._by_spaces)
             if self.policy_set.choose:  # a saved run cannot call it
                 self.policy_set.patterns[storable(agent)] = self.policy_set.choose(agent)
+        if self.matches and complete:
+            self.matches.declare(agents)
         if self.policy_set.agents and self.settings.assign:
             self._require_patterns_used(resumed)
         if self.policies and (self.policy_set.agents or self._names):

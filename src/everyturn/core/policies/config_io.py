@@ -50,8 +50,9 @@ def plain(value: Any) -> Any:
         return {"algo": name.lower()} | settings if shipped else code_named(name, settings)
     if isinstance(value, UserCode):
         return value
-    if isinstance(value, Matchmaker) and not is_builtin(type(value)):
-        return code_named(type(value).__name__)
+    if isinstance(value, Matchmaker):
+        kind = type(value)
+        return plain(value._described()) if is_builtin(kind) else code_named(kind.__name__)
     if isinstance(value, Settings):
         return plain(dict(value))
     if isinstance(value, View):

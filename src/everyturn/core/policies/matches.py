@@ -2,15 +2,16 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from everyturn.core import seams
 from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.collecting.rollout import EpisodeResult
 from everyturn.core.envs.tick import Agent
-from everyturn.core.policies.matchmaker import Match, Matchmaker
+from everyturn.core.policies.matchmaker import Match, Matchmaker, Pick
 from everyturn.core.policies.players import learns_to_mix, seated
 from everyturn.core.policies.scoring import team_returns
 from everyturn.core.spaces.agent import AgentSpaces
@@ -29,6 +30,12 @@ class Snapshot(NamedTuple):
     step: int
 
 
+class GuestName(NamedTuple):
+    """The name of a guest's actors."""
+
+    name: str
+
+
 class Matches:
     """`snapshots` has the state of each policy, by the step at which it was taken."""
 
@@ -38,6 +45,40 @@ class Matches:
         self.snapshots: dict[int, dict[str, Any]] = {}
         self._actors: dict[int, dict[str, Actor]] = {}
         self._begun = False
+        self._guests = {name: seams.Guest.of(x) for name, x in matchmaker.guests().items()}
+        for name in self._guests.keys() & {
+            *builder.algorithms,
+            *builder._names,
+            *self._policy_set.frozen,
+        }:
+            raise UsageError(
+                f"{name!r} names both a policy and a player of the league. Rename one."
+            )
+        self.reads_info = any(each.reads_info for each in self._guests.values())
+        self._dealers = {
+            name: each.entrant().dealer(GuestName(name), self._policy_set.teams)  # type: ignore[arg-type]
+            for name, each in self._guests.items()
+        }
+
+    def _is_frozen(self, agent: Agent) -> bool:
+        return self._policy_set.assigned(agent) in self._policy_set.frozen
+
+    def require_fit(self, factory: Callable[[], Any], processes: int) -> None:
+        for name, each in self._guests.items():
+            each.require_fit(name, factory, self._policy_set.teams, self._is_frozen, processes)
+
+    def declare(self, agents: Mapping[Agent, AgentSpaces]) -> None:
+        """Build the policies that have no agents of their own. They must fit every seat."""
+        for name in self._given._stand_ins():
+            if name in self._policy_set.frozen or name in map(self._policy_set.assigned, agents):
+                raise UsageError(
+                    f"The exploiter {name!r} must be a policy that learns, and has no agents in "
+                    'assign=. Add one, as in {"main": et.PPO(), "hunter": et.PPO()} with '
+                    'assign={"*": "main"}.'
+                )
+            for agent, spaces in agents.items():
+                if not self._is_frozen(agent):
+                    self._builder.actor_named(name, agent, spaces, "exploiters=")
 
     @functools.cached_property
     def matchmaker(self) -> Matchmaker:
@@ -92,18 +133,34 @@ class Matches:
         for team in picked.keys() - self.matchmaker.teams.keys():
             hint = suggest(team, self.matchmaker.teams)
             raise UsageError(f"{self._name}.pick gave the unknown team {team!r}. {hint}")
-        taken = {team: self._mapping_of(player) for team, player in picked.items()}
+        drawn = {player: self._mapping_of(player, rng) for player in dict.fromkeys(picked.values())}
+        taken = {team: drawn[player] for team, player in picked.items()}
         return seated(taken, self._policy_set.teams.of, self._builder.actor)
 
-    def _mapping_of(self, player: int | str) -> PolicyMapping:
-        """`player` is the step of a snapshot, or the name of a policy."""
+    def _mapping_of(self, player: Pick, rng: np.random.Generator) -> PolicyMapping:
+        usual = self._builder.actor
+        if player in self._dealers:
+            guest = self._dealers[player]((int(rng.integers(2**63)),))
+            return seated({True: usual}, self._is_frozen, guest)
         if isinstance(player, str):
-            return functools.partial(self._builder.actor_named, player, source=f"{self._name}.pick")
-        actors = self._actors_of(player)  # now, since it may be dropped before a late agent joins
+            named = functools.partial(
+                self._builder.actor_named, player, source=f"{self._name}.pick"
+            )
+            return (
+                seated({True: usual}, self._is_frozen, named)
+                if player in self._given._stand_ins()
+                else named
+            )
+        name, step = player if isinstance(player, tuple) else (None, player)
+        actors = self._actors_of(step)  # now, since it may be dropped before a late agent joins
+        if name is not None and name not in actors:
+            raise UsageError(f"{self._name}.pick gave {player}, but that snapshot has {[*actors]}.")
 
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
-            usual = self._builder.actor(agent, spaces)
-            return actors.get(usual.name, usual)
+            own = usual(agent, spaces)
+            if name and own.name in actors:  # which refuses spaces that do not fit
+                own = self._builder.actor_named(name, agent, spaces, f"{self._name}.pick")
+            return actors.get(own.name, own)
 
         return mapping
 
@@ -123,13 +180,25 @@ class Matches:
     def record(self, results: Iterable[EpisodeResult]) -> None:
         teams, learning = self._policy_set.teams, self._policy_set.policies
         for result in results:
-            players: list[Any] = [(teams.of(agent), x) for agent, x in result.actors.items()]
-            opponents: dict[Any, Any] = {
-                team: x for team, x in players if type(x) is str and x not in learning
-            }
-            opponents |= {team: x.step for team, x in players if type(x) is Snapshot}
-            learners = list(dict.fromkeys(team for team, x in players if x in learning))
-            self.matchmaker.record(Match(team_returns(result.returns, teams), opponents, learners))
+            opponents, learners = dict[Any, Pick](), dict[Any, None]()
+            frozen_first = sorted(result.actors.items(), key=lambda x: not self._is_frozen(x[0]))
+            for agent, actor in frozen_first:
+                if actor in learning:
+                    learners[teams.of(agent)] = None
+                if (picked := self._pick_of(agent, actor)) is not None:
+                    opponents[teams.of(agent)] = picked
+            match = Match(team_returns(result.returns, teams), opponents, list(learners))
+            self.matchmaker.record(match)
+
+    def _pick_of(self, agent: Agent, actor: Any) -> Pick | None:
+        """How `pick` names an actor. That is None for the agent's own policy, if it learns."""
+        if type(actor) is GuestName:
+            return actor.name
+        name = actor.policy if type(actor) is Snapshot else actor
+        own = name in self._policy_set.policies and self._policy_set.assigned(agent) in (None, name)
+        if type(actor) is Snapshot:
+            return actor.step if own else (name, actor.step)
+        return None if own else name
 
     def metrics(self) -> dict[str, Any]:
         return self.matchmaker.metrics()
@@ -137,6 +206,11 @@ class Matches:
     def get_state(self) -> dict[str, Any]:
         state = copy.deepcopy(self.matchmaker.get_state())
         return {"matchmaker": state, "snapshots": dict(self.snapshots)}
+
+    def stored(self) -> dict[str, Any]:
+        """Its state, and the guests, which workers have already."""
+        guests = self._given._stored_guests()
+        return self.get_state() | ({"players": guests} if guests else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """A snapshot that it has already may be given as None."""

@@ -1,7 +1,7 @@
 """The protocol of whatever picks who plays in each episode of training."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,14 +9,17 @@ from everyturn.core.experience.teams import Team
 from everyturn.core.settings import Stateful
 from everyturn.errors import UsageError
 
+# The step of a snapshot, the name of a policy or a guest, or one policy of a snapshot.
+Pick: TypeAlias = int | str | tuple[str, int]
+
 
 class Match(NamedTuple):
     """An episode that has ended, by team."""
 
     returns: dict[Team, float]
     """The mean return of each team's members."""
-    opponents: dict[Team, int | str]
-    """The step of the snapshot, or else the name of the frozen policy, that played in each team."""
+    opponents: dict[Team, Pick]
+    """Who played, as `pick` names them, in each team that had more than its own learners."""
     learners: list[Team]
     """The teams in which a policy that learns played."""
 
@@ -32,6 +35,10 @@ class Matchmaker(Stateful):
     def start(self) -> None:
         """Create the matchmaker's state."""
 
+    def guests(self) -> Mapping[str, Any]:
+        """Return outside [players](judging.md#players) by name, whom `pick` may then seat."""
+        return {}
+
     def keep(self, env_steps: int) -> Iterable[int]:
         """Return the steps of the snapshots to keep. Naming `env_steps` takes a new one.
 
@@ -39,10 +46,11 @@ class Matchmaker(Stateful):
         """
         return ()
 
-    def pick(self, turn: int, rng: np.random.Generator) -> Mapping[Team, int | str]:
-        """Return, for any teams, the step of a snapshot or the name of a policy to play them.
+    def pick(self, turn: int, rng: np.random.Generator) -> Mapping[Team, Pick]:
+        """Return who plays some teams: a snapshot's step, or the name of a policy or a guest.
 
-        Other teams have their usual policies. The k-th episode of environment i has `turn` k + i.
+        `(name, step)` is one policy of a snapshot. Other teams have their usual policies. The
+        k-th episode of environment i has `turn` k + i.
         """
         raise UsageError(f"The matchmaker {type(self).__name__} needs a method pick(turn, rng).")
 
@@ -58,6 +66,17 @@ class Matchmaker(Stateful):
 
     def set_state(self, state: Any) -> None:
         """Take on what `get_state` returned. It is called after `start`."""
+
+    def _stand_ins(self) -> Iterable[str]:
+        """The policies that learn only in the seats that `pick` gives them."""
+        return ()
+
+    def _stored_guests(self) -> dict[str, Any]:
+        """What a resumed run's setting `players` becomes."""
+        return {}
+
+    def _described(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in type(self).model_fields}
 
     def _started(self, teams: dict[Team, list[Any]], seats: list[Team]) -> "Matchmaker":
         other = self.replace()

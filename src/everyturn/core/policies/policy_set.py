@@ -24,7 +24,7 @@ from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.core.storage.codec import UserCode
 from everyturn.core.storage.files import FilePath
-from everyturn.errors import UsageError, suggest
+from everyturn.errors import UsageError, suggest, whole_number
 
 
 class PolicySet:
@@ -162,15 +162,31 @@ def _restored_teams(stored: Any) -> Teams:
     return Teams(lost if config_io.code_in(stored) else stored)
 
 
-def load_policy_set(folder: FilePath, name: str | None = None, **code: Any) -> PolicySet:
-    """The policies of a saved run, or just the one called `name`."""
-    sections = read_checkpoint(folder, "policies")
+def load_policy_set(
+    folder: FilePath, name: str | None = None, snapshot: int | None = None, **code: Any
+) -> PolicySet:
+    """The policies of a saved run, or just the one called `name`. `snapshot` is a league's step."""
+    sections = read_checkpoint(folder, "policies", *["training"] * (snapshot is not None))
     with damage_reported(folder):
         record = sections["policies"]
+        if snapshot is not None:
+            kept = (sections["training"]["league"] or {}).get("snapshots", {})
+            if whole_number("snapshot", snapshot) not in kept:
+                raise UsageError(
+                    f"{folder} has no snapshot of step {snapshot}. Its league has kept those of "
+                    f"{list(kept)!s:.200}."
+                )
+            record["policies"] = {
+                key: _as_it_was(record["policies"][key], x) for key, x in kept[snapshot].items()
+            }
         if name is not None and name not in record["policies"]:
             hint = suggest(name, record["policies"])
             raise UsageError(f"{folder} has no trained policy {name!r}. {hint}")
         return PolicySet.restored(record, code, name)
+
+
+def _as_it_was(record: Mapping[str, Any], state: Any) -> dict[str, Any]:
+    return {key: x for key, x in record.items() if key != "reward_scale"} | {"state": state}
 
 
 def settings_for(name: str, settings: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from everyturn.errors import UsageError
 
 FORMAT_VERSION = 3
 INDEX = "checkpoint.json"
+MIXTURE = "mixture"  # the section that a saved mixture has in place of "policies"
 
 
 def write_checkpoint(folder: Path, sections: Mapping[str, Any]) -> list[str]:
@@ -86,6 +87,11 @@ def read_checkpoint(folder: FilePath, *names: str, bulky: Collection[str] = ()) 
                 f"{folder} has format version {index['format_version']}, which is newer than "
                 f"the {FORMAT_VERSION} that everyturn {__version__} reads. Upgrade everyturn."
             )
+        if "policies" in names and MIXTURE in index["sections"]:
+            raise UsageError(
+                f"{folder} is a mixture, and not one run. It can be judged, played, loaded with "
+                "et.load_policy, or be one of a league's players."
+            )
         for name, entry in index["sections"].items():
             try:
                 if name in names or name in bulky:
@@ -104,6 +110,10 @@ def read_checkpoint(folder: FilePath, *names: str, bulky: Collection[str] = ()) 
 
             return upgraded(found)
     return found
+
+
+def is_mixture(folder: FilePath) -> bool:
+    return bool(read_checkpoint(folder, MIXTURE))
 
 
 class StoredArray:

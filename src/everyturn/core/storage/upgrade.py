@@ -64,6 +64,8 @@ def _run(run: dict[str, Any]) -> dict[str, Any]:
     settings, algorithm = _LATER_SETTINGS | run["settings"], run["algorithm"]
     if settings["eval_every"] and settings["eval_seed"] is None and settings["seed"]:
         settings["eval_seed"] = settings["seed"]
+    if settings["league"]:
+        settings["league"] |= {"players": {}, "exploiters": (), "weights": {}}
     by_name = not _is_algorithm(algorithm)
     return {
         "env": _marked(run["env"]),

@@ -54,6 +54,8 @@ def resumed(
     algorithm = _retuned(algorithm, given)
     if isinstance(given.get("env_args"), Mapping) and same_env(run, given.get("env")):
         given["env_args"] = {**run["settings"]["env_args"], **given["env_args"]}
+    if players := (saved["training"]["league"] or {}).get("players"):
+        run = _with_players(run, players, given)
     for name in (
         name for name in ("league", "constraints") if isinstance(given.get(name), Mapping)
     ):
@@ -69,6 +71,16 @@ def resumed(
     if settings["eval_every"] and names_a_run(opponent) and "eval_opponent" not in given:
         settings["eval_opponent"] = _stored_opponent(opponent, folder)
     return settings.pop("env"), settings.pop("algorithm"), settings
+
+
+def _with_players(run: Any, players: Mapping[str, Any], given: dict[str, Any]) -> Any:
+    """A league's outside players are the stored copies, unless they are `given` again."""
+    league = given.get("league")
+    if isinstance(league, Mapping) and isinstance(league.get("players"), Mapping):
+        given["league"] = {**league, "players": {**players, **league["players"]}}
+    if isinstance(stored := run["settings"]["league"], UserCode):
+        return run
+    return run | {"settings": run["settings"] | {"league": stored | {"players": players}}}
 
 
 def _is_one(algorithm: Any) -> bool:

@@ -17,6 +17,7 @@ from everyturn.core.storage.checkpoints import (
     damage_reported,
     read_checkpoint,
 )
+from everyturn.core.storage.codec import UserCode
 from everyturn.core.storage.ownership import BEST, CORE, EXTRAS, TENSORBOARD, RunFiles, in_the_way
 from everyturn.core.training import runs, stored_weights
 from everyturn.core.training.divergence import require_sound
@@ -112,7 +113,8 @@ class Saver:
             self._learners.set_state(states)
             self._learners.restore_buffers(saved.get("replay", {}))
             kinds = [
-                code_in(run["settings"]["league"]) for run in (saved["run"], self._described())
+                code_in(each) * isinstance(each, UserCode)
+                for each in (run["settings"]["league"] for run in (saved["run"], self._described()))
             ]
             if (matches := self._builder.matches) and (state := saved["training"]["league"]):
                 if kinds[0] != kinds[1]:
@@ -331,7 +333,7 @@ class Saver:
             "training": {
                 "learners": learners.get_state(),
                 "metrics": self._metrics.get_state(),
-                "league": builder.matches.get_state() if builder.matches else None,
+                "league": builder.matches.stored() if builder.matches else None,
                 "goal": self.goal,
                 "best": self._score.bar,
                 "env_calls": self._calls.get_state(),

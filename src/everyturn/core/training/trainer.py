@@ -147,6 +147,8 @@ class Trainer(HasPolicies):
                 self._factory()
             if loaded:
                 self._saver.restore(loaded)
+            if builder.matches:
+                builder.matches.require_fit(self._factory(), settings.processes)
             self._meet_agents(settings.num_envs if "num_envs" in given else None)
             if policy_set.teams.given and env is not None:
                 require_members(policy_set.teams, policy_set.agents, self._factory())

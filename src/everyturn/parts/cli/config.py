@@ -155,7 +155,7 @@ def _name_in(text: str) -> tuple[str | None, str]:
 
 def players_named(texts: Iterable[str]) -> dict[str, Any]:
     """Each is PLAYER or NAME=PLAYER. A folder of seeds has the name that its curve has."""
-    from everyturn.parts.evaluation.entrants import is_folder, runs_in
+    from everyturn.parts.evaluation.mixtures import is_folder, runs_in
 
     found: dict[str, Any] = {}
     pairs = list(map(_name_in, texts))

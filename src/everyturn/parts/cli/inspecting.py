@@ -150,7 +150,7 @@ _NORMALIZING = ("normalize_obs", "normalize_rewards")
 
 def _seeds(folder: Path) -> Iterator[str]:
     from everyturn.core.training.metrics import read_metrics
-    from everyturn.parts.evaluation.entrants import runs_in
+    from everyturn.parts.evaluation.mixtures import runs_in
 
     runs, keys = runs_in(folder), ("env_steps", "episodes", "return")
     last = {run.name: deque(chain([{}], read_metrics(run)), 1)[0] for run in runs}
@@ -212,7 +212,7 @@ def _run(folder: Path) -> Iterator[str]:
 def diagnosis(folder: Path, arena_of: Callable[[dict[str, Any]], Any], seconds: float) -> str:
     """`arena_of` loads players. Without their code or their environment, the metrics must do."""
     from everyturn.parts.diagnosis.diagnosing import diagnose
-    from everyturn.parts.evaluation.entrants import runs_in
+    from everyturn.parts.evaluation.mixtures import runs_in
 
     entries = {str(folder): runs_in(folder)}
     with redirect_stdout(sys.stderr):  # environments print too

@@ -261,7 +261,7 @@ def _to_judge(folder: object, env: str | None, code: dict[str, Any]) -> str:
 
 
 def _for_judging(code: dict[str, Any], run: Any) -> dict[str, Any]:
-    from everyturn.parts.evaluation.entrants import code_needed
+    from everyturn.parts.evaluation.mixtures import code_needed
 
     needed = {"teams", "hooks", *code_needed(run)} if code else ()
     return {key: each for key, each in code.items() if key in needed}
@@ -640,7 +640,7 @@ def _arena(
 ) -> "Arena":
     from everyturn.core.storage.checkpoints import INDEX
     from everyturn.parts.evaluation.arena import Arena
-    from everyturn.parts.evaluation.entrants import runs_in
+    from everyturn.parts.evaluation.mixtures import runs_in
 
     for name in ("random", "mcts"):
         if name in players.values() and (runs_in(name)[0] / INDEX).exists():

@@ -26,7 +26,7 @@ from everyturn.parts.cli.display import say
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.comparing import compared
 from everyturn.parts.evaluation.comparison import empty_or_marked, write_text
-from everyturn.parts.evaluation.entrants import code_needed
+from everyturn.parts.evaluation.mixtures import code_needed
 from everyturn.parts.evaluation.progress import plays_itself
 from everyturn.parts.evaluation.text import number
 

@@ -16,8 +16,9 @@ from everyturn.errors import UsageError, suggest, whole_number
 from everyturn.parts.datasets.parquet import read_dataset
 from everyturn.parts.estimating.figures import Judge, Replicas, mixed, with_margin
 from everyturn.parts.estimating.logs import GROUPS, Logs
-from everyturn.parts.evaluation.entrants import CODE, Entrant, entrant_of, named, seeds_of
+from everyturn.parts.evaluation.entrants import Entrant, entrant_of, named, seeds_of
 from everyturn.parts.evaluation.mcts import Mcts
+from everyturn.parts.evaluation.mixtures import CODE
 from everyturn.parts.evaluation.text import column, table
 
 MOST_STEPS = 500_000  # of longer logs, a sample of the episodes counts

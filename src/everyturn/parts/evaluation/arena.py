@@ -16,14 +16,8 @@ from everyturn.core.storage.checkpoints import read_checkpoint
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.env_facts import facts_of
 from everyturn.errors import UsageError, suggest
-from everyturn.parts.evaluation.entrants import (
-    CODE,
-    Entrant,
-    code_needed,
-    entrant_of,
-    seeds_of,
-    training_of,
-)
+from everyturn.parts.evaluation.entrants import Entrant, entrant_of, seeds_of, training_of
+from everyturn.parts.evaluation.mixtures import CODE, code_needed
 from everyturn.parts.evaluation.seating import Seating
 
 OPTIONS = ("env_args", "teams", "explore", "simulations", "hooks", *CODE)

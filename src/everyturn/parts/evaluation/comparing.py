@@ -14,7 +14,7 @@ from everyturn.errors import UsageError
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.bounds import verdicts
 from everyturn.parts.evaluation.comparison import Comparison
-from everyturn.parts.evaluation.entrants import label_of, named
+from everyturn.parts.evaluation.entrants import named
 from everyturn.parts.evaluation.intervals import (
     RATE,
     difference_interval,
@@ -27,6 +27,7 @@ from everyturn.parts.evaluation.intervals import (
     t_interval,
 )
 from everyturn.parts.evaluation.matches import Match
+from everyturn.parts.evaluation.mixtures import label_of
 from everyturn.parts.evaluation.reports import (
     ONE_SEED,
     RATES,

@@ -1,71 +1,46 @@
 """Whatever a user gives as a player: one player, a mixture of them, or one for each seat."""
 
+import bisect
+import functools
+import hashlib
 import itertools
 import math
 import os
-import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from everyturn.core.collecting.actors import Actor, PolicyMapping
 from everyturn.core.envs.tick import Agent
 from everyturn.core.experience.teams import Team, Teams
-from everyturn.core.policies import config_io
 from everyturn.core.policies.players import (
     AS_SERVED,
     TRAINED,
     Player,
-    RulePlayer,
     SetPlayer,
     Style,
     player_of,
     seated,
 )
-from everyturn.core.policies.policy_set import PolicySet, load_policy_set
+from everyturn.core.policies.policy_set import PolicySet
 from everyturn.core.spaces.agent import AgentSpaces
-from everyturn.core.storage.checkpoints import INDEX, damage_reported, read_checkpoint
+from everyturn.core.storage.checkpoints import damage_reported, read_checkpoint
 from everyturn.errors import UsageError, suggest
 from everyturn.parts.evaluation.mcts import Mcts
-from everyturn.parts.evaluation.rules import name_of
-from everyturn.parts.serving.policy import Searching
+from everyturn.parts.evaluation.mixtures import (
+    Mixture,
+    is_folder,
+    label_of,
+    resolved,
+    runs_in,
+    searching,
+)
 
-CODE = ("algorithm", "model", "env_to_module", "module_to_env")  # what a run may need again
 MOST_CASES = 10_000
 Dealer: TypeAlias = Callable[[tuple[int, ...]], PolicyMapping]  # from the seed of its draws
-
-
-class Mixture:
-    """A player that is one of several, [drawn once for each episode](judging.md#players).
-
-    `weights` is a dict from players to their weights, or a list of such pairs. The weights need not
-    add up to 1.
-    """
-
-    def __init__(self, weights: Mapping[Any, float] | Iterable[tuple[Any, float]]) -> None:
-        try:
-            pairs = [
-                (x, y) for x, y in (weights.items() if isinstance(weights, Mapping) else weights)
-            ]
-        except (TypeError, ValueError):
-            pairs = []
-        sound = all(isinstance(x, Real) and 0 <= float(x) < math.inf for _, x in pairs)
-        if not (sound and (total := sum(x for _, x in pairs))):
-            raise UsageError(
-                "A mixture needs players with weights of at least 0, and not all 0, such as "
-                f'{{"runs/a": 0.3, "random": 0.7}}. It got {weights!r:.100}.'
-            )
-        self.players, self.weights = [x for x, _ in pairs], [float(x / total) for _, x in pairs]
-
-    def __repr__(self) -> str:
-        pairs = zip(self.players, self.weights, strict=True)
-        return f"Mixture({', '.join(f'{label_of(x)}: {weight:.3g}' for x, weight in pairs)})"
 
 
 class Entrant:
@@ -85,6 +60,10 @@ class Entrant:
     @abstractmethod
     def cases(self) -> list[tuple[float, "Entrant"]]:
         """Each way in which its mixtures can be drawn, with its probability."""
+
+    def trials(self) -> list["Entrant"]:
+        """A few of its `cases`, in which each of its players appears in each of its seats."""
+        return [case for each in self.parts for case in each.trials()] or [self]
 
     def seats(self, teams: Teams, agents: Sequence[Agent]) -> dict[Team, list[Agent]]:
         """The teams of `agents` in which it has an actor of its own."""
@@ -130,16 +109,18 @@ class Mixed(Entrant):
 
     def dealer(self, name: str, teams: Teams, frozen: bool = False) -> Dealer:
         dealers = [each.dealer(name, teams, frozen) for each in self.parts]
+        ends = list(itertools.accumulate(self._weights[:-1]))
 
         def deal(seed: tuple[int, ...]) -> PolicyMapping:
-            drawn = np.random.default_rng(seed).choice(len(dealers), p=self._weights)
-            return dealers[drawn]((*seed, 1))
+            # Seeding a generator would take longer than a short episode does.
+            digest = hashlib.blake2b(b"%d " * len(seed) % seed, digest_size=6).digest()
+            return dealers[bisect.bisect(ends, int.from_bytes(digest) / 2**48)]((*seed, 1))
 
         return deal
 
     def cases(self) -> list[tuple[float, Entrant]]:
         pairs = zip(self._weights, self.parts, strict=True)
-        return [(weight * x, case) for weight, each in pairs for x, case in each.cases() if weight]
+        return [(weight * x, case) for weight, each in pairs for x, case in each.cases()]
 
 
 class BySeat(Entrant):
@@ -158,6 +139,7 @@ class BySeat(Entrant):
 
     def dealer(self, name: str, teams: Teams, frozen: bool = False) -> Dealer:
         dealers = [each.dealer(name, teams) for each in self.parts]
+        place = functools.lru_cache(10_000)(lambda agent: self._place(agent, teams))
 
         def nobody(agent: Agent, spaces: AgentSpaces) -> Actor:
             raise UsageError(
@@ -167,7 +149,7 @@ class BySeat(Entrant):
 
         return lambda seed: seated(
             {i: deal((*seed, i + 1)) for i, deal in enumerate(dealers)},
-            lambda agent: self._place(agent, teams),
+            place,
             nobody,
         )
 
@@ -177,6 +159,11 @@ class BySeat(Entrant):
             raise UsageError(f"These mixtures give {count:,} line-ups, of at most {MOST_CASES:,}.")
         drawn = (zip(*each, strict=True) for each in itertools.product(*options))
         return [(math.prod(x), BySeat(dict(zip(self._keys, y, strict=True)))) for x, y in drawn]
+
+    def trials(self) -> list[Entrant]:
+        options = dict(zip(self._keys, (each.trials() for each in self.parts), strict=True))
+        turns = range(max(map(len, options.values())))
+        return [BySeat({key: x[i % len(x)] for key, x in options.items()}) for i in turns]
 
     def seats(self, teams: Teams, agents: Sequence[Agent]) -> dict[Team, list[Agent]]:
         return {
@@ -197,45 +184,22 @@ def entrant_of(
     source: Any, style: Style = AS_SERVED, code: Mapping[str, Any] = {}, label: str = ""
 ) -> Entrant:
     """`code` has the user's own model, connectors and algorithm, for the runs that need them."""
-    if isinstance(source, Mixture):
-        return Mixed([entrant_of(x, style, code) for x in source.players], source.weights)
-    if isinstance(source, Mapping) and source:
-        return BySeat({seat: entrant_of(x, style, code) for seat, x in source.items()})
-    label, folder = label or label_of(source), None
-    source, simulations = _split(source)
-    if simulations is not None:
-        style = style._replace(simulations=simulations)
-    if isinstance(source, str) and source.partition(":")[0] == "mcts":
-        return Single(Mcts(source), label)
-    if callable(source) and not isinstance(source, type):
-        return Single(RulePlayer(source), label)
-    if is_folder(source):
-        if (seeds := runs_in(source)) != [Path(source)]:
-            raise UsageError(f"{source} is a folder of seeds. Name one run, such as {seeds[0]}.")
-        needed = {key: code[key] for key in code.keys() & code_needed(source)} if code else {}
-        folder, source = source, load_policy_set(source, **needed)
-    return Single(player_of(source, style), label, folder)
+    return _entrant(resolved(source, code, label), style)
 
 
-def _split(source: Any) -> tuple[Any, int | None]:
-    """A player that searches is `policy.searching(200)`, or a run as in "runs/four@200"."""
-    if isinstance(source, Searching):
-        return source.policy, source.simulations
-    found = re.fullmatch(r"(.+)@(\d+)", source) if isinstance(source, str) else None
-    return (found[1], int(found[2])) if found and not Path(source).exists() else (source, None)
-
-
-def is_folder(source: Any) -> bool:
-    if isinstance(source, str):
-        return source != "random" and source.partition(":")[0] != "mcts"
-    return isinstance(source, os.PathLike)
-
-
-def runs_in(folder: Any) -> list[Path]:
-    """The folder itself, or the runs that `train --seeds` put there."""
-    path = Path(folder).expanduser()
-    seeds = [] if (path / INDEX).exists() else [x.parent for x in path.glob(f"seed-*/{INDEX}")]
-    return sorted(seeds, key=lambda x: (len(x.name), x.name)) or [Path(folder)]
+def _entrant(loaded: Any, style: Style) -> Entrant:
+    if isinstance(loaded, Mixture):
+        drawn = [(x, y) for x, y in zip(loaded.players, loaded.weights, strict=True) if y]
+        mixed = Mixed([_entrant(x, style) for x, _ in drawn], [y for _, y in drawn])
+        mixed.folders = [loaded._folder] if loaded._folder else mixed.folders
+        return mixed
+    if isinstance(loaded, Mapping):
+        return BySeat({seat: _entrant(each, style) for seat, each in loaded.items()})
+    if Mcts.is_named_by(loaded.player):
+        return Single(Mcts(loaded.player), loaded.label)
+    if loaded.simulations is not None:
+        style = style._replace(simulations=loaded.simulations)
+    return Single(player_of(loaded.player, style), loaded.label, loaded.folder)
 
 
 class Training(NamedTuple):
@@ -249,25 +213,20 @@ class Training(NamedTuple):
 def training_of(folder: Any) -> Training:
     saved = read_checkpoint(folder, "run", "training")
     with damage_reported(folder):
-        run, steps = saved["run"], saved["training"]["metrics"]["totals"][0]
+        run = saved["run"]
+        steps = saved["training"]["metrics"]["totals"][0] if "training" in saved else 0  # a mixture
         unseeded = run["settings"] | {"seed": None, "eval_seed": None}
-        return Training(run | {"settings": unseeded}, run["settings"]["seed"], steps)
+        return Training(run | {"settings": unseeded}, run["settings"].get("seed", 0), steps)
 
 
 def seeds_of(source: Any) -> list[Any]:
     """The players of one entry: those of a list, the runs of a folder of seeds, or else itself."""
     if isinstance(source, list | tuple) and source:
         return list(source)
-    folder, simulations = _split(source)
+    folder, simulations = searching(source)
     if not is_folder(folder) or (runs := runs_in(folder)) == [Path(folder)]:
         return [source]
     return [run if simulations is None else f"{run}@{simulations}" for run in runs]
-
-
-def label_of(source: Any) -> str:
-    if isinstance(source, str | os.PathLike | Mixture):
-        return str(source)
-    return name_of(source) if callable(source) else "The policy"
 
 
 def named(players: Any) -> dict[str, Any]:
@@ -286,11 +245,3 @@ def named(players: Any) -> dict[str, Any]:
             name += "'"
         found[name] = each
     return found
-
-
-def code_needed(run: Any) -> set[str]:
-    """A run gets only the code that it names, so that it can meet runs of the default model."""
-    saved = read_checkpoint(run, "policies")
-    with damage_reported(run):
-        specs = [record["recipe"] for record in saved["policies"]["policies"].values()]
-        return {key for key in CODE if any(config_io.code_in(each.get(key)) for each in specs)}

@@ -37,6 +37,10 @@ class Mcts(Player):
             )
         self._simulations = int(simulations)
 
+    @staticmethod
+    def is_named_by(source: Any) -> bool:
+        return isinstance(source, str) and source.partition(":")[0] == "mcts"
+
     def mapping(self, name: str) -> PolicyMapping:
         return PerSpaces(lambda spaces: _Searcher(name, spaces, self._simulations))
 

@@ -5,38 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from everyturn.core.collecting.actors import PolicyMapping
 from everyturn.core.envs.ids import EnvSource
-from everyturn.core.experience.teams import Teams
 from everyturn.core.policies.matchmaker import Matchmaker
-from everyturn.core.policies.players import Player, Style
+from everyturn.core.policies.players import Style
 from everyturn.core.training.env_facts import facts_of
 from everyturn.core.training.trainer import Trainer
 from everyturn.errors import UsageError, whole_number
 from everyturn.parts.algorithms.ppo import PPO
 from everyturn.parts.evaluation.arena import Arena
 from everyturn.parts.evaluation.comparing import compared
-from everyturn.parts.evaluation.entrants import Entrant, entrant_of, label_of
-
-
-class _Case(Player):
-    """An entrant without mixtures, as a frozen policy."""
-
-    def __init__(self, entrant: Entrant, teams: Teams) -> None:
-        self._entrant, self.teams, self.reads_info = entrant, teams, entrant.reads_info
-
-    def mapping(self, name: str) -> PolicyMapping:
-        return self._entrant.dealer(name, self.teams)((0,))
+from everyturn.parts.evaluation.entrants import Entrant, entrant_of
+from everyturn.parts.evaluation.guests import Guest
+from everyturn.parts.evaluation.mixtures import label_of
 
 
 class _EachSeatInTurn(Matchmaker):
-    """One of the frozen policies, which are named by their place in `weights`, plays the others."""
+    """The `player` has all other seats."""
 
-    weights: tuple[float, ...]
+    player: Guest
+
+    def guests(self) -> dict[str, Guest]:
+        return {"player": self.player}
 
     def pick(self, turn: int, rng: np.random.Generator) -> dict[Any, str]:
-        name, seat = rng.choice(len(self.weights), p=self.weights), turn % len(self.seats)
-        return {team: f"player_{name}" for team in self.teams if team != self.seats[seat]}
+        return {team: "player" for team in self.teams if team != self.seats[turn % len(self.seats)]}
 
 
 def best_response(
@@ -62,36 +54,53 @@ def best_response(
     steps, episodes = whole_number("steps", steps, 1), whole_number("episodes", episodes, 1)
     arena = Arena(env, {label_of(player): player}, options)
     ((fixed, *others),) = arena.players.values()
-    facts, teams = facts_of(arena.factory), arena.teams
-    if others or not facts.declared or len(teams.among(facts.agents)) < 2:
-        raise UsageError(
-            "A best response needs one player, and an environment that declares two or more agents "
-            "in different teams."
-        )
-    kinds: dict[Any, str] = {}  # a policy for each team and pair of spaces
-    assign = {
-        agent: kinds.setdefault((teams.of(agent), spaces.key), f"reply_{len(kinds)}")
-        for agent, spaces in facts.agents.items()
-    }
-    weights, cases = zip(*fixed.cases(), strict=True)
-    players = dict.fromkeys(kinds.values(), reply or _default_reply(steps))
-    players |= {f"player_{i}": _Case(case, teams) for i, case in enumerate(cases)}
-    given = {
-        "env_args": arena.factory.args,
-        "assign": assign,
-        "teams": teams.among(facts.agents) if teams.given else None,
-        "league": _EachSeatInTurn(weights=weights),
-        "num_envs": None if reply or facts.size > 1 else 64,
-        "stochastic": False,
-        "seed": seed,
-    }
-    with Trainer(arena.factory.env, players, **given | dict(settings or {})) as trainer:
-        trainer.train(steps)
+    if others:
+        raise UsageError("A best response needs one player, and not several seeds.")
+    require_rivals(arena)
+    trainer = trained_reply(arena, fixed, steps, seed, reply, settings)
     arena.players = {"player": [fixed], "reply": [entrant_of(trainer, Style(False))]}
     arena.opponent = fixed
     table = compared(arena, episodes, seed, frozen=False)
     gain, bounds = table["reply"]["difference"], table["reply"]["difference_interval"]
     return {"gain": gain, "gain_interval": bounds, "reply": trainer, "comparison": table}
+
+
+def require_rivals(arena: Arena) -> None:
+    facts = facts_of(arena.factory)
+    if not facts.declared or len(arena.teams.among(facts.agents)) < 2:
+        raise UsageError(
+            "A best response needs an environment that declares two or more agents in different "
+            "teams."
+        )
+
+
+def trained_reply(
+    arena: Arena,
+    player: Entrant,
+    steps: int,
+    seed: int,
+    reply: Any,
+    settings: Mapping[str, Any] | None,
+) -> Trainer:
+    """It has a policy for each team and pair of spaces, and is closed."""
+    facts, teams, kinds = facts_of(arena.factory), arena.teams, dict[Any, str]()
+    assign = {
+        agent: kinds.setdefault((teams.of(agent), spaces.key), f"reply_{len(kinds)}")
+        for agent, spaces in facts.agents.items()
+    }
+    given = {
+        "env_args": arena.factory.args,
+        "assign": assign,
+        "teams": teams.among(facts.agents) if teams.given else None,
+        "league": _EachSeatInTurn(player=Guest(player)),
+        "num_envs": None if reply or facts.size > 1 else 64,
+        "stochastic": False,
+        "seed": seed,
+    }
+    algorithms = dict.fromkeys(kinds.values(), reply or _default_reply(steps))
+    with Trainer(arena.factory.env, algorithms, **given | dict(settings or {})) as trainer:
+        trainer.train(steps)
+    return trainer
 
 
 def _default_reply(steps: int) -> PPO:

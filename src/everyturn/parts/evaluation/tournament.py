@@ -69,19 +69,25 @@ def payoffs_in(
     shape, entrants = [*[len(players)] * len(seats), len(seats)], list(players.values())
     returns, intervals = np.zeros(shape), np.full([*shape, 2], np.nan)
     for places in np.ndindex(*shape[:-1]):
-        lineup = BySeat({seat: entrants[i] for seat, i in zip(seats, places, strict=True)})
-        match = play_match(Seating(lineup, None, teams), arena.factory, episodes, seed, arena.hooks)
-        by_team, possible = (
-            [team_returns(x.returns, teams) for x in match.outcomes],
-            possible_returns([match]),
-        )
-        for i, seat in enumerate(seats):
-            values = [each.get(seat, 0.0) for each in by_team]
+        lineup = {seat: entrants[i] for seat, i in zip(seats, places, strict=True)}
+        by_seat, match = returns_by_seat(arena, teams, lineup, episodes, seed)
+        possible = possible_returns([match])
+        for i, values in enumerate(by_seat):
             returns[*places, i] = fmean(values)
             intervals[*places, i] = mean_interval(values, possible) or np.nan
-    names = {"players": list(players), "seats": list(seats), "episodes": len(by_team)}
+    names = {"players": list(players), "seats": list(seats), "episodes": len(match.outcomes)}
     notes = [*arena.notes, *[ONE_SEED] * match.one_seed]
     return names | {"returns": returns, "intervals": intervals, "notes": notes}
+
+
+def returns_by_seat(
+    arena: Arena, teams: Teams, lineup: Mapping[Any, Entrant], episodes: int, seed: int
+) -> tuple[list[list[float]], Match]:
+    """[seats, episodes], where `lineup` has a player for each seat."""
+    seating = Seating(BySeat(lineup), None, teams)
+    match = play_match(seating, arena.factory, episodes, seed, arena.hooks)
+    by_team = [team_returns(each.returns, teams) for each in match.outcomes]
+    return [[each.get(seat, 0.0) for each in by_team] for seat in lineup], match
 
 
 @generators_restored()

@@ -1,1 +1,1 @@
-"""Self-play against earlier snapshots."""
+"""Populations: the league, and PSRO."""

@@ -12,8 +12,9 @@ from everyturn.core.spaces.layout import Array
 from everyturn.core.storage.json_text import json_text
 from everyturn.core.training.metrics import read_metrics, scalars
 from everyturn.errors import UsageError, suggest
-from everyturn.parts.evaluation.entrants import runs_in, training_of
+from everyturn.parts.evaluation.entrants import training_of
 from everyturn.parts.evaluation.intervals import t_quantile
+from everyturn.parts.evaluation.mixtures import runs_in
 
 Curves: TypeAlias = dict[str, Array]  # for each metric, [2, N]: steps and values
 _MOST_POINTS = 200

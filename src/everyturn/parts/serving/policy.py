@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import numpy as np
 from gymnasium import spaces
 
+from everyturn.core import seams
 from everyturn.core.collecting.actors import PolicyMapping
 from everyturn.core.collecting.writer import LogWriter
 from everyturn.core.envs.tick import Agent, Observations, checked_reward
@@ -20,6 +21,7 @@ from everyturn.core.policies.policy_set import PolicySet, load_policy_set
 from everyturn.core.spaces.agent import AgentSpaces
 from everyturn.core.spaces.layout import Array, BadValueError, Tree, snapshot
 from everyturn.core.spaces.masks import MASK
+from everyturn.core.storage.checkpoints import is_mixture
 from everyturn.core.storage.files import FilePath
 from everyturn.core.storage.ownership import exporting
 from everyturn.errors import EnvError, UsageError
@@ -75,16 +77,25 @@ def load_policy(
     algorithm: Any = None,
     seed: int | None = None,
     stochastic: bool | None = None,
-) -> "ServedPolicy":
-    """Load the policy of a saved run.
+    snapshot: int | None = None,
+    rules: Sequence[Callable[..., Any]] | None = None,
+) -> Any:
+    """Load the policy of a saved run, or [a saved mixture](populations.md#mixtures).
 
     `name` picks one of several policies, and `seed` seeds its draws. `stochastic` replaces the
     run's choice of [whether it samples](serving.md#greedy-or-stochastic). If the model, the
     connectors or the algorithm were your own code, pass them again. For an algorithm, its class is
-    enough, and it gets the stored settings.
+    enough, and it gets the stored settings. `snapshot` is the step of one of a league's snapshots,
+    and `rules` are the functions that a mixture holds.
     """
     code = {"env_to_module": env_to_module, "module_to_env": module_to_env}
-    policies = load_policy_set(folder, name, model=model, algorithm=algorithm, **code).policies
+    code |= {"model": model, "algorithm": algorithm}
+    if is_mixture(folder):
+        code |= {"name": name, "stochastic": stochastic, "snapshot": snapshot, "rules": rules}
+        return seams.load_mixture(folder, seed, code)
+    if rules is not None:
+        raise UsageError(f"{folder} is no mixture, so rules= has no effect. Leave it out.")
+    policies = load_policy_set(folder, name, snapshot, **code).policies
     if len(policies) != 1:
         raise UsageError(
             f"{folder} has the policies {list(policies)}. Pick one with name= (or --name)."
