@@ -21,6 +21,7 @@ nav:
       - Views and memory: views.md
       - Connectors: connectors.md
       - Multi-agent training: multi-agent.md
+      - Leagues and populations: populations.md
       - Teams: teams.md
       - QMIX and VDN: cooperation.md
       - Board games and poker: games.md

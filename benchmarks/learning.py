@@ -28,7 +28,10 @@ SOURCES.append(Path(__file__).parents[1] / "examples")
 EPISODES_SEED = 100
 BLIND = "benchmarks.environments:blind_cartpole"
 VERSUS = "--episodes 1000 --opponent random"
-FOUR = "openspiel:connect_four --config connect_four --set eval_every=None"
+FOUR = (
+    "everyturn:connect_four --config connect_four --set eval_every=None "
+    "--set num_envs=128 --set rollout_steps=16"
+)
 TD3, BONUS = "examples.td3:TD3", "examples.novelty_bonus:CuriousPPO"
 SEA = "examples.novelty_bonus:DeepSea"
 TWO_STEP = "benchmarks.environments:TwoStep"

@@ -48,11 +48,17 @@ def show(row):
     print(f"With {row['iteration']} replies, the exploitability is {row['exploitability']:.4f}.")
 
 
-def main(steps=600_000, seed=0):
+def main(steps=480_000, seed=0):
     iterations = max(2, steps // 40_000)
     with tempfile.TemporaryDirectory() as folder:
         found = et.psro(
-            HighCard, iterations, steps // iterations, exact=True, seed=seed, out=folder, callback=show
+            HighCard,
+            iterations,
+            steps // iterations,
+            exact=True,
+            seed=seed,
+            out=folder,
+            callback=show,
         )
         print(*found["notes"], found["mixture"], sep="\n")
         players = {"random": "random", "population": folder}

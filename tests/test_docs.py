@@ -42,6 +42,8 @@ def test_the_examples_run(page, cli, monkeypatch, capsys):
         "train",
         lambda self, steps, *rest, **more: train(self, min(steps, 2048), *rest, **more),
     )
+    psro = et.psro
+    monkeypatch.setattr(et, "psro", lambda env, **more: psro(env, **more | {"iterations": 1}))
     sys.path.append(str(Path.cwd()))
     names = {"__name__": "__main__"}
     for language, code in BLOCK.findall(page.read_text()):

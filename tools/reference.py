@@ -18,6 +18,7 @@ from everyturn.core.settings import Needs
 from everyturn.core.training.settings import RunSettings
 from everyturn.parts.datasets.parquet import Dataset
 from everyturn.parts.evaluation.comparison import Comparison
+from everyturn.parts.evaluation.served_mixture import ServedMixture
 from everyturn.parts.serving.policy import ServedPolicy
 
 PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("settings.md", "api.md")]
@@ -25,6 +26,7 @@ BLOCK = re.compile(r"<!-- (settings|api): (.*?) -->\n.*?<!-- end -->", re.DOTALL
 # Users get these objects from functions. The names of their classes are private.
 RETURNED = {
     "policy": ServedPolicy,
+    "mixture": ServedMixture,
     "rollout": Rollout,
     "dataset": Dataset,
     "comparison": Comparison,

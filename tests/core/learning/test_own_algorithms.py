@@ -350,7 +350,7 @@ def test_actor_and_critic_share_a_module_or_get_one_each(tmp_path):
 def test_a_leagues_snapshots_leave_a_shared_trunk_alone():
     trunk = Trunk()
     first = trunk.weight.detach().clone()
-    trainer = et.Trainer(Crowd, et.PPO(**QUICK), model=lambda: trunk, league=True)
+    trainer = et.Trainer(Crowd, et.PPO(**QUICK), model=lambda: trunk, league={"self_play": 0})
     trainer.train(256)
     snapshot = trainer._builder.matches._actors[0]["policy"].network.encoder.model
     assert torch.equal(snapshot.weight, first)

@@ -184,7 +184,11 @@ def test_snapshots_never_change_and_the_pool_is_bounded_and_saved(tmp_path):
 def test_the_learner_takes_each_seat_in_turn_and_learns_from_its_own_steps_alone():
     kept, keep = keeper()
     trainer = et.Trainer(
-        GAME, et.PPO(**QUICK), num_envs=2, league={"snapshot_every": 64, "size": 99}, learner=[keep]
+        GAME,
+        et.PPO(**QUICK),
+        num_envs=2,
+        league={"snapshot_every": 64, "size": 99, "self_play": 0},
+        learner=[keep],
     )
     metrics, seats = trainer.train(640), defaultdict(set)
     for eps_id, agent in zip(kept.column("eps_id"), kept.column("agent_id"), strict=True):
@@ -199,7 +203,7 @@ def test_the_learner_takes_each_seat_in_turn_and_learns_from_its_own_steps_alone
 
 def test_hard_opponents_are_drawn_more_often_and_ratings_follow_results():
     trainer = et.Trainer(
-        GAME, et.PPO(**QUICK), league={"opponents": "hardest", "snapshot_every": 1}
+        GAME, et.PPO(**QUICK), league={"opponents": "hardest", "snapshot_every": 1, "self_play": 0}
     )
     league, rng = trainer._builder.matches.matchmaker, np.random.default_rng(0)
     assert league.keep(1) == [0, 1]

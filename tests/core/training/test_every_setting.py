@@ -159,7 +159,7 @@ TRIES = {
         "env_args": {"length": 6},
         "late_rewards": False,
         "assign": {"a": "one", "b": "two"},
-        "teams": Try([["b"], ["a"]], {"league": True}),
+        "teams": Try([["b"], ["a"]], {"league": {"self_play": 0}}),
         "league": True,
         "constraints": {"move": 0},
         "model": Encoder,
@@ -233,7 +233,7 @@ def visible(kind, settings, inputs, folder):
     """What a short run shows: its rows, its files, its weights and where it ran."""
     own = {} if kind in SMALL else dict(settings)
     if kind is et.League:
-        own = {"league": et.League(**{"snapshot_every": 32} | settings)}
+        own = {"league": et.League(**{"snapshot_every": 32, "self_play": 0} | settings)}
     learner = kind if kind in SMALL else et.DQN if "save_buffer" in settings else et.PPO
     algorithm = learner(**SMALL[learner] | (settings if kind in SMALL else {}))
     own |= {"dataset": inputs / "moves"} if learner in (et.BC, et.IQL) else {"num_envs": 2} | own

@@ -189,7 +189,7 @@ def test_a_team_learns_beside_other_algorithms_and_in_a_league():
     assert [list(team.members) for team in trainer._learners.teams] == [["a", "b"]]
 
     teams = [["a", "b"], ["c", "d"]]
-    trainer = et.Trainer(FOUR, small(et.QMIX), teams=teams, league=True, num_envs=2)
+    trainer = et.Trainer(FOUR, small(et.QMIX), teams=teams, league={"self_play": 0}, num_envs=2)
     trainer.train(48)
     assert [len(team.steps) for team in trainer._learners.teams] == [24, 24]
 

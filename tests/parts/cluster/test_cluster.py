@@ -182,7 +182,7 @@ class TestOnOneNode:
         )
 
     def test_snapshots_stay_as_they_were_on_workers(self):
-        league = {"snapshot_every": 64, "size": 20}
+        league = {"snapshot_every": 64, "size": 20, "self_play": 0}
         with et.Trainer(
             "openspiel:tic_tac_toe", et.PPO(**QUICK), workers=2, num_envs=2, league=league
         ) as trainer:
@@ -208,7 +208,11 @@ class TestOnOneNode:
 
     def test_workers_give_the_learner_whole_teams(self):
         kept, keep = keeper()
-        settings = {"teams": lambda agent: agent == "b", "league": True, "learner": [keep]}
+        settings = {
+            "teams": lambda agent: agent == "b",
+            "league": {"self_play": 0},
+            "learner": [keep],
+        }
         mappo = et.PPO(**QUICK, central_critic=True, lstm=2)
         with et.Trainer(
             lambda: Crowd("abc"), mappo, observe_id=True, workers=1, **settings

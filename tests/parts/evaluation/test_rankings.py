@@ -119,12 +119,12 @@ def test_a_folder_may_have_the_name_that_a_loaded_policy_gets(tmp_path, monkeypa
     assert len(result["scores"]) == 3
 
 
-def league_of(agents, algorithm=None, league=True, **settings):
+def league_of(agents, algorithm=None, league=None, **settings):
     """Each seat's reward is its place, whatever it does."""
     return et.Trainer(
         lambda: Numbers(lambda own, others, seat: seat, agents),
         algorithm or et.PPO(**QUICK),
-        league=league,
+        league=league or {"self_play": 0},
         **{"num_envs": 1} | settings,
     )
 
@@ -145,7 +145,7 @@ def test_a_frozen_winner_does_not_count_for_the_snapshots():
 
 @pytest.mark.parametrize("names", [("v@0", "v@0"), ("v", "v@0")])
 def test_a_policy_may_have_a_name_like_a_snapshots(names):
-    assign, league = dict(zip("ab", names, strict=True)), et.League(snapshot_every=16)
+    assign, league = dict(zip("ab", names, strict=True)), et.League(snapshot_every=16, self_play=0)
     metrics = league_of("ab", league=league, assign=assign).train(64)
     results = [x[key] for x in metrics["league"]["snapshots"] for key in ("wins", "losses")]
     assert sum(results) == sum(x["agent_steps"] for x in metrics["policies"].values()) == 64

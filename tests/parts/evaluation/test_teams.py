@@ -103,7 +103,7 @@ def test_teams_of_one_are_the_default():
 @pytest.mark.parametrize("teams", [PAIRS, side, [["a"], ["b", "c"], ["d"]]])
 def test_a_league_draws_whole_teams_of_several_policies(teams):
     kept, keep = keeper()
-    league = et.League(snapshot_every=16, size=99)
+    league = et.League(snapshot_every=16, size=99, self_play=0)
     settings = {"assign": {"[ab]": "front", "[cd]": "back"}, "num_envs": 1, "learner": [keep]}
     trainer = et.Trainer(four, et.PPO(**QUICK), teams=teams, league=league, **settings)
     trainer.train(64)
@@ -123,7 +123,7 @@ def test_a_league_draws_whole_teams_of_several_policies(teams):
 def test_ratings_go_by_team(tmp_path):
     twos = dict.fromkeys("abcd", 2)
     always(twos).save(tmp_path)
-    trainer = always(twos, league=True, num_envs=1, start_from=tmp_path)
+    trainer = always(twos, league={"self_play": 0}, num_envs=1, start_from=tmp_path)
     name_numbers(trainer, {"a": 1, "c": 4, "b": 1, "d": 4})  # the first of each team gets less
     rating = trainer.train(2)["league"]["rating"]
     assert rating == pytest.approx(1002 + 4 * (1 - 1 / (1 + 10 ** (-2 / 400))))  # two wins
@@ -134,7 +134,7 @@ def test_frozen_members_keep_their_seats():
         players, assign = {"p": et.PPO(**QUICK), "f": lambda *_: 4}, {frozen: "f", "*": "p"}
         return et.Trainer(four, players, assign=assign, teams=PAIRS, num_envs=1, **settings)
 
-    metrics = trainer("c", league=True).train(16)["policies"]
+    metrics = trainer("c", league={"self_play": 0}).train(16)["policies"]
     assert (metrics["f"]["agent_steps"], metrics["p"]["agent_steps"]) == (16, 8 * 1 + 8 * 2)
     assert trainer("c").evaluate(2, lambda *_: 0)["returns"]["c"] == 4
     assert trainer("[ac]").evaluate(2, "random")["teams"] == {1: ["b", "d"]}
@@ -208,7 +208,7 @@ def test_teams_come_from_configs_and_flags(cli):
 
 def test_listed_agents_need_not_be_declared():
     trainer = et.Trainer(
-        Undeclared, et.PPO(**QUICK), teams=[["a", "c"], ["b"]], league=True, num_envs=1
+        Undeclared, et.PPO(**QUICK), teams=[["a", "c"], ["b"]], league={"self_play": 0}, num_envs=1
     )
     steps = [trainer.train(42)["policies"]["policy"]["agent_steps"] for _ in range(3)]
     assert np.diff(steps).tolist() == [2, 2 * 42]

@@ -97,7 +97,9 @@ def test_a_population_that_is_stopped_ends_as_one_that_was_not(tmp_path):
     assert rows[0]["iteration"] == 2 and again["history"] == whole["history"]
     np.testing.assert_equal(again["returns"], whole["returns"])
     report = et.evaluate(Kuhn, tmp_path, 1, exploitability=True)
-    assert report["exploitability"] == pytest.approx(min(x["exploitability"] for x in whole["history"]))
+    assert report["exploitability"] == pytest.approx(
+        min(x["exploitability"] for x in whole["history"])
+    )
     with pytest.raises(et.UsageError, match="other values of steps, seed"):
         et.psro(Kuhn, 3, exact=True, out=tmp_path, seed=1, **TINY | {"steps": 64})
 

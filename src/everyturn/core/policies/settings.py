@@ -59,7 +59,7 @@ class PolicySettings(Settings):
     """
     league: Annotated[Matchmaker | None, BeforeValidator(_league)] = None
     """With `True` or an `et.League`, the learner plays against earlier snapshots of itself. A
-    [`tk.Matchmaker`](multi-agent.md#a-matchmaker-of-your-own) of your own picks the players itself.
+    [`tk.Matchmaker`](populations.md#a-matchmaker-of-your-own) of your own picks the players itself.
     """
     constraints: Annotated[dict[str, Any], BeforeValidator(_constraints)] = {}  # noqa: RUF012
     """[Upper bounds](constraints.md) on numbers from `info`, by their keys. `{"late": 0.02}` bounds

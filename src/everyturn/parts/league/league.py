@@ -74,7 +74,7 @@ class League(tk.Matchmaker):
     recently beaten the learner are drawn more often. [A function](populations.md#who-is-drawn)
     gives a factor for each opponent's weight.
     """
-    self_play: tk.Share = 0.0
+    self_play: tk.Share = 0.8
     """The fraction of episodes in which the learner plays every team."""
     players: Annotated[dict[str, Any], BeforeValidator(_guests)] = {}  # noqa: RUF012
     """Outside opponents by name. Each is any [player](judging.md#players)."""

@@ -86,7 +86,7 @@ def _descent(optimize: Any, table: Array, start: Array) -> Array:
 
     def gains(x: Array) -> tuple[float, Array]:
         weights = weights_in(x)
-        slopes = [sum(returns_of(table, weights, i, j) for i in everyone) for j in everyone]
+        slopes = np.sum([[returns_of(table, weights, i, j) for j in everyone] for i in everyone], 0)
         return x[-seats:].sum() - slopes[0] @ weights[0], np.r_[-np.ravel(slopes), np.ones(seats)]
 
     def room(x: Array) -> Array:
