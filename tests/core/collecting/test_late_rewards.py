@@ -127,7 +127,8 @@ def test_a_team_goes_on_learning_in_an_endless_episode_with_its_late_reward():
             return super().loss(net, batch, update)
 
     qmix = Noting(learning_starts=8, train_every=8, batch_size=64, hidden=(8,))
-    with et.Trainer(lambda: Endless(paid_at=4), qmix, num_envs=1, late_rewards=3) as trainer:
+    settings = {"num_envs": 1, "late_rewards": 3, "teams": "all"}
+    with et.Trainer(lambda: Endless(paid_at=4), qmix, **settings) as trainer:
         assert trainer.train(24)["agent_steps"] == 25
     assert max(rewards) > 0
 

@@ -190,7 +190,7 @@ def test_a_teams_joint_steps_follow_the_clock(learner):
 
     algorithm, batches = watched(et.QMIX, **HALVING, **REPLAY)
     env = et.Simulation(relay, LINE, spaces.Discrete(2), agents=["a", "b"])
-    et.Trainer(env, algorithm, learner=learner, num_envs=1, compile=False).train(16)
+    et.Trainer(env, algorithm, learner=learner, num_envs=1, compile=False, teams="all").train(16)
     found = torch.stack([batches[-1]["rewards"], batches[-1]["discounts"]], 1)
     found = found[batches[-1]["weights"] > 0].unique(dim=0).flatten().tolist()
     assert found == pytest.approx([4, 0, 8 / 2, 1 / 4, 16 / 2 + 32 / 4, 1 / 8])

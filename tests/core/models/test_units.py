@@ -156,7 +156,7 @@ def test_one_agent_learns_the_same_in_any_units(algorithm, arguments):
     [et.PPO(central_critic=True, rollout_steps=8, epochs=2, **SMALL), et.QMIX(**REPLAY)],
 )
 def test_a_team_learns_the_same_in_any_units(algorithm):
-    assert_same_runs(lambda unit: learned(lambda: Tanks(unit), algorithm, num_envs=4))
+    assert_same_runs(lambda unit: learned(lambda: Tanks(unit), algorithm, num_envs=4, teams="all"))
 
 
 def test_search_learns_the_same_in_any_units():

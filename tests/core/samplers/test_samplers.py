@@ -65,7 +65,7 @@ def batches_of(sampler, folder, steps=LENGTH * EPISODES, lstm=0, env=Pair, **set
     else:
         settings["num_envs"] = 1
     algorithm = Watching(sampler=sampler, seen=lambda batch: found.append(batch), lstm=lstm)
-    et.Trainer(env, algorithm, **settings).train(steps)
+    et.Trainer(env, algorithm, **{"teams": "all"} | settings).train(steps)
     return found
 
 
@@ -163,7 +163,7 @@ def test_a_group_has_the_rows_of_one_tick_when_acting_and_when_learning():
 
     sampler = tk.Rollouts(joint=True, steps=LENGTH, columns=("obs", "group", "env"))
     algorithm = Grouped(sampler=sampler, seen=lambda batch: learning.append(batch.policies[0]))
-    et.Trainer(Pair, algorithm, num_envs=3).train(3 * LENGTH)
+    et.Trainer(Pair, algorithm, num_envs=3, teams="all").train(3 * LENGTH)
     assert sorted(acting[0]["group"].tolist()) == [0, 0, 1, 1, 2, 2]
     (steps,) = learning
     mine = steps["weights"] > 0
@@ -205,8 +205,8 @@ def test_qmix_fills_its_buffer_from_a_dataset_that_has_the_global_state(tmp_path
         et.Trainer(Pair, et.QMIX(), dataset=et.record(Pair, tmp_path / "bare", 1))
     dataset = et.record(Pair, tmp_path / "data", EPISODES, state=True)
     with pytest.raises(et.UsageError, match="more joint steps than buffer_size"):
-        et.Trainer(Pair, et.QMIX(buffer_size=8), dataset=dataset)
-    (team,) = et.Trainer(Pair, et.QMIX(), dataset=dataset)._learners.teams
+        et.Trainer(Pair, et.QMIX(buffer_size=8), dataset=dataset, teams="all")
+    (team,) = et.Trainer(Pair, et.QMIX(), dataset=dataset, teams="all")._learners.teams
     assert len(team.steps) == LENGTH * EPISODES
 
 
@@ -336,7 +336,7 @@ def test_an_error_in_a_round_leaves_no_joint_step_to_come_twice():
             raise ZeroDivisionError
 
     sampler = tk.Rollouts(joint=True, steps=LENGTH, columns="obs")
-    trainer = et.Trainer(Pair, Watching(sampler=sampler, seen=seen), num_envs=1)
+    trainer = et.Trainer(Pair, Watching(sampler=sampler, seen=seen), num_envs=1, teams="all")
     with pytest.raises(ZeroDivisionError):
         trainer.train(LENGTH)
     trainer.train(LENGTH)

@@ -205,7 +205,7 @@ def test_a_connectors_durations_discount_a_team():
         return batch | {"durations": 2.5 * batch["durations"]}
 
     algorithm, batches = watched(et.QMIX, gamma=0.9, discount_by="env_step", **REPLAY)
-    et.Trainer(Crowd, algorithm, learner=double, num_envs=1).train(12)
+    et.Trainer(Crowd, algorithm, learner=double, num_envs=1, teams="all").train(12)
     found = batches[-1]["discounts"][batches[-1]["weights"] > 0]
     assert found.unique().tolist() == pytest.approx([0, 0.9**2.5])
 

@@ -37,7 +37,7 @@ RUNS = {
     "appo": (Noisy, et.APPO(**ON_POLICY), {}),
     "dqn": (Noisy, et.DQN(**REPLAY, prioritized=True, epsilon=[(0, 1), (90, 0)]), {}),
     "sac": (boxes, et.SAC(**REPLAY, normalize_rewards=True), {}),
-    "qmix": (Crowd, et.QMIX(**REPLAY, sequence_length=2), {}),
+    "qmix": (Crowd, et.QMIX(**REPLAY, sequence_length=2), {"teams": "all"}),
     "alphazero": (
         "openspiel:tic_tac_toe",
         et.AlphaZero(hidden=(8,), batch_size=8, train_every=24, simulations=4),

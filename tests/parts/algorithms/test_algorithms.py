@@ -414,7 +414,8 @@ def test_the_number_of_updates_does_not_depend_on_the_size_of_a_round(kind, num_
     """Two updates follow each of the steps 14, 21, ... 56."""
     actions = spaces.Box(-1, 1, (1,)) if kind is et.SAC else None
     algorithm = kind(train_every=7, updates=2, learning_starts=10, batch_size=4, hidden=4)
-    trainer = et.Trainer(lambda: Crowd(actions=actions, length=2), algorithm, num_envs=num_envs)
+    settings = {"num_envs": num_envs, "teams": "all"}
+    trainer = et.Trainer(lambda: Crowd(actions=actions, length=2), algorithm, **settings)
     for steps in calls:
         metrics = trainer.train(steps)
     assert metrics["policies"]["policy"]["updates"] == 14

@@ -245,7 +245,7 @@ def test_a_subclass_for_teams_adds_a_network_an_optimizer_columns_and_metrics(tm
             error = batch.mean((guesses - sixes).square())
             return super().loss(net, batch, update) + tk.Loss(error, {"guess": guesses})
 
-    et.Trainer(Crowd, small(Extended, max_grad_norm=None), out=tmp_path).train(120)
+    et.Trainer(Crowd, small(Extended, max_grad_norm=None), out=tmp_path, teams="all").train(120)
     metrics = et.Trainer.load(tmp_path, env=Crowd, algorithm=Extended).train(8)["policies"]
     assert metrics["policy"]["guess"] == pytest.approx(6, abs=0.01)
     assert "q_of_target" in metrics["policy"]

@@ -2,11 +2,14 @@
 
 import functools
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from mpe2.simple_spread.simple_spread import parallel_env
+from pettingzoo.utils import BaseParallelWrapper
 
 import everyturn as et
 from benchmarks.environments import TwoStep
@@ -15,6 +18,7 @@ from tests.conformance import small
 from tests.core.experience.test_history import Cue
 from tests.core.replay.test_replay_sequences import Recorder, Tally
 from tests.core.training.test_every_setting import Turns
+from tests.release.golden import SAMPLES, SECOND
 from tests.schedules import Schedule
 from tests.toys import LINE, Crowd, Toy, counting, fix_outputs, network_of, target_of
 
@@ -120,7 +124,7 @@ class Signal:
 def test_a_speaker_that_leaves_unpaid_learns_to_tell_a_listener_that_joins(tmp_path):
     settings = {"lr": 0.01, "hidden": 16, "batch_size": 96, "learning_starts": 200, "lstm": 8}
     algorithm = et.QMIX(epsilon=0.3, sequence_length=3, target_every=10, **settings)
-    trainer = et.Trainer(Signal, algorithm)
+    trainer = et.Trainer(Signal, algorithm, teams="all")
     trainer.train(2400)
     trainer.save(tmp_path)
     speaker, listener = (et.load_policy(tmp_path, name=name) for name in Signal.possible_agents)
@@ -174,7 +178,7 @@ def test_resuming_refuses_other_members_in_teams_of_the_same_size(tmp_path):
 
 
 def test_a_run_without_its_buffer_warms_up_again(tmp_path):
-    trainer = et.Trainer(Crowd, small(et.QMIX), save_buffer=False, num_envs=3)
+    trainer = et.Trainer(Crowd, small(et.QMIX), save_buffer=False, num_envs=3, teams="all")
     updates = trainer.train(24)["policies"]["policy"]["updates"]
     trainer.save(tmp_path)
     again = et.Trainer.load(tmp_path, env=Crowd)
@@ -184,7 +188,7 @@ def test_a_run_without_its_buffer_warms_up_again(tmp_path):
 
 def test_a_team_learns_beside_other_algorithms_and_in_a_league():
     players = {"team": small(et.QMIX), "c": small(et.PPO), "d": "random"}
-    trainer = et.Trainer(FOUR, players, assign={"c": "c", "d": "d", "*": "team"})
+    trainer = et.Trainer(FOUR, players, assign={"c": "c", "d": "d", "*": "team"}, teams="all")
     assert trainer.train(48)["policies"]["team"]["updates"] > 0
     assert [list(team.members) for team in trainer._learners.teams] == [["a", "b"]]
 
@@ -211,7 +215,7 @@ def test_connectors_see_the_teams_reward_and_state():
             return super().loss(net, batch, update)
 
     algorithm = small(Watching, epsilon=1, batch_size=400, normalize_obs=True)
-    et.Trainer(FOUR, algorithm, learner=et.ClipRewards(2.5)).train(96)
+    et.Trainer(FOUR, algorithm, learner=et.ClipRewards(2.5), teams="all").train(96)
     real = seen[-1]["weights"] > 0
     assert set(seen[-1]["rewards"][real].tolist()) == {0, 1, 2, 2.5}  # each member earns 0 or 1
     assert not seen[-1]["global_state"][:, 0].any()  # the 1 that says that "a" is there
@@ -228,7 +232,7 @@ def test_connectors_may_change_the_teams_discount():
     def halve(batch):
         return batch | {"discounts": batch["discounts"] / 2}
 
-    et.Trainer(FOUR, small(Watching, gamma=0.5), learner=halve, assign=str).train(48)
+    et.Trainer(FOUR, small(Watching, gamma=0.5), learner=halve, assign=str, teams="all").train(48)
     assert seen == {0, 0.25}
 
 
@@ -295,11 +299,15 @@ def test_a_truncated_team_bootstraps_from_who_would_act_next_or_not_at_all(turns
     [
         (["ab"] * 2, {0: {"a": 3, "b": -1}, 1: {"b": 5}}, "step 'a' got 3 and 'b' got -1"),
         (["a", "b", "b", "b"], {1: {"a": 3, "b": -1}, 2: {"b": 5}}, "'a' got 3 and 'b' got -1"),
-        (["a", "b"], {0: {"a": 3}, 1: {"b": -1}}, "over one episode 'a' got 3 and 'b' got -1"),
+        (["a", "b"], {0: {"a": 3}}, "over one episode 'a' got 3 and 'b' got 0"),
+        # Rivals whose rewards have one sign: a prize for the winner, shares of a pie, and costs.
+        (["ab"] * 99, {0: {"a": 1}}, "step 'a' got 1 and 'b' got 0"),
+        (["ab"], {0: {"a": 3, "b": 7}}, "'b' got 7 and 'a' got 3"),
+        (["ab"], {0: {"a": -3, "b": -7}}, "'a' got -3 and 'b' got -7"),
     ],
 )
 @pytest.mark.parametrize("assign", [None, str])
-def test_agents_that_are_paid_against_each_other_need_teams(turns, pay, message, assign):
+def test_agents_that_are_paid_differently_need_teams(turns, pay, message, assign):
     def train(**settings):
         algorithm = small(et.QMIX, mixer="vdn", train_every=1)
         et.Trainer(lambda: Script(turns, pay), algorithm, assign=assign, **settings).train(32)
@@ -310,10 +318,32 @@ def test_agents_that_are_paid_against_each_other_need_teams(turns, pay, message,
     train(teams=[["a"], ["b"]])
 
 
-def test_a_team_that_gains_and_loses_together_needs_no_declaration():
-    pay = {0: {"a": 2, "b": 0}, 1: {"a": -1, "b": -1}, 2: {"a": 0.1, "b": 5}}
+def test_a_team_that_shares_its_reward_needs_no_declaration():
+    pay = {tick: dict.fromkeys("ab", reward) for tick, reward in enumerate([2, -1, 0.1])}
     batch = joint_batch(lambda: Script(["ab", "a", "ab", "ab"], pay), 4)
-    assert sorted(set(batch["rewards"].tolist())) == pytest.approx([-2, 2, 5.1])
+    assert sorted(set(batch["rewards"].tolist())) == pytest.approx([-2, 0.2, 4])
+
+
+def test_a_dataset_in_which_only_the_mover_wins_needs_teams(tmp_path):
+    env = functools.partial(Script, ["a", "b", "a", "b"], {2: {"a": 1}})
+    with pytest.raises(et.UsageError, match="'a' got 1 and 'b' got 0"):
+        et.Trainer(env, small(et.QMIX, mixer="vdn"), dataset=et.record(env, tmp_path, 1))
+
+
+def test_a_run_of_a_release_goes_on_as_one_team_whatever_its_rewards(tmp_path):
+    class Unequal(BaseParallelWrapper):
+        def step(self, actions):
+            obs, rewards, *rest = super().step(actions)
+            return obs, rewards | {"agent_0": 1.0}, *rest
+
+    def env(**settings):
+        return Unequal(parallel_env(**settings))
+
+    shutil.copytree(SAMPLES / SECOND / "vdn", tmp_path / "old")
+    et.Trainer.load(tmp_path / "old", env=env).save(tmp_path / "new")
+    trainer = et.Trainer.load(tmp_path / "new", env=env)
+    before = trainer.train(0)["policies"]["policy"]["updates"]
+    assert trainer.train(32)["policies"]["policy"]["updates"] > before
 
 
 def test_a_run_that_stopped_at_rivals_resumes_as_one_team(tmp_path):
@@ -331,7 +361,7 @@ def test_a_run_that_stopped_at_rivals_resumes_as_one_team(tmp_path):
 )
 def test_a_member_has_its_own_reward_if_that_column_is_asked_for(learner, own, team):
     env = functools.partial(Script, ["ab"], {0: {"a": 1, "b": 4}})
-    batch = joint_batch(env, 1, ["rewards", "discounts"], learner=learner)
+    batch = joint_batch(env, 1, ["rewards", "discounts"], learner=learner, teams="all")
     assert batch.by_member([batch.policies[0]["rewards"]]).unique(dim=0).tolist() == [own]
     assert batch.by_member([batch.policies[0]["discounts"]]).unique().tolist() == [0.5]
     assert batch["rewards"].unique().tolist() == [team]
@@ -355,7 +385,7 @@ def favour_b(batch):
     return batch | {"rewards": batch["rewards"] + (batch["agent_id"] == "b")}
 
 
-PAIR = {"assign": {"a": "one", "b": "two"}}
+PAIR = {"assign": {"a": "one", "b": "two"}, "teams": "all"}
 REFUSED = [
     (lambda: Turns(spaces.Box(-1, 1, (1,))), et.QMIX(), {}, r"QMIX needs discrete .* Box"),
     (Schedule, et.QMIX(mixer="vdn"), {}, "must declare its agents as possible_agents"),
@@ -366,7 +396,12 @@ REFUSED = [
     (Crowd, {"one": et.QMIX(), "two": et.QMIX(gamma=0.5)}, PAIR, "gamma of their algorithms"),
     (Crowd, et.QMIX(normalize_rewards=True), PAIR, "takes no normalize_rewards"),
     (Crowd, et.QMIX(), {"learner": et.OnEpisodes(list)}, "OnEpisodes would break"),
-    (Crowd, small(et.QMIX), {"learner": favour_b}, "gave 'a' and 'b' different rewards"),
+    (
+        Crowd,
+        small(et.QMIX),
+        {"learner": favour_b, "teams": "all"},
+        "gave 'a' and 'b' different rewards",
+    ),
     (Crowd, small(et.QMIX), PAIR | {"learner": {"two": et.ClipRewards(0.5)}}, "different rewards"),
     (Crowd, et.DQN(burn_in=2), {}, "burn_in has no effect without lstm"),
     (Crowd, et.DQN(lstm=2, n_step=9), {}, "sequence_length of at least 9, not 8"),
@@ -401,7 +436,8 @@ def test_the_command_line_trains_a_team_of_different_spaces(cli):
 
 def test_a_team_in_turns_that_is_paid_only_at_its_truncation_is_refused():
     def train(pay):
-        return et.Trainer(lambda: Script("abab", pay), small(et.QMIX, mixer="vdn")).train(256)
+        algorithm = small(et.QMIX, mixer="vdn")
+        return et.Trainer(lambda: Script("abab", pay), algorithm, teams="all").train(256)
 
     with pytest.raises(et.UsageError, match="paid only when its episode is truncated"):
         train({3: {"b": 1}})

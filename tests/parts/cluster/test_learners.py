@@ -137,7 +137,8 @@ class TestOnOneNode:
     def test_replay_is_sharded_outlives_close_and_is_dealt_anew(self, counts, tmp_path):
         algorithms = {"team": small(et.QMIX, prioritized=True), "lone": small(et.DQN)}
         env = functools.partial(Crowd, "abc")
-        first = et.Trainer(env, algorithms, assign={"c": "lone", "*": "team"}, num_envs=2)
+        assign = {"c": "lone", "*": "team"}
+        first = et.Trainer(env, algorithms, assign=assign, num_envs=2, teams="all")
         first.train(80), first.save(tmp_path)
         for count in counts:
             with et.Trainer.load(tmp_path, env=env, learners=count) as trainer:
@@ -294,7 +295,7 @@ class TestOnOneNode:
     @slow
     def test_those_who_survive_keep_their_replay_and_store_no_step_twice(self, tmp_path):
         env = functools.partial(Crowd, length=6)
-        with et.Trainer(env, small(et.QMIX), num_envs=2, learners=3) as trainer:
+        with et.Trainer(env, small(et.QMIX), num_envs=2, learners=3, teams="all") as trainer:
             trainer.train(100)
             lost = len(trainer._learners.buffers()["policy"]["shards"][0]["ring"]["rows"])
             os.kill(pids_of(trainer)[0], signal.SIGKILL)

@@ -121,7 +121,9 @@ def test_each_kind_of_learner_trains_the_encoders(algorithm, actions):
         def _see(self):
             return {agent: drawn_value(EVERYTHING, self.obs.np_random) for agent in "ab"}
 
-    trainer = et.Trainer(lambda: Drawn("ab", EVERYTHING, actions), algorithm, num_envs=1)
+    trainer = et.Trainer(
+        lambda: Drawn("ab", EVERYTHING, actions), algorithm, num_envs=1, teams="all"
+    )
     before = {name: x.clone() for name, x in network_of(trainer).encoder.named_parameters()}
     trainer.train(32)
     for name, weight in network_of(trainer).encoder.named_parameters():

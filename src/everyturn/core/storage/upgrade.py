@@ -175,7 +175,9 @@ def _training(training: dict[str, Any]) -> dict[str, Any]:
 
 def _learner(state: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had one Adam. The sampler's state is that of replay, and the others ignore it."""
-    if "moments" in (old := state["optimizer"]):
+    if isinstance(old := state["optimizer"], list):  # teams, which needed no declaration
+        state = state | {"optimizer": [team | {"assumed": True} for team in old]}
+    elif "moments" in old:
         adam = {"kind": "Adam", "steps": old["updates"], "moments": old["moments"]}
         state = state | {"optimizer": old | {"optimizers": [adam]}}
     replay = {name: state[name] for name in ("prepared", "refilled_at") if name in state}

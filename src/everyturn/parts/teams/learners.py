@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from everyturn.core.collecting.rollout import Rollout
+from everyturn.core.collecting.rollout import EpisodeResult, Rollout
 from everyturn.core.experience.columns import GLOBAL_STATE
 from everyturn.core.experience.log import Log
 from everyturn.core.learning.algorithm import data_of
@@ -19,7 +19,7 @@ from everyturn.core.replay.shards import SHARDS
 from everyturn.core.samplers.peers import ALONE, Peers
 from everyturn.errors import UsageError
 from everyturn.parts.teams.batches import JointBatches
-from everyturn.parts.teams.rivals import require_no_rivals
+from everyturn.parts.teams.rivals import require_shared_reward
 
 
 class TeamNetwork(nn.Module):
@@ -57,6 +57,7 @@ class TeamLearner:
         self.network = TeamNetwork([each.network for each in self.policies], central.to(device))
         self.peers, self.updater = peers, Updater(algorithm, self.network.eval(), peers)
         self.ended: dict[str, None] = {}  # episodes whose last steps its members still hold back
+        self._assumed = False  # whether a stored run was trained as one team, whatever its rewards
 
     def seat(self, learners: Mapping[str, Any]) -> None:
         """Meet the learners of its policies. The first one's state includes the team's."""
@@ -69,8 +70,7 @@ class TeamLearner:
         names = [each.name for each in self.policies]
         logs = [part.log for each in rollouts for part in each._parts if part.actor in names]
         results = [result for each in rollouts for result in each._results]
-        if not self.policies[0].teams.given:
-            require_no_rivals(self.updater.name, self.members, logs, results)
+        self._require_team(logs, results)
         self.ended |= dict.fromkeys(result.eps_id for result in results)
         if not self._first.delivered:
             return
@@ -85,9 +85,12 @@ class TeamLearner:
 
     def preload(self, logs: Sequence[Log]) -> None:
         """Follows its members' `preload` of these whole episodes."""
-        if not self.policies[0].teams.given:
-            require_no_rivals(self.updater.name, self.members, logs, ())
+        self._require_team(logs, ())
         self.steps.settle([], _episodes_in(logs))
+
+    def _require_team(self, logs: Sequence[Log], results: Sequence[EpisodeResult]) -> None:
+        if not (self.policies[0].teams.given or self._assumed):
+            require_shared_reward(self.updater.name, self.members, logs, results)
 
     def restore_joint_steps(self, buffers: Mapping[str, Any]) -> None:
         """Follows the restoring of its members' buffers, whose states are `buffers`."""
@@ -103,8 +106,8 @@ class TeamLearner:
         return [[str(agent), each.name] for agent, each in self.members.items()]
 
     def get_state(self) -> dict[str, Any]:
-        central = weights_of(self.network.central)
-        return {"members": self._names(), "central": central, **self.updater.get_state()}
+        own = {"members": self._names(), "central": weights_of(self.network.central)}
+        return {**own, "assumed": self._assumed, **self.updater.get_state()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if state["members"] != self._names():
@@ -115,6 +118,7 @@ class TeamLearner:
             raise UsageError(
                 f"The stored weights do not fit {self.updater.name}.central_network. {error}"
             ) from None
+        self._assumed = state.get("assumed", False)
         self.updater.set_state(state)
 
 
