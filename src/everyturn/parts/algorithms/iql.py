@@ -57,6 +57,7 @@ class IQL(Algorithm):
 
     pure_loss = True
 
+    gamma: tk.Share = 0.998  # with a shorter horizon, it gives up later rewards that the logs earn
     batch_size: tk.Count = 256
     """The largest number of steps in one update."""
     epochs: tk.Count = 4
@@ -69,7 +70,7 @@ class IQL(Algorithm):
     """A logged action is cloned with the weight exp(`beta` * advantage), up to 100, where the
     advantages have a root mean square of 1. At 0, the policy is that of BC.
     """
-    tau: tk.Share = 0.02
+    tau: tk.Share = 0.05
     """The Polyak coefficient of the target critics."""
     weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.2
     """That of AdamW, for the critics and the value head. It keeps them from learning the noise."""
