@@ -47,8 +47,11 @@ def diagnosed(task, seed, run):
     problem = PROBLEMS.get(task.env)
     env = problem.env if problem else task.env
     if not run.exists():
-        with et.Trainer(env, task.algo, seed=seed, budget=task.steps, out=run) as trainer:
+        partial = run.with_suffix(".partial")  # so that an interrupted run is never counted
+        settings = {"seed": seed, "budget": task.steps, "out": partial, "overwrite": True}
+        with et.Trainer(env, task.algo, **settings) as trainer:
             trainer.train(task.steps)
+        partial.rename(run)
     ends = task.good, task.random
     if problem:
         ends = [each["return"] for each in baselines(problem, run.parent).values()]
