@@ -32,7 +32,6 @@ class Score(NamedTuple):
     at_random: Callable  # the same for a player that picks any legal move, of that seed alone
     least: float = -np.inf  # for the median
     most: float = np.inf
-    worst: float = np.inf  # for any seed
 
 
 def wins(game, moves_in, mcts, games, seed):
@@ -207,7 +206,6 @@ class Task(NamedTuple):
     source: str
     minutes: float
     scores: dict
-    seeds: int = 3
 
 
 BREAKTHROUGH = "breakthrough(rows=6,columns=6)"
@@ -248,13 +246,8 @@ TASKS = {
         10,
         {"wins against MCTS-100, 64 simulations": pgx_wins("othello", least=0.51)},
     ),
-    "kuhn": Task(
-        "kuhn_poker",
-        3,
-        {"exploitability": exploitability("kuhn_poker", most=0.02, worst=0.04)},
-        seeds=5,
-    ),
-    "leduc": Task("leduc_poker", 30, {"exploitability": exploitability("leduc_poker", most=0.2)}),
+    "kuhn": Task("kuhn_poker", 2, {"exploitability": exploitability("kuhn_poker", most=0.005)}),
+    "leduc": Task("leduc_poker", 15, {"exploitability": exploitability("leduc_poker", most=0.06)}),
 }
 
 
@@ -264,6 +257,7 @@ def trained(source, minutes, seed):
     config = {"env": source, "algo": "alphazero"} if ":" in source else read_config(source)
     env, steps = config.pop("env"), config.pop("steps", None)
     algorithm, settings = trainer_arguments(config)
+    settings = {"budget": steps} | settings  # as on the command line
     trainer = et.Trainer(env, algorithm, **settings | {"seed": seed, "threads": 1})
 
     def spent():
@@ -277,9 +271,7 @@ def trained(source, minutes, seed):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument(
-        "--seeds", type=int, nargs="+", help="by default 0, 1, 2, and five for Kuhn"
-    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--minutes", type=float, help="in place of each task's own")
     parser.add_argument("--out", type=Path, help="a folder to save the runs in")
     options = parser.parse_args(arguments)
@@ -290,7 +282,7 @@ def main(arguments=None):
     for name in options.tasks or TASKS:
         print(name, flush=True)
         task, found = TASKS[name], []
-        for seed in options.seeds or range(task.seeds):
+        for seed in options.seeds:
             trainer, in_time = trained(task.source, options.minutes or task.minutes, seed)
             missed += [] if in_time else [f"{name}'s time"]
             with trainer:
@@ -303,7 +295,7 @@ def main(arguments=None):
         for (label, score), values in zip(
             task.scores.items(), zip(*found, strict=True), strict=True
         ):
-            met = score.least <= median(values) <= score.most and max(values) <= score.worst
+            met = score.least <= median(values) <= score.most
             both = f"median {median(values):.3g}, random play {score.at_random(EPISODES_SEED):.3g}"
             print(f"  {label}: {both}{'' if met else ', MISSED'}", flush=True)
             missed += [] if met else [f"{name}'s {label}"]

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from everyturn.parts.algorithms.bc import BC as BC
     from everyturn.parts.algorithms.dqn import DQN as DQN
     from everyturn.parts.algorithms.iql import IQL as IQL
+    from everyturn.parts.algorithms.mmd import MMD as MMD
     from everyturn.parts.algorithms.ppo import PPO as PPO
     from everyturn.parts.algorithms.qmix import QMIX as QMIX
     from everyturn.parts.algorithms.sac import SAC as SAC
@@ -95,6 +96,7 @@ _HOMES = {
     "parts.algorithms.alphazero": ["AlphaZero"],
     "parts.algorithms.bc": ["BC"],
     "parts.algorithms.iql": ["IQL"],
+    "parts.algorithms.mmd": ["MMD"],
     "core.training.trainer": ["Trainer"],
     "parts.league.league": ["League"],
     "parts.league.psro": ["psro"],

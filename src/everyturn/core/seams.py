@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from everyturn.parts.algorithms.bc import BC as BC
     from everyturn.parts.algorithms.dqn import DQN as DQN
     from everyturn.parts.algorithms.iql import IQL as IQL
+    from everyturn.parts.algorithms.mmd import MMD as MMD
     from everyturn.parts.algorithms.ppo import PPO as PPO
     from everyturn.parts.algorithms.qmix import QMIX as QMIX
     from everyturn.parts.algorithms.sac import SAC as SAC
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from everyturn.parts.evaluation.rules import asked_by as asked_by
     from everyturn.parts.evaluation.served_mixture import load_mixture as load_mixture
     from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
+    from everyturn.parts.games.kuhn_poker import KuhnPoker as KuhnPoker
     from everyturn.parts.games.control import CartPole as CartPole
     from everyturn.parts.games.control import Pendulum as Pendulum
     from everyturn.parts.games.leduc_poker import LeducPoker as LeducPoker
@@ -97,6 +99,7 @@ __getattr__ = lazy.attributes(
         "algorithms.bc": ["BC"],
         "algorithms.dqn": ["DQN"],
         "algorithms.iql": ["IQL"],
+        "algorithms.mmd": ["MMD"],
         "algorithms.ppo": ["PPO"],
         "algorithms.qmix": ["QMIX"],
         "algorithms.sac": ["SAC"],
@@ -119,6 +122,7 @@ __getattr__ = lazy.attributes(
         "evaluation.rules": ["RuleActor", "asked_by"],
         "evaluation.served_mixture": ["load_mixture"],
         "games.connect_four": ["ConnectFour"],
+        "games.kuhn_poker": ["KuhnPoker"],
         "games.control": ["CartPole", "Pendulum"],
         "games.leduc_poker": ["LeducPoker"],
         "hindsight.sampler": ["with_hindsight"],

@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
+from benchmarks.judging import Kuhn
 from tests.toys import QUICK, Crowd, Toy, fix_outputs, loaded, network_of
 
 KUHN, MIXING = "openspiel:kuhn_poker", et.PPO(**QUICK, entropy=0.01)
@@ -30,6 +31,10 @@ KUHN, MIXING = "openspiel:kuhn_poker", et.PPO(**QUICK, entropy=0.01)
         ("envpool:LeducHoldem-v1", et.PPO(**QUICK), True),
         ("envpool:TicTacToe-v1", MIXING, False),
         (Crowd, et.PPO(**QUICK), False),
+        (Crowd, et.MMD(), True),
+        (type("Secretive", (Crowd,), {"hidden_information": True}), et.PPO(**QUICK), True),
+        (type("Open", (Crowd,), {"hidden_information": False}), MIXING, False),
+        (type("Undeclared", (Kuhn,), {"hidden_information": None}), et.PPO(**QUICK), True),
         (Crowd, MIXING, True),
         (Crowd, et.PPO(**QUICK, magnet=0.1), True),
     ],

@@ -26,6 +26,7 @@ SMALL = {
     et.BC: {"batch_size": 8, "hidden": 4, "lr": 0.05},
 }
 SMALL[et.IQL] = SMALL[et.BC]
+SMALL[et.MMD] = {"rollout_steps": 8, "hidden": 4, "lr": 0.05}
 SMALL[et.APPO] = SMALL[et.PPO]
 SMALL[et.QMIX] = SMALL[et.DQN] | {"train_every": 4, "sequence_length": 4}
 WORKERS = ["max_lag", "worker_timeout", "worker_resources", "placement_timeout", "max_restarts"]
@@ -144,6 +145,10 @@ TRIES = {
     et.IQL: COMMON
     | {"activation": "tanh", "batch_size": 4, "lstm": 2, "held_out": 0.5, "epochs": 1}
     | {"expectile": 0.9, "beta": 0.5, "tau": 0.9, "weight_decay": 5.0},
+    et.MMD: COMMON
+    | {"activation": "relu", "rollout_steps": 4, "temperature": 5.0, "barrier": 0.5}
+    | {"magnet": 5.0, "tau": 0.9, "td_lambda": 0.1}
+    | {"discount_by": Try("env_step", {"gamma": 0.5})},
     et.League: {
         "size": 1,
         "snapshot_every": 16,

@@ -336,7 +336,7 @@ def test_every_setting_is_obeyed_or_refused():
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        ("openspiel:leduc_poker", {}, r"hidden information. Use et.PPO\(magnet"),
+        ("openspiel:leduc_poker", {}, r"hidden information. Use et.MMD"),
         ("Pendulum-v1", {}, "continuous"),
         (FOUR, {"options": {"views": {"last": et.View("actions", shift=-1)}}}, "no views"),
         (FOUR, {"options": {"drop_obs": "action_mask"}}, "connectors"),

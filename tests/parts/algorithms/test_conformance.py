@@ -37,7 +37,7 @@ from tests.conformance import (
 )
 from tests.toys import Crowd
 
-BUILT_IN = [et.PPO, et.APPO, et.DQN, et.SAC, et.BC, et.IQL, et.AlphaZero, et.QMIX]
+BUILT_IN = [et.PPO, et.APPO, et.DQN, et.SAC, et.BC, et.IQL, et.AlphaZero, et.QMIX, et.MMD]
 KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
 # Their compiled updates add little to those of the others.
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -288,7 +288,7 @@ def test_a_subclass_adds_a_network_an_optimizer_columns_and_metrics(kind, tmp_pa
         return optimizers if isinstance(optimizers, list) else [optimizers]
 
     trainer = trainer_for(kind, tmp_path, small(Extended, max_grad_norm=None))
-    trainer.train(300)
+    trainer.train(600 if kind is et.MMD else 300)  # it makes one update for each rollout
     trainer.save(tmp_path / "run")
     env = env_for(kind)
     again = et.Trainer.load(tmp_path / "run", env=env, algorithm=Extended)

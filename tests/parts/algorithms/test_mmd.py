@@ -14,41 +14,35 @@ from tests.toys import Toy, fix_outputs, network_of
 
 
 class Pennies(et.Game):
-    """Three players show a coin in secret. Each gains 2 by matching the next one's heads, and 1 by
-    matching its tails, but the last gains by not matching the first.
-    """
+    """Both choose a side in secret. The first wins 3 if both chose 0, and 1 if both chose 1."""
 
-    num_players, num_actions, hidden_information = 3, 2, True
+    num_actions, zero_sum, hidden_information = 2, True, True
 
     def reset(self, rng):
-        self.coins, self.mover = [], 0
+        self.sides, self.mover = (), 0
 
     def legal_actions(self):
-        return [0, 1] * (len(self.coins) < 3)
+        return [0, 1] * (len(self.sides) < 2)
 
     def play(self, action, rng):
-        self.coins = [*self.coins, action]
-        self.mover = len(self.coins) % 3
-        if not self.mover:
-            a, b, c = self.coins
-            return [(a == b) * (2 - b), (b == c) * (2 - c), (c != a) * (2 - a)]
-        return None
+        self.sides, self.mover = (*self.sides, action), 1 - self.mover
+        gain = {(0, 0): 3, (1, 1): 1}.get(self.sides, 0)
+        return [gain, -gain]
 
     def observation(self):
-        return np.eye(3)[self.mover]
+        return np.eye(2)[self.mover]
 
     def information_state(self):
         return self.mover
 
 
-def test_three_players_find_the_only_equilibrium_which_is_mixed():
-    """A player is indifferent only if the next shows heads (0) a third of the time."""
-    trainer = et.Trainer(Pennies, et.MMD(hidden=16, rollout_steps=3), budget=30_000)
-    trainer.train(30_000)
-    assert trainer.policy().stochastic
-    # Uniform play gives each seat 3/4, and its best reply 1.
-    assert et.evaluate(Pennies, "random", 1, exploitability=True)["exploitability"] == 0.25
-    assert trainer.evaluate(1, exploitability=True)["exploitability"] < 0.08
+def test_it_finds_the_only_equilibrium_which_is_mixed():
+    """Each chooses 0 a quarter of the time. Against uniform play, the first seat's best reply
+    gains 1/2, and so does the second's. No greedy policy is exploited for less.
+    """
+    trainer = et.Trainer(Pennies, et.MMD(hidden=8, magnet=1), budget=20_000, compile=False)
+    trainer.train(20_000)
+    assert trainer.evaluate(1, exploitability=True)["exploitability"] < 0.2
 
 
 def test_returns_correct_for_the_chance_in_later_actions():

@@ -298,7 +298,7 @@ def test_open_chance_and_true_symmetries_pass_the_trial_games(env, count):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("openspiel:kuhn_poker", r"hidden information. Use et.PPO\(magnet"),
+        ("openspiel:kuhn_poker", r"hidden information. Use et.MMD"),
         ("openspiel:oshi_zumo", "move simultaneously"),
         ("openspiel:stones_and_gems", "future random draws"),
         ("pgx:kuhn_poker", "hidden information"),
@@ -321,7 +321,7 @@ def test_open_chance_and_true_symmetries_pass_the_trial_games(env, count):
         (SpawnedHand, "draws at random"),
         (GlobalHand, "draws at random"),
         (LateDie, "draws at random"),
-        (DeclaredHand, r"has hidden information. Use et.PPO\(magnet"),
+        (DeclaredHand, r"has hidden information. Use et.MMD"),
         (Stalling, "did not end within max_moves=1,000"),
         (HalfTurned, "Symmetry 4 of HalfTurned.* does not hold"),
         (Unfair, "Symmetry 1 of Unfair.* does not hold"),

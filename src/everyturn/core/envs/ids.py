@@ -37,6 +37,7 @@ _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 _GAMES = {
     "cartpole": "CartPole",
     "connect_four": "ConnectFour",
+    "kuhn_poker": "KuhnPoker",
     "leduc_poker": "LeducPoker",
     "pendulum": "Pendulum",
 }

@@ -1,9 +1,7 @@
-"""Whether a game's own library says that good play in it must be random."""
+"""Whether a game, or its library, says that good play in it must be random."""
 
 from typing import Any
 
-from everyturn.core.envs.array_env import ArrayEnv
-from everyturn.core.envs.compiled import is_compiled
 from everyturn.core.envs.game import Game
 from everyturn.core.envs.tick import Envs
 
@@ -21,12 +19,15 @@ def must_mix(env: Any, envs: Envs) -> bool | None:
     """
     if envs.single_agent or len(envs.agents) == 1:
         return False
-    if isinstance(env, Game | ArrayEnv) or is_compiled(env):
-        return getattr(env, "hidden_information", None)
+    bare = getattr(env, "unwrapped", env)
+    if (hidden := getattr(bare, "hidden_information", None)) is not None:
+        return bool(hidden)
+    if isinstance(env, Game):  # sampling costs little in an open game, and greed much in any other
+        return True
     if hasattr(env, "new_initial_state"):
         kind = env.get_type()
         if (kind.information.name, kind.dynamics.name) == ("PERFECT_INFORMATION", "SEQUENTIAL"):
             return False
         return None if kind.utility.name == "IDENTICAL" else True
-    package, *path = type(getattr(env, "unwrapped", env)).__module__.split(".")
+    package, *path = type(bare).__module__.split(".")
     return _ZOO.get(path[-1]) if [package, *path[:1]] == ["pettingzoo", "classic"] else None

@@ -36,8 +36,8 @@ class PolicySettings(Settings):
     """`model` to `stochastic` may each be a dict, by the names of policies."""
 
     num_envs: Count | None = None
-    """The number of copies of the environment, per worker. By default it is 8 with PPO and QMIX,
-    256 with AlphaZero, and otherwise 1.
+    """The number of copies of the environment, per worker. By default it is 8 with PPO, MMD and
+    QMIX, 256 with AlphaZero, and otherwise 1.
     """
     seed: Whole = 0
     """The random seed. On the CPU, the same seed gives the same result, unless `max_lag` is above

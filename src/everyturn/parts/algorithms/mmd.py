@@ -51,7 +51,7 @@ class MMD(Algorithm):
     activation: Annotated[Literal["tanh", "relu", "auto"], tk.Fixed] = "tanh"
     rollout_steps: tk.Count = 128
     """The number of steps that each environment takes between two rounds of learning. A round is
-    one update for every 65,536 steps or fewer.
+    one update, unless it has more than 131,072 steps.
     """
     temperature: tk.Schedule = 0.06
     """The coefficient of the entropy bonus, in standard deviations of the returns. For an
@@ -73,7 +73,7 @@ class MMD(Algorithm):
     def defaults_for(self, budget: int) -> dict[str, Any]:
         """A longer run has larger batches, since their noise is what limits the result."""
         batch = min(max(budget // _UPDATES, math.isqrt(budget), 512), _LARGEST_BATCH)
-        envs = 64 if batch < 16_384 else 1024
+        envs = 8 if batch == 512 else 64 if batch < 16_384 else 1024
         return {
             "lr": 6e-3,
             "lr_decay": True,
@@ -103,8 +103,9 @@ class MMD(Algorithm):
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """`returns` in the critic's units, each row's `situation`, and how often that `repeats`."""
         rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
-        net.scale.observe({"rewards": rewards.float(), "discounts": discounts.float(),
-                           "weights": batch.row_weights()})  # fmt: skip
+        rewards, discounts = rewards.float(), discounts.float()
+        weights = batch.row_weights()
+        net.scale.observe(tk.Batch(rewards=rewards, discounts=discounts, weights=weights))
         examples, situation = _grouped(_fingerprints(batch))
         q, values = net.values(batch.rows(examples))
         taken, later = q[situation, batch["discrete"][:, 0]], values[situation].roll(-1)

@@ -115,7 +115,7 @@ Exploitability = Annotated[
 ]
 Algo = Annotated[
     str | None,
-    Option(help="ppo (the default), dqn, sac, bc, iql, alphazero, qmix, or your MODULE:CLASS."),
+    Option(help="ppo (the default), dqn, sac, bc, iql, alphazero, qmix, mmd, or your MODULE:CLASS."),
 ]
 Config = Annotated[str | None, Option(help="A TOML file, or the name of one that ships.")]
 Seconds = Annotated[float, Option(min=0, help="For how long the diagnosis may play episodes.")]

@@ -61,6 +61,7 @@ SPACES: dict[str, dict[str, Any]] = {
     },
     "BC": {"lr": _RATE, "hidden": _WIDTHS, "batch_size": _BATCHES},
     "IQL": {"lr": _RATE, "hidden": _WIDTHS, "expectile": [0.6, 0.7, 0.9], "beta": (1.0, 10.0)},
+    "MMD": {"lr": (1e-3, 2e-2), "hidden": _WIDTHS, "magnet": (0.1, 1.0)},
     "Algorithm": {"lr": _RATE},
 }
 _JOURNAL = "study.log"

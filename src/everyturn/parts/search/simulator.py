@@ -94,7 +94,7 @@ def refusal(game: str, reason: str, advice: str) -> UsageError:
 
 
 def hidden_information(game: str, reason: str = "it has hidden information") -> UsageError:
-    return refusal(game, reason, "Use et.PPO(magnet=0.5) for such games")
+    return refusal(game, reason, "Use et.MMD for such games")
 
 
 def orders_of(

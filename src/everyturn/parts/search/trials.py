@@ -170,7 +170,7 @@ def require_declaration(game: Game) -> None:
             type(game).__name__,
             "it draws at random, and does not say whether it hides anything",
             "If every player sees each draw at once, set hidden_information = False in the class. "
-            "If not, set it to True, and use et.PPO(magnet=0.5)",
+            "If not, set it to True, and use et.MMD",
         )
 
 
