@@ -52,9 +52,9 @@ if TYPE_CHECKING:
     from everyturn.parts.evaluation.rules import asked_by as asked_by
     from everyturn.parts.evaluation.served_mixture import load_mixture as load_mixture
     from everyturn.parts.games.connect_four import ConnectFour as ConnectFour
-    from everyturn.parts.games.kuhn_poker import KuhnPoker as KuhnPoker
     from everyturn.parts.games.control import CartPole as CartPole
     from everyturn.parts.games.control import Pendulum as Pendulum
+    from everyturn.parts.games.kuhn_poker import KuhnPoker as KuhnPoker
     from everyturn.parts.games.leduc_poker import LeducPoker as LeducPoker
     from everyturn.parts.hindsight.sampler import with_hindsight as with_hindsight
     from everyturn.parts.league.league import League as League

@@ -22,7 +22,9 @@ from everyturn.core.storage.codec import INHERITED, USER_CODE, UserCode
 from everyturn.errors import UsageError, suggest
 
 # By the name in a config or a checkpoint, the name of the class.
-ALGORITHMS = {x.lower(): x for x in ("PPO", "APPO", "DQN", "SAC", "BC", "IQL", "AlphaZero", "QMIX", "MMD")}
+ALGORITHMS = {
+    x.lower(): x for x in ("PPO", "APPO", "DQN", "SAC", "BC", "IQL", "AlphaZero", "QMIX", "MMD")
+}
 CONNECTORS: dict[str, type[Connector]] = {
     each.__name__: each
     for each in (
