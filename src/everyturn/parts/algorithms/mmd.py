@@ -176,7 +176,8 @@ def _fingerprints(batch: tk.Batch) -> Tensor:
     """[N] numbers that are equal where the network reads the same. Sets are never equal."""
     rows, rng = len(batch["rewards"]), np.random.default_rng(0)
     found = np.zeros(rows)
-    for leaf in optree.tree_leaves([batch["inputs"], batch.get("action_mask")]):
+    seen: Any = [batch["inputs"], batch.get("action_mask")]
+    for leaf in optree.tree_leaves(seen):
         if not (isinstance(leaf, Tensor) and len(leaf) == rows):
             found = np.arange(rows, dtype=float)
             break

@@ -115,9 +115,7 @@ Exploitability = Annotated[
 ]
 Algo = Annotated[
     str | None,
-    Option(
-        help="ppo (the default), dqn, sac, bc, iql, alphazero, mmd, qmix, or MODULE:CLASS."
-    ),
+    Option(help="ppo (the default), dqn, sac, bc, iql, alphazero, mmd, qmix, or MODULE:CLASS."),
 ]
 Config = Annotated[str | None, Option(help="A TOML file, or the name of one that ships.")]
 Seconds = Annotated[float, Option(min=0, help="For how long the diagnosis may play episodes.")]

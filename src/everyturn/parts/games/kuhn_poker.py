@@ -41,7 +41,7 @@ class KuhnPoker(et.Game):
     def legal_actions(self) -> range:
         return range(0 if self.turn > self.last_turn else 2)
 
-    def play(self, action: int, rng: Any) -> np.ndarray:
+    def play(self, action: int, rng: Any) -> Any:
         if action == BET and self.stakes.max() == 1:
             self.last_turn += self.turn
         self.moves[self.turn] = action
