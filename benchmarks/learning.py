@@ -105,6 +105,8 @@ TASKS = {
         f"{EXPLORING} --algo dqn --set n_step=1", {"return": 3.5, "-return": 3.5}, ONCE
     ),
     "qmix-foraging": Task("--config foraging_qmix", {"return": 0.45}, "--episodes 500"),
+    "mappo-speaker": Task("--config speaker_listener", {"return": -9}, MORE),
+    "qmix-speaker": Task("--config speaker_listener_qmix", {"return": -9}, MORE),
     "set-any-passes": Task(
         f"{SETS}:AnyPasses --steps 40000",
         {"return": 0.95},
@@ -137,14 +139,6 @@ TASKS = {
     # Comparisons, with no goal.
     "fetch-mission": Task(FETCH, {"return": None}, "--episodes 500"),
     "fetch-no-mission": Task(f"{FETCH} --set drop_obs=mission", {"return": None}, "--episodes 500"),
-    "mappo-speaker": Task("--config speaker_listener", {"return": None}, MORE),
-    "ppo-speaker": Task(
-        "--config speaker_listener --set central_critic=false", {"return": None}, MORE
-    ),
-    "qmix-speaker": Task("--config speaker_listener_qmix", {"return": None}, MORE),
-    "dqn-speaker": Task(
-        "--config speaker_listener_qmix --algo dqn --set n_step=1", {"return": None}, MORE
-    ),
     "ppo-deep-sea": Task(
         f"{SEA} --steps 50000 --set entropy=0.01", {"return": None}, f"--env {SEA}"
     ),

@@ -23,7 +23,7 @@ from everyturn.core.training.metrics import scalars
 LEARNING = dict.fromkeys(
     [
         *("ppo-cartpole", "ppo-pendulum", "set-largest", "mappo-speaker"),
-        *("appo-acrobot", "bc-cartpole", "iql-cartpole", "sac-pendulum", "qmix-speaker"),
+        *("appo-acrobot", "bc-cartpole", "iql-cartpole", "sac-pendulum"),
         *("dqn-cartpole", "dqn-acrobot", "dqn-lstm-cartpole", "dqn-tic-tac-toe"),
     ],
     1,
