@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def require_shared_reward(
 
 def _rewards_by_tick(logs: Iterable[Log]) -> Iterator[tuple[Hashable, Hashable, float]]:
     """The episode and tick, the agent and the reward, for each tick that a step spans so far."""
-    steps, now = [], dict[str, int]()
+    steps, now = list[Any](), dict[str, int]()
     for log in logs:
         rows = np.append(log.closed(), np.flatnonzero(log.status[: log.size] == OPEN))
         found = log.rows[rows]
