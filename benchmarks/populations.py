@@ -11,7 +11,6 @@ from statistics import median
 
 import everyturn as et
 from benchmarks.learning import parse
-from examples.three_player_cards import HighCard
 
 KUHN, GOAL = "openspiel:kuhn_poker", 0.02
 
@@ -20,8 +19,8 @@ def exploitability(player):
     return et.evaluate(KUHN, player, 1, exploitability=True)["exploitability"]
 
 
-def grown(env, iterations, steps, seed):
-    found = et.psro(env, iterations, steps, exact=True, seed=seed)
+def grown(seed):
+    found = et.psro(KUHN, 20, 30_000, exact=True, seed=seed)
     return {"exploitability": found["exploitability"], "replies": len(found["history"]) - 1}
 
 
@@ -39,8 +38,7 @@ def in_a_league(league, seed):
 
 
 TASKS = {
-    "psro-kuhn": lambda seed: grown(KUHN, 20, 30_000, seed),
-    "psro-three": lambda seed: grown(HighCard, 12, 40_000, seed),
+    "psro-kuhn": grown,
     "kuhn-self-play": lambda seed: in_a_league(et.League(self_play=1), seed),
     "kuhn-league": lambda seed: in_a_league(et.League(), seed),
 }

@@ -34,7 +34,10 @@ def test_a_saved_mixture_needs_none_of_its_runs_and_is_judged_as_before(run, cli
     mixture.save("mixed")
     shutil.rmtree(run)
     assert et.evaluate(None, "mixed", 9, exploitability=True) == before
-    assert et.evaluate(KUHN, et.load_policy("mixed"), 9, exploitability=True) == before
+    loaded = et.load_policy("mixed")
+    shutil.rmtree("mixed")
+    loaded.save("mixed")
+    assert et.evaluate(KUHN, loaded, 9, exploitability=True) == before
     assert "mixed" in cli("tournament", "mixed", "random", "--episodes", 2)
     for command in (["export"], ["inspect"], ["record", "--out", "data"]):
         assert "mixture" in cli(command[0], "mixed", *command[1:], fails=True)

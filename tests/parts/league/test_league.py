@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,3 +177,12 @@ def test_a_league_resumes_whole_even_if_its_outside_runs_are_gone(tmp_path):
     stored = (x._builder.matches.stored()["players"] for x in (again, trainer))
     np.testing.assert_equal(*stored)
     assert again.train(64)["env_steps"] == 160
+
+
+def test_the_command_line_names_outside_players(cli):
+    rule = "--set", "league.players.idle=tests.parts.league.test_league:idle"
+    dice = "--set", "league.players.dice=random", "--set", "epochs=1"
+    cli("train", "openspiel:kuhn_poker", "--steps", 64, "--out", "run", *rule, *dice)
+    cli("resume", "run", "--steps", 64, *rule)
+    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["league"]["players"].keys() == {"idle", "dice"}

@@ -46,11 +46,8 @@ class Matches:
         self._actors: dict[int, dict[str, Actor]] = {}
         self._begun = False
         self._guests = {name: seams.Guest.of(x) for name, x in matchmaker.guests().items()}
-        for name in self._guests.keys() & {
-            *builder.algorithms,
-            *builder._names,
-            *self._policy_set.frozen,
-        }:
+        taken = {*builder.algorithms, *builder._names, *self._policy_set.frozen}
+        for name in taken & self._guests.keys():
             raise UsageError(
                 f"{name!r} names both a policy and a player of the league. Rename one."
             )
@@ -61,7 +58,8 @@ class Matches:
         }
 
     def _is_frozen(self, agent: Agent) -> bool:
-        return self._policy_set.assigned(agent) in self._policy_set.frozen
+        frozen = self._policy_set.frozen
+        return bool(frozen) and self._policy_set.assigned(agent) in frozen
 
     def require_fit(self, factory: Callable[[], Any], processes: int) -> None:
         for name, each in self._guests.items():
@@ -138,19 +136,14 @@ class Matches:
         return seated(taken, self._policy_set.teams.of, self._builder.actor)
 
     def _mapping_of(self, player: Pick, rng: np.random.Generator) -> PolicyMapping:
-        usual = self._builder.actor
+        usual, source = self._builder.actor, f"{self._name}.pick"
         if player in self._dealers:
             guest = self._dealers[player]((int(rng.integers(2**63)),))
             return seated({True: usual}, self._is_frozen, guest)
         if isinstance(player, str):
-            named = functools.partial(
-                self._builder.actor_named, player, source=f"{self._name}.pick"
-            )
-            return (
-                seated({True: usual}, self._is_frozen, named)
-                if player in self._given._stand_ins()
-                else named
-            )
+            named = functools.partial(self._builder.actor_named, player, source=source)
+            stands_in = player in self._given._stand_ins()
+            return seated({True: usual}, self._is_frozen, named) if stands_in else named
         name, step = player if isinstance(player, tuple) else (None, player)
         actors = self._actors_of(step)  # now, since it may be dropped before a late agent joins
         if name is not None and name not in actors:
@@ -159,7 +152,7 @@ class Matches:
         def mapping(agent: Agent, spaces: AgentSpaces) -> Actor:
             own = usual(agent, spaces)
             if name and own.name in actors:  # which refuses spaces that do not fit
-                own = self._builder.actor_named(name, agent, spaces, f"{self._name}.pick")
+                own = self._builder.actor_named(name, agent, spaces, source)
             return actors.get(own.name, own)
 
         return mapping
@@ -179,10 +172,11 @@ class Matches:
 
     def record(self, results: Iterable[EpisodeResult]) -> None:
         teams, learning = self._policy_set.teams, self._policy_set.policies
+        frozen = self._policy_set.frozen
         for result in results:
             opponents, learners = dict[Any, Pick](), dict[Any, None]()
-            frozen_first = sorted(result.actors.items(), key=lambda x: not self._is_frozen(x[0]))
-            for agent, actor in frozen_first:
+            # Whoever was picked for a team counts before its frozen members.
+            for agent, actor in sorted(result.actors.items(), key=lambda x: x[1] not in frozen):
                 if actor in learning:
                     learners[teams.of(agent)] = None
                 if (picked := self._pick_of(agent, actor)) is not None:

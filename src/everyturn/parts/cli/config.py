@@ -104,7 +104,15 @@ def _check(value: Any, keys: tuple[Any, ...] = ()) -> None:
 def with_imports(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Import the classes, functions and objects that the user has named as "module:name"."""
     findable(settings.get("eval_env"))
+    if isinstance(league := settings.get("league"), dict):
+        settings = {**settings, "league": _with_rules(league)}
     return {key: imported(key, each) if key in _CODE else each for key, each in settings.items()}
+
+
+def _with_rules(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_rules(each) for key, each in value.items()}
+    return player_named(value) if isinstance(value, str) else value
 
 
 def findable(env: Any) -> Any:

@@ -66,7 +66,8 @@ class Guest:
         )
         with closing(collector):
             try:
-                entrant.require_known(teams, agents := collector.agents)
+                if agents := collector.agents:
+                    entrant.require_known(teams, agents)
                 for each in entrant.trials():
                     own = each.dealer(name, teams)((0,))
                     mapping = seated({True: mapping_of("random")}, is_frozen, own)
@@ -74,6 +75,6 @@ class Guest:
                         mapping(agent, collector.spaces(agent))
                     if not collector.envs.arriving:
                         collector.restart(0)
-                        collector.sample(min(2 * len(agents), 32))
+                        collector.sample(min(2 * len(agents) or 32, 32))
             except UsageError as error:
                 raise UsageError(f"The player {name!r} does not fit the game. {error}") from error

@@ -39,7 +39,8 @@ class Mixture:
     add up to 1. Its attributes `players` and `weights` are two lists, and the second adds up to 1.
     """
 
-    _folder: Any = None  # that it was loaded from
+    _run: Any = None  # what it plays, if it was saved
+    _folder: Any = None  # if it stands for one
 
     def __init__(self, weights: Mapping[Any, float] | Iterable[tuple[Any, float]]) -> None:
         try:
@@ -66,8 +67,8 @@ class Mixture:
         With `overwrite=True` it replaces a mixture that is there. It never replaces a run.
         """
         loaded = resolved(self)
-        sources = [x for x in (self._folder, *(x.folder for x in members_of(loaded))) if x]
-        run = read_checkpoint(sources[0], "run")["run"] if sources else task(None, {})
+        runs = (read_checkpoint(x.folder, "run")["run"] for x in members_of(loaded) if x.folder)
+        run = self._run or next(runs, task(None, {}))
         sections = {"run": run, MIXTURE: stored(loaded)}
         with closing(RunFolder(path := path_of(folder))) as target:
             if target.files.has_run and not (overwrite and is_mixture(path)):
@@ -116,7 +117,9 @@ def resolved(source: Any, code: Mapping[str, Any] = {}, label: str = "") -> Any:
     if (seeds := runs_in(folder)) != [Path(folder)]:
         raise UsageError(f"{folder} is a folder of seeds. Name one run, such as {seeds[0]}.")
     if step is None and simulations is None and is_mixture(folder):
-        return read_mixture(folder, code)
+        found = read_mixture(folder, code)
+        found._folder = folder
+        return found
     needed = {key: code[key] for key in code.keys() & code_needed(folder)} if code else {}
     return Member(label, load_policy_set(folder, snapshot=step, **needed), simulations, folder)
 
@@ -184,10 +187,10 @@ def restored(record: Mapping[str, Any], code: Mapping[str, Any] = {}) -> Any:
 
 
 def read_mixture(folder: FilePath, code: Mapping[str, Any]) -> Mixture:
-    saved = read_checkpoint(folder, MIXTURE)
+    saved = read_checkpoint(folder, "run", MIXTURE)
     with damage_reported(folder):
         mixture: Mixture = restored(saved[MIXTURE], code)
-        mixture._folder = folder
+        mixture._run = saved["run"]
     return mixture
 
 

@@ -25,7 +25,7 @@ class ServedMixture(Mixture):
     """A [mixture](populations.md#mixtures), as `load_policy` and `psro` return it. It can act."""
 
     def __init__(self, loaded: Mixture, seed: int | None = None) -> None:
-        self.players, self.weights, self._folder = loaded.players, loaded.weights, loaded._folder
+        self.players, self.weights, self._run = loaded.players, loaded.weights, loaded._run
         self._entrant, self._rng = entrant_of(loaded), np.random.default_rng(seed)
         self._deal = self._entrant.dealer(TRAINED, self._entrant.teams)
         self._readers: dict[Policy, ServedPolicy] = {}

@@ -112,7 +112,7 @@ def psro(
             if folder:
                 folder.save({"run": run, **population.sections()})
             stop = stop or bool(callback and callback(dict(population.history[-1])))
-    return population.result(seed, out)
+    return population.result(seed, run)
 
 
 class _Population:
@@ -172,9 +172,9 @@ class _Population:
             self._table.returns = saved[_POPULATION]["returns"]
         self._table.extend(self.members)
 
-    def result(self, seed: int, folder: Any) -> dict[str, Any]:
+    def result(self, seed: int, run: Mapping[str, Any]) -> dict[str, Any]:
         mixture = self.mixture(best := self._best())
-        mixture._folder = folder
+        mixture._run = run
         found = {key: best[key] for key in ("exploitability", "solver", "gap") if key in best}
         return found | {
             "mixture": ServedMixture(mixture, seed),

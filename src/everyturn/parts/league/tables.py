@@ -96,4 +96,4 @@ class ExactTable:
                 for x in itertools.product(*map(np.flatnonzero, weights))
             ]
         found = (self._tree.returns(drawn, agent) for agent in range(len(seat_of)))
-        return {"exploitability": fmean(best - usual for usual, best in found)}
+        return {"exploitability": fmean(max(0.0, best - usual) for usual, best in found)}

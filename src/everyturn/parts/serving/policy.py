@@ -79,7 +79,7 @@ def load_policy(
     stochastic: bool | None = None,
     snapshot: int | None = None,
     rules: Sequence[Callable[..., Any]] | None = None,
-) -> Any:
+) -> "ServedPolicy":
     """Load the policy of a saved run, or [a saved mixture](populations.md#mixtures).
 
     `name` picks one of several policies, and `seed` seeds its draws. `stochastic` replaces the
@@ -92,7 +92,7 @@ def load_policy(
     code |= {"model": model, "algorithm": algorithm}
     if is_mixture(folder):
         code |= {"name": name, "stochastic": stochastic, "snapshot": snapshot, "rules": rules}
-        return seams.load_mixture(folder, seed, code)
+        return cast(ServedPolicy, seams.load_mixture(folder, seed, code))  # with act and reset
     if rules is not None:
         raise UsageError(f"{folder} is no mixture, so rules= has no effect. Leave it out.")
     policies = load_policy_set(folder, name, snapshot, **code).policies
