@@ -5,12 +5,14 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import everyturn as et
 from everyturn import toolkit as tk
+from everyturn.parts.cluster.plans import pickled
 from tests.game_toys import Nim
 from tests.toys import QUICK, Crowd
 
@@ -177,6 +179,13 @@ def test_a_league_resumes_whole_even_if_its_outside_runs_are_gone(tmp_path):
     stored = (x._builder.matches.stored()["players"] for x in (again, trainer))
     np.testing.assert_equal(*stored)
     assert again.train(64)["env_steps"] == 160
+
+
+def test_a_trainer_among_the_players_can_be_sent_to_a_worker():
+    trainer = et.Trainer(Crowd, SMALL)
+    league = et.League(players={"mixed": et.Mixture({trainer: 1, idle: 1})})
+    (sent,) = cloudpickle.loads(pickled(league)).players["mixed"].entrant().sets
+    np.testing.assert_equal(sent.record(), trainer._policy_set.record())
 
 
 def test_the_command_line_names_outside_players(cli):

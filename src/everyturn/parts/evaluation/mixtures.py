@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from everyturn.core.policies import config_io
-from everyturn.core.policies.players import SetPlayer, player_of
+from everyturn.core.policies.players import AS_SERVED, HasPolicies, SetPlayer, player_of
 from everyturn.core.policies.policy_set import PolicySet, load_policy_set
 from everyturn.core.storage.checkpoints import (
     INDEX,
@@ -90,6 +90,13 @@ class Member:
 
     def __repr__(self) -> str:
         return self.label
+
+    def __reduce__(self) -> Any:
+        """A worker gets a trainer's policies, and not the trainer."""
+        player = self.player
+        if isinstance(player, HasPolicies):
+            player = player._player(AS_SERVED).policy_set
+        return Member, (self.label, player, self.simulations, self.folder)
 
 
 def task(env: Any, env_args: Mapping[str, Any], **settings: Any) -> dict[str, Any]:
