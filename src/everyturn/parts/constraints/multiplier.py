@@ -42,6 +42,8 @@ class Multiplier:
     gain: float = 1.0
     peak: float = 0.0  # the largest error since that changed its sign
     streak: int = 0
+    calm: float = 1.0  # the share of the proportional term that is in use
+    move: float = 0.0  # the last change of `excess`, over `size`
 
     def learn(self, numbers: Array, rewards: Array, bound: float) -> None:
         """Take in a window of steps [N], whose mean number is to be at most `bound`."""
@@ -52,7 +54,11 @@ class Multiplier:
         room = bound - self.least if self.least <= bound else math.inf  # a count has none under 0
         miss = max(self.excess + self.gap, -room) + min(margin, room / 4)
         error, chance = (min(max(x / (self.size or 1), -1), 1) for x in (miss, self.noise))
+        push, in_use = _PROPORTIONAL * error / (1 + 5 * chance), self.gain * self.calm
         self._damp(error, chance)
+        self._soothe((self.excess - before) / (self.size or 1), chance)
+        # What damping takes from the proportional term goes to the integral, so the price stays.
+        self.integral *= math.exp(max(in_use - self.gain * self.calm, 0) * push)
         if miss * (miss + _AHEAD * (self.excess - before)) > 0:
             self.integral *= math.exp(_INTEGRAL * self.gain * error)
         if error > 0:
@@ -62,7 +68,7 @@ class Multiplier:
             self.integral = min(self.integral, _MOST * self.magnitude / unit)
         elif error < 0 and self.integral < self.first / 100:
             self.integral = 0.0
-        self.value = self.integral * math.exp(_PROPORTIONAL * self.gain * error / (1 + 5 * chance))
+        self.value = self.integral * math.exp(self.gain * self.calm * push)
 
     def _measure(self, excesses: Array, rewards: Array) -> None:
         self.windows += 1
@@ -85,6 +91,14 @@ class Multiplier:
         self.peak, self.streak = max(self.peak, error, key=abs), self.streak + 1
         if self.streak > _PATIENCE:
             self.gain = min(1.15 * self.gain, 1)
+
+    def _soothe(self, move: float, chance: float) -> None:
+        """A policy that answers within a window zigzags under the whole proportional term."""
+        if move * self.move < 0:
+            self.calm *= 1 - min(max(abs(move - self.move) - 2 * chance, 0), 0.5)
+        else:
+            self.calm *= 1.05
+        self.calm, self.move = min(max(self.calm, 0.05), 1), move
 
     def calibrate(self, means: Array, steps: float, bound: float) -> None:
         """Take in the served policy's mean number in some episodes, which had so many `steps`."""
