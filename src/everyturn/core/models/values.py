@@ -37,14 +37,17 @@ class PopArt(MLP):
         return values * self.moments[1] + self.moments[0]
 
     @torch.no_grad()
-    def begin(self, batch: Batch) -> None:
+    def begin(self, batch: Batch) -> bool:
         """Until `adapt` has seen a return, predict the one value that fits these steps best.
 
-        Bootstrapping from 0 would take many rounds to reach rewards that are far from it.
+        Bootstrapping from 0 would take many rounds to reach rewards that are far from it. The
+        result is false while there is nothing else to learn, since all steps are alike.
         """
-        if not self.moments[1]:
-            lost = max(1 - batch["discounts"].mean().item(), _LEAST_LOSS)
-            self.moments[0] = batch["rewards"].mean() / lost
+        if self.moments[1]:
+            return True
+        rewards, discounts = batch["rewards"], batch["discounts"]
+        self.moments[0] = rewards.mean() / max(1 - discounts.mean().item(), _LEAST_LOSS)
+        return len(rewards) == 1 or any((x != x[:1]).any() for x in (rewards, discounts))
 
     @torch.no_grad()
     def adapt(self, returns: Tensor) -> None:

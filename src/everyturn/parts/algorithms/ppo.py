@@ -140,7 +140,8 @@ class PPO(Algorithm):
 
     def prepare(self, net: Any, batch: tk.Steps) -> dict[str, Any]:
         """Standardised `advantages`, and `returns` in the critic's units."""
-        net.critic.begin(batch)
+        if not net.critic.begin(batch):  # any advantage would be the critic's own noise
+            return dict.fromkeys(("returns", "old_values", "advantages"), 0 * batch["rewards"])
         if isinstance(net, ActorCritic):  # a method of the network is compiled with the loss
             values, new_values = batch.now_and_next(net.expected_return)
         else:
