@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import everyturn as et
-from tests.toys import Toy
+from tests.toys import Toy, network_of
 
 SMALL = {"rollout_steps": 8, "epochs": 4, "minibatch_size": 8, "hidden": 4}
 
@@ -73,6 +73,17 @@ def test_explained_variance_goes_from_nothing_to_all():
         2048, lambda _, row: found.append(row["policies"]["policy"]["explained_variance"])
     )
     assert abs(found[0]) < 0.01 and 0.8 < found[-1] <= 1
+
+
+@pytest.mark.parametrize("reward", [-1.0, 0.0, 0.3])
+def test_the_policy_stays_as_it_is_while_every_step_pays_the_same(reward):
+    def env():
+        return Toy(length=1000, pay=lambda obs, action: reward)
+
+    trainer = et.Trainer(env, et.PPO(**SMALL, entropy=0), num_envs=2, compile=False)
+    before = [each.clone() for each in network_of(trainer).actor.parameters()]
+    trainer.train(160)
+    torch.testing.assert_close([*network_of(trainer).actor.parameters()], before, rtol=0, atol=1e-6)
 
 
 def test_a_limit_on_an_unknown_metric_is_refused():

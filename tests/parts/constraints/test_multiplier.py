@@ -10,11 +10,11 @@ from everyturn.parts.constraints.multiplier import Multiplier
 REWARDS = np.array([1.0, 7.0])  # a deviation of 3, and a root mean square of 5
 
 
-def steered(best_response, bound, gap=0.0, windows=150, spread=0.1):
+def steered(best_response, bound, gap=0.0, windows=150, spread=0.1, pace=0.2):
     """The served policy's number in each window. It follows the multiplier with a lag."""
     multiplier, felt, served = Multiplier(), 0.0, []
     for window in range(windows):
-        felt += 0.2 * (multiplier.value - felt)
+        felt += pace * (multiplier.value - felt)
         served.append(best_response(felt))
         multiplier.learn(served[-1] + gap + np.tile([-spread, spread], 500), REWARDS, bound)
         if window % 5 == 4:
@@ -37,6 +37,11 @@ def test_the_first_price_follows_from_the_sizes_of_rewards_and_excesses():
 def test_it_settles_with_the_served_policy_just_under_the_bound(price, gap):
     last = steered(lambda x: 1 / (1 + x / price), 0.5, gap, 200)[-20:]
     assert last.min() > 0.48 and last.max() < 0.5
+
+
+def test_it_settles_soon_with_a_policy_that_answers_at_once():
+    last = steered(lambda x: min(0.25 / max(x, 0.1) ** 2, 1), 0.3, windows=60, pace=1)[-30:]
+    assert np.abs(last - 0.3).mean() < 0.03
 
 
 def test_a_short_check_without_the_rare_event_does_not_loosen_the_aim():
