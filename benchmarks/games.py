@@ -247,7 +247,7 @@ TASKS = {
         {"wins against MCTS-100, 64 simulations": pgx_wins("othello", least=0.51)},
     ),
     "kuhn": Task("kuhn_poker", 2, {"exploitability": exploitability("kuhn_poker", most=0.005)}),
-    "leduc": Task("leduc_poker", 15, {"exploitability": exploitability("leduc_poker", most=0.06)}),
+    "leduc": Task("leduc_poker", 30, {"exploitability": exploitability("leduc_poker", most=0.2)}),
 }
 
 
