@@ -1,4 +1,4 @@
-"""With `learners`, the held-out loss is up to date, and the anchor holds as it does without them."""
+"""With `learners`, the held-out loss is up to date, and the anchor holds."""
 
 import pytest
 
