@@ -1,4 +1,4 @@
-"""With `learners`, the held-out loss is up to date, and the anchor holds."""
+"""With `learners`, the held-out loss is up to date, and the anchor holds as without them."""
 
 import pytest
 
