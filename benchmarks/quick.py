@@ -31,10 +31,13 @@ LEARNING = dict.fromkeys(
 
 
 class Game(NamedTuple):
-    """A task of `benchmarks.games`. It trains for a number of moves, so any CPU learns as much."""
+    """A task of `benchmarks.games`. It trains for a number of moves, so any CPU learns as much.
+
+    Without `moves`, the task is a config, which has its own number.
+    """
 
     title: str
-    moves: int
+    moves: int | None
     rows: dict  # by the label of a score, the cells "measure" and "simulations" of its row
 
 
@@ -47,9 +50,14 @@ GAMES = {
             "mistakes, bare": ("mistakes", "none"),
             "mistakes, 200 simulations": ("mistakes", "200"),
         },
-    )
+    ),
+    "kuhn": Game(
+        "Kuhn poker, config `kuhn_poker`: MMD's defaults for 4 million steps",
+        None,
+        {"exploitability": ("exploitability", "")},
+    ),
 }
-LOWER_IS_BETTER = ("loss_rate", "mistakes")
+LOWER_IS_BETTER = ("loss_rate", "mistakes", "exploitability")
 
 
 def published(name):
@@ -69,8 +77,12 @@ def game_report(out, name, seed):
     task, game, result = games.TASKS[name], GAMES[name], out / f"{name}-{seed}.json"
     if not result.exists():
         start = time.process_time()
-        with et.Trainer(task.source, et.AlphaZero(), seed=seed, threads=1) as trainer:
+        if game.moves:
+            trainer = et.Trainer(task.source, et.AlphaZero(), seed=seed, threads=1)
             trainer.train(game.moves)
+        else:
+            trainer, _ = games.trained(task.source, task.minutes, seed)
+        with trainer:
             minutes = (time.process_time() - start) / 60
             report = {x: task.scores[x].measure(trainer, learning.EPISODES_SEED) for x in game.rows}
         result.write_text(json.dumps(report | {"cpu_minutes": minutes}))

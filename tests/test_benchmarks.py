@@ -216,9 +216,11 @@ def test_the_quick_set_covers_every_algorithm_and_finds_its_figures():
         return named.get("--algo", config.get("algo", "ppo"))
 
     covered = {algorithm_of(learning.TASKS[name].train) for name in quick.LEARNING}
-    assert covered | {"alphazero"} == set(ALGORITHMS)
     for name, game in quick.GAMES.items():
-        assert game.rows.keys() <= games.TASKS[name].scores.keys()
+        task = games.TASKS[name]
+        assert game.rows.keys() <= task.scores.keys()
+        covered.add("alphazero" if game.moves else algorithm_of(f"--config {task.source}"))
+    assert covered == set(ALGORITHMS)
     for name in quick.LEARNING | quick.GAMES:
         assert {len(seeds) for seeds in quick.published(name).values()} == {3}
 

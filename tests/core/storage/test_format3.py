@@ -42,6 +42,13 @@ def test_its_policies_answer_the_same():
     assert [dqn.act([x]).tolist() for x in (1000, 1030)] == [[1, 0], [1, 0]]
 
 
+def test_a_mixture_of_it_and_random_play_opens_with_its_weights():
+    mixture = et.load_policy(SAMPLE.with_name("mixture-v3"))
+    assert "0.75, random: 0.25" in repr(mixture)
+    returns = et.evaluate(Boilers, mixture, 100)["episode_returns"]
+    assert 55 < returns.count(et.evaluate(Boilers, SAMPLE, 1)["return"]) < 95
+
+
 def test_it_resumes_with_its_statistics_price_buffer_and_budget():
     trainer = et.Trainer.load(SAMPLE, env=Boilers, compile=False)
     for policy in trainer._policy_set.policies.values():
