@@ -54,7 +54,7 @@ GAMES = {
     "kuhn": Game(
         "Kuhn poker, config `kuhn_poker`: MMD's defaults for 4 million steps",
         None,
-        {"exploitability": ("exploitability", "")},
+        {"exploitability": ("exploitability", "none")},
     ),
 }
 LOWER_IS_BETTER = ("loss_rate", "mistakes", "exploitability")

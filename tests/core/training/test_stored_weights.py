@@ -233,7 +233,7 @@ class Unmarked(et.PPO):
 
 
 def test_a_setting_that_is_seen_to_change_the_network_is_refused_at_a_resume(tmp_path):
-    saved(tmp_path, Toy, Unmarked(**QUICK), 16)
+    saved(tmp_path, lambda: Toy(pay=lambda obs, action: float(obs[0])), Unmarked(**QUICK), 16)
     for name in ("gain", "value_gain", "first_bias", "extra"):
         with pytest.raises(et.UsageError, match=f"trained with {name}=.*do not fit {name}=2"):
             et.Trainer.load(tmp_path, env=Toy, algorithm=Unmarked, **{name: 2})

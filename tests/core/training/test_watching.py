@@ -35,6 +35,7 @@ RUNS = {
     "ppo-lstm-league": (Crowd, et.PPO(**ON_POLICY, lstm=4), {"league": {"snapshot_every": 20}}),
     "ppo-decay": (Noisy, et.PPO(**ON_POLICY, lr_decay=True), {"overlap": True}),
     "appo": (Noisy, et.APPO(**ON_POLICY), {}),
+    "mmd": (Crowd, et.MMD(hidden=(8,), rollout_steps=ON_POLICY["rollout_steps"]), {}),
     "dqn": (Noisy, et.DQN(**REPLAY, prioritized=True, epsilon=[(0, 1), (90, 0)]), {}),
     "sac": (boxes, et.SAC(**REPLAY, normalize_rewards=True), {}),
     "qmix": (Crowd, et.QMIX(**REPLAY, sequence_length=2), {"teams": "all"}),

@@ -129,8 +129,14 @@ def cluster():
     ray.shutdown()
 
 
+# Starting a worker takes seconds, so one algorithm of each family stands for it in CI.
+FAMILIES = et.PPO, et.DQN, et.QMIX, et.AlphaZero, et.BC
+
+
 @pytest.mark.xdist_group("ray")
-@every_kind
+@pytest.mark.parametrize(
+    "kind", [x if x in FAMILIES else pytest.param(x, marks=pytest.mark.slow) for x in KINDS]
+)
 def test_a_worker_samples_for_it(kind, tmp_path, cluster):
     if is_offline(kind):
         with pytest.raises(et.UsageError, match="no workers"):

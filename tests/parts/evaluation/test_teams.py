@@ -167,7 +167,8 @@ def test_teams_are_stored_and_resumed_whatever_the_ids(agents, tmp_path):
     def env():
         return Crowd(agents)
 
-    trainer = et.Trainer(env, et.PPO(**QUICK), teams=[agents[:1], agents[1:]], league=True)
+    teams, league = [agents[:1], agents[1:]], et.League(self_play=0)
+    trainer = et.Trainer(env, et.PPO(**QUICK), teams=teams, league=league)
     trainer.train(128)
     trainer.save(tmp_path)
     again = et.Trainer.load(tmp_path, env=env)
