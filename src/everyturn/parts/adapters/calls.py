@@ -14,6 +14,10 @@ from everyturn.core.spaces.masks import MASK
 from everyturn.errors import EnvError
 
 
+def _blank() -> Answer:
+    return Answer({}, {}, {}, {}, False, False, None, [], [])
+
+
 class Calls:
     """One episode's calls. Rewards and ends wait for the next `ask` or `finish`, which is a tick.
 
@@ -28,7 +32,7 @@ class Calls:
         self.endings: dict[Agent, Info] = {}  # the infos with which agents ended
         self._keep_infos, self._ended = keep_infos, set[Agent]()
         self._asked = self._terminated = False
-        self._answer: Any = Answer({}, {}, {}, {}, False, False, None, [], [])
+        self._answer: Any = _blank()
 
     def ask(
         self,
@@ -48,7 +52,7 @@ class Calls:
                 if agent not in seen:
                     raise EnvError(f"Agent {agent!r} has a mask or an info, but no observation.")
                 notes[agent] = self._info((infos or {}).get(agent), (masks or {}).get(agent))
-        answer, self._answer = self._answer, Answer({}, {}, {}, {}, False, False, None, [], [])
+        answer, self._answer = self._answer, _blank()
         answer.obs |= seen
         answer.infos |= notes
         self.playing |= dict.fromkeys(seen)
@@ -68,7 +72,7 @@ class Calls:
         if not (mask is None is info):
             answer.infos[agent] = self._info(info, mask)
         answer.obs[agent], answer.time, self.time = seen, now, now
-        self._answer = Answer({}, {}, {}, {}, False, False, None, [], [])
+        self._answer = _blank()
         return answer
 
     def reward(self, agent: Agent, amount: float, time: float | None = None) -> None:
