@@ -249,6 +249,22 @@ def test_a_missing_key_is_an_error_at_the_first_step():
     assert sum(len(each.got) for each in made) == 1
 
 
+def test_an_end_without_an_observation_does_not_count_the_last_number_twice():
+    def shift(sim, last):
+        sim.act("clerk", counting(0))
+        sim.act("clerk", counting(1), info={"cost": 5})
+        sim.end("clerk", info=last)
+
+    def cost(last):
+        env = et.Simulation(lambda sim: shift(sim, last), LINE, spaces.Discrete(2))
+        report = et.evaluate(env, "random", 2, constraints={"cost": {"per_episode": 9}})
+        return report["constraints"]["cost"]["mean"]
+
+    assert cost({"cost": 1}) == 6
+    with pytest.raises(et.UsageError, match="step 1 of agent 'clerk' has none"):
+        cost(None)
+
+
 class Keeper(et.PPO):
     def data(self):
         return tk.Sampler()

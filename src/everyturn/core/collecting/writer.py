@@ -87,8 +87,7 @@ class LogWriter:
         if isinstance(info, np.void):
             log.extras[INFOS][row] = info
             return
-        old = (log.extras[INFOS][row] if INFOS in log.extras else None) or {}
-        mask = {MASK: old[MASK]} if MASK in old else {}
+        mask = (log.extras[INFOS][row] if INFOS in log.extras else None) or {}
         log.write_extra(INFOS, np.array([row]), objects([{**info, **mask}]))
 
     def refresh(self, checking: bool = True) -> None:

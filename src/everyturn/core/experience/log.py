@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from everyturn.core.experience import rules
-from everyturn.core.experience.columns import GLOBAL_STATE, LOGP, OBSERVED, TIME
+from everyturn.core.experience.columns import GLOBAL_STATE, INFOS, LOGP, OBSERVED, TIME
 from everyturn.core.experience.ids import Ids
 from everyturn.core.experience.rules import PAYMENT, ROW
 from everyturn.core.experience.ticks import SharedRows, TickTable
-from everyturn.core.spaces.layout import Array, Layout, Tree, leaf_name
+from everyturn.core.spaces.layout import Array, Layout, Tree, leaf_name, objects
 from everyturn.core.spaces.masks import MASK
 from everyturn.core.storage.codec import from_json, to_json
 from everyturn.kernels import kernel
@@ -81,10 +81,15 @@ class Log:
         self.extras[name][rows] = values
 
     def repeat(self, rows: Array | slice) -> None:
-        """Give `rows`, which `rules.end` added, the observations of the rows before them."""
+        """Give `rows`, which `rules.end` added, the observations of the rows before them.
+
+        Of an info, only the mask is repeated, since its numbers would count twice.
+        """
         before = self.prev[rows]
         for column in (*self.obs, *(self.extras[n] for n in OBSERVED if n in self.extras)):
             column[rows] = column[before]
+        if INFOS in self.extras and (infos := self.extras[INFOS]).dtype == object:
+            infos[rows] = objects([{MASK: x[MASK]} if x and MASK in x else {} for x in infos[rows]])
 
     def closed(self) -> Array:
         """The steps that this log delivers."""
