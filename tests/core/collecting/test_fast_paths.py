@@ -48,7 +48,8 @@ def test_the_latest_item_equals_a_batch_of_it(getter, steps, lookback):
 
 def test_acting_in_numpy_keeps_to_the_threads_of_the_run():
     def numpys():
-        pools = threadpoolctl.threadpool_info()
+        pools = threadpoolctl.threadpool_info()  # SciPy may load a BLAS of its own at any time
+        pools = [each for each in pools if "scipy.libs" not in each["filepath"]]
         return {each["num_threads"] for each in pools if each["user_api"] == "blas"}
 
     during = []
