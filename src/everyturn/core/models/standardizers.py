@@ -14,7 +14,9 @@ _LIMIT = np.float32(10)
 _MOST_NUMBERS = 2**19  # that one fit reads of a leaf
 _ROWS_FOR_TAILS = 256
 _GROWTH, _LONGEST_WAIT = 32, 8192  # a fit is due when the steps have grown by 1/32, or by so many
-_RECENCY = 2  # a step weighs in proportion to its number, so that early blunders fade
+# Step t weighs as t to the power of one less than this. An untrained policy can drive an entry to a
+# hundred times its usual size, and a slower fading would leave good play too little resolution.
+_RECENCY = 8
 
 
 class Standardizer:
