@@ -11,7 +11,7 @@ from pettingzoo import ParallelEnv
 import everyturn as et
 from everyturn import toolkit as tk
 from everyturn.core.models.modules import weights_of
-from everyturn.core.models.standardizers import Standardizer
+from everyturn.core.models.standardizers import InputStatistics, Standardizer
 
 ANY = -np.inf, np.inf
 CHOICE, BOX = spaces.Discrete(3, start=-1), spaces.Box(-1, 1, (1,))
@@ -203,6 +203,15 @@ def test_a_rare_entry_keeps_a_modest_size():
 def test_an_outlier_does_not_flatten_the_rest():
     low, high = fitted([-1, 1] * 100 + [1e9])(-1, 1)
     assert 1.5 < high - low < 2
+
+
+def test_the_blunders_of_the_first_fifth_of_a_run_leave_good_play_its_resolution():
+    standardizer = Standardizer(1)
+    statistics = InputStatistics([standardizer], lambda steps: [steps["obs"]], 0)
+    for number in range(500):
+        if statistics.due(2):
+            statistics.fit({"obs": np.float32([[-1], [1]]) * (100 if number < 100 else 1)})
+    assert standardizer(np.float32([[1]])).item() == pytest.approx(1, abs=0.05)
 
 
 def observed(rewards, discounts):
