@@ -14,9 +14,8 @@ _LIMIT = np.float32(10)
 _MOST_NUMBERS = 2**19  # that one fit reads of a leaf
 _ROWS_FOR_TAILS = 256
 _GROWTH, _LONGEST_WAIT = 32, 8192  # a fit is due when the steps have grown by 1/32, or by so many
-# Step t weighs as t to the power of one less than this. An untrained policy can drive an entry to a
-# hundred times its usual size, and a slower fading would leave good play too little resolution.
-_RECENCY = 8
+_RECENCY = 2  # a step weighs in proportion to its number
+_MOST_HASTE = 4
 
 
 class Standardizer:
@@ -45,12 +44,13 @@ class Standardizer:
             return
         rows = _without_tails(_some(values, _MOST_NUMBERS // values[0].size).astype(float))
         mean, variance, deviation = self.moments
-        share = share if self.moments.any() else 1.0
-        # Measured from a row, so that a constant entry has exactly no variance.
-        gap = (rows - rows[0]).mean(axis=0) + (rows[0] - mean)
-        rows -= (new_mean := mean + share * gap)
-        variance = (1 - share) * (variance + (share * gap) ** 2) + share * np.mean(rows**2, axis=0)
-        deviation = (1 - share) * deviation + share * np.abs(rows).mean(axis=0)
+        apart = rows - rows[0]  # so that a constant entry has exactly no variance
+        gap = apart.mean(axis=0) + (rows[0] - mean)
+        own = np.minimum(share * _haste(variance, apart.var(axis=0)), 1)
+        own = own if self.moments.any() else 1.0
+        rows -= (new_mean := mean + own * gap)
+        variance = (1 - own) * (variance + (own * gap) ** 2) + own * np.mean(rows**2, axis=0)
+        deviation = (1 - own) * deviation + own * np.abs(rows).mean(axis=0)
         self.set_moments(np.stack([new_mean, variance, deviation]))
 
     def set_moments(self, moments: Array) -> None:
@@ -65,6 +65,16 @@ class Standardizer:
         rounding = np.maximum(abs(mean) * np.finfo(self._centre.dtype).eps, 1e-30)
         self._centre[:] = mean
         self._factor[:] = (scale > rounding) / np.maximum(scale, rounding)
+
+
+def _haste(variance: Array, present: Array) -> Array:
+    """How many times faster an entry forgets, if it now varies far less than it used to.
+
+    An untrained policy can drive an entry to a hundred times its usual size, which would leave
+    good play little resolution. Other entries keep their pace, since the weights must follow them.
+    """
+    shrunk = np.sqrt(variance / np.where(present > 0, present, np.inf))
+    return np.clip(2 * (shrunk - 1), 1, _MOST_HASTE)
 
 
 def _some(values: Array, most: int) -> Array:
