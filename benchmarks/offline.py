@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import everyturn as et
+from benchmarks.learning import EPISODES_SEED
 from benchmarks.problems import PROBLEMS, Problem, inventory
 from benchmarks.suite import played
 
@@ -93,7 +94,12 @@ def learn(problem, logger, dataset, given):
     for name, train in ways.items():
         for seed in given.seeds:
             player, seconds = train(dataset, given.updates, given.batch, seed)
-            yield f"{name}, seed {seed}: {score(problem, player):,.0f} in {seconds:.0f} CPU-seconds"
+            settings = {"seed": EPISODES_SEED, "env_args": problem.env_args}
+            players = {"logs": logger, name: player}
+            row = et.compare(problem.env, players, problem.episodes, **settings)[name]
+            gain = "{:,.0f} to {:,.0f}".format(*row["difference_interval"])
+            line = f"{row['return']:,.0f}, a gain of {gain}, in {seconds:.0f} CPU-seconds"
+            yield f"{name}, seed {seed}: {line}"
 
 
 def live(problem, logger, dataset, given):

@@ -139,7 +139,7 @@ RULES = {
 }
 
 
-def main(steps=1_000_000, seeds=1):
+def main(steps=3_000_000, seeds=1):
     policies = []
     for seed in range(seeds):
         ppo = et.PPO(discount_by="time", horizon=20.0)
