@@ -32,6 +32,7 @@ class Score(NamedTuple):
     at_random: Callable  # the same for a player that picks any legal move, of that seed alone
     least: float = -np.inf  # for the median
     most: float = np.inf
+    worst: float = np.inf  # for any seed
 
 
 def wins(game, moves_in, mcts, games, seed):
@@ -246,7 +247,9 @@ TASKS = {
         10,
         {"wins against MCTS-100, 64 simulations": pgx_wins("othello", least=0.51)},
     ),
-    "kuhn": Task("kuhn_poker", 2, {"exploitability": exploitability("kuhn_poker", most=0.005)}),
+    "kuhn": Task(
+        "kuhn_poker", 2, {"exploitability": exploitability("kuhn_poker", most=0.005, worst=0.01)}
+    ),
     "leduc": Task("leduc_poker", 30, {"exploitability": exploitability("leduc_poker", most=0.2)}),
 }
 
@@ -295,7 +298,7 @@ def main(arguments=None):
         for (label, score), values in zip(
             task.scores.items(), zip(*found, strict=True), strict=True
         ):
-            met = score.least <= median(values) <= score.most
+            met = score.least <= median(values) <= score.most and max(values) <= score.worst
             both = f"median {median(values):.3g}, random play {score.at_random(EPISODES_SEED):.3g}"
             print(f"  {label}: {both}{'' if met else ', MISSED'}", flush=True)
             missed += [] if met else [f"{name}'s {label}"]
