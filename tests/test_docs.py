@@ -69,7 +69,7 @@ def test_the_recipe_for_optuna_prunes_only_what_is_worse(monkeypatch):
     """An episode costs less with a higher learning rate, and outlasts the first rows of metrics."""
     import optuna
 
-    def trainer_of(env, algorithm, env_args, **settings):
+    def trainer_of(env, algorithm, **settings):
         def costly():
             return Toy(length=100, pay=lambda *_: math.log10(algorithm.lr))
 
@@ -80,7 +80,7 @@ def test_the_recipe_for_optuna_prunes_only_what_is_worse(monkeypatch):
         )
         return trainer
 
-    (code,) = (x for _, x in BLOCK.findall((DOCS / "monitoring.md").read_text()) if "optuna" in x)
+    (code,) = (x for _, x in BLOCK.findall((DOCS / "reports.md").read_text()) if "optuna" in x)
     Trainer, create = et.Trainer, optuna.create_study
     rates = [1e-3, 1e-3, 1e-3, 1e-4, 1e-2, 2e-4]
 
@@ -92,7 +92,7 @@ def test_the_recipe_for_optuna_prunes_only_what_is_worse(monkeypatch):
 
     monkeypatch.setattr(et, "Trainer", trainer_of)
     monkeypatch.setattr(optuna, "create_study", study_of)
-    exec(code, names := {"et": et, "Corridor": None})
+    exec(code, names := {})
     trials = names["study"].trials
     assert [each.state.name == "PRUNED" for each in trials] == [rate < 1e-3 for rate in rates]
     assert all(value < 0 for each in trials for value in each.intermediate_values.values())

@@ -110,7 +110,7 @@ def round_robin(
     `runs` is a list or a dict of any [players](judging.md#players). In the result,
     `return_table[a][b]` is a's mean return in its games with b, and `table[a][b]` is its mean
     score, with 1 for a win and 0.5 for a draw. `returns` and `scores` have the mean of each run's
-    row, from the highest return down. See [a round robin](multi-agent.md#a-round-robin).
+    row, from the highest return down. See [a round robin](judging.md#a-round-robin).
 
     By default the environment and the teams are those that the runs were trained with. `env` and
     `teams` replace them. The other arguments are [as for `compare`](judging.md#options).
