@@ -61,6 +61,22 @@ def test_it_seats_frozen_policies_and_snapshots_and_goes_on_after_a_resume(tmp_p
     assert again.train(4)["league"]["busy"] == [4, 4, 4]
 
 
+def test_a_stand_in_learns_only_in_the_seats_that_it_is_given():
+    class Sparring(tk.Matchmaker):
+        def stand_ins(self):
+            return ["partner"]
+
+        def pick(self, turn, rng):
+            return {"b": "partner"} if turn % 2 else {}
+
+    algorithms = {"main": et.PPO(**QUICK), "partner": et.PPO(**QUICK)}
+    trainer = et.Trainer(Crowd, algorithms, assign={"*": "main"}, league=Sparring(), num_envs=1)
+    found = trainer.train(16)["policies"]
+    # Four episodes of four steps: the partner has b in two, and main the other six seats.
+    assert (found["partner"]["agent_steps"], found["main"]["agent_steps"]) == (8, 24)
+    assert found["partner"]["updates"] > 0
+
+
 @pytest.mark.parametrize(
     ("player", "message"), [("bussy", "unknown policy 'bussy'.*'busy'"), (7, "the snapshot 7")]
 )

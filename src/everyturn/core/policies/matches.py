@@ -67,7 +67,7 @@ class Matches:
 
     def declare(self, agents: Mapping[Agent, AgentSpaces]) -> None:
         """Build the policies that have no agents of their own. They must fit every seat."""
-        for name in self._given._stand_ins():
+        for name in self._given.stand_ins():
             if name in self._policy_set.frozen or name in map(self._policy_set.assigned, agents):
                 raise UsageError(
                     f"The exploiter {name!r} must be a policy that learns, and has no agents in "
@@ -142,7 +142,7 @@ class Matches:
             return seated({True: usual}, self._is_frozen, guest)
         if isinstance(player, str):
             named = functools.partial(self._builder.actor_named, player, source=source)
-            stands_in = player in self._given._stand_ins()
+            stands_in = player in self._given.stand_ins()
             return seated({True: usual}, self._is_frozen, named) if stands_in else named
         name, step = player if isinstance(player, tuple) else (None, player)
         actors = self._actors_of(step)  # now, since it may be dropped before a late agent joins

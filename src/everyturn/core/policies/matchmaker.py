@@ -39,6 +39,10 @@ class Matchmaker(Stateful):
         """Return outside [players](judging.md#players) by name, whom `pick` may then seat."""
         return {}
 
+    def stand_ins(self) -> Iterable[str]:
+        """Return the names of the policies that learn only in the seats that `pick` gives them."""
+        return ()
+
     def keep(self, env_steps: int) -> Iterable[int]:
         """Return the steps of the snapshots to keep. Naming `env_steps` takes a new one.
 
@@ -66,10 +70,6 @@ class Matchmaker(Stateful):
 
     def set_state(self, state: Any) -> None:
         """Take on what `get_state` returned. It is called after `start`."""
-
-    def _stand_ins(self) -> Iterable[str]:
-        """The policies that learn only in the seats that `pick` gives them."""
-        return ()
 
     def _stored_guests(self) -> dict[str, Any]:
         """What a resumed run's setting `players` becomes."""

@@ -13,6 +13,7 @@ from rich.progress import Progress as Bar
 from everyturn.parts.evaluation.text import number, printable
 
 _SECONDS_PER_LINE = 5
+_LOSSES = {"loss": "loss", "held_out_loss": "held out"}  # which an offline run shows
 _MATCHES, _EPISODES, _SHARE_OF_TIME = 20, 100, 0.05  # for the strength, in one call of `train`
 
 
@@ -36,7 +37,7 @@ class Progress:
         self._trainer, self._steps, self._start = trainer, steps, trainer._metrics.env_steps
         self._began, self._shown, self._line = time.monotonic(), -float("inf"), ""
         self._chosen = [(trainer._settings.best_by or "").partition("info/")[2]]
-        self._evaluation, self._strength = "", "loss -" * trainer._offline
+        self._evaluation, self._strength, self._losses = "", "", dict[str, float]()
         self._matches, self._spent, self._checked = 0, 0.0, dict[str, float]()
         # OpenSpiel's bot is quick, and a policy that can search soon beats random play every time.
         quick = str(trainer._env).startswith(("openspiel:", "everyturn:connect_four"))
@@ -61,7 +62,7 @@ class Progress:
         text = (
             f"steps {metrics.env_steps:,}/{self._start + self._steps:,}  "
             f"{done / max(now - self._began, 1e-9):,.0f} steps/s  "
-            f"{self._strength or 'return ' + number(row['return'])}"
+            f"{self._headline(row['return'])}"
             f"{_infos(info | self._checked, [*self._chosen, *self._checked])}{self._evaluation}"
         )
         if self._bar:
@@ -73,13 +74,15 @@ class Progress:
         else:
             print(text, flush=True)
 
+    def _headline(self, mean_return: float | None) -> str:
+        if not self._trainer._offline:
+            return self._strength or f"return {number(mean_return)}"
+        return "  ".join(f"{name} {x:.3g}" for name, x in self._losses.items()) or "loss -"
+
     def add_to(self, row: dict[str, Any], last: bool) -> None:
         """Note a row's evaluation. In self-play, add the `strength` to it now and then."""
         found: Any = next(iter(row["policies"].values()), {})
-        if self._trainer._offline and "held_out_loss" in found and "loss" in found:
-            self._strength = "loss {loss:.3g}  held out {held_out_loss:.3g}".format(**found)
-        elif self._trainer._offline and "loss" in found and "held" not in self._strength:
-            self._strength = "loss {loss:.3g}".format(**found)
+        self._losses |= {name: found[key] for key, name in _LOSSES.items() if key in found}
         checks = row.get("constraints", {}).items()
         self._checked = {key: each["mean"] for key, each in checks if each["mean"] is not None}
         if report := row.get("evaluation"):

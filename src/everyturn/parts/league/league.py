@@ -111,7 +111,7 @@ class League(tk.Matchmaker):
     def guests(self) -> Mapping[str, Any]:
         return self.players
 
-    def _stand_ins(self) -> tuple[str, ...]:
+    def stand_ins(self) -> tuple[str, ...]:
         return self.exploiters
 
     def _stored_guests(self) -> dict[str, Any]:
