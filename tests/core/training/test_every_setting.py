@@ -62,7 +62,8 @@ class Turns:
         ends = {"b": self.t == 4, "__all__": self.t == self.length}
         mover = "b" if self.t in (1, 3) else "a"
         obs, rewards = {mover: self.see()}, {"a": move + self.rng.random(), "b": 1 - move}
-        return obs, rewards, ends, {}, {mover: {"move": move}}
+        told = ("a", "b") if ends["b"] else (mover,)
+        return obs, rewards, ends, {}, {agent: {"move": move} for agent in told}
 
 
 class Encoder(torch.nn.Module):

@@ -47,7 +47,7 @@ class Standardizer:
         apart = rows - rows[0]  # so that a constant entry has exactly no variance
         gap = apart.mean(axis=0) + (rows[0] - mean)
         own = np.minimum(share * _haste(variance, apart.var(axis=0)), 1)
-        own = own if self.moments.any() else 1.0
+        own = own if self.moments.any() else np.ones_like(own)
         rows -= (new_mean := mean + own * gap)
         variance = (1 - own) * (variance + (own * gap) ** 2) + own * np.mean(rows**2, axis=0)
         deviation = (1 - own) * deviation + own * np.abs(rows).mean(axis=0)
