@@ -10,7 +10,8 @@ import pytest
 from benchmarks.ray_guard import guard_ray
 
 HOME = guard_ray()
-os.environ["EVERYTURN_CACHE"] = str(HOME / "compiled")
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so compile each thing once
+    os.environ["EVERYTURN_CACHE"] = str(HOME / "compiled")
 os.environ["MINARI_DATASETS_PATH"] = str(HOME / "minari")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"

@@ -29,7 +29,7 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
     if BLOCK.search(page.read_text())
 ]
-RAY = {"clusters.md": pytest.mark.xdist_group("ray")}
+RAY = {"clusters.md": (pytest.mark.xdist_group("ray"), pytest.mark.slow)}
 
 
 @pytest.mark.parametrize(

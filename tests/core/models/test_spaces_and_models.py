@@ -8,6 +8,7 @@ from gymnasium import spaces
 import everyturn as et
 from everyturn.core.models.networks import sole_mlp
 from everyturn.core.spaces.layout import Layout
+from tests.marks import first_in_ci
 from tests.random_spaces import random_space
 from tests.schedules import plain
 from tests.toys import QUICK, Toy, fix_outputs, keeper, loaded, network_of
@@ -115,7 +116,7 @@ def test_the_loss_sees_the_log_probabilities_that_acting_gave():
         assert {tuple(action["move"]) for env in envs for action in env.got} == {(0, 1), (2, 1)}
 
 
-@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("flatten", first_in_ci([False, True]))
 def test_a_task_that_needs_every_leaf_is_solved(flatten):
     def pay(obs, action):
         aim = (

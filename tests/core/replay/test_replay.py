@@ -269,6 +269,7 @@ def held_by(fill):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_stacked_frames_are_stored_once():
     frame = spaces.Box(0, 255, (84, 84), np.uint8)
     views = {"stack": et.View("obs", shift=[-3, -2, -1, 0])}

@@ -8,6 +8,7 @@ import pytest
 
 import everyturn as et
 from everyturn.core.storage.codec import decode, encode
+from tests.marks import first_in_ci
 from tests.schedules import Schedules, check_row, check_views, key_of, keys_of, view_arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*late_rewards")
@@ -36,7 +37,7 @@ def check_sample(batch, ledger, n_step, gamma, discount_by):
 
 
 @pytest.mark.parametrize("given", ["rollouts", "chunks", "either"])
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", first_in_ci(range(15), 6))
 def test_samples_equal_the_ledger(seed, given):
     rng, kind, late_rewards = np.random.default_rng(seed), KINDS[seed % 4], seed % 7 > 4
     envs, views = Schedules(seed, **kind), views_for(kind) if seed % 3 else None

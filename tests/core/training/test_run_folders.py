@@ -20,6 +20,7 @@ import torch
 import everyturn as et
 from everyturn.core.learning.updater import Updater
 from everyturn.core.training.folders import RunFolder
+from tests.marks import first_in_ci
 from tests.toys import QUICK, Toy, weights_of
 
 FIRST_RELEASE = Path(__file__).parents[2] / "samples" / "release-0.1.0" / "run-folder"
@@ -482,7 +483,7 @@ class Workspace:
 
 
 @pytest.mark.filterwarnings("ignore:No best checkpoint", "ignore:.*policy.onnx stays")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", first_in_ci(range(4)))
 def test_no_sequence_of_commands_loses_a_file_a_row_or_a_run(tmp_path, seed):
     workspace = Workspace(tmp_path, seed)
     for _ in range(4):

@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import everyturn as et
+from tests.marks import first_in_ci
 from tests.toys import QUICK, Toy
 
 FORAGING, WAREHOUSE = "Foraging-5x5-3p-2f-v3", "rware-tiny-2ag-v2"
@@ -59,7 +60,7 @@ def test_each_agent_gets_its_part_of_what_the_environment_gave(name, args):
         )
 
 
-@pytest.mark.parametrize("config", ["foraging", "warehouse"])
+@pytest.mark.parametrize("config", first_in_ci(["foraging", "warehouse"]))
 def test_the_shipped_configs_train_and_evaluate(config, cli):
     cli("train", "--config", config, "--steps", 64, "--out", "run")
     report = json.loads(cli("eval", "run", "--episodes", 1, "--json"))

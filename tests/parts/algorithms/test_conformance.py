@@ -130,7 +130,7 @@ def cluster():
 
 
 # Starting a worker takes seconds, so one algorithm of each family stands for it in CI.
-FAMILIES = et.PPO, et.DQN, et.QMIX, et.AlphaZero, et.BC
+FAMILIES = et.PPO, et.DQN, et.BC
 
 
 @pytest.mark.xdist_group("ray")

@@ -16,6 +16,7 @@ from ray.cluster_utils import Cluster
 
 import everyturn as et
 from tests.drawn_spaces import EVERYTHING, assert_exact, showing
+from tests.marks import first_in_ci
 from tests.schedules import (
     Schedule,
     check_row,
@@ -110,6 +111,7 @@ class TestOnOneNode:
             assert trainer.call_envs("raise_level", 1) == [3, 3]
             assert trainer.train(32)["restarts"] == 1
 
+    @pytest.mark.slow
     def test_a_config_says_which_worker_it_is_on(self):
         paid, settings = set(), {"workers": 2, "num_envs": 2}
         settings["learner"] = [lambda batch: paid.update(batch["rewards"].tolist()) or batch]
@@ -152,6 +154,7 @@ class TestOnOneNode:
                 check_row(batch, row, ledger[key])
                 check_views(batch, row, ledger[key])
 
+    @pytest.mark.slow
     def test_every_stream_differs_and_one_seed_gives_one_run(self):
         def run(seed):
             kept, keep = keeper()
@@ -165,6 +168,7 @@ class TestOnOneNode:
         assert first == again
         assert len({*first[0], *other[0]}) == 32
 
+    @pytest.mark.slow
     def test_replay_joins_a_workers_steps_and_statistics_take_in_all_workers(self):
         def env():
             return Toy(observe=counting, length=100)
@@ -181,6 +185,7 @@ class TestOnOneNode:
             pytest.approx(49.5),
         )
 
+    @pytest.mark.slow
     def test_snapshots_stay_as_they_were_on_workers(self):
         league = {"snapshot_every": 64, "size": 20, "self_play": 0}
         with et.Trainer(
@@ -206,6 +211,7 @@ class TestOnOneNode:
         assert theirs.items() <= hashes.items()
         assert len(set(hashes.values())) == 9
 
+    @pytest.mark.slow
     def test_workers_give_the_learner_whole_teams(self):
         kept, keep = keeper()
         settings = {
@@ -222,6 +228,7 @@ class TestOnOneNode:
         assert Counter("".join(sorted({*agents[ids == x]})) for x in {*ids}) == {"ac": 16, "b": 16}
         assert snapshot["wins"] + snapshot["draws"] + snapshot["losses"] == 32
 
+    @pytest.mark.slow
     def test_workers_deliver_spaces_of_changing_size_as_they_were(self):
         kept, keep = keeper()
         settings = {"learner": [keep], "workers": 1, "ordered_obs": True}
@@ -231,6 +238,7 @@ class TestOnOneNode:
         for batch in kept:
             assert_exact(batch, EVERYTHING)
 
+    @pytest.mark.slow
     def test_with_a_lag_fast_workers_go_on_and_no_step_of_the_slow_one_is_lost(self, tmp_path):
         class Gated(Toy):
             """The first worker takes no step until the others have taken 400."""
@@ -259,9 +267,7 @@ class TestOnOneNode:
         assert Counter(kept.column("obs")[:, 0].tolist()) == taken
         assert taken[1] >= 16
 
-    @pytest.mark.parametrize(
-        "fault", ["raise", "die", pytest.param("hang", marks=pytest.mark.slow)]
-    )
+    @pytest.mark.parametrize("fault", first_in_ci(["die", "raise", "hang"]))
     def test_a_failed_worker_is_replaced_and_no_broken_episode_is_terminal(self, tmp_path, fault):
         kept, keep = keeper()
         timeout = 15 if fault == "hang" else 120  # a new worker's first round loads the kernels
@@ -275,6 +281,7 @@ class TestOnOneNode:
         assert kept.column("terminateds").tolist() == (kept.column("t") == 11).tolist()
         assert max(Counter(zip(kept.column("eps_id"), kept.column("t"), strict=True)).values()) == 1
 
+    @pytest.mark.slow
     def test_repeated_failure_stops_with_the_traceback_after_a_checkpoint(self, tmp_path):
         settings = {"workers": 1, "num_envs": 1, "max_restarts": 1, "out": tmp_path / "run"}
         trainer = et.Trainer(lambda: Faulty(tmp_path, "raise", every=True), et.PPO(), **settings)

@@ -416,9 +416,8 @@ OWN_LOOPS = ["happo", "self_imitation", "messages", "attention", "rainbow", "wor
 
 @pytest.mark.usefixtures("cluster")
 class TestOwnLoops:
-    @pytest.mark.parametrize(
-        "name", [*OWN_LOOPS[:2], *(pytest.param(x, marks=slow) for x in OWN_LOOPS[2:])]
-    )
+    @slow
+    @pytest.mark.parametrize("name", OWN_LOOPS)
     def test_an_example_trains_with_workers_and_resumes(self, name, tmp_path):
         """The first two also share their updates among learners."""
         example = importlib.import_module(f"examples.{name}")

@@ -22,6 +22,7 @@ from everyturn.core.training.rounds import Rounds
 from everyturn.errors import EnvError
 from everyturn.parts.compiling import rollouts
 from tests.conformance import Cued, assert_learned_alike, small, state_of
+from tests.marks import first_in_ci
 from tests.toys import Toy
 
 ACTIONS = spaces.Dict(pick=spaces.MultiDiscrete([3, 2]), push=spaces.Box(0, 4, (1,)))
@@ -111,8 +112,8 @@ def assert_same_rollouts(first, second):
             np.testing.assert_array_equal(mine, theirs)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_rollout_rollouts_equals_the_plain_one_under_random_schedules(seed, monkeypatch):
+@pytest.mark.parametrize("seed", first_in_ci(range(6), 2))
+def test_a_rollout_in_one_call_equals_the_plain_one_under_random_schedules(seed, monkeypatch):
     monkeypatch.setattr(rollouts, "_STEPS_FOR_A_THREAD", 8)
     rng, threads = np.random.default_rng(seed), 1 + seed % 3
     settings = {

@@ -329,6 +329,7 @@ def test_a_small_grid_of_bytes_is_read_as_codes_unless_its_run_is_older(tmp_path
         assert features(each, [grid])[0] == pytest.approx(np.log([4, 201]))
 
 
+@pytest.mark.slow
 def test_an_export_ignores_the_graphs_within_padding(tmp_path):
     graph = spaces.GraphInstance(np.float32([[1], [2]]), None, np.array([[0, 1]]))
     space = spaces.Sequence(spaces.Graph(LINE, None))
