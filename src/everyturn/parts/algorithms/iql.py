@@ -10,7 +10,7 @@ from torch import Tensor
 from everyturn import Algorithm
 from everyturn import toolkit as tk
 
-_LARGEST_WEIGHT = 100.0
+_LARGEST_WEIGHT = 10.0  # with the paper's 100, a few lucky steps outweigh all of good logs
 
 
 class IQLNetwork(tk.StochasticNetwork):
@@ -67,7 +67,7 @@ class IQL(Algorithm):
     it is their mean, and towards 1 it is the best one's.
     """
     beta: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 3.0
-    """A logged action is cloned with the weight exp(`beta` * advantage), up to 100, where the
+    """A logged action is cloned with the weight exp(`beta` * advantage), up to 10, where the
     advantages have a root mean square of 1. At 0, the policy is that of BC.
     """
     tau: tk.Share = 0.05
