@@ -167,7 +167,7 @@ class SAC(tk.OffPolicy):
 
     def defaults_for(self, budget: int) -> dict[str, Any]:
         share = (0, _FIRST_SHARE), (max(budget * 4 // 5, 2), _LAST_SHARE)
-        warm_up = min(max(budget // 50, 500), 10_000)
+        warm_up = min(max(budget // 20, 500), 10_000)
         return {"lr": 2e-3, "lr_decay": True, "entropy_share": share, "learning_starts": warm_up}
 
     def data(self) -> tk.Replay:
