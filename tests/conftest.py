@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -36,6 +37,10 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("seeds"):
         items[:] = [each for each in items if f"{each.path.name}::{each.originalname}" in SCORED]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the tests import, which takes a second
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,7 @@ from tests.conformance import (
     state_of,
     trainer_for,
 )
+from tests.marks import first_in_ci
 from tests.toys import Crowd
 
 BUILT_IN = [et.PPO, et.APPO, et.DQN, et.SAC, et.BC, et.IQL, et.AlphaZero, et.QMIX, et.MMD]
@@ -167,7 +168,7 @@ def test_a_checkpoint_holds_its_settings_and_all_of_its_state(kind, tmp_path):
     assert retuned.train(0)["policies"]["policy"]["lr"] == 0.5
 
 
-@without_search
+@pytest.mark.parametrize("kind", first_in_ci([x for x in KINDS if not searches(x)], 5))
 def test_its_live_and_loaded_policies_and_its_onnx_graph_agree(kind, tmp_path):
     trainer = trainer_for(kind, tmp_path)
     live = trainer.policy(seed=1)  # it follows the training

@@ -134,6 +134,7 @@ class TestOnOneNode:
         assert again.train(60)["policies"]["policy"]["updates"] > metrics["updates"]
 
     @pytest.mark.parametrize("counts", [[2], pytest.param([3, 3, 2, 1], marks=slow)])
+    @slow
     def test_replay_is_sharded_outlives_close_and_is_dealt_anew(self, counts, tmp_path):
         algorithms = {"team": small(et.QMIX, prioritized=True), "lone": small(et.DQN)}
         env = functools.partial(Crowd, "abc")
@@ -241,6 +242,7 @@ class TestOnOneNode:
             (state,) = trainer._policy_set.policies["policy"].pipelines.get_state()["env_to_module"]
             assert state["obs"]["count"] == 80
 
+    @slow
     def test_one_worker_that_overlaps_gives_the_weights_of_the_run_in_order(self):
         def run(**settings):
             with et.Trainer("CartPole-v1", et.APPO(**QUICK), num_envs=2, **settings) as trainer:
