@@ -6,7 +6,7 @@ PYTHON ?= python3
 WIDEST ?= avx512
 TORCH = torch==2.13.0
 BIN = $(VENV)/bin
-# The tests start hundreds of interpreters. Bytecode is made once, and only for what they import.
+# The tests start hundreds of interpreters, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test slow lowest lint docs seeds reference quick learning games speed cuda
@@ -62,8 +62,8 @@ speed: $(PEERS)/.installed
 
 $(addprefix $(VENV)/.,dev openspiel box2d robotics mujoco): $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
 $(PEERS)/.installed: pyproject.toml
