@@ -43,7 +43,8 @@ KINDS = [*BUILT_IN, TD3, DiscreteSAC, CuriousPPO, PredictingPPO]
 # Their compiled updates add little to those of the others.
 every_kind = pytest.mark.parametrize("kind", KINDS)
 # Search takes only games, as they are. test_alphazero.py tries its learning and its export.
-without_search = pytest.mark.parametrize("kind", [each for each in KINDS if not searches(each)])
+WITHOUT_SEARCH = [each for each in KINDS if not searches(each)]
+without_search = pytest.mark.parametrize("kind", WITHOUT_SEARCH)
 
 
 def own(kind):
@@ -130,7 +131,7 @@ def cluster():
     ray.shutdown()
 
 
-# Starting a worker takes seconds, so one algorithm of each family stands for it in CI.
+# Starting a worker takes seconds, so CI has one algorithm each for rollouts, replay and datasets.
 FAMILIES = et.PPO, et.DQN, et.BC
 
 
@@ -168,7 +169,7 @@ def test_a_checkpoint_holds_its_settings_and_all_of_its_state(kind, tmp_path):
     assert retuned.train(0)["policies"]["policy"]["lr"] == 0.5
 
 
-@pytest.mark.parametrize("kind", first_in_ci([x for x in KINDS if not searches(x)], 5))
+@pytest.mark.parametrize("kind", first_in_ci(WITHOUT_SEARCH, 5))
 def test_its_live_and_loaded_policies_and_its_onnx_graph_agree(kind, tmp_path):
     trainer = trainer_for(kind, tmp_path)
     live = trainer.policy(seed=1)  # it follows the training

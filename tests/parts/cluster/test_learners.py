@@ -133,8 +133,8 @@ class TestOnOneNode:
         ]
         assert again.train(60)["policies"]["policy"]["updates"] > metrics["updates"]
 
-    @pytest.mark.parametrize("counts", [[2], pytest.param([3, 3, 2, 1], marks=slow)])
     @slow
+    @pytest.mark.parametrize("counts", [[2], [3, 3, 2, 1]])
     def test_replay_is_sharded_outlives_close_and_is_dealt_anew(self, counts, tmp_path):
         algorithms = {"team": small(et.QMIX, prioritized=True), "lone": small(et.DQN)}
         env = functools.partial(Crowd, "abc")
