@@ -23,7 +23,6 @@ from benchmarks.learning import EPISODES_SEED
 from everyturn.parts.cli.config import read_config, trainer_arguments
 from everyturn.parts.games.connect_four import ConnectFour
 
-FOUR = "everyturn:connect_four"
 POSITIONS = Path(__file__).with_name("connect_four_positions.txt")
 
 
@@ -211,22 +210,22 @@ class Task(NamedTuple):
 
 BREAKTHROUGH = "breakthrough(rows=6,columns=6)"
 TASKS = {
-    "connect-four-4": Task(
-        FOUR,
-        4,
+    "connect-four-demo": Task(
+        "connect_four_search",
+        3,
         {
-            "wins against MCTS-100, 64 simulations": four_wins(64, 100, least=0.8),
-            "wins against MCTS-1000, 200 simulations": four_wins(200, 1000, 100),
-            "mistakes, bare": four_mistakes(0, most=0.4),
+            "wins against MCTS-1000, 200 simulations": four_wins(200, 1000, least=0.9),
+            "mistakes, bare": four_mistakes(0),
             "mistakes, 200 simulations": four_mistakes(200),
         },
     ),
-    "connect-four-30": Task(
+    "connect-four-hour": Task(
         "connect_four_strong",
-        30,
+        60,
         {
             "wins against MCTS-1000, 200 simulations": four_wins(200, 1000, least=0.9),
-            "mistakes, 200 simulations": four_mistakes(200, most=0.15),
+            "mistakes, bare": four_mistakes(0),
+            "mistakes, 600 simulations": four_mistakes(600, most=0.035),
         },
     ),
     "tic-tac-toe": Task(

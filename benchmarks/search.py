@@ -1,8 +1,8 @@
 """The speed of search: python -m benchmarks.search [mctx] [games] [threads]
 
 mctx: both search the same positions of Connect Four on one core, with the same weights of
-AlphaZero's default network, without noise and without tie values, which mctx lacks. So they should
-also choose the same moves.
+AlphaZero's default network for a game that declares no lines, without noise and without tie values,
+which mctx lacks. So they should also choose the same moves.
 games: AlphaZero's training on the example's Dots and Boxes, beside the built-in Connect Four.
 threads: one search on two threads, beside two processes that each search on one.
 
@@ -21,6 +21,7 @@ import torch
 
 import everyturn as et
 from benchmarks.speed import SLICES, ratio_of
+from everyturn.parts.games.connect_four import ConnectFour
 from everyturn.parts.search.making import positions_of
 from examples.dots_and_boxes import DotsAndBoxes
 
@@ -53,6 +54,13 @@ def compare(title, systems, rate=rate_of):
 def openings(count, moves=6):
     """The columns [count, moves]. No game ends within 6 moves."""
     return np.random.default_rng(0).integers(7, size=(moves, count)).T
+
+
+@et.compiled
+class PlainFour(ConnectFour):
+    """It gets the same network as pgx's game, which declares no lines."""
+
+    stones_in_a_row = None
 
 
 def policy_for(env, compile=None):
@@ -142,8 +150,8 @@ def beside_mctx(options):
     of_pgx = positions_of([jax.tree.map(lambda x, i=i: x[i], arrays) for i in range(options.games)])
     own = positions_of(columns.tolist())
     ours = {
-        "everyturn": (policy_for(FOUR), own),
-        "everyturn, compile=False": (policy_for(FOUR, False), own),
+        "everyturn": (policy_for(PlainFour), own),
+        "everyturn, compile=False": (policy_for(PlainFour, False), own),
         "everyturn on pgx": (policy_for("pgx:connect_four"), of_pgx),
         "everyturn on pgx, compile=False": (policy_for("pgx:connect_four", False), of_pgx),
     }

@@ -15,7 +15,7 @@ LINES = np.concatenate(
 class ThreeInARow(et.Game):
     """The players take turns to claim a cell. The first with three in a line wins."""
 
-    num_players, num_actions = 3, CELLS.size
+    num_players, num_actions, stones_in_a_row = 3, CELLS.size, 3
 
     def reset(self, rng):
         self.owners, self.mover, self.won = np.full(CELLS.size, -1), 0, False

@@ -25,7 +25,8 @@ from everyturn.core.spaces.masks import MASK
 
 # A stored policy keeps reading its observations as it was trained to. Version 1 ignored that a
 # Tuple lost a part to `drop_obs`, and read a small grid of bytes only as numbers. Up to version 2,
-# `observe_id` was one-hot for any number of agents. Up to version 3, no critic had a `ReturnScale`.
+# `observe_id` was one-hot for any number of agents. Up to version 3, no critic had a `ReturnScale`,
+# and no network knew of a game's `stones_in_a_row`.
 MODEL_VERSION = 4
 
 

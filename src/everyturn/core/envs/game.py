@@ -31,6 +31,11 @@ class Game(ABC):
     """With search, a game that is not over after this many moves is an error. By default the limit
     is 1,000, and a game whose players can stall is refused before training.
     """
+    stones_in_a_row: int | None = None
+    """Set it if so many stones across, down or along a diagonal win. The board must begin with one
+    plane for each player, which has 1 on that player's stones and 0 elsewhere. AlphaZero then
+    learns faster.
+    """
     mover: int = 0
     """The seat of the player to move, from 0. A player may move several times in a row."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -82,6 +83,8 @@ class Policy(Actor):
     ) -> None:
         super().__init__(name, spaces)
         self.recipe, self.state_width, asked = recipe, state_width, recipe.algorithm.data()
+        if game and trial_input.model_version < 4:
+            game = dataclasses.replace(game, stones_in_a_row=0)
         self.game, self._trains = game if asked.search else None, True
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(seed_for(seed, name).generate_state(1)[0]))

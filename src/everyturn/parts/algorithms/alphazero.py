@@ -135,6 +135,11 @@ class AlphaZero(Algorithm):
     buffer_size: tk.Count = 50_000
     """The capacity of the replay buffer, in moves."""
 
+    def defaults_for(self, budget: int) -> dict[str, Any]:
+        """A rate that falls can begin higher, and a longer run can remember more games."""
+        moves = min(max(budget // 12, 50_000), 1_000_000)
+        return {"lr": 8e-3, "lr_decay": True, "weight_decay": 0.1, "buffer_size": moves}
+
     def data(self) -> tk.Replay:
         return tk.Replay(
             search=True,

@@ -26,7 +26,7 @@ class ConnectFour(et.Game):
     won: bool
 
     num_players, num_actions, max_moves = 2, COLUMNS, ROWS * COLUMNS
-    zero_sum, hidden_information = True, False
+    zero_sum, hidden_information, stones_in_a_row = True, False, 4
     observation_space = spaces.Box(0, 1, (ROWS, COLUMNS, 2), np.int8)
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}
     copies: Sequence[Self]

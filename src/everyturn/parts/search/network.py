@@ -60,5 +60,5 @@ def _described(game: GameSpec) -> str:
     board = "" if game.board is None else f" with a board {game.board.shape}"
     return (
         f"{game.num_players} players, {game.action_orders.shape[1]} actions and an observation of "
-        f"{game.obs_orders.shape[1]} numbers{board}"
+        f"{game.size} numbers{board}"
     )

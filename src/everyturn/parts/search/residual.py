@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from everyturn.core.models.batches import Batch
 from everyturn.core.models.layers import require_modest
 from everyturn.errors import UsageError
+from everyturn.parts.search.lines import WithThreats
 from everyturn.parts.search.simulator import GameSpec
 
 
@@ -14,16 +15,21 @@ class ResidualNetwork(nn.Sequential):
     """From `batch["obs"]["observation"]` to features [N, width], like any `model=`.
 
     Each of the `blocks` has two linear layers. With `channels`, it has two 3x3 convolutions over
-    the board instead, and one linear layer follows them all.
+    the board instead, and one linear layer follows them all. If the game has `stones_in_a_row`, the
+    first layer also sees where each player is close to a line.
     """
 
     def __init__(self, game: GameSpec, width: int, blocks: int, channels: int = 0) -> None:
-        size = game.obs_orders.shape[1]
+        threats = [WithThreats(game)] if game.stones_in_a_row else []
+        board, size = (threats[0].board, threats[0].size) if threats else (game.board, game.size)
         weights = 2 * blocks * (9 * channels**2 or width**2) + size * (channels or 1) * width
         require_modest(weights, "The residual network", "Choose a smaller width, or fewer blocks.")
-        layers = _convolutional if channels else _dense
-        super().__init__(*layers(game, width, blocks, channels), nn.ReLU())
-        self.size, self._is_dense = size, type(self) is ResidualNetwork and not channels
+        if channels:
+            layers = _convolutional(board, size, width, blocks, channels)
+        else:
+            layers = _dense(size, width, blocks)
+        super().__init__(*threats, *layers, nn.ReLU())
+        self.size, self._is_dense = game.size, type(self) is ResidualNetwork and not channels
         self._alike = _alike(game)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -63,21 +69,23 @@ class _Planes(nn.Module):
         return x.unflatten(1, self.index.shape).permute(0, 3, 1, 2)
 
 
-def _dense(game: GameSpec, width: int, blocks: int, _: int) -> list[nn.Module]:
+def _dense(size: int, width: int, blocks: int) -> list[nn.Module]:
     def block() -> nn.Module:
         first, second = (nn.Linear(width, width) for _ in range(2))
         return _Residual(nn.LayerNorm(width), first, nn.ReLU(inplace=True), second)
 
-    stem = nn.Linear(game.obs_orders.shape[1], width)
+    stem = nn.Linear(size, width)
     return [stem, nn.ReLU(inplace=True), *(block() for _ in range(blocks))]
 
 
-def _convolutional(game: GameSpec, width: int, blocks: int, channels: int) -> list[nn.Module]:
-    if game.board is None:
+def _convolutional(
+    board: np.ndarray | None, size: int, width: int, blocks: int, channels: int
+) -> list[nn.Module]:
+    if board is None:
         raise UsageError(
             "channels needs an observation of [rows, columns, planes], and this game has none."
         )
-    planes = _Planes(game.board, game.obs_orders.shape[1])
+    planes = _Planes(board, size)
     rows, columns, inputs = planes.index.shape
     layers = [planes, nn.Conv2d(inputs, channels, 3, padding=1), nn.ReLU(inplace=True)]
     for _ in range(blocks):

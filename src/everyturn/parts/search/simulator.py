@@ -27,6 +27,13 @@ class GameSpec:
     """[S, size]: for each symmetry, an index that rearranges the flattened observation."""
     action_orders: Array
     """[S, actions]: the index that goes with it, for a mask or a policy. Row 0 changes nothing."""
+    stones_in_a_row: int = 0
+    """That many win, unless it is 0. The board's first planes are then the players' stones."""
+
+    @property
+    def size(self) -> int:
+        """The number of entries in an observation."""
+        return int(self.obs_orders.shape[1])
 
     @staticmethod
     def of(

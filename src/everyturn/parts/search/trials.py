@@ -151,7 +151,24 @@ def spec_of(game: Game, shape: tuple[int, ...]) -> GameSpec:
     cells = cells_of(shape)
     orders = orders_of(game.symmetries, cells, cells.size, game.num_actions)
     board = cells if cells.ndim == 3 else None
-    return GameSpec(game.num_players, bool(game.zero_sum), board, *orders)
+    length = _line_length(game, shape)
+    return GameSpec(game.num_players, bool(game.zero_sum), board, *orders, length)
+
+
+def _line_length(game: Game, shape: tuple[int, ...]) -> int:
+    if (length := game.stones_in_a_row) is None:
+        return 0
+    if len(shape) != 3 or shape[2] < game.num_players:
+        raise EnvError(
+            f"{type(game).__name__} has stones_in_a_row, so observation() must be [rows, columns, "
+            f"planes] and begin with a plane for each player. Its shape is {shape}."
+        )
+    if not (isinstance(length, int | np.integer) and 2 <= length <= max(shape[:2])):
+        raise EnvError(
+            f"{type(game).__name__}'s stones_in_a_row is {length!r}, not a whole number from 2 to "
+            f"the board's longest side, {max(shape[:2])}."
+        )
+    return int(length)
 
 
 def child_of(game: Game, action: int, rng: np.random.Generator) -> tuple[Game, list[float], bool]:

@@ -1,0 +1,95 @@
+"""Games that declare `stones_in_a_row`."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import everyturn as et
+from everyturn import toolkit as tk
+from everyturn.parts.search.lines import WithThreats, lines_on
+from everyturn.parts.search.simulator import cells_of
+from examples.three_in_a_row import ThreeInARow
+from tests.parts.algorithms.test_alphazero import FOUR, SAMPLE, SMALL
+
+
+def threats_for(shape, players, length):
+    cells = cells_of(shape)
+    orders = cells.reshape(1, -1), np.arange(2)[None]
+    return WithThreats(tk.GameSpec(players, False, cells, *orders, length))
+
+
+def walked(owners, players, length):
+    """[rows, columns, 2 * players], by a walk from each cell in each direction."""
+    chances, threats = np.zeros((2, *owners.shape, players))
+    grid = set(np.ndindex(owners.shape))
+    for (y, x), (dy, dx) in itertools.product(grid, [(0, 1), (1, 0), (1, 1), (-1, 1)]):
+        line = [(y + dy * step, x + dx * step) for step in range(length)]
+        for player in range(players if grid.issuperset(line) else 0):
+            if all(owners[cell] in (-1, player) for cell in line):
+                empty = [cell for cell in line if owners[cell] < 0]
+                for cell in empty:
+                    chances[cell][player] += 0.5 * (len(empty) <= 2)
+                    threats[cell][player] = max(threats[cell][player], 2 * (len(empty) == 1))
+    return np.dstack([chances, threats])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "length", "count"), [(3, 3, 3, 8), (6, 7, 4, 69), (15, 15, 5, 572)]
+)
+def test_the_lines_of_known_games_are_counted(rows, columns, length, count):
+    assert lines_on(rows, columns, length).shape == (count, length)
+
+
+@pytest.mark.parametrize(
+    ("shape", "players", "length"),
+    [((6, 7, 2), 2, 4), ((4, 4, 3), 3, 3), ((2, 9, 4), 2, 5), ((3, 2, 1), 1, 2)],
+)
+def test_the_planes_equal_a_walk_over_the_board_in_any_units(shape, players, length):
+    rng, threats = np.random.default_rng(0), threats_for(shape, players, length)
+    for _ in range(30):
+        owners = np.where(rng.random(shape[:2]) < 0.5, -1, rng.integers(players, size=shape[:2]))
+        board = rng.normal(size=shape)
+        board[..., :players] = owners[..., None] == np.arange(players)
+        for seen in (board, (board - 0.3) * 7):
+            planes = threats(torch.tensor(seen).float().view(1, -1))[0].numpy()[threats.board]
+            expected = np.dstack([seen, walked(owners, players, length)])
+            np.testing.assert_allclose(planes, expected, rtol=1e-6)
+
+
+def first_layer_of(player):
+    layers = player._policy.network.modules()
+    return next(x for x in layers if isinstance(x, torch.nn.Linear | torch.nn.Conv2d))
+
+
+@pytest.mark.parametrize(("channels", "inputs"), [(0, 16 * 9), (4, 9 + 1)])
+def test_a_loaded_policy_sees_them(channels, inputs, tmp_path):
+    trainer = et.Trainer(ThreeInARow, et.AlphaZero(**SMALL, channels=channels), num_envs=8)
+    trainer.train(256)
+    trainer.save(tmp_path)
+    assert first_layer_of(et.load_policy(tmp_path)).weight.shape[1] == inputs
+
+
+def test_a_run_starts_from_one_that_did_not_see_them(tmp_path):
+    old = et.load_policy(SAMPLE)
+    shape = {x: getattr(old._policy.algorithm, x) for x in ("width", "blocks", "channels")}
+    trainer = et.Trainer(FOUR, et.AlphaZero(**shape, tie_gamma=1), start_from=SAMPLE)
+    trainer.save(tmp_path)
+    for new in (trainer.policy(), et.load_policy(tmp_path)):
+        assert first_layer_of(new).weight.equal(first_layer_of(old).weight)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"stones_in_a_row": 5}, "stones_in_a_row is 5, not a whole number from 2 to .* 4"),
+        ({"stones_in_a_row": True}, "stones_in_a_row is True"),
+        ({"stones_in_a_row": "3"}, "stones_in_a_row is '3'"),
+        ({"observation": lambda self: self.owners.reshape(4, 4)}, r"Its shape is \(4, 4\)"),
+        ({"observation": lambda self: self.owners.reshape(4, 4, 1)}, "a plane for each player"),
+    ],
+)
+def test_a_declaration_that_does_not_fit_the_board_is_refused(members, message):
+    with pytest.raises(et.EnvError, match=message):
+        et.Trainer(type("Broken", (ThreeInARow,), members), et.AlphaZero())
