@@ -60,7 +60,9 @@ TASKS = {
         f"{BLIND} --steps 200000 --config lstm", {"return": 450}, f"--env {BLIND}"
     ),
     "stack-cartpole": Task(
-        f"{BLIND} --steps 200000 --config frame_stack", {"return": 450}, f"--env {BLIND}"
+        f"{BLIND} --steps 200000 --config frame_stack --set gae_lambda=0.98",
+        {"return": 450},
+        f"--env {BLIND}",
     ),
     "repeat-previous": Task("--config repeat_previous", {"return": 0.9}),
     "door-key": Task(

@@ -119,3 +119,9 @@ def test_appos_advantages_are_those_of_v_trace():
     found = et.APPO(gae_lambda=1, max_ratio=2).estimate_advantages(batch, values, new_values)
     # The TD errors are 2 and -2, their weights 0.5 and 2, and the first trace is 0.5.
     assert found.tolist() == pytest.approx([0.5 * 2 + 0.5 * 0.5 * -4, -4])
+
+
+def test_an_error_of_the_critic_that_all_steps_share_favours_none_of_them():
+    batch = tk.Steps({"log_ratios": torch.tensor([0.5, 1.0, 4.0]).log()})
+    weighted = np.array([0.5, 1, 1]) * (np.array([4, -3, 1]) + 10)
+    assert et.APPO().centre(batch, weighted) == pytest.approx([2, -3, 1], abs=1e-5)

@@ -122,8 +122,8 @@ def test_the_compiled_network_follows_the_plain_one(env):
         lambda: [each.normal_(0, 0.3) for each in net.parameters()],
         lambda: net.scale.fill_(3),
         lambda: setattr(net, "origin", torch.ones(())),
-        lambda: setattr(net.average[0].model[2][0], "eps", 1.0),
-        lambda: net.average[0].model.__setitem__(1, torch.nn.Tanh()),
+        lambda: setattr(net.average[0].model[-2][0], "eps", 1.0),
+        lambda: net.average[0].model.__setitem__(-1, torch.nn.Tanh()),
     ]
     for change in changes:
         with torch.no_grad():
@@ -152,7 +152,7 @@ def test_what_is_not_declared_pure_is_not_compiled(calls):
     assert calls
     calls.clear()
     hooked.network.average.register_forward_hook(lambda *_: seen.append(1))
-    altered.network.average[0].model[1] = OwnLayer()
+    altered.network.average[0].model[-1] = OwnLayer()
     own = et.Trainer(FOUR, OwnNetwork(width=8), num_envs=4, compile=True).policy()._actor
     for policy in (hooked, altered, own, policy_for(FOUR, channels=2)):
         search(policy, positions)

@@ -8,6 +8,7 @@ import torch
 
 import everyturn as et
 from everyturn import toolkit as tk
+from everyturn.errors import EnvError
 from everyturn.parts.search.lines import WithThreats, lines_on
 from everyturn.parts.search.simulator import cells_of
 from examples.three_in_a_row import ThreeInARow
@@ -91,5 +92,5 @@ def test_a_run_starts_from_one_that_did_not_see_them(tmp_path):
     ],
 )
 def test_a_declaration_that_does_not_fit_the_board_is_refused(members, message):
-    with pytest.raises(et.EnvError, match=message):
+    with pytest.raises(EnvError, match=message):
         et.Trainer(type("Broken", (ThreeInARow,), members), et.AlphaZero())

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import numpy as np
 from torch import Tensor
 
 from everyturn import PPO
@@ -21,8 +22,10 @@ class APPO(PPO):
     """The number of steps that each environment takes between two rounds of learning."""
     epochs: tk.Count = 6
     """The number of passes over each rollout."""
-    gae_lambda: tk.Share = 0.95
-    """The lambda of V-trace. On on-policy steps, V-trace equals GAE."""
+    gae_lambda: tk.Share = 0.98
+    """The lambda of V-trace, which equals GAE on on-policy steps. It is higher than PPO's, since
+    the clipped ratios shorten the trace too.
+    """
     max_ratio: tk.Positive = 1.0
     """V-trace's rho bar: the importance ratio of each TD error is clipped to at most this."""
     max_trace: tk.Positive = 1.0
@@ -46,3 +49,11 @@ class APPO(PPO):
         steps = batch["rewards"], values, new_values, batch["discounts"], batch["continues"]
         limits = self.gae_lambda, self.max_ratio, self.max_trace
         return tk.vtrace(*steps, batch["log_ratios"], *limits)[0] - values
+
+    def centre(self, batch: tk.Steps, advantages: np.ndarray) -> np.ndarray:
+        """V-trace has weighted the critic's offset too, so each row gives up its own share of it.
+
+        What is left of it otherwise favours the actions that the last update made more likely.
+        """
+        weights = batch["log_ratios"].exp().clamp(1e-30, self.max_ratio).numpy(force=True)
+        return np.asarray(advantages - weights * (advantages.sum() / weights.sum()))

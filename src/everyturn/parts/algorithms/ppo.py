@@ -3,6 +3,7 @@
 import warnings
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -156,7 +157,7 @@ class PPO(Algorithm):
             advantages = advantages.sign()
         else:
             scatter, deviation = float(spread.std()), float(returns.numpy(force=True).std())
-            standardised = (spread - spread.mean()) / (scatter or 1.0)
+            standardised = self.centre(batch, spread) / (scatter or 1.0)
             advantages = torch.from_numpy(standardised).to(advantages.device)
             if deviation <= 1e-3 * scatter:
                 advantages *= 0  # all did equally well, so these are only the critic's errors
@@ -168,6 +169,10 @@ class PPO(Algorithm):
         """[N], in the rewards' units, as are the values before and after each step."""
         rewards, discounts, continues = batch["rewards"], batch["discounts"], batch["continues"]
         return tk.gae(rewards, values, new_values, discounts, continues, self.gae_lambda)
+
+    def centre(self, batch: tk.Steps, advantages: np.ndarray) -> np.ndarray:
+        """`advantages` [N] without the offset that all of them share."""
+        return np.asarray(advantages - advantages.mean())
 
     def loss(self, net: Any, batch: tk.Batch, update: tk.Update) -> tk.Loss:
         features = net.features(batch)
