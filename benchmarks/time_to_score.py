@@ -63,7 +63,8 @@ def ours(env, seed, race):
     config = read_config(TASKS[env][1])
     steps = config.pop("steps")
     algorithm, settings = trainer_arguments(config)
-    with et.Trainer(env, algorithm, **settings | {"seed": seed, "threads": 1}) as trainer:
+    settings |= {"budget": steps, "seed": seed, "threads": 1}
+    with et.Trainer(env, algorithm, **settings) as trainer:
 
         def evaluate():
             return trainer.evaluate(EPISODES, seed=EPISODES_SEED)["return"]
