@@ -249,7 +249,7 @@ TASKS = {
     "kuhn": Task(
         "kuhn_poker", 2, {"exploitability": exploitability("kuhn_poker", most=0.005, worst=0.01)}
     ),
-    "leduc": Task("leduc_poker", 30, {"exploitability": exploitability("leduc_poker", most=0.2)}),
+    "leduc": Task("leduc_poker", 15, {"exploitability": exploitability("leduc_poker", most=0.06)}),
 }
 
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import torch
 
-import everyturn as et
 from benchmarks import games, learning, manual
 from everyturn.core.training.metrics import scalars
 
@@ -31,29 +30,23 @@ LEARNING = dict.fromkeys(
 
 
 class Game(NamedTuple):
-    """A task of `benchmarks.games`. It trains for a number of moves, so any CPU learns as much.
-
-    Without `moves`, the task is a config, which has its own number.
-    """
+    """A task of `benchmarks.games` that has a config, so that any CPU learns as much."""
 
     title: str
-    moves: int | None
     rows: dict  # by the label of a score, the cells "measure" and "simulations" of its row
 
 
 GAMES = {
-    "connect-four-4": Game(
-        "Connect Four",
-        1_450_000,
+    "connect-four-demo": Game(
+        "Connect Four, config `connect_four_search`",
         {
-            "wins against MCTS-100, 64 simulations": ("wins against MCTS-100", "64"),
+            "wins against MCTS-1000, 200 simulations": ("wins against MCTS-1000", "200"),
             "mistakes, bare": ("mistakes", "none"),
             "mistakes, 200 simulations": ("mistakes", "200"),
         },
     ),
     "kuhn": Game(
-        "Kuhn poker, config `kuhn_poker`: MMD's defaults for 4 million steps",
-        None,
+        "Kuhn poker, config `kuhn_poker`",
         {"exploitability": ("exploitability", "none")},
     ),
 }
@@ -77,11 +70,7 @@ def game_report(out, name, seed):
     task, game, result = games.TASKS[name], GAMES[name], out / f"{name}-{seed}.json"
     if not result.exists():
         start = time.process_time()
-        if game.moves:
-            trainer = et.Trainer(task.source, et.AlphaZero(), seed=seed, threads=1)
-            trainer.train(game.moves)
-        else:
-            trainer, _ = games.trained(task.source, task.minutes, seed)
+        trainer, _ = games.trained(task.source, task.minutes, seed)
         with trainer:
             minutes = (time.process_time() - start) / 60
             report = {x: task.scores[x].measure(trainer, learning.EPISODES_SEED) for x in game.rows}

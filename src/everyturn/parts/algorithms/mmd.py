@@ -12,7 +12,7 @@ from torch.nn import functional
 from everyturn import Algorithm, UsageError
 from everyturn import toolkit as tk
 
-_UPDATES = 4000  # that a budget is divided into
+_UPDATES = 10_000  # that a budget is divided into
 _LARGEST_BATCH = 65_536
 _FEW_REPEATS = 4  # beyond which an observation's temperature falls as the noise of its values does
 _SETTLING = 0.02  # the share of its peak below which the learning rate marks the end of a run
@@ -57,11 +57,11 @@ class MMD(Algorithm):
     """The coefficient of the entropy bonus, in standard deviations of the returns. For an
     observation that a rollout has n times, it is divided by sqrt(1 + n / 4).
     """
-    barrier: tk.Schedule = 0.002
+    barrier: tk.Schedule = 0.003
     """The coefficient of a bonus on the log-probability of every legal action, which keeps bad
     moves in play so that the others learn to answer them. It is divided as `temperature` is.
     """
-    magnet: tk.Positive = 0.2
+    magnet: tk.Positive = 0.15
     """The coefficient of the KL divergence from the magnet, a Polyak average of the network."""
     tau: tk.Share = 0.005
     """The magnet moves this fraction of the way to the network in each update. The fraction falls
@@ -79,7 +79,7 @@ class MMD(Algorithm):
             "lr_decay": True,
             "num_envs": envs,
             "rollout_steps": batch // envs,
-            "temperature": ((0, 0.12), (budget // 2 + 1, 0.06), (budget + 2, 0.03)),
+            "temperature": ((0, 0.14), (budget // 2 + 1, 0.08), (budget + 2, 0.04)),
             "tau": min(20 * batch / budget, 0.1),
         }
 
@@ -146,7 +146,8 @@ class MMD(Algorithm):
         log_policy = log_policy * legal
         value_loss = (batch["taken"] * errors.square()).sum(1)
         entropy = -(log_policy.exp() * log_policy).sum(1)
-        total = batch.mean(value_loss - (pulls * log_policy).sum(1))
+        # A rare situation weighs more than its share, since an opponent can steer the game there.
+        total = batch.mean(noise[:, 0] * (0.5 * value_loss - (pulls * log_policy).sum(1)))
         return tk.Loss(total, {"value_loss": value_loss, "entropy": entropy})
 
     def value(self, net: Any, batch: tk.Batch) -> Tensor:
