@@ -81,6 +81,18 @@ def test_a_run_starts_from_one_that_did_not_see_them(tmp_path):
         assert first_layer_of(new).weight.equal(first_layer_of(old).weight)
 
 
+@pytest.mark.parametrize(("old", "new"), [(None, 3), (3, None), (3, 4)])
+def test_a_run_does_not_start_from_one_that_saw_other_lines(old, new, tmp_path):
+    before, after = (type("Lined", (ThreeInARow,), {"stones_in_a_row": x}) for x in (old, new))
+    et.Trainer(before, et.AlphaZero(**SMALL)).save(tmp_path)
+    with pytest.raises(et.UsageError, match=f"stones_in_a_row={old}, but this game has {new}"):
+        et.Trainer(after, et.AlphaZero(**SMALL), start_from=tmp_path)
+
+
+def seen_as(change):
+    return lambda game: change(ThreeInARow.observation(game))
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
@@ -89,6 +101,13 @@ def test_a_run_starts_from_one_that_did_not_see_them(tmp_path):
         ({"stones_in_a_row": "3"}, "stones_in_a_row is '3'"),
         ({"observation": lambda self: self.owners.reshape(4, 4)}, r"Its shape is \(4, 4\)"),
         ({"observation": lambda self: self.owners.reshape(4, 4, 1)}, "a plane for each player"),
+        ({"stones_in_a_row": 2}, "a complete line in a game that goes on"),
+        ({"observation": seen_as(lambda x: np.dstack([~x.any(2), x]))}, "a complete line"),
+        (
+            {"observation": seen_as(lambda x: x.transpose(2, 0, 1)), "symmetries": lambda *_: ()},
+            "goes on",
+        ),
+        ({"observation": seen_as(lambda x: x[..., [0, 0, 1]])}, "two stones on one cell"),
     ],
 )
 def test_a_declaration_that_does_not_fit_the_board_is_refused(members, message):

@@ -107,12 +107,13 @@ def _record_simulator(position: Game) -> Simulator:
 def _tried(simulator: Simulator, program: Program) -> Simulator:
     """Trial games run uncompiled, so a game that has passed them is remembered with its code."""
     spec, machine = simulator.spec, program.machine
-    declared = repr((program.sim.hidden_information, program.sim.max_moves)).encode()
+    game = program.sim
+    declared = repr((game.hidden_information, game.max_moves, spec.stones_in_a_row)).encode()
     orders = spec.obs_orders.tobytes() + spec.action_orders.tobytes()
     key = machine and b"tried" + machine.fingerprint() + declared + orders
     if not key or recall(key) is None:
-        game = program.ordinary(program.initial)
-        Trials(game, program.spaces.obs.leaves[1].shape).require_all(spec)
+        ordinary = program.ordinary(program.initial)
+        Trials(ordinary, program.spaces.obs.leaves[1].shape).require_all(spec)
         if key:
             remember(key, b"")
     return simulator

@@ -13,6 +13,7 @@ from everyturn.core.envs.game import Game
 from everyturn.core.spaces.masks import MASK
 from everyturn.errors import EnvError
 from everyturn.parts.adapters.game import checked_play, checked_turn, progress_of
+from everyturn.parts.search.lines import lines_on
 from everyturn.parts.search.simulator import (
     GameSpec,
     cells_of,
@@ -36,6 +37,7 @@ class Trials:
     def require_all(self, spec: GameSpec) -> None:
         self.require_fair_copies()
         self.require_true_symmetries(spec)
+        self.require_true_lines(spec)
         self.require_an_end()
 
     def require_fair_copies(self, starts: int = 32, moves: int = 100) -> None:
@@ -101,6 +103,26 @@ class Trials:
                         "rearranged moves did not lead to the rearranged position with the same "
                         "rewards. Rearrange obs and moves in the same way."
                     )
+
+    def require_true_lines(self, spec: GameSpec, starts: int = 8, moves: int = 100) -> None:
+        """While a game goes on, its first planes show no shared cell and no complete line."""
+        if not spec.stones_in_a_row:
+            return
+        lines = lines_on(self._shape[0], self._shape[1], spec.stones_in_a_row)
+        for seed in range(starts):
+            game, rng = self._dealt(seed)
+            for _ in range(moves):
+                if not (seen := checked_turn(game, self._shape)[1]):
+                    break
+                stones = seen["observation"].reshape(-1, self._shape[2])[:, : spec.num_players] > 0
+                if (shared := stones.sum(1).max() > 1) or stones[lines].all(1).any():
+                    shown = "two stones on one cell" if shared else "a complete line"
+                    raise EnvError(
+                        f"{self._name} has stones_in_a_row={spec.stones_in_a_row}, but its "
+                        f"observation shows {shown} in a game that goes on. It must be [rows, "
+                        "columns, planes], and begin with a plane of stones for each player."
+                    )
+                checked_play(game, int(rng.choice(seen[MASK].nonzero()[0])), rng)
 
     def require_an_end(self, starts: int = 8) -> None:
         """Unless the game states its length, it must end even if its players never vary."""

@@ -18,6 +18,7 @@ from everyturn.core.models.policy import Policy
 from everyturn.core.models.values import PopArt, ReturnScale
 from everyturn.core.policies import config_io
 from everyturn.core.policies.records import (
+    game_in,
     learner_connectors_in,
     outputs_in,
     outputs_of,
@@ -57,6 +58,7 @@ class Carrying:
         for change in trainer_changes(record, policy, [*INPUTS, *outputs]):
             raise self._refusal(change)
         self._require_same_agents()
+        self._require_same_lines()
         if inputs_only:
             for change in algorithm_changes(record, policy, ["normalize_obs"]):
                 raise self._refusal(change)
@@ -92,6 +94,15 @@ class Carrying:
             raise UsageError(
                 f"start_from: {self._folder} has observe_id for the agents "
                 f"{self._record['agents']!s:.200}, but this environment has {agents!s:.200}."
+            )
+
+    def _require_same_lines(self) -> None:
+        old, new = game_in(self._record), self._policy.game
+        if old and new and old.stones_in_a_row != new.stones_in_a_row:
+            lengths = (each.stones_in_a_row or None for each in (old, new))
+            raise UsageError(
+                "start_from: {} was trained with stones_in_a_row={}, but this game has {}. Declare "
+                "it as in that run.".format(self._folder, *lengths)
             )
 
     def _leave_misfits(self) -> None:
