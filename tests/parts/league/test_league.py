@@ -120,6 +120,8 @@ def test_a_player_that_does_not_fit_is_refused_before_anything_is_written(tmp_pa
         ({"players": {"idle": idle}, "weights": {"idel": 2}}, "Did you mean 'idle'"),
         ({"players": {"idle": idle}, "weights": {"idle": -1}}, "cannot take weights"),
         ({"size": 0}, "needs players"),
+        ({"size": 0, "players": {"idle": idle}, "weights": {"idle": 0}}, "a weight above 0"),
+        ({"players": {"idle": idle}, "self_play": 1}, r"never draw \['idle'\]"),
         ({"opponents": "weakest"}, "or a function"),
         ({"opponents": lambda opponent: np.nan}, "gave nan"),
         (WITH_HUNTER | {"players": {"hunter": idle}}, "names both"),

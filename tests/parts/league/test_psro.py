@@ -55,6 +55,12 @@ def test_played_payoffs_give_the_equilibrium_of_the_first_players():
     assert (found["solver"], found["notes"]) == ("linear program", [])
 
 
+def test_rules_may_share_a_name_if_nothing_is_saved():
+    hands = {name: (lambda *_, i=i: i) for i, name in enumerate(HANDS)}
+    weights = et.psro(Roshambo, 0, players=hands, episodes=1)["weights"]
+    np.testing.assert_allclose(weights, [[0.5, 0.25, 0.25]] * 2)
+
+
 def test_a_reply_beats_the_mixture_that_it_met():
     reply = et.PPO(**QUICK | {"epochs": 4, "lr": 0.05})
     found = et.psro(Roshambo, 1, 1024, players={"paper": HANDS["paper"]}, episodes=1, reply=reply)

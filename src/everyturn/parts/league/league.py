@@ -103,8 +103,12 @@ class League(tk.Matchmaker):
                 f"The league has a weight for {name!r}, which is none of its players or "
                 f"exploiters. {suggest(name, names)}"
             )
-        if not (self.size or names):
-            raise UsageError("A league of size=0 has no snapshots, so it needs players.")
+        if not (self.size or any(self.weights.get(name, 1) for name in names)):
+            raise UsageError(
+                "A league of size=0 has no snapshots, so it needs players with a weight above 0."
+            )
+        if names and self.self_play == 1:
+            raise UsageError(f"With self_play=1, the league would never draw {names}. Lower it.")
         self.rating, self.standings = 1000.0, dict[Pick, Standing]()
         self._renew([])
 

@@ -38,8 +38,8 @@ from everyturn.parts.league.tables import ExactTable, PlayedTable
 
 _POPULATION = "population"
 _NOT_ZERO_SUM = (
-    "This is no zero-sum game for two, so the weights come from a local search (SciPy's SLSQP) for "
-    "a Nash equilibrium, and not from a linear program. Such a game may have several equilibria, "
+    "This is no zero-sum game for two, so its table is solved by a local search (SciPy's SLSQP) "
+    "for a Nash equilibrium, and not by a linear program. Such a game may have several equilibria, "
     "and playing one guarantees no return against others."
 )
 
@@ -88,7 +88,7 @@ def psro(
         Guest(entrant_of(each)).require_fit(name, arena.factory, arena.teams)
     table = ExactTable(arena) if exact else PlayedTable(arena, episodes, seed)
     _require_room(len(starters) + iterations, len(table.seats), table.most_lineups)
-    digest = hashlib.sha256(json_text(stored(starters)).encode()).hexdigest()
+    digest = hashlib.sha256(json_text(stored(starters)).encode()).hexdigest() if out else None
     given = {"steps": steps, "exact": exact, "episodes": episodes, "players": digest}
     given |= {"reply": reply, "settings": settings, "seed": seed, "teams": table.seats}
     run = task(env, arena.factory.args, **given)
@@ -183,7 +183,7 @@ class _Population:
             "weights": self._weights(best),
             "returns": self._table.returns,
             "history": self.history,
-            "notes": [_NOT_ZERO_SUM] * (best["solver"] == LOCAL_SEARCH),
+            "notes": [_NOT_ZERO_SUM] * (self.history[-1]["solver"] == LOCAL_SEARCH),
         }
 
 
