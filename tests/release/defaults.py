@@ -13,6 +13,7 @@ CHANGES = [
     Change("AlphaZero(gamma=0.98)", "AlphaZero(gamma=1.0)", "gamma=0.98"),
     Change("League(self_play=0.0)", "League(self_play=0.8)", "League(self_play=0)"),
     Change("PPO(gae_lambda=0.95)", "PPO(gae_lambda=0.92)", "gae_lambda=0.95"),
+    Change("APPO(gae_lambda=0.95)", "APPO(gae_lambda=0.98)", "gae_lambda=0.95"),
     *(Change(f"{x}(log_std=-0.5)", f"{x}(log_std=-1.0)", "log_std=-0.5") for x in ("PPO", "APPO")),
     *(
         Change(f"{x}(normalize_obs=False)", f"{x}(normalize_obs=None)", "normalize_obs=False")

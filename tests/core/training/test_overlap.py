@@ -125,3 +125,16 @@ def test_an_error_of_the_critic_that_all_steps_share_favours_none_of_them():
     batch = tk.Steps({"log_ratios": torch.tensor([0.5, 1.0, 4.0]).log()})
     weighted = np.array([0.5, 1, 1]) * (np.array([4, -3, 1]) + 10)
     assert et.APPO().centre(batch, weighted) == pytest.approx([2, -3, 1], abs=1e-5)
+
+
+def test_the_update_gets_the_advantages_as_they_were_centred():
+    class Raised(et.APPO):
+        def centre(self, batch, advantages):
+            return super().centre(batch, advantages) + 3 * advantages.std()
+
+        def prepare(self, net, batch):
+            found = super().prepare(net, batch)
+            return found | {"mean": float(found["advantages"].mean())}
+
+    metrics = et.Trainer("Pendulum-v1", Raised(**QUICK), num_envs=3, overlap=False).train(48)
+    assert metrics["policies"]["policy"]["mean"] == pytest.approx(3, abs=1e-3)
