@@ -1,10 +1,6 @@
 """Trial games, which check that a user's `Game` is what it declares before search relies on it."""
 
-import gc
 import itertools
-import logging
-import random
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,18 +17,15 @@ from everyturn.parts.search.simulator import (
     orders_of,
     refusal,
 )
+from everyturn.parts.simulators.chance import generator_in
 
 DEFAULT_MAX_MOVES = 1000
-_GENERATORS = np.random.RandomState, np.random.BitGenerator, random.Random
-_SHARED = type, ModuleType, FunctionType, logging.Logger  # a copy of a game leaves these alone
 
 
 class Trials:
     def __init__(self, game: Game, shape: tuple[int, ...]) -> None:
         self._game, self._shape, self._name = game, shape, type(game).__name__
-        self._inspected: dict[
-            int, Any
-        ] = {}  # by id, so that a table that copies share is read once
+        self._inspected: dict[int, Any] = {}
 
     def require_all(self, spec: GameSpec) -> None:
         self.require_fair_copies()
@@ -144,19 +137,9 @@ class Trials:
         return game, rng
 
     def _require_no_generator(self, game: Game) -> None:
-        for key, value in vars(game).items():
-            waiting = [value]
-            while waiting:
-                each = waiting.pop()
-                if id(each) in self._inspected or isinstance(each, _SHARED):
-                    continue
-                # NumPy and torch each have a class of that name.
-                if isinstance(each, _GENERATORS) or type(each).__name__ == "Generator":
-                    reason = f"a copy of the generator in self.{key} would know its future draws"
-                    raise refusal(self._name, reason, "Draw from the rng of play() instead")
-                self._inspected[id(each)] = each
-                boxed = isinstance(each, np.ndarray) and each.dtype == object  # gc cannot see in
-                waiting += each.ravel().tolist() if boxed else gc.get_referents(each)
+        if key := generator_in(game, self._inspected):
+            reason = f"a copy of the generator in self.{key} would know its future draws"
+            raise refusal(self._name, reason, "Draw from the rng of play() instead")
 
     def _view(self, game: Game, cells: Any = ..., moves: Any = ...) -> tuple[Any, ...]:
         """What the mover sees, rearranged by the orders of a symmetry if they are given."""

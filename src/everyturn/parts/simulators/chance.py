@@ -1,17 +1,25 @@
 """The outcomes of chance in a game, found by playing one move once for each."""
 
+import gc
+import logging
 import math
+import random
 from collections.abc import Sequence
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from everyturn.core.envs.game import Game
 from everyturn.errors import UsageError
-from everyturn.parts.adapters.game import checked_play
+from everyturn.parts.adapters.game import checked_play, checked_turn
 from everyturn.parts.simulators.draws import Draws
 
 MOST_OUTCOMES = 100_000
 _MOST_DRAWS = 1000  # in one move
 _LISTABLE = "Only integers, choice, binomial, shuffle and permutation have outcomes to list"
+_GENERATORS = np.random.RandomState, np.random.BitGenerator, random.Random
+_SHARED = type, ModuleType, FunctionType, logging.Logger  # a copy of a game leaves these alone
 
 
 class Outcome(NamedTuple):
@@ -45,6 +53,51 @@ def chance_outcomes(game: Game, action: int | None = None) -> list[Outcome]:
         found.append(Outcome(math.prod(rng.odds), child, rewards))
         script = rng.next_script()
     return found
+
+
+def require_declared_chance(game: Game, shape: tuple[int, ...], starts: int = 32) -> None:
+    """Outcomes can be listed only if `rng` decides them all, so one seed must give one game."""
+    name, advice = type(game).__name__, "Draw only from the rng of reset() and play()."
+    inspected: dict[int, Any] = {}
+
+    def played(seed: int, moves: int = 100) -> list[Any]:
+        copy, rng, shown = game.copy(), np.random.default_rng(seed), list[Any]()
+        copy.reset(rng)
+        for _ in range(moves):
+            if key := generator_in(copy, inspected):
+                raise UsageError(f"{name} keeps a generator in self.{key}. {advice}")
+            mover, seen = checked_turn(copy, shape)
+            if not seen:
+                break
+            rewards = checked_play(copy, int(rng.choice([*copy.legal_actions()])), rng)
+            shown.append((mover, [each.tobytes() for each in seen.values()], rewards))
+        return shown
+
+    if any(played(seed) != played(seed) for seed in range(starts)):
+        raise UsageError(
+            f"Two games of {name} with the same rng and moves went differently, as with "
+            f"random.shuffle or np.random.shuffle. {advice}"
+        )
+
+
+def generator_in(game: Game, inspected: dict[int, Any]) -> str | None:
+    """The attribute that holds a random generator, at any depth.
+
+    `inspected` gathers objects by id, so that a table that copies share is read once.
+    """
+    for key, value in vars(game).items():
+        waiting = [value]
+        while waiting:
+            each = waiting.pop()
+            if id(each) in inspected or isinstance(each, _SHARED):
+                continue
+            # NumPy and torch each have a class of that name.
+            if isinstance(each, _GENERATORS) or type(each).__name__ == "Generator":
+                return str(key)
+            inspected[id(each)] = each
+            boxed = isinstance(each, np.ndarray) and each.dtype == object  # gc cannot see in
+            waiting += each.ravel().tolist() if boxed else gc.get_referents(each)
+    return None
 
 
 class _Scripted(Draws):
