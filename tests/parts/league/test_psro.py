@@ -90,6 +90,22 @@ def test_exact_figures_are_those_of_the_saved_mixture(teams, tmp_path):
         assert found["solver"] == "local search"
 
 
+def test_a_note_says_when_replies_are_too_weak():
+    def second_best(agent, obs):
+        return int(obs["observation"][3:5].any())  # it bets with all but the lowest card
+
+    class Folding(et.PPO):
+        def network(self, spec):
+            net = super().network(spec)
+            [*net.actor.parameters()][-1].data[0] = 100
+            return net
+
+    weak = TINY | {"reply": Folding(**QUICK), "players": [second_best]}
+    assert et.psro(Kuhn, 1, exact=True, **weak)["notes"] == []
+    (note,) = et.psro(Kuhn, 2, exact=True, **weak)["notes"]
+    assert "more steps" in note
+
+
 def test_a_population_that_is_stopped_ends_as_one_that_was_not(tmp_path):
     def fail(row):
         if row["iteration"] == 1:

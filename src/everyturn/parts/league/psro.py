@@ -42,6 +42,10 @@ _NOT_ZERO_SUM = (
     "for a Nash equilibrium, and not by a linear program. Such a game may have several equilibria, "
     "and playing one guarantees no return against others."
 )
+_STALLED = (
+    "The last two replies earned no more than the mixture that they met, though it can still be "
+    "exploited. Give each reply more steps."
+)
 
 
 @generators_restored()
@@ -164,7 +168,8 @@ class _Population:
             if other := [key for key in new if json_text(old[key]) != json_text(new[key])]:
                 raise UsageError(
                     f"The population in {folder} was grown with other values of "
-                    f"{', '.join(other)}. Give the same again, or choose another folder."
+                    f"{', '.join(other)}. Give the same again. To go on from its mixture with "
+                    f"others, give players=[{str(folder)!r}] and another out."
                 )
             self.history, members = saved[_POPULATION]["history"], saved[MIXTURE]["members"]
             for each in members[len(members) - len(self.history) + 1 :]:
@@ -183,8 +188,14 @@ class _Population:
             "weights": self._weights(best),
             "returns": self._table.returns,
             "history": self.history,
-            "notes": [_NOT_ZERO_SUM] * (self.history[-1]["solver"] == LOCAL_SEARCH),
+            "notes": self._notes(),
         }
+
+    def _notes(self) -> list[str]:
+        last, gains = self.history[-1], [row["gain"] for row in self.history[1:][-2:]]
+        exploitable = "exploitability" in last and not self.is_unbeatable()
+        stalled = exploitable and len(gains) == 2 and max(gains) <= 0
+        return [_NOT_ZERO_SUM] * (last["solver"] == LOCAL_SEARCH) + [_STALLED] * stalled
 
 
 def _require_room(players: int, seats: int, most: int) -> None:
