@@ -120,11 +120,15 @@ def everyturn(workload, compiled, env=None, num_envs=ENVS, standardized=False):
     replay = {"learning_starts": 100, "hidden": hidden, **inputs}
     plain_dqn = {"double": False, "dueling": False, "n_step": 1, "epsilon": 0.05}
     plain_dqn["target_every"] = TARGET_EVERY // 4
-    algorithm, num_envs, steps = {
-        "ppo": (ppo, num_envs, rounds * num_envs * ppo.rollout_steps),
-        "dqn": (et.DQN(batch_size=64, train_every=4, **replay, **plain_dqn), 1, 1000),
-        "sac": (et.SAC(batch_size=256, **replay, **PLAIN_SAC), 1, 200 * 64 // hidden[0]),
-    }[workload[:3]]
+    # Only one is built, since `--against` may time a revision that lacks the settings of another.
+    if workload.startswith("ppo"):
+        algorithm, steps = ppo, rounds * num_envs * ppo.rollout_steps
+    elif workload.startswith("dqn"):
+        algorithm = et.DQN(batch_size=64, train_every=4, **replay, **plain_dqn)
+        num_envs, steps = 1, 1000
+    else:
+        algorithm = et.SAC(batch_size=256, **replay, **PLAIN_SAC)
+        num_envs, steps = 1, 200 * 64 // hidden[0]
     trainer = et.Trainer(env or gym_id(workload), algorithm, num_envs=num_envs, compile=compiled)
     while trainer.train(steps):
         yield steps
