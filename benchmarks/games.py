@@ -238,12 +238,12 @@ TASKS = {
     ),
     "breakthrough": Task(
         f"openspiel:{BREAKTHROUGH}",
-        10,
+        2,
         {"wins against MCTS-100, 64 simulations": openspiel_wins(BREAKTHROUGH, least=0.51)},
     ),
     "othello": Task(
         "pgx:othello",
-        10,
+        2,
         {"wins against MCTS-100, 64 simulations": pgx_wins("othello", least=0.51)},
     ),
     "kuhn": Task(

@@ -219,7 +219,7 @@ def test_the_quick_set_covers_every_algorithm_and_finds_its_figures():
     for name, game in quick.GAMES.items():
         task = games.TASKS[name]
         assert game.rows.keys() <= task.scores.keys()
-        covered.add("alphazero" if game.moves else algorithm_of(f"--config {task.source}"))
+        covered.add(algorithm_of(f"--config {task.source}"))
     assert covered == set(ALGORITHMS)
     for name in quick.LEARNING | quick.GAMES:
         assert {len(seeds) for seeds in quick.published(name).values()} == {3}

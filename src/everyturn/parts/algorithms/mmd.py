@@ -80,6 +80,7 @@ class MMD(Algorithm):
             "num_envs": envs,
             "rollout_steps": batch // envs,
             "temperature": ((0, 0.14), (budget // 2 + 1, 0.08), (budget + 2, 0.04)),
+            "barrier": ((0, 0.003), (budget // 2 + 1, 0.003), (budget + 2, 0.001)),
             "tau": min(20 * batch / budget, 0.1),
         }
 
