@@ -30,9 +30,9 @@ TUNED = {
     "on_policy_minibatch_size": 4096,
 }
 UNWATCHED = {"evaluation": False, "render": False, "loggers": [], "create_json": False}
-OURS = {"gamma": 0.9, "rollout_steps": 16, "epochs": 4, "minibatch_size": 1024, "lr": 1e-3}
+OURS = {"gamma": 0.9, "rollout_steps": 16, "epochs": 8, "minibatch_size": 2048, "lr": 1e-3}
 OURS |= {"central_critic": True, "recompute_advantages": False}
-COPIES = 512
+COPIES = 2048
 
 
 @torch.no_grad()
@@ -113,7 +113,7 @@ def main(arguments=None):
     parser.add_argument("--task", default="navigation", choices=["navigation", "balance"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--minutes", type=float, default=20, help="of CPU time, for BenchMARL")
-    parser.add_argument("--steps", type=int, default=1_000_000, help="for everyturn")
+    parser.add_argument("--steps", type=int, default=1_600_000, help="for everyturn")
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)
     task, mine, other = options.task, [], []
