@@ -93,7 +93,8 @@ def psro(
     table = ExactTable(arena) if exact else PlayedTable(arena, episodes, seed)
     _require_room(len(starters) + iterations, len(table.seats), table.most_lineups)
     digest = hashlib.sha256(json_text(stored(starters)).encode()).hexdigest() if out else None
-    given = {"steps": steps, "exact": exact, "episodes": episodes, "players": digest}
+    given: dict[str, Any] = {"steps": steps, "exact": exact, "episodes": episodes}
+    given |= {"players": digest}
     given |= {"reply": reply, "settings": settings, "seed": seed, "teams": table.seats}
     run = task(env, arena.factory.args, **given)
     population = _Population(list(starters.values()), table)
