@@ -30,6 +30,7 @@ from everyturn.core.settings import (
 )
 
 if TYPE_CHECKING:
+    from everyturn.parts.algorithms.soap import Soap
     from everyturn.parts.search.gumbel import search
     from everyturn.parts.search.residual import ResidualNetwork
     from everyturn.parts.search.simulator import GameSpec, Simulator, Turns
@@ -39,6 +40,7 @@ __getattr__ = lazy.attributes(
     globals(),
     "everyturn.parts",
     {
+        "algorithms.soap": ["Soap"],
         "search.gumbel": ["search"],
         "search.residual": ["ResidualNetwork"],
         "search.simulator": ["GameSpec", "Simulator", "Turns"],
@@ -50,7 +52,7 @@ __all__ = [
     "Adam", "Batch", "Batches", "Count", "Decision", "Distribution", "Fixed", "GameSpec", "Hidden",
     "Loss", "Match", "Matchmaker", "Needs", "Network", "NewSteps", "OffPolicy", "Offline",
     "PeriodicCopy", "Polyak", "Positive", "Replay", "ResidualNetwork", "ReturnScale", "Rollouts",
-    "Sampler", "Schedule", "Share", "Simulator", "Spec", "Step", "Steps",
+    "Sampler", "Schedule", "Share", "Simulator", "Soap", "Spec", "Step", "Steps",
     "StochasticNetwork", "Turns", "Update", "Whole", "chance_outcomes", "gae",
     "is_still_greedy", "masked", "n_step", "search", "squashed_normal", "td_lambda", "vtrace",
 ]  # fmt: skip

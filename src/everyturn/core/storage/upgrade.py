@@ -35,7 +35,7 @@ _LATER_OF_ALGORITHMS: dict[str, dict[str, Any]] = {
     "dqn": {"cut_traces": False},
     "sac": {"recency": 0.0, "actor_every": 1, "weight_decay": 0.0}
     | {"critic_width": 0, "layer_norm": False, "weigh_errors": False},
-    "alphazero": {"tie_gamma": 1.0},
+    "alphazero": {"tie_gamma": 1.0, "soap": False},
 }
 # Of format 1: its tags, and the numbers that its replay buffers had for each row.
 _BUILDERS: dict[str, Any] = {"dict": dict, "graph": GraphInstance._make, "tuple": tuple}

@@ -121,7 +121,9 @@ class AlphaZero(Algorithm):
     value_weight: tk.Positive = 3.0
     """The coefficient of the value loss."""
     weight_decay: tk.Share = 0.01
-    """The weight decay of AdamW."""
+    """The weight decay, which is decoupled as in AdamW."""
+    soap: bool = True
+    """Whether [SOAP](toolkit.md#updates) trains the weight matrices. Adam trains the rest."""
     tau: Annotated[tk.Share, Field(gt=0)] = 0.2
     """The network that plays is a Polyak average of the network that learns. It moves this
     fraction of the way once in every `updates` updates.
@@ -162,7 +164,10 @@ class AlphaZero(Algorithm):
         return net
 
     def optimizer(self, net: Any) -> Any:
-        return tk.Adam(weight_decay=self.weight_decay)
+        adam = tk.Adam(weight_decay=self.weight_decay)
+        trained = (x for x in net.parameters() if x.requires_grad and x.dtype == torch.float32)
+        matrices = [x for x in trained if x.ndim > 1 and self.soap]
+        return [adam, tk.Soap(matrices, self.lr, self.weight_decay)] if matrices else adam
 
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
         net.finish()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from everyturn.core.models.batches import Batch
 from everyturn.core.models.layers import require_modest
 from everyturn.errors import UsageError
-from everyturn.parts.search.lines import WithThreats
+from everyturn.parts.search.lines import features_of
 from everyturn.parts.search.simulator import GameSpec
 
 
@@ -20,15 +20,15 @@ class ResidualNetwork(nn.Sequential):
     """
 
     def __init__(self, game: GameSpec, width: int, blocks: int, channels: int = 0) -> None:
-        threats = [WithThreats(game)] if game.stones_in_a_row else []
-        board, size = (threats[0].board, threats[0].size) if threats else (game.board, game.size)
+        features = features_of(game, dense=not channels)
+        board, size = (features[0].board, features[-1].size) if features else (game.board, game.size)
         weights = 2 * blocks * (9 * channels**2 or width**2) + size * (channels or 1) * width
         require_modest(weights, "The residual network", "Choose a smaller width, or fewer blocks.")
         if channels:
             layers = _convolutional(board, size, width, blocks, channels)
         else:
             layers = _dense(size, width, blocks)
-        super().__init__(*threats, *layers, nn.ReLU())
+        super().__init__(*features, *layers, nn.ReLU())
         self.size, self._is_dense = game.size, type(self) is ResidualNetwork and not channels
         self._alike = _alike(game)
 
