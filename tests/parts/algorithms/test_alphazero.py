@@ -314,6 +314,7 @@ CHANGES = {
     "td_lambda": 0.1,
     "value_weight": 0.1,
     "weight_decay": 1,
+    "soap": False,
     "tau": 1,
     "batch_size": 8,
     "train_every": 32,

@@ -9,16 +9,16 @@ import torch
 import everyturn as et
 from everyturn import toolkit as tk
 from everyturn.errors import EnvError
-from everyturn.parts.search.lines import WithThreats, lines_on
+from everyturn.parts.search.lines import WithThreats, features_of, lines_on
 from everyturn.parts.search.simulator import cells_of
 from examples.three_in_a_row import ThreeInARow
 from tests.parts.algorithms.test_alphazero import FOUR, SAMPLE, SMALL
 
 
-def threats_for(shape, players, length):
+def game_of(shape, players, length, actions=2):
     cells = cells_of(shape)
-    orders = cells.reshape(1, -1), np.arange(2)[None]
-    return WithThreats(tk.GameSpec(players, False, cells, *orders, length))
+    orders = cells.reshape(1, -1), np.arange(actions)[None]
+    return tk.GameSpec(players, False, cells, *orders, length)
 
 
 def walked(owners, players, length):
@@ -48,7 +48,7 @@ def test_the_lines_of_known_games_are_counted(rows, columns, length, count):
     [((6, 7, 2), 2, 4), ((4, 4, 3), 3, 3), ((2, 9, 4), 2, 5), ((3, 2, 1), 1, 2)],
 )
 def test_the_planes_equal_a_walk_over_the_board_in_any_units(shape, players, length):
-    rng, threats = np.random.default_rng(0), threats_for(shape, players, length)
+    rng, threats = np.random.default_rng(0), WithThreats(game_of(shape, players, length))
     for _ in range(30):
         owners = np.where(rng.random(shape[:2]) < 0.5, -1, rng.integers(players, size=shape[:2]))
         board = rng.normal(size=shape)
@@ -59,12 +59,50 @@ def test_the_planes_equal_a_walk_over_the_board_in_any_units(shape, players, len
             np.testing.assert_allclose(planes, expected, rtol=1e-6)
 
 
+def by_column(owners, planes, players):
+    """The chances that count, and [6, players, columns]. `planes` are those of `walked`."""
+    chances, threats = np.split(planes.copy(), 2, axis=2)
+    rows, columns = owners.shape
+    found = np.zeros((6, players, columns))
+    for column, player in np.ndindex(columns, players):
+        empty = [row for row in reversed(range(rows)) if owners[row, column] < 0]
+        for height, row in enumerate(empty[:2]):
+            found[2 * height : 2 * height + 2, player, column] = planes[
+                row, column, player::players
+            ]
+        for row in range(rows):
+            if row + 1 < rows and np.delete(threats[row + 1, column], player).any():
+                chances[row, column, player] = 0
+            elif threats[row, column, player]:
+                found[4 + row % 2, player, column] = 2
+    return chances, found
+
+
+@pytest.mark.parametrize(("shape", "length"), [((6, 7, 2), 4), ((5, 4, 3), 3)])
+def test_each_player_keeps_its_planes_through_a_game_of_falling_stones(shape, length):
+    (rows, columns, players), rng = shape, np.random.default_rng(0)
+    layers = features_of(game_of(shape, players, length, columns), dense=True)
+    for _ in range(5):
+        owners = np.full((rows, columns), -1)
+        for move, column in enumerate(rng.permutation(rows * columns) % columns):
+            board = owners[..., None] == np.arange(players)
+            seen = torch.tensor(np.roll(board, -move, axis=2)).float().reshape(1, -1)
+            found = torch.nn.Sequential(*layers)(seen)[0].numpy()
+            planes = walked(owners, players, length)
+            chances, tops = by_column(owners, planes, players)
+            expected = np.dstack([board, chances, planes[..., players:]])
+            np.testing.assert_array_equal(found[layers[0].board], expected)
+            seat = np.where(np.arange(players) == move % players, 1, -1)
+            np.testing.assert_array_equal(found[layers[0].size :], [*seat, *tops.ravel()])
+            owners[(owners[:, column] < 0).sum() - 1, column] = move % players
+
+
 def first_layer_of(player):
     layers = player._policy.network.modules()
     return next(x for x in layers if isinstance(x, torch.nn.Linear | torch.nn.Conv2d))
 
 
-@pytest.mark.parametrize(("channels", "inputs"), [(0, 16 * 9), (4, 9 + 1)])
+@pytest.mark.parametrize(("channels", "inputs"), [(0, 16 * 9 + 3), (4, 9 + 1)])
 def test_a_loaded_policy_sees_them(channels, inputs, tmp_path):
     trainer = et.Trainer(ThreeInARow, et.AlphaZero(**SMALL, channels=channels), num_envs=8)
     trainer.train(256)

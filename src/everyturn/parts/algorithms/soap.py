@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_LONGEST = 1024  # side that is rotated. Finding a basis takes its cube.
+_LONGEST = 512  # side that is rotated. A longer one would cost more than the gradient.
 _SAMPLE_EVERY, _REFRESH_EVERY = 4, 128  # steps, after the first few
 _BETAS, _MEMORY, _EPS = (0.9, 0.99), 0.97, 1e-8
 
@@ -14,8 +14,8 @@ _BETAS, _MEMORY, _EPS = (0.9, 0.99), 0.97, 1e-8
 class Soap(torch.optim.Optimizer):
     """For float32 `matrices` [outputs, ...]. `weight_decay` is decoupled, as in AdamW.
 
-    Inputs that are correlated, as the cells of a board are, slow Adam down. This does not let them,
-    at the price of four products for each matrix and step.
+    Correlated inputs, such as the cells of a board, slow it down less than Adam. That costs four
+    products for each matrix and step.
     """
 
     def __init__(self, matrices: Iterable[nn.Parameter], lr: float, weight_decay: float) -> None:
@@ -68,7 +68,7 @@ def _refresh(state: dict[str, Any], side: int) -> None:
     covariance = state[f"covariance {side}"]
     if not covariance.isfinite().all():  # the trainer reports that, and better than `eigh` would
         return
-    basis = torch.linalg.eigh(covariance.double()).eigenvectors.to(covariance).contiguous()
+    basis = torch.linalg.eigh(covariance.cpu().double()).eigenvectors.to(covariance).contiguous()
     basis[basis.abs() < 1e-9] = 0  # or their products would be subnormal
     turn = state[f"basis {side}"].T @ basis
     state["mean"] = _turned(state["mean"], turn, side)

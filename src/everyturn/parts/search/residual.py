@@ -21,7 +21,9 @@ class ResidualNetwork(nn.Sequential):
 
     def __init__(self, game: GameSpec, width: int, blocks: int, channels: int = 0) -> None:
         features = features_of(game, dense=not channels)
-        board, size = (features[0].board, features[-1].size) if features else (game.board, game.size)
+        board, size = (
+            (features[0].board, features[-1].size) if features else (game.board, game.size)
+        )
         weights = 2 * blocks * (9 * channels**2 or width**2) + size * (channels or 1) * width
         require_modest(weights, "The residual network", "Choose a smaller width, or fewer blocks.")
         if channels:
