@@ -371,3 +371,13 @@ def test_search_is_refused_where_it_cannot_work(run):
 def test_the_update_of_the_dense_network_is_compiled_by_default(settings, options, compiled):
     (learner,) = trained(steps=8, options=options, **settings)._learners.values()
     assert bool(learner.updater.planned_graph) == compiled
+
+
+@pytest.mark.parametrize(
+    ("budget", "moves"), [(1000, 50_000), (1_200_000, 100_000), (10**8, 1_000_000)]
+)
+def test_a_budget_gives_the_defaults_that_the_manual_lists(budget, moves):
+    trainer = et.Trainer(Nim, et.AlphaZero(), budget=budget, num_envs=2)
+    (chosen,) = trainer._builder.algorithms.values()
+    assert (chosen.lr, chosen.lr_decay, chosen.weight_decay) == (8e-3, True, 0.1)
+    assert chosen.buffer_size == moves
