@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -167,7 +167,8 @@ class AlphaZero(Algorithm):
         adam = tk.Adam(weight_decay=self.weight_decay)
         trained = (x for x in net.parameters() if x.requires_grad and x.dtype == torch.float32)
         matrices = [x for x in trained if x.ndim > 1 and self.soap]
-        return [adam, tk.Soap(matrices, self.lr, self.weight_decay)] if matrices else adam
+        peak = cast(float, self.lr)
+        return [adam, tk.Soap(matrices, peak, self.weight_decay)] if matrices else adam
 
     def actor(self, net: Any) -> Callable[[tk.Decision], dict[str, Any]]:
         net.finish()

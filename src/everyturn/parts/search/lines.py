@@ -1,5 +1,7 @@
 """Features of a board on which stones in a row win. A dense network is slow to learn them."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -133,7 +135,7 @@ def _below(planes: Tensor) -> Tensor:
     return torch.cat([planes[:, :, 1:], torch.zeros_like(planes[:, :, :1])], dim=2)
 
 
-def features_of(game: GameSpec, dense: bool) -> list[WithThreats | BySeat | WithColumns]:
+def features_of(game: GameSpec, dense: bool) -> list[Any]:
     """The layers that a network begins with. Convolutions take only planes."""
     if not game.stones_in_a_row:
         return []
