@@ -379,5 +379,5 @@ def test_the_update_of_the_dense_network_is_compiled_by_default(settings, option
 def test_a_budget_gives_the_defaults_that_the_manual_lists(budget, moves):
     trainer = et.Trainer(Nim, et.AlphaZero(), budget=budget, num_envs=2)
     (chosen,) = trainer._builder.algorithms.values()
-    assert (chosen.lr, chosen.lr_decay, chosen.weight_decay) == (8e-3, True, 0.1)
+    assert (chosen.lr, chosen.lr_decay, chosen.weight_decay) == (8e-3, "budget", 0.1)
     assert chosen.buffer_size == moves

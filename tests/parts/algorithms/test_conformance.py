@@ -162,7 +162,8 @@ def test_a_checkpoint_holds_its_settings_and_all_of_its_state(kind, tmp_path):
     again = et.Trainer.load(tmp_path / "run", env=env, **own(kind))
     assert dict(again._learners["policy"].algorithm) == dict(algorithm)
     torch.testing.assert_close(state_of(again), state_of(trainer), atol=0, rtol=0)
-    np.testing.assert_equal(again._learners.get_state(), trainer._learners.get_state())
+    states = [each._learners.get_state() for each in (again, trainer)]
+    np.testing.assert_equal(*optree.tree_map(np.asarray, states))  # torch's optimizers have tensors
     again.train(60)
     assert moved(state_of(trainer)["policy"], state_of(again)["policy"])
     retuned = et.Trainer.load(tmp_path / "run", env=env, lr=0.5, **own(kind))
@@ -274,10 +275,7 @@ def test_a_subclass_adds_a_network_an_optimizer_columns_and_metrics(kind, tmp_pa
             return net
 
         def optimizer(self, net):
-            return [
-                torch.optim.SGD(net.guess.parameters(), 0.2, 0.1),
-                *listed(super().optimizer(net)),
-            ]
+            return [torch.optim.SGD(net.guess.parameters(), 0.2, 0.1), super().optimizer(net)]
 
         def actor(self, net):
             act = super().actor(net)
@@ -291,9 +289,6 @@ def test_a_subclass_adds_a_network_an_optimizer_columns_and_metrics(kind, tmp_pa
             guesses = net.guess.weight[0].expand_as(batch["three"])
             error = batch.mean((guesses - batch["three"]).square())
             return super().loss(net, batch, update) + tk.Loss(error, {"guess": guesses})
-
-    def listed(optimizers):
-        return optimizers if isinstance(optimizers, list) else [optimizers]
 
     trainer = trainer_for(kind, tmp_path, small(Extended, max_grad_norm=None))
     trainer.train(600 if kind is et.MMD else 300)  # it makes one update for each rollout

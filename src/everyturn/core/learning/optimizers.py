@@ -173,10 +173,16 @@ class OptimizerShare(NamedTuple):
     parameters: dict[str, nn.Parameter]
 
 
+def _flattened(optimizers: Any) -> list[Any]:
+    """A subclass may list what `super().optimizer` gives without knowing how many those are."""
+    if not isinstance(optimizers, list | tuple):
+        return [optimizers]
+    return [each for part in optimizers for each in _flattened(part)]
+
+
 def shares_of(optimizers: Any, network: nn.Module) -> list[OptimizerShare]:
     if not isinstance(optimizers, Mapping):
-        several = isinstance(optimizers, list | tuple)
-        optimizers = dict(enumerate(optimizers if several else [optimizers]))
+        optimizers = dict(enumerate(_flattened(optimizers)))
     listed = list(optimizers.values())
     names: dict[Any, str] = {part: name for name, part in network.named_parameters()}
     owners: dict[Tensor, int] = {}

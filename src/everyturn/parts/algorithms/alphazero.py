@@ -165,8 +165,8 @@ class AlphaZero(Algorithm):
 
     def optimizer(self, net: Any) -> Any:
         adam = tk.Adam(weight_decay=self.weight_decay)
-        trained = (x for x in net.parameters() if x.requires_grad and x.dtype == torch.float32)
-        matrices = [x for x in trained if x.ndim > 1 and self.soap]
+        trained = (x for x in net.learning.parameters() if x.requires_grad and self.soap)
+        matrices = [x for x in trained if x.ndim > 1 and x.dtype == torch.float32]
         peak = cast(float, self.lr)
         return [adam, tk.Soap(matrices, peak, self.weight_decay)] if matrices else adam
 
