@@ -165,7 +165,9 @@ class AlphaZero(Algorithm):
 
     def optimizer(self, net: Any) -> Any:
         adam = tk.Adam(weight_decay=self.weight_decay)
-        trained = (x for x in net.learning.parameters() if x.requires_grad and self.soap)
+        if not self.soap:
+            return adam
+        trained = (x for x in net.learning.parameters() if x.requires_grad)
         matrices = [x for x in trained if x.ndim > 1 and x.dtype == torch.float32]
         peak = cast(float, self.lr)
         return [adam, tk.Soap(matrices, peak, self.weight_decay)] if matrices else adam

@@ -93,10 +93,18 @@ def psro(
     table = ExactTable(arena) if exact else PlayedTable(arena, episodes, seed)
     _require_room(len(starters) + iterations, len(table.seats), table.most_lineups)
     digest = hashlib.sha256(json_text(stored(starters)).encode()).hexdigest() if out else None
-    given: dict[str, Any] = {"steps": steps, "exact": exact, "episodes": episodes}
-    given |= {"players": digest}
-    given |= {"reply": reply, "settings": settings, "seed": seed, "teams": table.seats}
-    run = task(env, arena.factory.args, **given)
+    run = task(
+        env,
+        arena.factory.args,
+        steps=steps,
+        exact=exact,
+        episodes=episodes,
+        players=digest,
+        reply=reply,
+        settings=settings,
+        seed=seed,
+        teams=table.seats,
+    )
     population = _Population(list(starters.values()), table)
     with ExitStack() as stack:
         folder = stack.enter_context(closing(RunFolder(path_of(out)))) if out else None
